@@ -18,9 +18,11 @@ pub enum Refusal {
     Write(PathBuf),
     /// Opening a socket.
     Network,
+    /// Starting a process.
+    Process,
     /// Going past the limit that this method of [`Policy`](crate::Policy) sets.
     Limit(&'static str),
-    /// Something that no grant allows, such as starting a process.
+    /// Something that no grant allows, such as a system call that is not supported.
     Unsupported(Cow<'static, str>),
 }
 
@@ -33,6 +35,7 @@ impl fmt::Display for Refusal {
                 "using the network: allow it with Policy::dangerously_allow_all_files_and_network \
                  or --dangerously-allow-all",
             ),
+            Self::Process => f.write_str("starting a process: no grant allows it"),
             Self::Limit(method @ ("memory" | "timeout")) => {
                 write!(
                     f,

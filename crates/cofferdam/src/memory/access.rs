@@ -2,6 +2,8 @@
 
 use bytemuck::Pod;
 
+use super::Mapping;
+
 /// The guest itself could not have made this access. Holds the first address at fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BadAddress(pub u64);
@@ -14,6 +16,9 @@ pub(crate) trait GuestMemory {
 
     /// Checks a buffer before an effect that could not be undone, such as draining a pipe.
     fn check_writable(&self, address: u64, length: u64) -> Result<(), BadAddress>;
+
+    /// What is mapped, in ascending order.
+    fn mappings(&self) -> &[Mapping];
 
     fn read_value<T: Pod>(&self, address: u64) -> Result<T, BadAddress> {
         let mut value = T::zeroed();

@@ -255,6 +255,10 @@ impl Space {
 }
 
 impl GuestMemory for Space {
+    fn mappings(&self) -> &[Mapping] {
+        self.table.all()
+    }
+
     #[inline]
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), BadAddress> {
         self.check(address, into.len() as u64, Rights::READ)?;

@@ -68,7 +68,10 @@ impl Monitor {
                 .or_else(|| self.serve_timers(call))
                 .or_else(|| self.serve_signals(call))
                 .or_else(|| self.serve_system(call))
-                .or_else(|| self.files.serve(call, &mut self.machine.memory, &mut self.record))
+                .or_else(|| {
+                    let (process, memory) = (&mut self.process, &mut self.machine.memory);
+                    self.files.serve(call, process, memory, &mut self.record)
+                })
                 .unwrap_or_else(|| {
                     self.record
                         .refuse(Refusal::Unsupported(format!("system call {number}").into()));

@@ -14,6 +14,7 @@ mod files;
 mod futex;
 mod heartbeat;
 mod mappings;
+mod refusals;
 mod run;
 mod scheduler;
 mod signal_frame;
@@ -41,7 +42,7 @@ use crate::arch::reg;
 use crate::engine::{Frozen, Machine};
 use crate::memory::{SealedFile, page_down};
 use crate::sys::fork;
-use crate::{Error, ErrorKind, Policy, Refusal, Result};
+use crate::{Error, ErrorKind, Policy, Result};
 
 /// Where the loader has put things.
 #[derive(Clone, Debug, Default)]
@@ -112,8 +113,7 @@ impl Monitor {
     }
 
     fn empty(files: Files, policy: Arc<Policy>, is_program: bool) -> Result<Self> {
-        let signals = Signals::new(is_program);
-        let process = Process { layout: Layout::default(), threads: Threads::new(), signals };
+        let process = Process::new(is_program);
         let monitor = Self::assemble(Machine::new(&policy)?, files, process, policy);
         Ok(Self { is_program, ..monitor })
     }
@@ -217,10 +217,6 @@ impl Monitor {
         self.files.offered = Some(file);
     }
 
-    pub fn refusals(&self) -> &[Refusal] {
-        self.record.refusals()
-    }
-
     /// Why the dynamic loader could not use a file that it found: one called `name`, or the last.
     pub fn rejected_library(&self, name: Option<&str>) -> Option<Error> {
         let is_named =
@@ -263,6 +259,14 @@ impl Saved {
 }
 
 impl Process {
+    fn new(is_program: bool) -> Self {
+        Self {
+            layout: Layout::default(),
+            threads: Threads::new(),
+            signals: Signals::new(is_program),
+        }
+    }
+
     /// Whether something may fall due while one thread computes.
     fn needs_alarm(&self) -> bool {
         self.threads.len() > 1 || self.signals.timers.any_is_running()

@@ -109,7 +109,7 @@ impl Monitor {
         let [flags, stack, parent_id, child_id, tls] = linux::clone_arguments(arguments);
         let has = |flag: i32| flags & flag as u64 != 0;
         if ![libc::CLONE_VM, libc::CLONE_THREAD, libc::CLONE_SIGHAND].into_iter().all(has) {
-            return self.unsupported("starting a process", Errno::PERM);
+            return self.refuse_process();
         }
         if self.policy.is_private {
             // The registers of a thread that waits for its turn are in the host's memory.

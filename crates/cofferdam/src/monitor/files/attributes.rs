@@ -116,6 +116,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let length = non_negative(length)?;
         match self.resolve(at, Last::Follow, Intent::Write)? {
             Target::Device(_) => Err(Errno::INVAL.into()),
+            Target::Generated(_) => Err(Errno::ACCESS.into()),
             Target::Descriptor(fd) => self.truncate(fd, length),
             Target::Place(place) => {
                 if matches!(place.file_type().map(Kind::from), Some(Kind::Pipe | Kind::Other)) {

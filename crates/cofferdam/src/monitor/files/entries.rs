@@ -127,7 +127,9 @@ impl<M: GuestMemory> Request<'_, M> {
     fn entry(&mut self, at: At, last: Last) -> Result<Place, Stall> {
         match self.resolve(at, last, Intent::Write)? {
             Target::Place(place) => Ok(place),
-            Target::Device(_) | Target::Descriptor(_) => Err(Errno::ACCESS.into()),
+            Target::Device(_) | Target::Descriptor(_) | Target::Generated(_) => {
+                Err(Errno::ACCESS.into())
+            }
         }
     }
 

@@ -11,6 +11,7 @@ use super::request::{Intent, Request};
 use super::walk::{Last, Target};
 use super::{Files, Record};
 use crate::memory::GuestMemory;
+use crate::monitor::Process;
 use crate::monitor::syscall::{Stall, Syscall};
 use crate::sys::io::check_access;
 
@@ -24,14 +25,15 @@ pub(in crate::monitor) fn is_system_library(path: &Path) -> bool {
 
 impl Files {
     /// Opens a file that the guest may both read and execute, and gives its canonical path.
-    pub fn open_to_run(
+    pub(in crate::monitor) fn open_to_run(
         &mut self,
         name: &[u8],
         call: &mut Syscall,
+        process: &mut Process,
         memory: &mut impl GuestMemory,
         record: &mut Record,
     ) -> Result<(File, PathBuf), Stall> {
-        let mut request = Request { files: self, call, memory, record };
+        let mut request = Request { files: self, call, process, memory, record };
         let target = request.resolve_text(libc::AT_FDCWD, name, Last::Follow, Intent::Read)?;
         let Target::Place(place) = target else { return Err(Errno::ACCESS.into()) };
         if place.file_type().ok_or(Errno::NOENT)? != FileType::RegularFile {

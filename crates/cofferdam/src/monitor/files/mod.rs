@@ -55,6 +55,7 @@ pub(crate) use self::record::Record;
 use self::request::Request;
 use self::scratch::Scratch;
 use self::table::Table;
+use super::Process;
 use super::syscall::{Reply, Stall, Syscall};
 use crate::memory::{GuestMemory, SealedFile};
 use crate::{Error, ErrorKind, Policy, Result};
@@ -124,13 +125,14 @@ impl Files {
     }
 
     /// Answers `call`, unless it is not about files.
-    pub fn serve(
+    pub(super) fn serve(
         &mut self,
         call: &mut Syscall,
+        process: &mut Process,
         memory: &mut impl GuestMemory,
         record: &mut Record,
     ) -> Option<Reply> {
-        match (Request { files: self, call, memory, record }).dispatch()? {
+        match (Request { files: self, call, process, memory, record }).dispatch()? {
             // The signal was the host's or the watchdog's, so the guest must not hear of it.
             Err(Stall::Failed(Errno::INTR)) => Some(Err(request::again_at_once())),
             reply => Some(reply),

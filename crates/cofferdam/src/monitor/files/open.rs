@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::attributes::SET_ID;
 use super::beneath::{self, ON_PROCFS};
-use super::description::{Description, Host, Name, Object, Origin};
+use super::description::{Description, Host, Kind, Name, Object, Origin};
 use super::grants::Reach;
 use super::request::{At, Intent, Request, again_at_once, again_soon};
 use super::table::Slot;
@@ -58,9 +58,18 @@ impl<M: GuestMemory> Request<'_, M> {
         let last = if follows { Last::Follow } else { Last::NoFollow };
 
         let object = match self.resolve_text(at.0, &text, last, intent)? {
-            Target::Device(_) | Target::Descriptor(_) if exclusive => Err(Errno::EXIST)?,
+            Target::Device(_) | Target::Descriptor(_) | Target::Generated(_) if exclusive => {
+                Err(Errno::EXIST)?
+            }
             Target::Device(_) if flags.contains(OFlags::DIRECTORY) => Err(Errno::NOTDIR)?,
             Target::Device(device) => Object::Device(device),
+            Target::Generated(_) if flags.intersects(CHANGES) => Err(Errno::ACCESS)?,
+            Target::Generated(host)
+                if flags.contains(OFlags::DIRECTORY) && host.kind != Kind::Directory =>
+            {
+                Err(Errno::NOTDIR)?
+            }
+            Target::Generated(host) => Object::Host(host),
             Target::Descriptor(fd) => return self.reopen_descriptor(fd, number, flags),
             Target::Place(place) if flags.contains(OFlags::PATH) => {
                 let is_other = place.file_type().is_some_and(|found| found != FileType::Directory);

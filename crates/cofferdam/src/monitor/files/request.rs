@@ -14,11 +14,13 @@ use super::walk::{Last, MAX_PATH, Stop, Target, Walk};
 use super::{Files, Record};
 use crate::Refusal;
 use crate::memory::GuestMemory;
+use crate::monitor::Process;
 use crate::monitor::syscall::{Reply, Stall, Syscall, Wait};
 
 pub(super) struct Request<'a, M> {
     pub files: &'a mut Files,
     pub call: &'a mut Syscall,
+    pub process: &'a mut Process,
     pub memory: &'a mut M,
     pub record: &'a mut Record,
 }
@@ -169,6 +171,7 @@ impl<M: GuestMemory> Request<'_, M> {
         Ok(match target {
             Target::Descriptor(fd) => self.table().get(fd)?.object.clone(),
             Target::Device(device) => Object::Device(device),
+            Target::Generated(host) => Object::Host(host),
             Target::Place(place) => match place.into_handle()? {
                 // The loader checks that the directories of its search path exist, and no more.
                 host if host.kind != Kind::Directory && is_hidden(&host) => Err(Errno::NOENT)?,

@@ -186,7 +186,7 @@ impl<M: GuestMemory> Request<'_, M> {
             )?
         } else {
             match self.resolve_text(directory, &text, Last::NoFollow, Intent::Read)? {
-                Target::Device(_) => return Err(Errno::INVAL.into()),
+                Target::Device(_) | Target::Generated(_) => return Err(Errno::INVAL.into()),
                 Target::Descriptor(fd) => bytes(
                     &self.table().get(fd)?.host().and_then(Host::name).ok_or(Errno::INVAL)?.path,
                 ),

@@ -42,6 +42,8 @@ pub(super) enum Target {
     Place(Place),
     Device(Device),
     Descriptor(i32),
+    /// A read-only file or directory that the monitor has made up, such as one in `/proc`.
+    Generated(Host),
 }
 
 /// A name in a directory that exists.

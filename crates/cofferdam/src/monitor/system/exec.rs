@@ -69,7 +69,7 @@ impl Monitor {
     ) -> Result<Successor, Stall> {
         // The loader runs inside `execve`, so its constructors could nest that without end.
         if !self.is_program || self.loader.is_some() {
-            self.unsupported("starting a process", Errno::PERM)?;
+            self.refuse_process()?;
         }
         let [name, args, env, ..] = call.args;
         let name = self.machine.memory.read_c_string(name, libc::PATH_MAX as usize - 1)?;
@@ -82,7 +82,8 @@ impl Monitor {
         }
         for _ in 0..=MAX_INTERPRETERS {
             let (memory, record) = (&mut self.machine.memory, &mut self.record);
-            let (file, path) = self.files.open_to_run(name.as_bytes(), call, memory, record)?;
+            let (file, path) =
+                self.files.open_to_run(name.as_bytes(), call, &mut self.process, memory, record)?;
             let Some(mut words) = script::interpreter_line(&file).map_err(|_| Errno::NOEXEC)?
             else {
                 return Successor::new(&file, path, args, env);

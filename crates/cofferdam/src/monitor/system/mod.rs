@@ -109,9 +109,7 @@ impl Monitor {
                 Err(Errno::INVAL.into())
             }
             linux::SYS_wait4 | linux::SYS_waitid => Err(Errno::CHILD.into()),
-            linux::SYS_fork | linux::SYS_vfork => {
-                self.unsupported("starting a process", Errno::PERM)
-            }
+            linux::SYS_fork | linux::SYS_vfork => self.refuse_process(),
             _ => return None,
         })
     }

@@ -95,7 +95,7 @@ fn extreme_arguments_cause_no_panic() {
                 values[(random >> 33) as usize % values.len()]
             });
             let mut call = Syscall::new(number, registers, false);
-            let reply = guest.files.serve(&mut call, &mut guest.memory, &mut guest.record);
+            let reply = guest.serve(&mut call);
             assert!(!matches!(reply, Some(Ok(result)) if result > i64::MAX as u64), "{call:?}");
             served += usize::from(reply.is_some());
         }

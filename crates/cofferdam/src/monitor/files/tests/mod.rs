@@ -16,7 +16,8 @@ use rustix::io::Errno;
 use super::{Files, Record};
 use crate::Policy;
 use crate::arch::linux::*;
-use crate::memory::{BadAddress, GuestMemory};
+use crate::memory::{BadAddress, GuestMemory, Mapping};
+use crate::monitor::Process;
 use crate::monitor::syscall::{Reply, Stall, Syscall, Wait};
 
 const BASE: u64 = 0x10000;
@@ -32,6 +33,10 @@ impl Memory {
 }
 
 impl GuestMemory for Memory {
+    fn mappings(&self) -> &[Mapping] {
+        &[]
+    }
+
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), BadAddress> {
         into.copy_from_slice(&self.0[self.range(address, into.len() as u64)?]);
         Ok(())
@@ -50,6 +55,7 @@ impl GuestMemory for Memory {
 
 struct Guest {
     files: Files,
+    process: Process,
     memory: Memory,
     record: Record,
     in_loader: bool,
@@ -91,7 +97,8 @@ impl Guest {
     }
 
     fn with(files: Files) -> Self {
-        Self { files, memory: Memory(Vec::new()), record: Record::default(), in_loader: false }
+        let (process, memory) = (Process::new(false), Memory(Vec::new()));
+        Self { files, process, memory, record: Record::default(), in_loader: false }
     }
 
     fn put<T: bytemuck::Pod>(&mut self, values: &[T]) -> u64 {
@@ -119,7 +126,11 @@ impl Guest {
     }
 
     fn attempt(&mut self, call: &mut Syscall) -> Reply {
-        self.files.serve(call, &mut self.memory, &mut self.record).expect("a file call")
+        self.serve(call).expect("a file call")
+    }
+
+    fn serve(&mut self, call: &mut Syscall) -> Option<Reply> {
+        self.files.serve(call, &mut self.process, &mut self.memory, &mut self.record)
     }
 
     /// Makes a call that must not wait.
