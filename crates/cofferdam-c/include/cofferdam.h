@@ -63,6 +63,7 @@ typedef enum cofferdam_status {
     COFFERDAM_OUT_OF_MEMORY = 17,   /* also when memory is refused you, with no rollback */
     COFFERDAM_FAILED = 18,          /* the guest called cofferdam_fail() */
     COFFERDAM_CALLBACK_FAILED = 19, /* or a failure has come up from a nested domain */
+    COFFERDAM_REFUSED = 20,         /* it lacked a grant, which cofferdam_error() names */
 
     /* These leave the domain as it is. */
     COFFERDAM_NOT_FOUND = 64,
@@ -164,7 +165,7 @@ typedef struct cofferdam_span {
 /* An argument or a result. Numbers are converted to the signature's types as C would. */
 typedef struct cofferdam_value {
     cofferdam_kind kind;
-    union {
+    __extension__ union { /* C99 has no anonymous unions of its own */
         int64_t i;
         uint64_t u;
         double f;
@@ -190,7 +191,7 @@ COFFERDAM_MAKER(cofferdam_bytes, (void *data, size_t size), COFFERDAM_BYTES,
 
 /* ---- Policies: see docs/policy.md ----------------------------------------------------------- */
 
-/* A new one grants nothing, and NULL stands for that wherever a policy is applied. */
+/* A new one has no grants, and NULL stands for that wherever a policy is applied. */
 cofferdam_status cofferdam_policy_new(cofferdam_policy **policy);
 cofferdam_status cofferdam_policy_free(cofferdam_policy *policy);
 
@@ -204,6 +205,12 @@ cofferdam_status cofferdam_policy_engine(cofferdam_policy *policy, const char *n
 
 cofferdam_status cofferdam_policy_read(cofferdam_policy *policy, const char *path);
 cofferdam_status cofferdam_policy_write(cofferdam_policy *policy, const char *path);
+/* Makes a path read as missing, with no error. The most specific path wins, and this wins a tie. */
+cofferdam_status cofferdam_policy_hide(cofferdam_policy *policy, const char *path);
+/* "system", "fonts", "dns", "certificates" or "users". */
+cofferdam_status cofferdam_policy_preset(cofferdam_policy *policy, const char *name);
+/* Keeps the guest's standard output and error from yours. */
+cofferdam_status cofferdam_policy_discard_output(cofferdam_policy *policy);
 cofferdam_status cofferdam_policy_env(cofferdam_policy *policy, const char *name,
                                       const char *value);
 cofferdam_status cofferdam_policy_scratch_directory(cofferdam_policy *policy);
@@ -452,7 +459,7 @@ cofferdam_status cofferdam_cancel_withdraw(cofferdam_canceller *canceller);
 cofferdam_status cofferdam_program_new(const char *const *argv, cofferdam_program **program);
 cofferdam_status cofferdam_program_free(cofferdam_program *program);
 
-/* Runs it, once, on this thread. Any ending but an exit is a failure. */
+/* Runs it, once, on this thread. Any ending but an exit is a failure, as a missing grant is. */
 cofferdam_status cofferdam_program_run(cofferdam_program *program, const cofferdam_policy *policy,
                                        int *exit_status);
 cofferdam_status cofferdam_program_signal(cofferdam_program *program, int signal);

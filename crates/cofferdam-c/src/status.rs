@@ -62,6 +62,7 @@ statuses! {
     OUT_OF_MEMORY = 17 for OutOfMemory,
     FAILED = 18 for Failed,
     CALLBACK_FAILED = 19 for Callback,
+    REFUSED = 20 for Refused,
     NOT_FOUND = 64 for NotFound,
     BAD_FILE = 65 for BadFile,
     MISSING_SYMBOL = 66 for MissingSymbol,

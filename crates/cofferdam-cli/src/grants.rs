@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use cofferdam::{Engine, Policy};
+use cofferdam::{Engine, Policy, Preset};
 use cofferdam_quantity as quantity;
 
 #[derive(Args)]
@@ -27,6 +27,18 @@ pub struct Grants {
     /// Let it also create, change and remove files there
     #[arg(long, value_name = "PATH")]
     pub write: Vec<PathBuf>,
+
+    /// Have a path read as missing, with no error. The most specific path wins
+    #[arg(long, value_name = "PATH")]
+    pub hide: Vec<PathBuf>,
+
+    /// Let it read a usual set of files
+    #[arg(long, value_name = "NAME", value_parser = preset(), value_delimiter = ',')]
+    pub preset: Vec<Preset>,
+
+    /// Give it an empty /tmp of its own, which is removed afterwards
+    #[arg(long, alias = "scratch-directory")]
+    pub scratch: bool,
 
     /// Set a variable, or pass on the value that it has here
     #[arg(long, value_name = "NAME[=VALUE]")]
@@ -50,6 +62,11 @@ pub fn engine() -> impl TypedValueParser<Value = Engine> {
     PossibleValuesParser::new(names).try_map(|name| name.parse::<Engine>())
 }
 
+fn preset() -> impl TypedValueParser<Value = Preset> {
+    let names = Preset::ALL.iter().map(|preset| preset.name());
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<Preset>())
+}
+
 impl Grants {
     /// `defaults` sets what neither a file nor an option does.
     pub fn policy(&self, defaults: impl FnOnce(Policy) -> Policy) -> cofferdam::Result<Policy> {
@@ -61,6 +78,11 @@ impl Grants {
         policy = self.engine.into_iter().fold(policy, Policy::engine);
         policy = self.read.iter().fold(policy, Policy::read);
         policy = self.write.iter().fold(policy, Policy::write);
+        policy = self.hide.iter().fold(policy, Policy::hide);
+        policy = self.preset.iter().copied().fold(policy, Policy::preset);
+        if self.scratch {
+            policy = policy.scratch_directory();
+        }
         policy = self.timeout.into_iter().fold(policy, Policy::timeout);
         policy = self.memory.into_iter().fold(policy, Policy::memory);
         for (name, value) in self.variables() {

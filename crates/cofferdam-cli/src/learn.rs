@@ -1,63 +1,146 @@
-//! Writing the policy that `--learn` has found.
+//! Adding what `--learn` has found to a policy file.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::error::Error;
 use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use cofferdam::Needs;
+use rustix::fs::FlockOperation;
+use toml_edit::{Array, DocumentMut, Item, Value};
 
 use crate::grants::Grants;
-use crate::output::{self, say};
+use crate::output::{Destination, say};
 
 const HEADING: &str = "\
-# What one run needed. A directory stands for all that is below it, so read this before you use it.
+# What the runs so far needed. A directory stands for all that is below it, so read this before you use it.
 version = 1
 ";
 
-/// The options that came with `--learn` go into the file too.
-pub fn save(path: &Path, needs: Needs, given: &Grants) -> Result<(), String> {
-    let mut text = String::from(HEADING);
-    text.extend(given.engine.map(|engine| format!("engine = \"{engine}\"\n")));
-    text.extend(given.timeout.map(|time| format!("timeout = \"{}s\"\n", time.as_secs_f64())));
-    text.extend(given.memory.map(|bytes| format!("memory = \"{}\"\n", size(bytes))));
+/// The options that came with `--learn` go into the file too. All that is there already stays.
+pub fn save(mut to: Destination, needs: &Needs, given: &Grants) -> Result<(), String> {
+    let path = to.path.canonicalize().or_else(|_| std::path::absolute(&to.path));
+    let path = path.unwrap_or(to.path.clone());
+    let directory = path.parent().unwrap_or(&path);
+    let fresh = || add(String::new(), directory, needs, given).unwrap_or_default();
+    if to.is_stream() {
+        return to.write(&fresh());
+    }
+    let update = || -> Result<(), Box<dyn Error>> {
+        // Other runs may be learning into the same file.
+        let lock = File::open(directory)?;
+        rustix::fs::flock(&lock, FlockOperation::LockExclusive)?;
+        let (old, permissions) = match fs::read(&path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => (Vec::new(), None),
+            old => (old?, Some(fs::metadata(&path)?.permissions())),
+        };
+        let old = encoding_rs::UTF_8.decode(&old).0.replace("\r\n", "\n").replace('\r', "\n");
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(directory)?;
+        permissions.into_iter().try_for_each(|it| file.as_file().set_permissions(it))?;
+        file.write_all(add(old, directory, needs, given)?.as_bytes())?;
+        Ok(file.persist(&path).map(drop)?)
+    };
+    update().map_err(|cause| {
+        format!("cannot write {:?}: {cause}. This run needed:\n{}", to.path, fresh())
+    })
+}
+
+fn add(
+    old: String,
+    directory: &Path,
+    needs: &Needs,
+    given: &Grants,
+) -> Result<String, Box<dyn Error>> {
+    let mut policy: DocumentMut = if old.trim().is_empty() { HEADING } else { &old }.parse()?;
+    let settings = [
+        ("engine", given.engine.map(|engine| engine.to_string().into())),
+        ("timeout", given.timeout.map(|time| format!("{}s", time.as_secs_f64()).into())),
+        ("memory", given.memory.map(|bytes| size(bytes).into())),
+        ("scratch_directory", given.scratch.then_some(true.into())),
+        ("dangerously_allow_all_files_and_network", needs.network.then_some(true.into())),
+    ];
+    for (key, value) in settings {
+        value.into_iter().for_each(|value| policy[key] = Item::Value(value));
+    }
     if needs.network {
         say("it used the network, which a policy can grant only together with every file");
-        text += "dangerously_allow_all_files_and_network = true\n";
     }
-    text += &paths("read", needs.read, &given.read);
-    text += &paths("write", needs.write, &given.write);
+    extend(&mut policy, "presets", given.preset.iter().map(|preset| OsStr::new(preset.name())));
+
+    let absolute =
+        |paths: &[PathBuf]| paths.iter().flat_map(std::path::absolute).collect::<BTreeSet<_>>();
+    let lists = [
+        ("write", &absolute(&needs.write) | &absolute(&given.write), &["write"][..]),
+        ("read", &absolute(&needs.read) | &absolute(&given.read), &["read", "write"]),
+        ("hide", absolute(&given.hide), &[]),
+    ];
+    for (key, paths, covering) in lists {
+        let granted: Vec<_> = covering
+            .iter()
+            .flat_map(|key| texts(&policy, key))
+            .flat_map(|it| real(directory, it))
+            .collect();
+        let new = paths.iter().filter(|path| !granted.iter().any(|grant| path.starts_with(grant)));
+        extend(&mut policy, key, new.map(|path| path.as_os_str()));
+    }
 
     // A value that is passed on may be a secret, so only its name is kept.
-    let variables: BTreeMap<_, _> = given.variables().collect();
-    let passed = variables.iter().filter(|(_, value)| value.is_none());
-    text += &list("pass_env", passed.map(|(name, _)| *name));
-    let line = |(name, value): (&&OsStr, &Option<&OsStr>)| {
-        Some(format!("{} = {}\n", quoted((*value).and(Some(name))?)?, quoted((*value)?)?))
-    };
-    let set: String = variables.iter().filter_map(line).collect();
-    text.extend((!set.is_empty()).then(|| format!("\n[env]\n{set}")));
-    output::write_file(path, &text).map_err(|problem| format!("{problem}. It would hold:\n{text}"))
+    let passed = given.variables().filter(|(_, value)| value.is_none());
+    extend(&mut policy, "pass_env", passed.map(|(name, _)| name));
+    for (name, value) in given.variables() {
+        if let Some((value, name)) = value.and_then(quoted).zip(name.to_str()) {
+            policy.entry("env").or_insert_with(toml_edit::table)[name] = Item::Value(value);
+        }
+    }
+    Ok(policy.to_string())
 }
 
 fn size(bytes: u64) -> String {
     if bytes.is_multiple_of(1 << 20) { format!("{}M", bytes >> 20) } else { bytes.to_string() }
 }
 
-fn paths(key: &str, needed: Vec<PathBuf>, given: &[PathBuf]) -> String {
-    let given = given.iter().flat_map(std::path::absolute);
-    let all: BTreeSet<_> = needed.into_iter().chain(given).collect();
-    list(key, all.iter().map(|path| path.as_os_str()))
+/// A lone value stands for a list of one.
+fn texts<'a>(policy: &'a DocumentMut, key: &str) -> Vec<&'a str> {
+    let value = policy.get(key).and_then(Item::as_value);
+    let items = value.and_then(Value::as_array).into_iter().flatten();
+    items.chain(value).filter_map(Value::as_str).collect()
 }
 
-fn list<'a>(key: &str, items: impl Iterator<Item = &'a OsStr>) -> String {
-    match items.filter_map(quoted).map(|item| format!("    {item},\n")).collect::<String>() {
-        lines if lines.is_empty() => lines,
-        lines => format!("{key} = [\n{lines}]\n"),
+fn real(directory: &Path, written: &str) -> Option<PathBuf> {
+    match Path::new(written).strip_prefix("~") {
+        Ok(rest) => std::env::home_dir()?.join(rest).canonicalize().ok(),
+        Err(_) => directory.join(written).canonicalize().ok(),
+    }
+}
+
+/// Adds the items that a list lacks, one to a line.
+fn extend<'a>(policy: &mut DocumentMut, key: &str, items: impl Iterator<Item = &'a OsStr>) {
+    for text in items {
+        let is_new = !texts(policy, key).iter().any(|old| text == *old);
+        let Some(value) = is_new.then(|| quoted(text)).flatten() else { continue };
+        let entry = policy.entry(key).or_insert_with(|| Item::Value(Array::new().into()));
+        if let Some(lone) = entry.as_str().map(String::from) {
+            let decor = entry.as_value().map(|value| value.decor().clone()).unwrap_or_default();
+            let mut list = Array::from_iter([Value::from(lone).decorated("\n    ", "")]);
+            *list.decor_mut() = decor;
+            *entry = Item::Value(list.into());
+        }
+        let Some(list) = entry.as_array_mut() else { continue };
+        // A comment after the last item stays with that item.
+        let after_last = list.trailing().as_str().unwrap_or_default().trim_end().to_owned();
+        list.push_formatted(value.decorated(after_last + "\n    ", ""));
+        list.set_trailing_comma(true);
+        list.set_trailing("\n");
     }
 }
 
 /// The guest chose its files' names, so each character that does not show is spelled out.
-fn quoted(text: &OsStr) -> Option<String> {
+fn quoted(text: &OsStr) -> Option<Value> {
     let Some(text) = text.to_str() else {
         say(format_args!("left out {text:?}, since a policy file holds only UTF-8"));
         return None;
@@ -67,5 +150,5 @@ fn quoted(text: &OsStr) -> Option<String> {
         _ if c == '\'' || c.escape_debug().len() == 1 => c.to_string(),
         _ => format!("\\U{:08x}", u32::from(c)),
     };
-    Some(format!("\"{}\"", text.chars().map(escape).collect::<String>()))
+    format!("\"{}\"", text.chars().map(escape).collect::<String>()).parse().ok()
 }

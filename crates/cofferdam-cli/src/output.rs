@@ -1,8 +1,9 @@
 //! Writing for people and for programs. Nothing that a guest or a file chose can drive a terminal.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cofferdam::{Error, Refusal};
 use serde_json::{Value, json};
@@ -26,12 +27,40 @@ pub fn write_file(path: &Path, text: &str) -> Result<(), String> {
     std::fs::write(path, text).map_err(|cause| format!("cannot write {path:?}: {cause}"))
 }
 
-/// Refuses a place that is plainly wrong, before the work whose result is to go there.
-pub fn check_destination(path: &Path) -> Result<(), String> {
-    let absolute = std::path::absolute(path).map_err(|cause| format!("{path:?}: {cause}"))?;
-    match absolute.parent().is_some_and(Path::is_dir) && !absolute.is_dir() {
-        true => Ok(()),
-        false => Err(format!("cannot write {path:?}: name a file in a directory that exists")),
+/// A file for the results of a run.
+pub struct Destination {
+    pub path: PathBuf,
+    /// Opened in advance, since `/dev/stdout` leads nowhere once the program has closed that.
+    stream: Option<File>,
+}
+
+impl Destination {
+    /// Refuses a place that is plainly wrong, before the work whose result is to go there.
+    pub fn check(path: &Path) -> Result<Self, String> {
+        let absolute = std::path::absolute(path).map_err(|cause| format!("{path:?}: {cause}"))?;
+        if !absolute.parent().is_some_and(Path::is_dir) || absolute.is_dir() {
+            return Err(format!("cannot write {path:?}: name a file in a directory that exists"));
+        }
+        let is_stream = absolute.exists()
+            && (!absolute.is_file()
+                || absolute.starts_with("/dev/fd")
+                || absolute == Path::new("/dev/stdout"));
+        let stream = is_stream.then(|| File::options().append(true).open(path)).transpose();
+        Ok(Self {
+            path: path.into(),
+            stream: stream.map_err(|cause| format!("cannot write {path:?}: {cause}"))?,
+        })
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    pub fn write(&mut self, text: &str) -> Result<(), String> {
+        let Some(stream) = &mut self.stream else { return write_file(&self.path, text) };
+        stream
+            .write_all(text.as_bytes())
+            .map_err(|cause| format!("cannot write {:?}: {cause}", self.path))
     }
 }
 
@@ -75,6 +104,7 @@ pub fn refusals_json(refusals: &[Refusal]) -> Value {
             Refusal::Read(path) => ("read", Some(path.to_string_lossy())),
             Refusal::Write(path) => ("write", Some(path.to_string_lossy())),
             Refusal::Network => ("network", None),
+            Refusal::Process => ("process", None),
             Refusal::Limit(_) => ("limit", None),
             _ => ("unsupported", None),
         };

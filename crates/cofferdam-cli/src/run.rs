@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -10,7 +9,7 @@ use cofferdam::{Outcome, Program, Recorder};
 use serde_json::json;
 
 use crate::grants::Grants;
-use crate::output::{self, say};
+use crate::output::{self, Destination, say};
 use crate::{Ending, forward, learn, status};
 
 // Whole programs expect more room than the library's defaults give.
@@ -24,20 +23,20 @@ const MAX_HINTS: usize = 5;
 const EXIT_STATUSES: &str = "\
 The exit status is the program's, or:
   124    the time ran out
-  125    Cofferdam itself failed, or was used wrongly
+  125    it exited with 0 after a refusal; or Cofferdam itself failed, or was used wrongly
   126    the program cannot be run
   127    the program was not found
   128+N  signal N ended the program: 139 is a bad access, and 141 a broken pipe
   137    the program crashed after it was refused memory";
 
-/// Runs a program with no files, network or environment, except those granted here
+/// Runs a program with the distribution's own files, and nothing else unless it is granted here
 #[derive(Args)]
 #[command(after_help = EXIT_STATUSES)]
 pub struct Run {
     #[command(flatten)]
     grants: Grants,
 
-    /// Trust it with every file and the network, and write the policy that it turns out to need
+    /// Trust it with every file and the network, and add what it turns out to need to a policy file
     #[arg(long, value_name = "FILE", conflicts_with = "policy")]
     learn: Option<PathBuf>,
 
@@ -53,20 +52,20 @@ pub struct Run {
 
 impl Run {
     pub fn execute(mut self) -> Ending {
-        let mut destinations = self.learn.iter().chain(self.json.iter().flatten());
-        destinations.try_for_each(|path| output::check_destination(path))?;
-        self.grants.dangerously_allow_all |= self.learn.is_some();
-        let mut program = Program::new(&self.command[0]).args(&self.command[1..]);
+        let learnt = self.learn.as_deref().map(Destination::check).transpose()?;
+        let report = self.json.clone().flatten().as_deref().map(Destination::check).transpose()?;
+        self.grants.dangerously_allow_all |= learnt.is_some();
+        self.grants
+            .policy
+            .extend(self.learn.clone().filter(|path| path.is_file() && !path.starts_with("/dev")));
+        let mut program =
+            Program::new(&self.command[0]).args(&self.command[1..]).take_over_process();
         forward::signals_to(program.signaller()?)
             .map_err(|cause| format!("cannot pass on signals: {cause}"))?;
 
         let recorder = Recorder::new();
-        let streams = standard_streams()
-            .map_err(|cause| format!("cannot pass on the standard streams: {cause}"))?;
         let ending = self.grants.policy(|policy| {
             let policy = self.learn.iter().fold(policy, |policy, _| policy.recorded_by(&recorder));
-            let policy =
-                (0..).zip(streams).fold(policy, |policy, (n, it)| policy.descriptor(n, it));
             policy
                 .max_descriptors(MAX_DESCRIPTORS)
                 .max_mappings(MAX_MAPPINGS)
@@ -78,13 +77,17 @@ impl Run {
         };
 
         let has_run = ending.as_ref().err().is_none_or(|(_, error)| error.kind().ends_call());
-        if let Some(path) = self.learn.as_ref().filter(|_| has_run) {
-            learn::save(path, recorder.needs(), &self.grants)?;
+        if let Some(to) = learnt.filter(|_| has_run) {
+            learn::save(to, &recorder.needs(), &self.grants)?;
         }
-        self.report(&ending)
+        self.report(&ending, report)
     }
 
-    fn report(&self, ending: &Result<Outcome, (u8, cofferdam::Error)>) -> Ending {
+    fn report(
+        &self,
+        ending: &Result<Outcome, (u8, cofferdam::Error)>,
+        to: Option<Destination>,
+    ) -> Ending {
         let (status, error, refusals) = match ending {
             Ok(outcome) => (outcome.status as u8, None, &*outcome.refusals),
             Err((status, error)) => (*status, Some(error), error.refusals()),
@@ -94,27 +97,19 @@ impl Run {
                 (error.map(output::error_json), output::refusals_json(refusals));
             output::json_line(&json!({ "status": status, "error": error, "refusals": refusals }))
         };
+        let refused = |refusal| say(format_args!("refused {refusal}"));
         match (&self.json, error) {
             // The program may have left a line unfinished.
             (Some(None), _) => _ = io::stderr().write_all(format!("\n{}", json()).as_bytes()),
             (_, Some(error)) if status::needs_report(error) => say(format_args!("{error:#}")),
-            // Only for a person: a script gets the program's own output and nothing else.
+            (_, Some(error)) => error.missing_grants().iter().for_each(refused),
+            // Only for a person: these have most likely changed nothing.
             (_, None) if status != 0 && io::stderr().is_terminal() => {
-                let latest = &refusals[refusals.len().saturating_sub(MAX_HINTS)..];
-                latest.iter().for_each(|refusal| say(format_args!("refused {refusal}")));
+                refusals[refusals.len().saturating_sub(MAX_HINTS)..].iter().for_each(refused);
             }
             _ => {}
         }
-        self.json.iter().flatten().try_for_each(|path| output::write_file(path, &json()))?;
+        to.into_iter().try_for_each(|mut to| to.write(&json()))?;
         Ok(status)
     }
-}
-
-/// Rust's runtime has put `/dev/null` in the place of any that was closed.
-fn standard_streams() -> io::Result<[std::os::fd::OwnedFd; 3]> {
-    Ok([
-        io::stdin().as_fd().try_clone_to_owned()?,
-        io::stdout().as_fd().try_clone_to_owned()?,
-        io::stderr().as_fd().try_clone_to_owned()?,
-    ])
 }

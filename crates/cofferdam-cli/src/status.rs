@@ -13,6 +13,9 @@ const FAULTS: [i32; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGT
 pub fn of(error: &Error) -> u8 {
     match error.kind() {
         ErrorKind::Timeout => TIMED_OUT,
+        ErrorKind::Refused => {
+            error.exit_status().filter(|&it| it != 0).map_or(OUR_ERROR, |it| it as u8)
+        }
         ErrorKind::BadFile => CANNOT_RUN,
         ErrorKind::NotFound => NOT_FOUND,
         ErrorKind::OutOfMemory => killed_by(SIGKILL),
@@ -20,10 +23,13 @@ pub fn of(error: &Error) -> u8 {
     }
 }
 
-/// A broken pipe or a Ctrl-C is an ordinary way to end.
+/// An exit, a broken pipe or a Ctrl-C is an ordinary way to end.
 pub fn needs_report(error: &Error) -> bool {
-    error.kind() != ErrorKind::Killed
-        || error.signal().is_some_and(|signal| FAULTS.contains(&signal))
+    match error.kind() {
+        ErrorKind::Refused => error.exit_status().is_none(),
+        ErrorKind::Killed => error.signal().is_some_and(|signal| FAULTS.contains(&signal)),
+        _ => true,
+    }
 }
 
 fn killed_by(signal: i32) -> u8 {

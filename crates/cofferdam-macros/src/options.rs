@@ -8,8 +8,9 @@ use syn::spanned::Spanned;
 use syn::{Error, Expr, Ident, LitInt, LitStr, Result, Token, bracketed, token};
 
 const NAMES: &str = "timeout, memory, stack, max_reply, persistent, transient, domain, instances, \
-                     init, calls, read, write, engine and policy";
+                     init, calls, read, write, hide, presets, engine and policy";
 const ENGINES: [&str; 4] = ["Auto", "Translate", "Keys", "Process"];
+const PRESETS: [&str; 5] = ["System", "Fonts", "Dns", "Certificates", "Users"];
 const MAX_INSTANCES: usize = 65_536;
 
 /// The fields of the run time's `Options` that differ from the default.
@@ -55,9 +56,24 @@ impl Options {
             }
             "domain" => some(domain(&value(meta, "\"decoder\"")?)?),
             "instances" => some(instances(&value(meta, "4")?)?),
-            "engine" => some(engine(&value(meta, "\"process\"")?)?),
-            "calls" => strings(meta, "[\"lookup\", \"database\"]")?,
-            "read" | "write" => strings(meta, "[\"/usr/share/fonts\"]")?,
+            "engine" => {
+                let engine = variant(&value(meta, "\"process\"")?, &ENGINES)?;
+                some(quote!(::cofferdam::Engine::#engine))
+            }
+            "presets" => {
+                let names = strings(meta, "[\"fonts\"]")?;
+                let presets = names.iter().map(|name| variant(name, &PRESETS));
+                let presets = presets.collect::<Result<Vec<_>>>()?;
+                quote!(&[#(::cofferdam::Preset::#presets),*])
+            }
+            "calls" => {
+                let names = strings(meta, "[\"lookup\", \"database\"]")?;
+                quote!(&[#(#names),*])
+            }
+            "read" | "write" | "hide" => {
+                let paths = strings(meta, "[\"/usr/share/fonts\"]")?;
+                quote!(&[#(#paths),*])
+            }
             "init" => {
                 let init = function(meta)?;
                 let call = quote_spanned!(init.span()=> ::cofferdam::sandbox::__private::initialise(#init));
@@ -107,24 +123,23 @@ fn instances(count: &LitInt) -> Result<TokenStream> {
     }
 }
 
-fn engine(name: &LitStr) -> Result<TokenStream> {
-    let found = ENGINES.iter().find(|engine| engine.eq_ignore_ascii_case(name.value().trim()));
-    let engines = ENGINES.join(", ").to_lowercase();
-    let found = found.ok_or_else(|| Error::new(name.span(), format!("choose one of {engines}")))?;
-    let variant = format_ident!("{found}", span = name.span());
-    Ok(quote!(::cofferdam::Engine::#variant))
+fn variant(name: &LitStr, variants: &[&str]) -> Result<Ident> {
+    let found = variants.iter().find(|variant| variant.eq_ignore_ascii_case(name.value().trim()));
+    let names = variants.join(", ").to_lowercase();
+    let found = found.ok_or_else(|| Error::new(name.span(), format!("choose one of {names}")))?;
+    Ok(format_ident!("{found}", span = name.span()))
 }
 
 /// One string, or a list of them.
-fn strings(meta: &ParseNestedMeta<'_>, example: &str) -> Result<TokenStream> {
+fn strings(meta: &ParseNestedMeta<'_>, example: &str) -> Result<Vec<LitStr>> {
     let parse = || {
         let input = meta.value()?;
         if !input.peek(token::Bracket) {
-            return input.parse().map(|only: LitStr| quote!(&[#only]));
+            return input.parse().map(|only| vec![only]);
         }
         let list;
         bracketed!(list in input);
-        list.parse_terminated(<LitStr as Parse>::parse, Token![,]).map(|all| quote!(&[#all]))
+        list.parse_terminated(<LitStr as Parse>::parse, Token![,]).map(Vec::from_iter)
     };
     parse().map_err(|_| misspelled(meta, example))
 }

@@ -65,13 +65,13 @@ mod vault;
 /// copies**, as they were before `main`. A function that cannot return an [`Error`] panics with it.
 ///
 /// The options are `timeout`, `memory`, `stack`, `max_reply`, `persistent`, `transient`, `domain`,
-/// `init`, `instances`, `calls`, `read`, `write`, `engine` and `policy`. The guide, `docs/sandbox.md`,
+/// `init`, `instances`, `calls`, `read`, `write`, `hide`, `presets`, `engine` and `policy`. The guide, `docs/sandbox.md`,
 /// explains them, and [`sandbox::configure`] changes a policy at run time.
 pub use cofferdam_macros::sandbox;
 pub use domain::{Canceller, Checkpoint, Domain};
 pub use error::{Error, ErrorKind, Frame, Refusal, Result};
 pub use image::{Counters, Image};
-pub use policy::{Engine, Needs, OverBudget, Policy, Recorder};
+pub use policy::{Engine, Needs, OverBudget, Policy, Preset, Recorder};
 pub use pool::{Lease, Pool};
 pub use program::{Outcome, Program, Signaller};
 pub use region::{Access, Region, RegionMut, RegionRef};
@@ -101,6 +101,7 @@ pub mod dynamic {
 #[doc(hidden)]
 pub mod __bindings {
     pub use crate::domain::panic_message;
+    pub use crate::error::Interface;
     pub use crate::sys::fork::Mutex;
 
     pub fn error(kind: crate::ErrorKind, message: String) -> crate::Error {

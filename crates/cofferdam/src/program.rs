@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use crate::loader::{self, Binary, script};
 use crate::monitor::alarm::Alarm;
-use crate::monitor::{Monitor, Stop};
+use crate::monitor::{Monitor, Role, Stop};
+use crate::policy::Inherited;
 use crate::{Error, ErrorKind, Policy, Refusal, Result};
 
 /// An unmodified program or `#!` script, to be run in a domain on the calling thread.
 ///
-/// The program and the libraries that it links need no grant. Unlike a library's, its own signal
-/// handlers get its faults. It may replace itself with a program that it can read, but cannot start
-/// a process.
+/// The program and the libraries that it links need no grant, and nor do files that it makes in
+/// `/tmp` and removes again. It may replace itself with a program that it can read, but cannot
+/// start a process.
 ///
 /// ```
 /// # use cofferdam::{Policy, Program};
@@ -25,17 +26,28 @@ use crate::{Error, ErrorKind, Policy, Refusal, Result};
 pub struct Program {
     args: Vec<OsString>,
     alarm: Option<Arc<Alarm>>,
+    role: Role,
 }
 
 impl Program {
     /// A program by its path, or by a name to find on the host's `PATH`.
     pub fn new(program: impl Into<OsString>) -> Self {
-        Self { args: vec![program.into()], alarm: None }
+        Self { args: vec![program.into()], alarm: None, role: Role::Program }
     }
 
     /// Adds arguments.
     pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Lets the program stand for this whole process, as it does under `cofferdam run`. This is for
+    /// a host that has no other work.
+    ///
+    /// The standard streams are then the program's, to read and to close. It can stop the process,
+    /// lower its priority and change its group, and its record locks are the process's.
+    pub fn take_over_process(mut self) -> Self {
+        self.role = Role::Owner;
         self
     }
 
@@ -45,21 +57,25 @@ impl Program {
         Ok(Signaller(self.alarm.insert(alarm).clone()))
     }
 
-    /// Runs the program until it exits. Any other ending is an error. The policy's timeout covers
+    /// Runs the program until it exits. Any other ending is an error, and so is an exit after a
+    /// [refusal](ErrorKind::Refused) that could have changed its work. The policy's timeout covers
     /// the whole run, and its [descriptors](Policy::descriptor) give the standard streams.
     pub fn run(self, policy: &Policy) -> Result<Outcome> {
         let command = script::resolve(self.args)?;
         let binary = Binary::open(&command.binary)?;
-        let policy = Arc::new(command.scripts.into_iter().fold(policy.clone(), Policy::read));
-        let real_path = std::fs::canonicalize(&command.binary).unwrap_or(command.binary);
-        let mut monitor = loader::empty_guest(&policy, Some(&real_path))?;
+        let policy = Inherited::now(policy).add_to(policy);
+        let policy = Arc::new(command.scripts.into_iter().fold(policy, Policy::read));
+        let real_path = std::fs::canonicalize(&command.binary).unwrap_or(command.binary.clone());
+        let mut monitor = loader::empty_guest(&policy, self.role, Some(&real_path))?;
         if let Some(alarm) = self.alarm {
             monitor.adopt_alarm(alarm);
         }
-        let ending = match monitor.start_program(&binary, &command.args, &policy) {
+        let ending = match monitor.start_program(&binary, &command.binary, &command.args, &policy) {
             Ok(()) => run_to_end(&mut monitor),
             Err(error) => error,
         };
+        monitor.abandon_shared_mutexes();
+        let ending = ending.or_refused();
         match (ending.kind(), ending.exit_status()) {
             (ErrorKind::Exited, Some(status)) => {
                 Ok(Outcome { status, refusals: ending.refusals().to_vec() })
@@ -75,7 +91,7 @@ impl Program {
 pub struct Outcome {
     /// Its exit status, from 0 to 255.
     pub status: i32,
-    /// What it recently asked for and its policy did not allow, oldest first.
+    /// What it was recently refused and could do without, oldest first.
     pub refusals: Vec<Refusal>,
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;
 
-use cofferdam::__bindings::Mutex;
+use cofferdam::__bindings::{Interface, Mutex};
 use cofferdam::{OverBudget, Policy};
 
 use super::duration;
@@ -23,6 +23,7 @@ shared!(CPolicy, b'P', "policy");
 
 /// The policy as it is now. NULL is the default one.
 pub fn current(caller: Caller, policy: Handle) -> Result<Policy> {
+    Interface::C.adopt();
     match policy {
         Handle::NULL => bounded(caller, Policy::new()),
         _ => Ok(caller.get::<CPolicy>(policy)?.policy.lock().clone()),
@@ -94,6 +95,20 @@ pub fn read(caller: Caller, policy: Handle, path: Text) -> Result {
 pub fn write(caller: Caller, policy: Handle, path: Text) -> Result {
     let path = caller.path(path)?;
     change(caller, policy, |policy| policy.write(path))
+}
+
+pub fn hide(caller: Caller, policy: Handle, path: Text) -> Result {
+    let path = caller.path(path)?;
+    change(caller, policy, |policy| policy.hide(path))
+}
+
+pub fn preset(caller: Caller, policy: Handle, name: Text) -> Result {
+    let preset = caller.name(name)?.parse()?;
+    change(caller, policy, |policy| policy.preset(preset))
+}
+
+pub fn discard_output(caller: Caller, policy: Handle) -> Result {
+    change(caller, policy, Policy::discard_output)
 }
 
 pub fn env(caller: Caller, policy: Handle, name: Text, value: Text) -> Result {

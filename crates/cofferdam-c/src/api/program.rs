@@ -44,10 +44,10 @@ pub fn run(
 ) -> Result {
     let (object, policy) = (caller.get::<CProgram>(program)?, policy::current(caller, policy)?);
     let program = object.program.lock().take();
-    let outcome =
-        program.ok_or_else(|| invalid("the program has run: make another"))?.run(&policy)?;
-    *object.refusals.lock() = lines(&outcome.refusals);
-    caller.write(exit_status, outcome.status)
+    let ending = program.ok_or_else(|| invalid("the program has run: make another"))?.run(&policy);
+    *object.refusals.lock() =
+        lines(ending.as_ref().map_or_else(|it| it.refusals(), |it| &it.refusals));
+    caller.write(exit_status, ending?.status)
 }
 
 pub fn signal(caller: Caller, program: Handle, signal: c_int) -> Result {

@@ -66,6 +66,9 @@ served! {
     cofferdam_policy_engine(policy: Handle, name: Text) = policy::engine;
     cofferdam_policy_read(policy: Handle, path: Text) = policy::read;
     cofferdam_policy_write(policy: Handle, path: Text) = policy::write;
+    cofferdam_policy_hide(policy: Handle, path: Text) = policy::hide;
+    cofferdam_policy_preset(policy: Handle, name: Text) = policy::preset;
+    cofferdam_policy_discard_output(policy: Handle) = policy::discard_output;
     cofferdam_policy_env(policy: Handle, name: Text, value: Text) = policy::env;
     cofferdam_policy_scratch_directory(policy: Handle) = policy::scratch_directory;
     cofferdam_policy_descriptor(policy: Handle, number: c_int, fd: c_int) = policy::descriptor;

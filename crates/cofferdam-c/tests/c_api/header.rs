@@ -44,8 +44,11 @@ fn the_libraries_export_just_what_it_declares() {
 
 #[test]
 fn it_stands_alone_in_c_and_in_cpp() {
-    let picky = ["-fsyntax-only", "-Wconversion", "-Wshadow", "-Wundef", "-Wcast-qual"];
-    for language in [["c", "-std=c11"], ["c++", "-std=c++11"], ["c++", "-std=c++20"]] {
+    let picky =
+        ["-fsyntax-only", "-pedantic", "-Wconversion", "-Wshadow", "-Wundef", "-Wcast-qual"];
+    for language in
+        [["c", "-std=c99"], ["c", "-std=c11"], ["c++", "-std=c++11"], ["c++", "-std=c++20"]]
+    {
         let mut compiler = Command::new("cc");
         compiler.args(STRICT).args(picky).arg("-x").args(language);
         succeed(compiler.arg(PREFIX.join("include/cofferdam.h")));

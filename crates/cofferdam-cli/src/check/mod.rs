@@ -37,7 +37,8 @@ type Surveys = Vec<(PathBuf, Survey)>;
 
 impl Check {
     pub fn execute(self) -> Ending {
-        let policy = self.grants.policy(|policy| policy.timeout(DEFAULT_TIMEOUT))?;
+        let policy =
+            self.grants.policy(|policy| policy.timeout(DEFAULT_TIMEOUT).discard_output())?;
         let loaded = Image::open_with(&self.library, &policy);
         let surveys = loaded.as_ref().map_or(Ok(Vec::new()), survey)?;
         output::print(match self.json {

@@ -32,6 +32,9 @@ impl Domain {
     pub(super) fn call_at<C: Call>(&mut self, code: Ptr<c_void>, call: C) -> Result<C::Output> {
         self.library.budget.admit()?;
         self.make_ready()?;
+        if !self.host.stamp.is_current() {
+            self.follow_host()?;
+        }
         let address = self.address_of(code.address(), code.epoch())?;
         let is_plain = call.stack_bytes() == 0
             && !call.returns_x87()
@@ -69,21 +72,22 @@ impl Domain {
             self.monitor.machine.call_plainly(address, &registers, top - RETURN_ADDRESS_BYTES);
         let returned = match returned {
             Some(returned) => returned,
-            None => {
-                self.finish_plain_call()?;
-                self.monitor.machine.returned(false)
-            }
+            None => self.finish_plain_call().map_err(|error| self.fail(error))?,
         };
         Ok(call.unpack(&returned, &[], &self.provenance()))
     }
 
     #[cold]
-    fn finish_plain_call(&mut self) -> Result<()> {
+    fn finish_plain_call(&mut self) -> Result<Returned> {
         let caller = self.monitor.thread();
-        let stop = self.monitor.take_over();
-        stop.and_then(|stop| self.go_on(stop, caller)).map_err(|error| self.fail(error))?;
+        let stop = self.monitor.take_over()?;
+        self.go_on(stop, caller)?;
+        let returned = self.monitor.machine.returned(false);
+        if self.monitor.has_chores() {
+            self.finish_chores(self.base.runtime.stack)?;
+        }
         self.tally.memory.set(self.monitor.machine.memory.charged());
-        Ok(())
+        Ok(returned)
     }
 
     #[inline(always)]
@@ -168,8 +172,15 @@ impl Domain {
         x87: bool,
     ) -> Result<Returned> {
         self.monitor.begin(Deadline::after(self.timeout))?;
+        if self.monitor.has_chores() {
+            self.monitor.prepare_call()?;
+        }
         self.run(address, registers, sp)?;
-        Ok(self.monitor.machine.returned(x87))
+        let returned = self.monitor.machine.returned(x87);
+        if self.monitor.has_chores() {
+            self.finish_chores(sp)?;
+        }
+        Ok(returned)
     }
 
     /// A call from a callback, which goes below the frames of the guest thread that called back.
@@ -263,10 +274,13 @@ impl Domain {
             self.health = Health::Doomed(cause);
             return error;
         }
+        let error = error.or_refused();
         tracing::warn!(image = ?self.library.name, kind = ?error.kind(), %error, "guest call failed");
         self.tally.faults.add_one();
-        let is_meant =
-            matches!(cause, ErrorKind::Cancelled | ErrorKind::Callback | ErrorKind::Failed);
+        let is_meant = matches!(
+            cause,
+            ErrorKind::Cancelled | ErrorKind::Callback | ErrorKind::Failed | ErrorKind::Refused
+        );
         if cause.ends_call() && !is_meant {
             self.library.budget.charge(&self.library.name, || self.library.reload());
         }

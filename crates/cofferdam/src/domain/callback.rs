@@ -11,7 +11,7 @@ use super::data::write_bytes;
 use crate::arch::{RETURN_ADDRESS_BYTES, reg};
 use crate::engine::Machine;
 use crate::memory::Space;
-use crate::monitor::{Stop, ThreadId};
+use crate::monitor::{ForGuest, Stop, ThreadId};
 use crate::sys::thread;
 use crate::value::{Provenance, Returned};
 use crate::{Error, ErrorKind, Function, Ptr, Result, Signature};
@@ -158,7 +158,11 @@ impl Domain {
                 _ => return Err(self.monitor.bad_jump()),
             };
             self.depth += 1;
+            let for_guest = (index == Machine::DOOR).then(ForGuest::start);
             let outcome = catch_unwind(AssertUnwindSafe(|| callback(self)));
+            if let Some(for_guest) = for_guest {
+                self.monitor.inherit_refusals(for_guest.finish());
+            }
             if identity != self.epoch {
                 return Err(Error::new(
                     ErrorKind::Callback,

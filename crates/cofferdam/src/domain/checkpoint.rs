@@ -8,13 +8,22 @@ use super::set_up::{Output, Step};
 use super::{Domain, Health};
 use crate::image::{Library, Loan, Runtime};
 use crate::monitor::Saved;
+use crate::policy::HostState;
 use crate::value::{Epoch, Provenance};
 use crate::{Error, ErrorKind, Result};
+
+/// A guest as loading has left it.
+pub(crate) struct Start {
+    pub saved: Saved,
+    pub runtime: Runtime,
+    pub host: Arc<HostState>,
+}
 
 /// A state that domains start from and return to.
 pub(crate) struct Base {
     pub(super) saved: Saved,
     pub(super) runtime: Runtime,
+    pub(super) host: Arc<HostState>,
     /// The epochs that led up to it, in ascending order. The first is the image's.
     pub(super) epochs: Vec<Epoch>,
     /// What to add to a pointer from the image, if this comes from a load in another slot.
@@ -33,11 +42,12 @@ impl Base {
         self.saved.machine.engine()
     }
 
-    pub fn loaded(saved: Saved, runtime: Runtime, reloads: u32) -> Self {
+    pub fn loaded(Start { saved, runtime, host }: Start, reloads: u32) -> Self {
         let (epochs, callbacks) = (vec![Epoch::fresh()], Callbacks::default());
         Self {
             saved,
             runtime,
+            host,
             epochs,
             shift: 0,
             callbacks,
@@ -48,8 +58,8 @@ impl Base {
     }
 
     /// Another load that has gone just as this one did, `shift` bytes further on.
-    pub fn shifted(&self, saved: Saved, runtime: Runtime, shift: u64) -> Self {
-        Self { epochs: self.epochs.clone(), shift, ..Self::loaded(saved, runtime, self.reloads) }
+    pub fn shifted(&self, start: Start, shift: u64) -> Self {
+        Self { epochs: self.epochs.clone(), shift, ..Self::loaded(start, self.reloads) }
     }
 
     #[inline(always)]
@@ -150,6 +160,7 @@ impl Domain {
         self.base = Arc::new(Base {
             saved,
             runtime,
+            host: self.host.clone(),
             epochs,
             shift,
             callbacks: self.callbacks.clone(),
@@ -169,6 +180,9 @@ impl Domain {
         (self.epoch, self.health) = (Epoch::fresh(), Health::Ready);
         if !Arc::ptr_eq(&self.callbacks, &self.base.callbacks) {
             self.callbacks = self.base.callbacks.clone();
+        }
+        if !Arc::ptr_eq(&self.host.inherited, &self.base.host.inherited) {
+            self.host = self.base.host.clone();
         }
         self.tally.memory.set(self.monitor.machine.memory.charged());
         self.rest();

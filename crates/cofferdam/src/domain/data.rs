@@ -187,7 +187,10 @@ impl Domain {
         }
         let why = match self.refusals().last() {
             Some(Refusal::Limit(limit)) => {
-                format!("that is past its limit: raise `Policy::{limit}`")
+                format!(
+                    "that is past its limit: raise {}",
+                    crate::error::Interface::current().option(limit)
+                )
             }
             _ => "its slot of 4 GiB has no such room: free some memory, or work in pieces".into(),
         };

@@ -6,6 +6,7 @@ mod callback;
 mod checkpoint;
 mod data;
 mod dynamic;
+mod natively;
 mod own;
 mod set_up;
 mod symbols;
@@ -17,12 +18,13 @@ use std::time::Duration;
 
 pub use self::callback::panic_message;
 use self::callback::{Callback, Callbacks};
-pub(crate) use self::checkpoint::Base;
 pub use self::checkpoint::Checkpoint;
+pub(crate) use self::checkpoint::{Base, Start};
 use crate::image::{Library, Loan, Tally};
 use crate::memory::Denied;
 use crate::monitor::Monitor;
 use crate::monitor::alarm::Alarm;
+use crate::policy::HostState;
 use crate::sys::shared::Claim;
 use crate::value::{Epoch, Provenance};
 use crate::{Access, Error, ErrorKind, Refusal, Region, RegionMut, Result};
@@ -36,6 +38,8 @@ pub struct Domain {
     library: Arc<Library>,
     /// What a rollback returns to.
     base: Arc<Base>,
+    /// The host's time zone and locale, as the guest has them.
+    host: Arc<HostState>,
     epoch: Epoch,
     health: Health,
     /// The calls in progress that are waiting for a callback.
@@ -109,6 +113,7 @@ impl Domain {
         Self {
             monitor,
             library: library.clone(),
+            host: base.host.clone(),
             epoch: Epoch::fresh(),
             health: Health::Ready,
             depth: 0,
@@ -194,8 +199,8 @@ impl Domain {
         self.make_ready()
     }
 
-    /// What the policy has refused the guest lately, since the last rollback. Each names the grant
-    /// that would lift it.
+    /// What the guest has been refused since the last rollback, and could do without. Any other
+    /// refusal fails its call with [`ErrorKind::Refused`].
     pub fn refusals(&self) -> &[Refusal] {
         self.monitor.refusals()
     }
@@ -205,6 +210,9 @@ impl Domain {
     pub fn grant(&mut self, region: &Region, access: Access) -> Result<()> {
         let claim = (access == Access::ReadWrite).then(|| region.admit_writer()).transpose()?;
         self.map_region(region, access)?;
+        if access == Access::ReadWrite {
+            self.monitor.share_memory();
+        }
         self.regions.retain(|(other, _)| !other.is(region));
         self.regions.extend((access != Access::None).then(|| (region.clone(), claim)));
         Ok(())
@@ -294,6 +302,7 @@ impl Domain {
 
 impl Drop for Domain {
     fn drop(&mut self) {
+        self.wind_up();
         self.library.ledger.close(&self.tally);
         // A checkpoint that goes with this domain has no use for its slot.
         if self.health != Health::Broken && self.depth == 0 && Arc::strong_count(&self.base) > 1 {

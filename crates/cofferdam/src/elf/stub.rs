@@ -27,7 +27,7 @@ const SYMBOLS: usize = RELOCATIONS + Import::ALL.len() * size_of::<Relocation>()
 pub(crate) const ABSENT_START: u64 = 16 << 20;
 pub(crate) const ABSENT_STRIDE: u64 = PAGE;
 
-/// A function of the guest's C library that the host calls.
+/// A symbol of the guest's C library that the host uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Import {
     Dlopen,
@@ -39,10 +39,18 @@ pub(crate) enum Import {
     Calloc,
     Free,
     ErrnoLocation,
+    Setenv,
+    Unsetenv,
+    Tzset,
+    Setlocale,
+    Fflush,
+    Exit,
+    /// The head of the list of open streams.
+    Streams,
 }
 
 impl Import {
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 16] = [
         Self::Dlopen,
         Self::Dlsym,
         Self::Dlvsym,
@@ -52,6 +60,13 @@ impl Import {
         Self::Calloc,
         Self::Free,
         Self::ErrnoLocation,
+        Self::Setenv,
+        Self::Unsetenv,
+        Self::Tzset,
+        Self::Setlocale,
+        Self::Fflush,
+        Self::Exit,
+        Self::Streams,
     ];
 
     /// The unrelocated address of the 8 bytes where the loader puts this function's address.
@@ -70,6 +85,13 @@ impl Import {
             Self::Calloc => "calloc",
             Self::Free => "free",
             Self::ErrnoLocation => "__errno_location",
+            Self::Setenv => "setenv",
+            Self::Unsetenv => "unsetenv",
+            Self::Tzset => "tzset",
+            Self::Setlocale => "setlocale",
+            Self::Fflush => "fflush",
+            Self::Exit => "exit",
+            Self::Streams => "_IO_list_all",
         }
     }
 }

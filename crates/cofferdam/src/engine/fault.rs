@@ -10,7 +10,7 @@ const SEGV_MAPERR: i32 = 1;
 const SEGV_ACCERR: i32 = 2;
 
 /// What a process of its own would have got a signal for.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Fault {
     pub kind: ErrorKind,
     pub signal: i32,

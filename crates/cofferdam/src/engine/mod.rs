@@ -28,7 +28,7 @@ use self::process::Supervisor;
 use self::spares::Spares;
 use self::translate::{SharedCode, Translator};
 use crate::arch::Cpu;
-use crate::error::Module;
+use crate::error::{Interface, Module};
 use crate::memory::{Mirror, Slot, Snapshot, Space};
 use crate::value::{Registers, Returned};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
@@ -98,6 +98,14 @@ trait Runner {
     fn cpu_time(&mut self, _: &mut Space) -> Duration {
         clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
     }
+
+    /// The bytes of the guest's that do not count as the host's resident memory.
+    fn memory_elsewhere(&mut self, _: &mut Space) -> u64 {
+        0
+    }
+
+    /// Hears that the calling thread's priority has changed.
+    fn inherit_priority(&mut self, _: &mut Space) {}
 
     /// Makes sure that a guest which has left runs no instruction until it is entered again.
     fn hold_still(&mut self, _: &mut Space) {}
@@ -179,6 +187,10 @@ enum Kept {
 }
 
 impl Frozen {
+    pub fn has_locked_memory(&self) -> bool {
+        self.memory.has_locked_memory
+    }
+
     pub fn has_real_addresses(&self) -> bool {
         matches!(self.kept, Kept::Keys(_))
     }
@@ -201,7 +213,7 @@ impl Machine {
     pub fn new(policy: &Policy) -> Result<Self> {
         if policy.reads_host_memory && policy.engine != Engine::Keys {
             let message = "only the keys engine can let a guest read the host's memory: choose \
-                           `Engine::Keys`, or pass the data in a Region";
+                           that engine, or pass the data in a Region";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let (runner, slot) = match policy.engine {
@@ -216,8 +228,11 @@ impl Machine {
             Engine::Process => AnyRunner::process(policy)?,
         };
         if policy.checks_returns && !matches!(runner, AnyRunner::Translate(_)) {
-            let message = "only the translate engine can check return addresses: choose \
-                           `Engine::Translate`, or do without `Policy::check_return_addresses`";
+            let message = format!(
+                "only the translate engine can check return addresses: choose that engine, or do \
+                 without {}",
+                Interface::current().option("check_return_addresses")
+            );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         Ok(Self::assemble(runner, slot, policy))
@@ -332,6 +347,14 @@ impl Machine {
 
     pub fn cpu_time(&mut self) -> Duration {
         each!(&mut self.runner, runner => runner.cpu_time(&mut self.memory))
+    }
+
+    pub fn memory_elsewhere(&mut self) -> u64 {
+        each!(&mut self.runner, runner => runner.memory_elsewhere(&mut self.memory))
+    }
+
+    pub fn inherit_priority(&mut self) {
+        each!(&mut self.runner, runner => runner.inherit_priority(&mut self.memory));
     }
 
     /// Comes before the host borrows memory that the guest may write.

@@ -150,8 +150,8 @@ impl Machine {
     #[cold]
     fn put_on_shelf(&mut self) {
         let Lodging::Awake(shelf, mut other) = std::mem::take(&mut self.lodging) else { return };
-        if self.memory.slot.runs_natively() {
-            // It has fallen back to another engine, and has no slot to share.
+        if self.memory.slot.runs_natively() || self.memory.table().locked().next().is_some() {
+            // It has fallen back to another engine, or parking would unlock its pages.
             return;
         }
         other.memory.copy_books(&self.memory);
@@ -287,6 +287,10 @@ impl Mirror for Shelved {
     }
 
     fn protect(&mut self, _: Range<u64>, _: Rights) -> Result<(), Errno> {
+        Err(Errno::BUSY)
+    }
+
+    fn set_locked(&mut self, _: Range<u64>, _: bool) -> Result<(), Errno> {
         Err(Errno::BUSY)
     }
 

@@ -28,6 +28,8 @@ pub(crate) struct Crash {
     pub(crate) modules: Arc<[Module]>,
     pub(crate) stderr: Vec<u8>,
     pub(crate) refusals: Vec<Refusal>,
+    /// How many of the refusals, from the first, could have changed the answer.
+    pub(crate) missing_grants: usize,
 }
 
 impl Crash {

@@ -50,6 +50,9 @@ pub enum ErrorKind {
     Failed,
     /// What a sandboxed function sent back is not a value of its type, or is past a limit.
     BadReply,
+    /// The guest was refused something that could change its answer: a path that exists, the
+    /// network or a process. See [`Error::missing_grants`](crate::Error::missing_grants).
+    Refused,
     /// A callback returned an error or panicked.
     Callback,
 
@@ -103,6 +106,7 @@ impl fmt::Display for ErrorKind {
             Self::Panic => "the guest panicked",
             Self::Failed => "the guest failed",
             Self::BadReply => "bad reply",
+            Self::Refused => "refused",
             Self::Callback => "failed callback",
             Self::NotFound => "not found",
             Self::BadFile => "bad file",

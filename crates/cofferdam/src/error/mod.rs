@@ -8,6 +8,7 @@ mod crash;
 mod demangle;
 mod escape;
 mod frame;
+mod interface;
 mod kind;
 mod refusal;
 mod report;
@@ -21,6 +22,7 @@ use std::sync::OnceLock;
 pub(crate) use crash::{Crash, Module};
 pub(crate) use escape::Escaped;
 pub use frame::Frame;
+pub use interface::Interface;
 pub use kind::ErrorKind;
 pub use refusal::Refusal;
 
@@ -89,6 +91,17 @@ impl Error {
         self
     }
 
+    /// A guest that gives up after a refusal has most likely done so because of it. A crash stays
+    /// a crash.
+    pub(crate) fn or_refused(mut self) -> Self {
+        use ErrorKind::{Exited, Failed, Panic, UncaughtException};
+        let gave_up = matches!(self.kind(), Exited | Failed | Panic | UncaughtException);
+        if gave_up && !self.missing_grants().is_empty() {
+            self.0.kind = ErrorKind::Refused;
+        }
+        self
+    }
+
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -120,7 +133,9 @@ impl Error {
     /// It is worked out on first use, and covers at most 64 frames and 16 KiB of stack. A hostile
     /// guest can forge it.
     pub fn backtrace(&self) -> &[Frame] {
-        self.0.backtrace.get_or_init(|| self.crash().map(unwind::backtrace).unwrap_or_default())
+        // A call that ends only in a refusal has returned.
+        let crash = self.crash().filter(|crash| crash.kind != ErrorKind::Refused);
+        self.0.backtrace.get_or_init(|| crash.map(unwind::backtrace).unwrap_or_default())
     }
 
     /// The end of what the guest wrote to its standard error.
@@ -131,6 +146,12 @@ impl Error {
     /// What the guest recently asked for and its policy did not allow.
     pub fn refusals(&self) -> &[Refusal] {
         self.crash().map_or(&[], |crash| &crash.refusals)
+    }
+
+    /// Those of the [refusals](Self::refusals) that could have changed the guest's answer: the
+    /// first 16, oldest first.
+    pub fn missing_grants(&self) -> &[Refusal] {
+        self.crash().map_or(&[], |crash| &crash.refusals[..crash.missing_grants])
     }
 
     fn crash(&self) -> Option<&Crash> {

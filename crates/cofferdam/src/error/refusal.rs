@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::escape::Escaped;
+use super::interface::{Interface, shell_word};
+use crate::Preset;
 
 /// Something that a guest asked for and its policy did not allow.
 ///
@@ -28,35 +30,30 @@ pub enum Refusal {
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let words = Interface::current();
         match self {
-            Self::Read(path) => path_refusal(f, "reading", "read", path),
-            Self::Write(path) => path_refusal(f, "writing", "write", path),
-            Self::Network => f.write_str(
-                "using the network: allow it with Policy::dangerously_allow_all_files_and_network \
-                 or --dangerously-allow-all",
-            ),
-            Self::Process => f.write_str("starting a process: no grant allows it"),
-            Self::Limit(method @ ("memory" | "timeout")) => {
-                write!(
-                    f,
-                    "passing the {method} limit: raise it with Policy::{method} or --{method}"
-                )
+            Self::Read(path) => {
+                let grant = words.path_option("read", path);
+                write!(f, "reading {}: allow it with {grant}", shell_word(path))?;
+                if let Some(preset) = Preset::covering(path) {
+                    write!(f, " or {}", words.preset(preset))?;
+                }
+                write!(f, ", or let it read as missing with {}", words.path_option("hide", path))
             }
-            Self::Limit(method) => write!(f, "passing a limit: raise it with Policy::{method}"),
+            Self::Write(path) => {
+                let [grant, hide] = ["write", "hide"].map(|name| words.path_option(name, path));
+                let path = shell_word(path);
+                write!(f, "writing {path}: allow it with {grant}, or let it fail with {hide}")
+            }
+            Self::Network => {
+                let grant = words.option("dangerously_allow_all_files_and_network");
+                write!(f, "using the network: allow it with {grant}")
+            }
+            Self::Process => f.write_str(
+                "starting a process: no grant allows it, so start that process from outside the domain",
+            ),
+            Self::Limit(name) => write!(f, "passing a limit: raise {}", words.option(name)),
             Self::Unsupported(what) => write!(f, "{}: no grant allows it", Escaped::text(what)),
         }
     }
-}
-
-fn path_refusal(f: &mut fmt::Formatter<'_>, action: &str, grant: &str, path: &Path) -> fmt::Result {
-    let path = shell_word(Escaped::path(path).to_string());
-    write!(f, "{action} {path}: allow it with Policy::{grant} or --{grant} {path}")
-}
-
-/// The guest chose the path, and somebody will paste the flag into a shell.
-fn shell_word(text: String) -> String {
-    if !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "/._-+,:@".contains(c)) {
-        return text;
-    }
-    format!("'{}'", text.replace('\'', r"'\''"))
 }

@@ -36,9 +36,11 @@ fn report(f: &mut Formatter<'_>, error: &Error) -> fmt::Result {
     }
     backtrace(f, error.backtrace())?;
     stderr(f, error.stderr())?;
-    if !error.refusals().is_empty() {
-        f.write_str("\nrefused:")?;
+    let is_all_said = error.refusals().len() == error.missing_grants().len().min(1);
+    if is_all_said {
+        return Ok(());
     }
+    f.write_str("\nrefused:")?;
     error.refusals().iter().try_for_each(|refusal| write!(f, "\n  {refusal}"))
 }
 
@@ -49,6 +51,22 @@ fn headline(f: &mut Formatter<'_>, error: &Error) -> fmt::Result {
     let Some(crash) = error.crash() else {
         return write!(f, "{}", Escaped::text(&error.0.message));
     };
+    let Some((first, others)) = error.missing_grants().split_first() else {
+        return ending(f, error, crash);
+    };
+    if crash.kind != ErrorKind::Refused {
+        ending(f, error, crash)?;
+        f.write_str(", after it was ")?;
+    }
+    write!(f, "refused {first}")?;
+    match others.len() {
+        0 => Ok(()),
+        count => write!(f, " (the report has {count} more)"),
+    }
+}
+
+/// What happened, where, and what the guest said about it.
+fn ending(f: &mut Formatter<'_>, error: &Error, crash: &Crash) -> fmt::Result {
     event(f, crash)?;
     if !matches!(crash.kind, ErrorKind::Exited | ErrorKind::Panic | ErrorKind::Failed) {
         place(f, crash, error.backtrace())?;

@@ -50,7 +50,7 @@ impl Copies {
         let _apart = Enclosure::none();
         let mut monitor = Monitor::following(&self.blueprint, library.policy.clone())?;
         monitor.begin(Deadline::after(library.policy.timeout))?;
-        let (saved, runtime) = load::library(library, &mut monitor)?;
+        let start = load::library(library, &mut monitor)?;
 
         let shift = slot_of(&monitor).wrapping_sub(self.first_slot);
         let code = monitor.machine.modules();
@@ -66,7 +66,7 @@ impl Copies {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Ok(self.first.shifted(saved, runtime, shift))
+        Ok(self.first.shifted(start, shift))
     }
 }
 

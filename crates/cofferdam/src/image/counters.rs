@@ -36,6 +36,11 @@ impl Count {
     }
 
     #[inline(always)]
+    pub fn is_zero(&self) -> bool {
+        self.0.load(Relaxed) == 0
+    }
+
+    #[inline]
     pub fn set(&self, value: u64) {
         self.0.store(value, Relaxed);
     }

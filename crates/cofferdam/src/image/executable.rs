@@ -1,13 +1,13 @@
 //! Loading the host's executable: it starts as a program, and is stopped at `main`.
 
 use super::host_file::{HostFile, bias_of};
-use super::load::{Runtime, broken_loader, loader_env, stack_below};
+use super::load::{broken_loader, loader_env, stack_below};
+use super::{Argument, Runtime};
 use crate::Policy;
 use crate::elf::{Import, View};
 use crate::loader::{self, Binary, Launch};
 use crate::memory::{GuestMemory, PAGE, Rights, Space, page_down};
 use crate::monitor::{Monitor, Stop};
-use crate::value::Registers;
 use crate::{Error, ErrorKind, Result};
 
 /// Its first argument is `main`, which it calls once the constructors have run.
@@ -74,13 +74,9 @@ fn find_imports(monitor: &mut Monitor, runtime: &mut Runtime) -> Result<()> {
     });
     let dlsym = dlsym.ok_or_else(|| unsupported("it has no `dlsym`: link it with -ldl"))?;
     for import in Import::ALL {
-        let (name, sp) = runtime.push_string(monitor, import.name().as_bytes())?;
-        let mut registers = Registers::default();
-        registers.integer[1] = name;
-        if monitor.call(dlsym, &registers, sp)? != Stop::Returned {
-            return Err(monitor.bad_jump());
-        }
-        runtime.imports[import as usize] = monitor.machine.returned(false).integer[0];
+        let args = [Argument::Word(0), Argument::Text(import.name().as_bytes())];
+        runtime.imports[import as usize] =
+            Runtime::call_below(monitor, runtime.stack, dlsym, &args)?;
     }
     Ok(())
 }

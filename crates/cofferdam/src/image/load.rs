@@ -2,48 +2,22 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::sync::Arc;
 
-use super::{Library, executable};
-use crate::arch::{RED_ZONE, RETURN_ADDRESS_BYTES, reg};
+use super::{Argument, Library, Runtime, executable};
+use crate::arch::{RED_ZONE, reg};
+use crate::domain::Start;
 use crate::elf::{self, Import};
+use crate::error::Interface;
 use crate::loader::{self, Binary, Launch};
 use crate::memory::{GuestMemory, SealedFile};
-use crate::monitor::{Monitor, Saved, Stop};
+use crate::monitor::Monitor;
+use crate::policy::{HostState, Inherited};
 use crate::sys::linker;
-use crate::value::Registers;
 use crate::{Error, ErrorKind, Policy, Refusal, Result};
 
 const MAX_NAME: usize = 4095;
 const MAX_MESSAGE: usize = 16 << 10;
-
-/// What the host needs to know of a loaded guest in order to call it.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Runtime {
-    /// Calls use the stack below this.
-    pub stack: u64,
-    /// The library's handle, for `dlsym`.
-    pub handle: u64,
-    /// By how much the library has been moved from the addresses that it was linked for.
-    pub own_bias: u64,
-    /// Where the stubs start that stand for the symbols of the host's executable.
-    pub(super) absent: u64,
-    pub(super) imports: [u64; Import::ALL.len()],
-}
-
-impl Runtime {
-    #[inline]
-    pub fn import(&self, import: Import) -> u64 {
-        self.imports[import as usize]
-    }
-
-    /// Puts a string on the stack. Returns its address, and a stack pointer for a call below it.
-    pub(super) fn push_string(&self, monitor: &mut Monitor, text: &[u8]) -> Result<(u64, u64)> {
-        let text = [text, &[0]].concat();
-        let address = self.stack.saturating_sub(text.len() as u64) & !15;
-        monitor.machine.memory.write(address, &text).map_err(|_| broken_loader())?;
-        Ok((address, address - RETURN_ADDRESS_BYTES))
-    }
-}
 
 /// Makes a path independent of the working directory, and leaves a bare name as it is.
 pub(super) fn absolute(name: &OsStr) -> Result<OsString> {
@@ -61,35 +35,48 @@ pub(super) fn absolute(name: &OsStr) -> Result<OsString> {
 }
 
 /// Loads it into an empty guest, and takes a checkpoint.
-pub(super) fn library(library: &Library, monitor: &mut Monitor) -> Result<(Saved, Runtime)> {
+pub(super) fn library(library: &Library, monitor: &mut Monitor) -> Result<Start> {
+    let now = || Arc::new(HostState::now(&library.policy));
+    let host = monitor.blueprint().map_or_else(now, |first| first.host.get_or_init(now).clone());
     let runtime = match &library.host_file {
-        Some(file) if file.is_executable => executable::start(monitor, file, &library.policy)
-            .map_err(|error| library.while_loading(error)),
-        _ => open(monitor, library),
+        Some(file) if file.is_executable => {
+            executable::start(monitor, file, &host.inherited.add_to(&library.policy))
+                .and_then(|runtime| set_locale(monitor, runtime, &host.inherited))
+                .map_err(|error| library.while_loading(error))
+        }
+        _ => open(monitor, library, &host.inherited),
     };
-    let runtime = runtime.map_err(|error| monitor.machine.cause_of_failed_load(error))?;
+    let runtime =
+        runtime.map_err(|error| monitor.machine.cause_of_failed_load(error.or_refused()))?;
     monitor.loader = None;
-    Ok((monitor.save(runtime.stack).map_err(|error| library.while_loading(error))?, runtime))
+    let saved = runtime.flush(monitor, runtime.stack).and_then(|has_streams| {
+        monitor.finish_chores(has_streams)?;
+        monitor.save(runtime.stack)
+    });
+    Ok(Start { saved: saved.map_err(|error| library.while_loading(error))?, runtime, host })
 }
 
-fn open(monitor: &mut Monitor, library: &Library) -> Result<Runtime> {
-    let mut runtime = start_stub(monitor, library).map_err(|error| library.while_loading(error))?;
-    let (name, sp) = runtime.push_string(monitor, library.name.as_bytes())?;
+/// A guest that has just started has the host's variables already.
+fn set_locale(monitor: &mut Monitor, runtime: Runtime, hosts: &Inherited) -> Result<Runtime> {
+    let at_start = Inherited { variables: hosts.variables.clone(), ..Inherited::default() };
+    runtime.inherit(monitor, &at_start, hosts).and(Ok(runtime))
+}
+
+fn open(monitor: &mut Monitor, library: &Library, hosts: &Inherited) -> Result<Runtime> {
+    let mut runtime = start_stub(monitor, library, &hosts.add_to(&library.policy))
+        .and_then(|runtime| set_locale(monitor, runtime, hosts))
+        .map_err(|error| library.while_loading(error))?;
     if let Some(file) = &library.host_file {
         monitor.offer_to_loader(file.copy.clone());
     }
-    let mut call = |import, args: [u64; 2]| {
-        let mut registers = Registers::default();
-        registers.integer[..2].copy_from_slice(&args);
-        match monitor.past_knocks(|monitor| monitor.call(runtime.import(import), &registers, sp)) {
-            Ok(Stop::Returned) => Ok(monitor.machine.returned(false).integer[0]),
-            Ok(Stop::Callback(_)) => Err(library.while_loading(monitor.bad_jump())),
-            Err(error) => Err(library.while_loading(library.explain(error, &runtime))),
-        }
+    let mut call = |import, args: &[Argument]| {
+        let called = runtime.call(monitor, import, args);
+        called.map_err(|error| library.while_loading(library.explain(error, &runtime)))
     };
-    let handle = call(Import::Dlopen, [name, (libc::RTLD_NOW | libc::RTLD_GLOBAL) as u64])?;
+    let flags = Argument::Word((libc::RTLD_NOW | libc::RTLD_GLOBAL) as u64);
+    let handle = call(Import::Dlopen, &[Argument::Text(library.name.as_bytes()), flags])?;
     if handle == 0 {
-        let message = call(Import::Dlerror, [0, 0])?;
+        let message = call(Import::Dlerror, &[])?;
         let message = monitor.machine.memory.read_c_string(message, MAX_MESSAGE).ok().flatten();
         return Err(explain(
             library,
@@ -103,7 +90,7 @@ fn open(monitor: &mut Monitor, library: &Library) -> Result<Runtime> {
     Ok(runtime)
 }
 
-fn start_stub(monitor: &mut Monitor, library: &Library) -> Result<Runtime> {
+fn start_stub(monitor: &mut Monitor, library: &Library, policy: &Policy) -> Result<Runtime> {
     let file = library.host_file.as_deref();
     let unlinked = file.iter().flat_map(|file| &file.unlinked).map(|it| it.as_os_str().as_bytes());
     let libdl = linker::has_separate_libdl().then_some(&b"libdl.so.2"[..]);
@@ -113,9 +100,9 @@ fn start_stub(monitor: &mut Monitor, library: &Library) -> Result<Runtime> {
         let stub = SealedFile::holding(&stub, "stub");
         Binary::new(stub.map_err(|cause| Error::system("make the stub program", cause))?)
     })?;
-    let loader_env = loader_env(&library.policy);
+    let loader_env = loader_env(policy);
     let launch = Launch { binary: &binary, args: &["cofferdam".into()], loader_env };
-    let bias = loader::load(monitor, &launch, &library.policy)?;
+    let bias = loader::load(monitor, &launch, policy)?;
     let mut imports = [0; Import::ALL.len()];
     for (address, import) in imports.iter_mut().zip(Import::ALL) {
         *address =
@@ -172,7 +159,10 @@ fn explain(library: &Library, message: &str, monitor: &Monitor) -> Error {
     let (kind, why) = if monitor.refusals().contains(&Refusal::Limit("memory")) {
         (
             ErrorKind::OutOfMemory,
-            "it does not fit in the memory limit: raise `Policy::memory`".into(),
+            format!(
+                "it does not fit in the memory limit: raise {}",
+                Interface::current().option("memory")
+            ),
         )
     } else if let Some((missing, cause)) = message.split_once(": cannot open shared object file: ")
     {
@@ -204,9 +194,10 @@ fn explain(library: &Library, message: &str, monitor: &Monitor) -> Error {
     };
     let hint = match kind {
         ErrorKind::NotFound if library.policy.scratch => {
-            " (the scratch directory hides /tmp: a library there needs `Policy::read`)"
+            let grant = Interface::current().option("read");
+            format!(" (the scratch directory hides /tmp: a library there needs {grant})")
         }
-        _ => "",
+        _ => String::new(),
     };
     Error::new(kind, format!("cannot load {name}: {why}{hint}"))
 }

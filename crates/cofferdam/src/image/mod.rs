@@ -6,6 +6,7 @@ mod counters;
 mod executable;
 mod host_file;
 mod load;
+mod runtime;
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;
@@ -22,9 +23,9 @@ pub use self::counters::Counters;
 pub(crate) use self::counters::{Ledger, Tally};
 use self::host_file::HostFile;
 pub(crate) use self::host_file::{in_guest, in_host};
-pub(crate) use self::load::Runtime;
+pub(crate) use self::runtime::{Argument, Runtime};
 use crate::domain::Base;
-use crate::monitor::Enclosure;
+use crate::monitor::{Enclosure, Role};
 use crate::sys::fork::Mutex;
 use crate::value::Epoch;
 use crate::{Domain, Function, Policy, Ptr, Refusal, Result, Signature, loader};
@@ -71,7 +72,7 @@ enum Loaded {
 }
 
 impl Image {
-    /// Loads a library under the default [`Policy`], which grants nothing.
+    /// Loads a library under the default [`Policy`].
     ///
     /// It is found as `dlopen` would find it: by its path if the name has a slash, and otherwise
     /// through `LD_LIBRARY_PATH`, the executable's run path and the system's directories.
@@ -172,7 +173,7 @@ impl Image {
         self.library.first_load.lock().0.clone()
     }
 
-    /// What the policy refused its constructors: the last 16 things, oldest first.
+    /// What its constructors were refused and could do without: the last 16 things, oldest first.
     pub fn refusals(&self) -> Vec<Refusal> {
         self.library.first_load.lock().1.clone()
     }
@@ -225,9 +226,9 @@ impl Library {
 
     /// Returns the domain in which it was loaded, unless that would keep the load from others.
     fn load(self: &Arc<Self>, reloads: u32) -> Result<Option<Domain>> {
-        let mut monitor = loader::empty_guest(&self.policy, None)?;
+        let mut monitor = loader::empty_guest(&self.policy, Role::Library, None)?;
         let blueprint = monitor.machine.has_real_addresses().then(|| monitor.start_blueprint());
-        let (saved, runtime) = load::library(self, &mut monitor)?;
+        let start = load::library(self, &mut monitor)?;
         if reloads == 0 {
             let modules = monitor.machine.memory.modules();
             let mut files: Vec<_> = modules.iter().map(|it| it.path.to_path_buf()).collect();
@@ -235,7 +236,7 @@ impl Library {
             files.retain(|path| path.is_absolute());
             *self.first_load.lock() = (files, monitor.refusals().to_vec());
         }
-        let base = Arc::new(Base::loaded(saved, runtime, reloads));
+        let base = Arc::new(Base::loaded(start, reloads));
         let (loaded, domain) = match blueprint {
             Some(blueprint) => (Loaded::Copied(Copies::new(monitor, blueprint, base)), None),
             None => (Loaded::Shared(base.clone()), Some(Domain::loaded_in(monitor, self, base)?)),

@@ -2,7 +2,7 @@
 //! dynamic loader then does the linking, inside the domain.
 //!
 //! ```text
-//!  1 MiB                         about 256 MiB                                      4 GiB
+//!  1 MiB                         about 384 MiB                                      4 GiB
 //!  | .. | program | brk heap -> .. | guard | stack | ld.so | mappings -> .. <- Regions |
 //! ```
 //!
@@ -24,14 +24,14 @@ use crate::elf::{Executable, Segment};
 use crate::memory::{
     Backing, Denied, GuestMemory, Mapping, PAGE, Rights, SealedFile, Space, page_down, page_up,
 };
-use crate::monitor::{Deadline, Layout, Monitor, Stop};
+use crate::monitor::{Deadline, Layout, Monitor, Role, STACK_RESERVE, Stop};
 use crate::{Error, ErrorKind, Policy, Result};
 
 const PROGRAM_START: u64 = 16 << 20;
 const HEAP_ROOM: u64 = 128 << 20;
 const RANDOM_SPAN: u64 = 64 << 20;
 const STACK_GUARD: u64 = 1 << 20;
-const STACK_SIZES: Range<u64> = 64 << 10..(2 << 30) + 1;
+pub(crate) const STACK_SIZES: Range<u64> = 64 << 10..(2 << 30) + 1;
 
 /// An executable file that has passed the checks.
 pub(crate) struct Binary {
@@ -144,13 +144,12 @@ pub(crate) fn load(monitor: &mut Monitor, launch: &Launch<'_>, policy: &Policy) 
     let slide = |index: usize| page_down(slides[index] % RANDOM_SPAN);
     let bias = binary.map(memory, memory.usable().start + PROGRAM_START + slide(0))?;
     let heap = binary.span().end + bias + PAGE + slide(1);
-    let stack_start = heap + HEAP_ROOM + slide(2) + STACK_GUARD;
+    let stack_reserve = heap + HEAP_ROOM + slide(2);
+    let stack_start = stack_reserve + STACK_GUARD + STACK_RESERVE;
     let stack = stack_start..stack_start + page_up(policy.stack);
     let stack_rights =
         if binary.elf.executable_stack { Rights::WRITE | Rights::EXEC } else { Rights::WRITE };
-    memory
-        .map(Mapping::zeros(stack.start - STACK_GUARD..stack.start, Rights::empty()))
-        .map_err(no_memory)?;
+    memory.map(Mapping::zeros(stack_reserve..stack.start, Rights::empty())).map_err(no_memory)?;
     memory.map(Mapping::zeros(stack.clone(), stack_rights)).map_err(no_memory)?;
     let mappings = stack.end + STACK_GUARD;
 
@@ -170,7 +169,17 @@ pub(crate) fn load(monitor: &mut Monitor, launch: &Launch<'_>, policy: &Policy) 
         (bias, loader_bias),
         random()?,
     )?;
-    monitor.set_layout(Layout { stack, heap: heap..heap, mappings });
+    let [arguments, environment, auxiliary_vector] = initial.parts.clone();
+    let heap = heap..heap;
+    monitor.set_layout(Layout {
+        stack,
+        stack_reserve,
+        heap,
+        mappings,
+        arguments,
+        environment,
+        auxiliary_vector,
+    });
     monitor.machine.cpu_mut().general[reg::SP] = initial.sp;
 
     if let (Some(loader), Some(bias)) = (interpreter, loader_bias) {
@@ -188,8 +197,12 @@ pub(crate) fn load(monitor: &mut Monitor, launch: &Launch<'_>, policy: &Policy) 
 }
 
 /// A guest with nothing loaded, whose deadline has started.
-pub(crate) fn empty_guest(policy: &Arc<Policy>, program: Option<&Path>) -> Result<Monitor> {
-    let mut monitor = Monitor::new(policy.clone(), program)?;
+pub(crate) fn empty_guest(
+    policy: &Arc<Policy>,
+    role: Role,
+    program: Option<&Path>,
+) -> Result<Monitor> {
+    let mut monitor = Monitor::new(policy.clone(), role, program)?;
     monitor.begin(Deadline::after(policy.timeout))?;
     Ok(monitor)
 }

@@ -17,6 +17,8 @@ const PROGRAM_HEADER_BYTES: u64 = 56;
 
 pub(super) struct InitialStack {
     pub sp: u64,
+    /// The text of the arguments, that of the environment, and the auxiliary vector.
+    pub parts: [Range<u64>; 3],
     /// The last two words of the environment, which its null pointer and `AT_ENTRY` follow.
     loader_env: u64,
     loader_strings: Range<u64>,
@@ -87,7 +89,14 @@ impl InitialStack {
         put(&mut machine.memory, sp, bytemuck::cast_slice(&words))?;
         let visible = addresses.len() - hidden.len();
         let loader_strings = addresses.get(visible).copied().unwrap_or(stack.end)..stack.end;
-        Ok(Self { sp, loader_env: sp + 8 * (visible as u64 + 2), loader_strings })
+        let text_from = |index: usize| addresses.get(index).copied().unwrap_or(stack.end - 8);
+        let words_end = sp + size_of_val(&*words) as u64;
+        let parts = [
+            text_from(0)..text_from(args.len()),
+            text_from(args.len())..text_from(visible),
+            words_end - size_of_val(&*auxiliary) as u64..words_end,
+        ];
+        Ok(Self { sp, parts, loader_env: sp + 8 * (visible as u64 + 2), loader_strings })
     }
 
     /// Once the loader has run, takes its variables away and names the real entry. The words that

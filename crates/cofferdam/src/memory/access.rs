@@ -20,6 +20,9 @@ pub(crate) trait GuestMemory {
     /// What is mapped, in ascending order.
     fn mappings(&self) -> &[Mapping];
 
+    /// The policy's limit on memory.
+    fn limit(&self) -> u64;
+
     fn read_value<T: Pod>(&self, address: u64) -> Result<T, BadAddress> {
         let mut value = T::zeroed();
         self.read(address, bytemuck::bytes_of_mut(&mut value))?;

@@ -20,6 +20,9 @@ pub(crate) trait Mirror {
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno>;
 
+    /// Keeps pages out of swap until they are replaced, or lets them go there again.
+    fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno>;
+
     /// Copies from pages that are mapped. `false` if they turn out not to be readable.
     #[must_use]
     fn read(&self, address: u64, into: &mut [u8]) -> bool;
@@ -108,6 +111,10 @@ impl Mirror for Slot {
         each!(self, slot => Mirror::protect(slot, range, rights))
     }
 
+    fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
+        each!(self, slot => Mirror::set_locked(slot, range, is_locked))
+    }
+
     #[inline]
     fn read(&self, address: u64, into: &mut [u8]) -> bool {
         each!(self, slot => Mirror::read(slot, address, into))
@@ -148,6 +155,10 @@ impl Mirror for slot::Slot {
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
         self.protect(range, rights)
+    }
+
+    fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
+        self.set_locked(range, is_locked)
     }
 
     #[inline]

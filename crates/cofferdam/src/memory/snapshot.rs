@@ -26,6 +26,7 @@ pub(crate) struct Snapshot {
     pub(super) table: Arc<Table>,
     /// The mappings that give a slot those contents, with nothing private writable.
     pub(super) contents: Table,
+    pub has_locked_memory: bool,
 }
 
 impl Snapshot {
@@ -38,7 +39,8 @@ impl Snapshot {
         let (file, origin) = (memory_file("snapshot")?, space.usable().start);
         let mut saved: Vec<Range<u64>> = Vec::new();
         for mapping in table.all() {
-            if !mapping.pristine && !mapping.backing.is_shared() && !mapping.wiped_in_copies {
+            if !mapping.pristine && !mapping.backing.is_shared() && !mapping.traits.wiped_in_copies
+            {
                 let live =
                     [0..dead.start, dead.end..u64::MAX].map(|side| overlap(&mapping.range, &side));
                 for range in live.into_iter().filter(|range| !range.is_empty()) {
@@ -64,7 +66,8 @@ impl Snapshot {
                 parts.iter().map(|part| clean(part, &file, part.range.start - origin)),
             );
         }
-        Ok(Self { table: Arc::new(table), contents })
+        let has_locked_memory = table.locked().next().is_some();
+        Ok(Self { table: Arc::new(table), contents, has_locked_memory })
     }
 
     /// Maps a piece of the contents. Only a slot that runs code natively needs to know which part

@@ -131,7 +131,8 @@ impl Space {
             // What is not mapped holds inaccessible zeros already.
             Backing::Zeros if is_fresh => slot.protect(range.clone(), new[0].rights),
             _ => slot.place(&new[0]),
-        })
+        })?;
+        self.lock_within(&range)
     }
 
     pub fn unmap(&mut self, range: Range<u64>) -> Result<(), Denied> {
@@ -142,21 +143,46 @@ impl Space {
     pub fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         parts.iter_mut().for_each(|part| part.set_rights(rights));
-        self.change(&range, parts, |slot, new| slot.protect(range.clone(), new[0].rights))
+        self.change(&range, parts, |slot, new| slot.protect(range.clone(), new[0].rights))?;
+        self.lock_within(&range)
     }
 
     /// Forgets what was written to the private pages in `range`.
     pub fn discard(&mut self, range: Range<u64>) -> Result<(), Denied> {
         let parts = self.mapped_parts(&range)?;
-        self.change(&range, parts, |slot, parts| parts.iter().try_for_each(|part| slot.place(part)))
+        self.change(&range, parts, |slot, parts| {
+            parts.iter().try_for_each(|part| slot.place(part))
+        })?;
+        self.lock_within(&range)
+    }
+
+    pub fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Denied> {
+        let mut parts = self.mapped_parts(&range)?;
+        parts.iter_mut().for_each(|part| part.traits.is_locked = is_locked);
+        self.change(&range, parts, |slot, _| slot.set_locked(range.clone(), is_locked))?;
+        self.lock_within(&range)
+    }
+
+    /// Locks what the table says is locked, after a rollback or a fork has undone that.
+    pub fn lock_again(&mut self) -> Result<(), Errno> {
+        self.lock_within(&self.usable()).map_err(|_| Errno::NOMEM)
+    }
+
+    fn lock_within(&mut self, range: &Range<u64>) -> Result<(), Denied> {
+        let locked = self.table.overlapping(range).iter().filter(|it| it.traits.is_locked);
+        for part in locked.map(|mapping| mapping.part(range)).collect::<Vec<_>>() {
+            // An engine may give a page another home at its first write.
+            if part.rights.contains(Rights::WRITE) {
+                self.open(part.range.clone())?;
+            }
+            self.slot.set_locked(part.range, true)?;
+        }
+        Ok(())
     }
 
     pub fn set_wiped_in_copies(&mut self, range: Range<u64>, wiped: bool) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
-        if parts.iter().any(|part| !matches!(part.backing, Backing::Zeros)) {
-            return Err(Errno::INVAL.into());
-        }
-        parts.iter_mut().for_each(|part| part.wiped_in_copies = wiped);
+        parts.iter_mut().for_each(|part| part.traits.wiped_in_copies = wiped);
         self.change(&range, parts, |_, _| Ok(()))
     }
 
@@ -181,7 +207,7 @@ impl Space {
 
     /// Makes the pages that only a fork's parent may see the child's own.
     pub fn adopt_after_fork(&mut self) -> Result<(), Denied> {
-        let wiped = self.table.all().iter().filter(|mapping| mapping.wiped_in_copies);
+        let wiped = self.table.all().iter().filter(|mapping| mapping.traits.wiped_in_copies);
         for range in wiped.map(|mapping| mapping.range.clone()).collect::<Vec<_>>() {
             self.discard(range)?;
         }
@@ -201,7 +227,8 @@ impl Space {
             .find(|region| !overlap(&region.range, &(address..address + length as u64)).is_empty())
     }
 
-    fn mapped_parts(&self, range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
+    /// The mappings in `range`, which must have no gap.
+    pub fn mapped_parts(&self, range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
         match self.table.first_without(range.clone(), Rights::empty()) {
             None => Ok(self.table.parts(range)),
             Some(_) => Err(Errno::NOMEM),
@@ -257,6 +284,10 @@ impl Space {
 impl GuestMemory for Space {
     fn mappings(&self) -> &[Mapping] {
         self.table.all()
+    }
+
+    fn limit(&self) -> u64 {
+        self.memory_limit
     }
 
     #[inline]

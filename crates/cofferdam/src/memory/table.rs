@@ -61,14 +61,24 @@ pub(crate) struct Mapping {
     pub offset: u64,
     /// It has never been writable, so it holds just what its backing does.
     pub pristine: bool,
+    pub traits: Traits,
+}
+
+/// What the guest has asked of a mapping, beyond its rights.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Traits {
     /// Every copy of the domain finds it zeroed (`MADV_WIPEONFORK`).
     pub wiped_in_copies: bool,
+    /// It is kept out of swap.
+    pub is_locked: bool,
+    /// Anonymous memory has nobody to be shared with, but takes advice as if it had.
+    pub was_mapped_shared: bool,
 }
 
 impl Mapping {
     pub fn new(range: Range<u64>, rights: Rights, backing: Backing, offset: u64) -> Self {
-        let (pristine, wiped_in_copies) = (true, false);
-        let mut mapping = Self { range, rights, backing, offset, pristine, wiped_in_copies };
+        let (pristine, traits) = (true, Traits::default());
+        let mut mapping = Self { range, rights, backing, offset, pristine, traits };
         mapping.set_rights(rights);
         mapping
     }
@@ -92,8 +102,16 @@ impl Mapping {
         self.range.end - self.range.start
     }
 
+    pub fn looks_shared(&self) -> bool {
+        self.traits.was_mapped_shared || self.backing.is_shared()
+    }
+
+    pub fn is_private_and_anonymous(&self) -> bool {
+        matches!(self.backing, Backing::Zeros) && !self.looks_shared()
+    }
+
     /// The bytes that count toward the memory limit.
-    pub(super) fn charge(&self) -> u64 {
+    pub fn charge(&self) -> u64 {
         if self.rights.contains(Rights::WRITE) && !self.backing.is_shared() {
             self.len()
         } else {
@@ -133,7 +151,7 @@ impl Mapping {
         let is_zeros = matches!(self.backing, Backing::Zeros);
         before.range.end == self.range.start
             && (before.rights, before.pristine) == (self.rights, self.pristine)
-            && before.wiped_in_copies == self.wiped_in_copies
+            && before.traits == self.traits
             && before.backing.is(&self.backing)
             && (is_zeros || before.offset + before.len() == self.offset)
     }
@@ -159,6 +177,10 @@ impl Guesses {
 impl Table {
     pub fn all(&self) -> &[Mapping] {
         &self.0
+    }
+
+    pub fn locked(&self) -> impl Iterator<Item = Range<u64>> {
+        self.0.iter().filter(|mapping| mapping.traits.is_locked).map(|it| it.range.clone())
     }
 
     pub(super) fn charge(&self) -> u64 {

@@ -3,14 +3,16 @@
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::time::{ClockId, clock_getres, clock_gettime};
+use rustix::time::{ClockId, DynamicClockId, clock_getres, clock_gettime, clock_gettime_dynamic};
 
 use super::Monitor;
 use super::syscall::{Reply, Syscall, Wait, read_timespec};
 use crate::arch::linux;
 use crate::memory::GuestMemory;
 
-/// Every clock of CPU time is one to the guest, whose threads take turns.
+/// In the negative number of a CPU clock, below the inverted id of its process or thread.
+const OF_A_THREAD: i32 = 4;
+
 pub(super) fn clock(id: i32) -> Result<ClockId, Errno> {
     Ok(match id {
         libc::CLOCK_REALTIME | libc::CLOCK_TAI => ClockId::Realtime,
@@ -19,9 +21,9 @@ pub(super) fn clock(id: i32) -> Result<ClockId, Errno> {
         libc::CLOCK_MONOTONIC_COARSE => ClockId::MonotonicCoarse,
         libc::CLOCK_MONOTONIC_RAW => ClockId::MonotonicRaw,
         libc::CLOCK_BOOTTIME => ClockId::Boottime,
-        libc::CLOCK_PROCESS_CPUTIME_ID | libc::CLOCK_THREAD_CPUTIME_ID | ..0 => {
-            ClockId::ThreadCPUTime
-        }
+        libc::CLOCK_THREAD_CPUTIME_ID => ClockId::ThreadCPUTime,
+        ..0 if id & OF_A_THREAD != 0 => ClockId::ThreadCPUTime,
+        libc::CLOCK_PROCESS_CPUTIME_ID | ..0 => ClockId::ProcessCPUTime,
         _ => return Err(Errno::INVAL),
     })
 }
@@ -80,8 +82,18 @@ impl Monitor {
     }
 
     pub(super) fn time_by(&mut self, id: i32) -> Result<Duration, Errno> {
+        let owner = if id < 0 { !id as u32 >> 3 } else { 0 };
         Ok(match clock(id)? {
-            ClockId::ThreadCPUTime => self.machine.cpu_time(),
+            ClockId::ThreadCPUTime => {
+                self.account_cpu_time();
+                let owner = if owner == 0 { self.thread() } else { owner };
+                self.process.thread_called(owner).ok_or(Errno::INVAL)?.cpu_time
+            }
+            ClockId::ProcessCPUTime if !self.process.is_called(owner.into()) => Err(Errno::INVAL)?,
+            ClockId::ProcessCPUTime => self.process_cpu_time(),
+            _ if id == libc::CLOCK_TAI => {
+                clock_gettime_dynamic(DynamicClockId::Tai)?.try_into().unwrap_or_default()
+            }
             other => read_clock(other),
         })
     }
@@ -97,6 +109,9 @@ impl Monitor {
     }
 
     fn nanosleep(&mut self, call: &mut Syscall, id: i32, flags: i32, time: u64) -> Reply {
+        if matches!(clock(id)?, ClockId::ProcessCPUTime | ClockId::ThreadCPUTime) {
+            return self.unsupported("sleeping by CPU time", Errno::NOTSUP);
+        }
         let time = read_timespec(&self.machine.memory, time)?;
         let until = if flags & libc::TIMER_ABSTIME == 0 {
             call.after(time)

@@ -1,10 +1,11 @@
 //! Sends each system call to the part that answers it, and gives the guest the result.
 
+use std::borrow::Cow;
+
 use bytemuck::Pod;
 use rustix::io::Errno;
 
 use super::Monitor;
-use super::signals::bit;
 use super::syscall::{Reply, Stall, Syscall, Wait};
 use super::threads::State;
 use crate::arch::linux::SYSCALL_BYTES;
@@ -16,7 +17,7 @@ use crate::{Error, ErrorKind, Refusal, Result};
 impl Monitor {
     /// Makes the running thread's call, which either gets a result or blocks the thread.
     pub(super) fn attempt(&mut self, mut call: Syscall) -> Result<()> {
-        self.touched = true;
+        (self.touched, self.has_chores) = (true, true);
         let is_last = |monitor: &Self| monitor.process.threads.len() == 1;
         match call.number {
             libc::SYS_exit if !is_last(self) => self.exit_thread(),
@@ -41,18 +42,30 @@ impl Monitor {
         self.attempt(call)?;
         let thread = &self.process.threads.all[self.process.threads.current];
         let (State::Blocked(blocked), Some(signal)) =
-            (&thread.state, self.interrupting_signal(thread, wait.mask))
+            (&thread.state, self.process.interrupting_signal(thread, wait.mask))
         else {
             return Ok(());
         };
-        let (call, mask) = (blocked.0.clone(), wait.mask.unwrap_or(thread.blocked_signals));
-        if call.transferred > 0 {
+        let (call, wait) = (**blocked).clone();
+        if wait.uninterruptible {
+            return Ok(());
+        }
+        let mask = wait.mask.unwrap_or(thread.blocked_signals);
+        if !self.process.signals.has_handler(signal) {
+            // Unless it ends the guest, the call goes on waiting.
+            return self.deliver(signal, mask);
+        }
+        if call.messages > 0 {
+            self.finish(Ok(call.messages.into()));
+        } else if call.transferred > 0 {
             self.finish(Ok(call.transferred));
-        } else if wait.restartable && self.process.signals.action(signal).has(libc::SA_RESTART) {
+        } else if wait.always_restarts
+            || (wait.restartable && self.process.signals.action(signal).has(libc::SA_RESTART))
+        {
             let cpu = self.machine.cpu_mut();
             cpu.ip = cpu.ip.wrapping_sub(SYSCALL_BYTES);
         } else {
-            self.report_time_left(&call, wait);
+            self.report_time_left(&call, &wait);
             self.finish(Err(Errno::INTR));
         }
         self.thread_mut().state = State::Ready;
@@ -64,20 +77,28 @@ impl Monitor {
             libc::SYS_futex => self.futex(call),
             libc::SYS_clone => self.clone(call.args),
             number => (self.serve_mappings(call))
+                .or_else(|| self.serve_advice(call))
                 .or_else(|| self.serve_clocks(call))
                 .or_else(|| self.serve_timers(call))
                 .or_else(|| self.serve_signals(call))
                 .or_else(|| self.serve_system(call))
-                .or_else(|| {
-                    let (process, memory) = (&mut self.process, &mut self.machine.memory);
-                    self.files.serve(call, process, memory, &mut self.record)
-                })
+                .or_else(|| self.serve_files(call))
                 .unwrap_or_else(|| {
-                    self.record
-                        .refuse(Refusal::Unsupported(format!("system call {number}").into()));
-                    Err(Errno::NOSYS.into())
+                    let what = match syscalls::Sysno::new(number as usize) {
+                        Some(known) => format!("the system call {known}"),
+                        None => "a system call that Linux does not have".into(),
+                    };
+                    self.unsupported(what, Errno::NOSYS)
                 }),
         }
+    }
+
+    fn serve_files(&mut self, call: &mut Syscall) -> Option<Reply> {
+        if self.files.is_generated(call.args[0] as i32) {
+            self.measure_usage();
+        }
+        let (process, memory) = (&mut self.process, &mut self.machine.memory);
+        self.files.serve(call, process, memory, &mut self.record)
     }
 
     fn stall(&mut self, call: Syscall, stall: Stall) -> Result<()> {
@@ -92,10 +113,13 @@ impl Monitor {
             }
             Stall::Failed(errno) => self.finish(Err(errno)),
             Stall::BrokenPipe => {
-                self.thread_mut().pending_signals |= bit(libc::SIGPIPE);
+                self.process.raise_here(libc::SIGPIPE);
                 self.finish(Err(Errno::PIPE));
             }
-            Stall::Wait(wait) => self.thread_mut().state = State::Blocked(Box::new((call, wait))),
+            Stall::Wait(wait) => {
+                let call = Syscall { has_waited: true, ..call };
+                self.thread_mut().state = State::Blocked(Box::new((call, wait)));
+            }
         }
         Ok(())
     }
@@ -113,7 +137,11 @@ impl Monitor {
         Ok(0)
     }
 
-    pub(super) fn unsupported(&mut self, what: &'static str, errno: Errno) -> Reply {
+    pub(super) fn unsupported(
+        &mut self,
+        what: impl Into<Cow<'static, str>>,
+        errno: Errno,
+    ) -> Reply {
         self.record.refuse(Refusal::Unsupported(what.into()));
         Err(errno.into())
     }

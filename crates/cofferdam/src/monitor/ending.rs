@@ -37,6 +37,7 @@ impl Monitor {
 
     #[cold]
     pub(super) fn exited(&mut self, status: i32) -> Error {
+        self.files.refuse_leftovers(&mut self.record);
         Error::crashed(Crash { exit_status: Some(status & 0xff), ..self.crash(ErrorKind::Exited) })
     }
 
@@ -84,7 +85,8 @@ impl Monitor {
         is_in_frame && (is_below_first || (is_guard(address) && (address < sp || is_guard(sp))))
     }
 
-    fn crash(&mut self, kind: ErrorKind) -> Crash {
+    pub(super) fn crash(&mut self, kind: ErrorKind) -> Crash {
+        let refusals = self.refusals().to_vec();
         let (registers, stack) = match self.machine.cpu().general {
             _ if self.policy.is_private => Default::default(),
             registers => (registers, self.stack_from(registers[reg::SP])),
@@ -100,7 +102,8 @@ impl Monitor {
             stack,
             modules: self.machine.modules(),
             stderr: self.record.stderr().to_vec(),
-            refusals: self.record.refusals().to_vec(),
+            missing_grants: self.record.missing_grants().len().min(refusals.len()),
+            refusals,
         }
     }
 

@@ -21,8 +21,23 @@ const COPY_BYTES: u64 = 256 << 10;
 /// Sealed copies live in the host's memory, so a guest may have only so many bytes of them.
 const MAX_SEALED_BYTES: usize = 4 << 30;
 
+/// The flags that `MAP_SHARED_VALIDATE` accepts for an ordinary file.
+const VALIDATED: i32 = libc::MAP_SHARED_VALIDATE
+    | libc::MAP_FIXED
+    | libc::MAP_FIXED_NOREPLACE
+    | libc::MAP_ANONYMOUS
+    | libc::MAP_DENYWRITE
+    | libc::MAP_EXECUTABLE
+    | libc::MAP_GROWSDOWN
+    | libc::MAP_LOCKED
+    | libc::MAP_NORESERVE
+    | libc::MAP_POPULATE
+    | libc::MAP_NONBLOCK
+    | libc::MAP_STACK
+    | linux::MAP_32BIT;
+
 /// The pages that a call names.
-fn pages(address: u64, length: u64) -> Result<Range<u64>, Errno> {
+pub(super) fn pages(address: u64, length: u64) -> Result<Range<u64>, Errno> {
     match address.checked_add(page_up(length)) {
         _ if !address.is_multiple_of(PAGE) => Err(Errno::INVAL),
         Some(end) => Ok(address..end),
@@ -36,26 +51,24 @@ fn rights(protection: u64) -> Rights {
 
 impl Monitor {
     pub(super) fn serve_mappings(&mut self, call: &Syscall) -> Option<Reply> {
-        let [address, length, c, d, ..] = call.args;
+        let [address, length, c, ..] = call.args;
         let result = match call.number {
             linux::SYS_brk => Ok(self.brk(address)),
             linux::SYS_mmap => self.mmap(call.args),
             linux::SYS_munmap => self.munmap(address, length).and(Ok(0)),
             linux::SYS_mprotect => self.mprotect(address, length, c).and(Ok(0)),
-            linux::SYS_mremap if d as i32 & !libc::MREMAP_MAYMOVE != 0 => Err(Errno::INVAL.into()),
-            linux::SYS_mremap => self.mremap(address, length, c, d != 0),
-            linux::SYS_madvise => self.madvise(address, length, c as i32).and(Ok(0)),
-            linux::SYS_msync => self.msync(address, length).and(Ok(0)),
-            linux::SYS_mlock | linux::SYS_mlock2 | linux::SYS_mlockall => {
-                return Some(self.unsupported("locking memory", Errno::PERM));
-            }
-            linux::SYS_munlock | linux::SYS_munlockall => Ok(0),
+            linux::SYS_mremap => self.mremap(call.args),
             _ => return None,
         };
         Some(result.map_err(|denied| self.note(denied)))
     }
 
-    fn note(&mut self, denied: Denied) -> Stall {
+    pub(super) fn unsupported_mapping(&mut self, what: &'static str, errno: Errno) -> Denied {
+        self.record.refuse(Refusal::Unsupported(what.into()));
+        errno.into()
+    }
+
+    pub(super) fn note(&mut self, denied: Denied) -> Stall {
         match denied {
             Denied::MemoryLimit => self.record.refuse(Refusal::Limit("memory")),
             Denied::MappingLimit => self.record.refuse(Refusal::Limit("max_mappings")),
@@ -70,12 +83,14 @@ impl Monitor {
 
     /// A failure is told by returning the old break. `malloc` then tries `mmap`.
     fn brk(&mut self, wanted: u64) -> u64 {
+        let (old, new) = (page_up(self.process.layout.heap.end), page_up(wanted));
+        let is_allowed = self.check_memory_limits(new.saturating_sub(old), true).is_ok();
         let (heap, memory) = (&mut self.process.layout.heap, &mut self.machine.memory);
-        let (old, new) = (page_up(heap.end), page_up(wanted));
         let moved = if new <= old {
             wanted >= heap.start && memory.unmap(new..old).is_ok()
         } else {
-            memory.table().overlapping(&(old..new.saturating_add(PAGE))).is_empty()
+            is_allowed
+                && memory.table().overlapping(&(old..new.saturating_add(PAGE))).is_empty()
                 && memory.map(Mapping::zeros(old..new, Rights::WRITE)).is_ok()
         };
         if moved {
@@ -91,6 +106,12 @@ impl Monitor {
         let (has, rights) = (|flag: i32| flags as i32 & flag != 0, rights(protection));
         if length == 0 || offset % PAGE != 0 || !has(libc::MAP_SHARED | libc::MAP_PRIVATE) {
             return Err(Errno::INVAL.into());
+        }
+        if has(libc::MAP_HUGETLB) {
+            return Err(self.unsupported_mapping("huge pages", Errno::NOMEM));
+        }
+        if has(libc::MAP_SHARED) && has(libc::MAP_PRIVATE) && has(!VALIDATED) {
+            return Err(self.unsupported_mapping("that flag of mmap", Errno::OPNOTSUPP));
         }
         let range = if has(libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE) {
             pages(address, length)?
@@ -117,9 +138,16 @@ impl Monitor {
             }
             Mappable::File { file, .. } => Backing::File(file),
         };
-        let mapping = Mapping::new(range.clone(), rights, backing, offset);
+        let mut mapping = Mapping::new(range.clone(), rights, backing, offset);
+        mapping.traits.was_mapped_shared = has(libc::MAP_SHARED);
         self.check_rights(&mapping, rights)?;
+        let replaced: u64 =
+            self.machine.memory.table().parts(&range).iter().map(Mapping::len).sum();
+        self.check_memory_limits(mapping.len() - replaced, mapping.charge() > 0)?;
         self.machine.memory.map(mapping)?;
+        if has(libc::MAP_LOCKED) && self.mlock(range.start, length, true).is_err() {
+            return self.machine.memory.unmap(range).and(Err(Errno::AGAIN.into()));
+        }
         Ok(range.start)
     }
 
@@ -177,8 +205,10 @@ impl Monitor {
 
     fn mprotect(&mut self, address: u64, length: u64, protection: u64) -> Result<(), Denied> {
         let (mut range, stack) = (pages(address, length)?, &self.process.layout.stack);
-        if protection as i32 & libc::PROT_GROWSDOWN != 0 && stack.contains(&address) {
-            range.start = stack.start;
+        match protection as i32 & !(libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC) {
+            0 => {}
+            libc::PROT_GROWSDOWN if stack.contains(&address) => range.start = stack.start,
+            _ => return Err(Errno::INVAL.into()),
         }
         for part in self.machine.memory.table().parts(&range) {
             self.check_rights(&part, rights(protection))?;
@@ -188,19 +218,36 @@ impl Monitor {
 
     fn mremap(
         &mut self,
-        address: u64,
-        old_length: u64,
-        length: u64,
-        may_move: bool,
+        [address, old_length, length, flags, to, _]: [u64; 6],
     ) -> Result<u64, Denied> {
-        let (old, memory) = (pages(address, old_length)?, &mut self.machine.memory);
-        let length = page_up(length);
-        if old.is_empty() || length == 0 {
+        let (old, length, flags) = (pages(address, old_length)?, page_up(length), flags as i32);
+        let may_move = flags & libc::MREMAP_MAYMOVE != 0;
+        if old.is_empty() || flags & libc::MREMAP_DONTUNMAP != 0 {
+            return Err(self.unsupported_mapping("mremap that leaves two mappings", Errno::INVAL));
+        }
+        let is_fixed = flags == libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        if length == 0 || (flags & !libc::MREMAP_MAYMOVE != 0 && !is_fixed) {
             return Err(Errno::INVAL.into());
         }
-        let whole = memory.table().as_one(&old);
+        let whole = self.machine.memory.table().as_one(&old);
         let mapping = whole.filter(|mapping| !matches!(mapping.backing, Backing::Region(_)));
         let mapping = mapping.ok_or(Errno::FAULT)?;
+        let growth = length.saturating_sub(mapping.len());
+        if growth > 0 {
+            self.check_memory_limits(growth, mapping.charge() > 0)?;
+            if mapping.traits.is_locked {
+                return Err(self.unsupported_mapping("enlarging locked memory", Errno::AGAIN));
+            }
+        }
+        let memory = &mut self.machine.memory;
+        if is_fixed {
+            let (new, kept) = (pages(to, length)?, address..address + length - growth);
+            if new.start < old.end && old.start < new.end {
+                return Err(Errno::INVAL.into());
+            }
+            memory.unmap(kept.end..old.end)?;
+            return self.relocate(&mapping.part(&kept), new).and(Ok(to));
+        }
         if length <= mapping.len() {
             return memory.unmap(address + length..old.end).and(Ok(address));
         }
@@ -244,32 +291,5 @@ impl Monitor {
             }
         }
         memory.unmap(old.range.clone()).or_else(|denied| memory.unmap(new).and(Err(denied)))
-    }
-
-    fn madvise(&mut self, address: u64, length: u64, advice: i32) -> Result<(), Denied> {
-        let (range, memory) = (pages(address, length)?, &mut self.machine.memory);
-        match advice {
-            libc::MADV_DONTNEED | libc::MADV_FREE => memory.discard(range),
-            libc::MADV_WIPEONFORK => memory.set_wiped_in_copies(range, true),
-            libc::MADV_KEEPONFORK => memory.set_wiped_in_copies(range, false),
-            // Hints, and advice about forks and core dumps, which a guest has none of.
-            libc::MADV_NORMAL..=libc::MADV_WILLNEED | libc::MADV_DONTFORK..=libc::MADV_DODUMP => {
-                Ok(())
-            }
-            _ => Err(Errno::INVAL.into()),
-        }
-    }
-
-    fn msync(&mut self, address: u64, length: u64) -> Result<(), Denied> {
-        let (range, memory) = (pages(address, length)?, &self.machine.memory);
-        memory
-            .check(range.start, range.end - range.start, Rights::empty())
-            .map_err(|_| Errno::NOMEM)?;
-        for mapping in memory.table().overlapping(&range) {
-            if let Backing::SharedFile { file, may_write: true } = &mapping.backing {
-                rustix::fs::fdatasync(file)?;
-            }
-        }
-        Ok(())
     }
 }

@@ -4,7 +4,9 @@
 //! guest's threads take turns on the host thread that made the call, so between calls nothing of
 //! the guest runs, and its state is a plain value that a checkpoint can copy.
 
+mod advice;
 pub(crate) mod alarm;
+mod chores;
 mod clocks;
 mod dispatch;
 pub(crate) mod door;
@@ -14,7 +16,9 @@ mod files;
 mod futex;
 mod heartbeat;
 mod mappings;
+mod process;
 mod refusals;
+mod robust;
 mod run;
 mod scheduler;
 mod signal_frame;
@@ -27,40 +31,23 @@ mod timers;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use self::alarm::Alarm;
 pub(crate) use self::enclosing::Enclosure;
 pub(crate) use self::files::Blueprint;
 use self::files::{Files, Record};
 use self::heartbeat::Heartbeat;
+use self::process::Process;
+pub(crate) use self::process::{Layout, Role};
+pub(crate) use self::refusals::ForGuest;
 pub(crate) use self::run::{Deadline, Stop};
-use self::signals::Signals;
+pub(crate) use self::system::STACK_RESERVE;
 pub(crate) use self::threads::ThreadId;
-use self::threads::Threads;
 use crate::arch::reg;
 use crate::engine::{Frozen, Machine};
 use crate::memory::{SealedFile, page_down};
 use crate::sys::fork;
-use crate::{Error, ErrorKind, Policy, Result};
-
-/// Where the loader has put things.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Layout {
-    pub stack: Range<u64>,
-    /// From the start of the `brk` heap to the break.
-    pub heap: Range<u64>,
-    /// Where the search for free address space starts.
-    pub mappings: u64,
-}
-
-/// What the kernel would know of the guest, apart from its memory and its files.
-#[derive(Clone)]
-struct Process {
-    layout: Layout,
-    threads: Threads,
-    signals: Signals,
-}
+use crate::{Error, ErrorKind, Policy, Refusal, Result};
 
 pub(crate) struct Monitor {
     pub machine: Machine,
@@ -68,12 +55,18 @@ pub(crate) struct Monitor {
     process: Process,
     policy: Arc<Policy>,
     record: Record,
-    /// The guest is a whole program, whose own handlers get its faults.
-    is_program: bool,
     /// The dynamic loader, while it may open libraries without a grant.
     pub loader: Option<Range<u64>>,
-    /// Chosen when first asked for. A new one tells random generators to reseed.
-    process_id: Option<u32>,
+    /// The next call needs the work in `chores`, before or after it.
+    has_chores: bool,
+    /// The guest can map memory that others can too.
+    shares_memory: bool,
+    /// The id that the C library is given for the calling thread, once the guest shares memory.
+    own_thread_id: Option<ThreadId>,
+    /// The checkpoint has locked pages, which a rollback may have mapped afresh.
+    must_lock_memory: bool,
+    /// The fault that a library's own handler is dealing with.
+    handled_fault: Option<Error>,
     /// `files` or `process` may differ from the checkpoint's.
     touched: bool,
     /// The guest has been refused memory in this call.
@@ -91,17 +84,20 @@ pub(crate) struct Saved {
     pub machine: Arc<Frozen>,
     files: Files,
     process: Process,
+    has_chores: bool,
+    /// Those that a guest's request has led to, and that have not failed a call yet.
+    missing_grants: Vec<Refusal>,
 }
 
 impl Monitor {
     /// A guest with nothing loaded. `program` is the file that it will run, if it is a program.
-    pub fn new(policy: Arc<Policy>, program: Option<&Path>) -> Result<Self> {
-        Self::empty(Files::new(&policy, program)?, policy, program.is_some())
+    pub fn new(policy: Arc<Policy>, role: Role, program: Option<&Path>) -> Result<Self> {
+        Self::empty(Files::new(&policy, role, program)?, policy, role)
     }
 
     /// A guest with nothing loaded, in which a load goes as it did before.
     pub fn following(blueprint: &Arc<Blueprint>, policy: Arc<Policy>) -> Result<Self> {
-        Self::empty(Files::following(blueprint), policy, false)
+        Self::empty(Files::following(blueprint), policy, Role::Library)
     }
 
     pub fn start_blueprint(&mut self) -> Arc<Blueprint> {
@@ -112,16 +108,16 @@ impl Monitor {
         self.files.blueprint.clone()
     }
 
-    fn empty(files: Files, policy: Arc<Policy>, is_program: bool) -> Result<Self> {
-        let process = Process::new(is_program);
-        let monitor = Self::assemble(Machine::new(&policy)?, files, process, policy);
-        Ok(Self { is_program, ..monitor })
+    fn empty(files: Files, policy: Arc<Policy>, role: Role) -> Result<Self> {
+        let process = Process::new(role, &policy);
+        Ok(Self::assemble(Machine::new(&policy)?, files, process, policy))
     }
 
     pub fn thaw(saved: &Saved, policy: Arc<Policy>) -> Result<Self> {
         let machine = Machine::thaw(&saved.machine, &policy)?;
         let mut monitor =
             Self::assemble(machine, saved.files.instantiate(), saved.process.clone(), policy);
+        monitor.start_life(saved);
         if monitor.process.needs_alarm() {
             monitor.alarm()?;
         }
@@ -133,11 +129,14 @@ impl Monitor {
             machine,
             files,
             process,
-            policy,
             record: Record::default(),
-            is_program: false,
             loader: None,
-            process_id: None,
+            has_chores: false,
+            shares_memory: !policy.write.is_empty() || !policy.descriptors.is_empty(),
+            policy,
+            own_thread_id: None,
+            must_lock_memory: false,
+            handled_fault: None,
             touched: false,
             starved: false,
             alarm: None,
@@ -162,7 +161,13 @@ impl Monitor {
         }
         self.machine.cpu_mut().general[reg::SP] = sp;
         let machine = self.machine.freeze(self.process.layout.stack.start..page_down(sp))?;
-        Ok(Saved { machine: Arc::new(machine), files, process: self.process.clone() })
+        Ok(Saved {
+            machine: Arc::new(machine),
+            files,
+            process: self.process.clone(),
+            has_chores: self.has_chores,
+            missing_grants: self.record.missing_grants().to_vec(),
+        })
     }
 
     /// Switches to another checkpoint.
@@ -181,6 +186,10 @@ impl Monitor {
     #[inline]
     pub fn roll_back(&mut self, saved: &Saved) -> Result<()> {
         self.notice_fork()?;
+        if self.shares_memory {
+            self.abandon_shared_mutexes();
+            self.has_chores = true;
+        }
         self.reset_process(saved);
         self.machine.roll_back(&saved.machine)
     }
@@ -190,14 +199,22 @@ impl Monitor {
         if std::mem::take(&mut self.touched) {
             self.files = saved.files.instantiate();
             self.process.clone_from(&saved.process);
-            self.process_id = None;
             self.record.clear();
+            self.start_life(saved);
         }
+    }
+
+    fn start_life(&mut self, saved: &Saved) {
+        saved.missing_grants.iter().for_each(|refusal| self.record.miss_grant(refusal.clone()));
+        (self.process.chosen_id, self.handled_fault) = (None, None);
+        self.must_lock_memory = saved.machine.has_locked_memory();
+        self.has_chores = saved.has_chores || self.shares_memory || self.must_lock_memory;
     }
 
     /// Leaves what can be reused for the next guest that starts from `saved`. This one is over.
     pub fn retire(&mut self, saved: &Saved) {
         if self.fork_generation == fork::generation() {
+            self.abandon_shared_mutexes();
             self.machine.retire(&saved.machine);
         }
     }
@@ -215,6 +232,16 @@ impl Monitor {
     /// Gives the dynamic loader `file` when it asks for that file's path.
     pub fn offer_to_loader(&mut self, file: Arc<SealedFile>) {
         self.files.offered = Some(file);
+    }
+
+    /// Whether what is written to this descriptor can be passed on at once, and is worth it.
+    pub fn is_output(&self, fd: i32) -> bool {
+        self.files.is_output(fd)
+    }
+
+    /// Whether the guest has a file of its own open for writing.
+    pub fn is_writing_a_file(&self) -> bool {
+        self.files.is_writing_a_file()
     }
 
     /// Why the dynamic loader could not use a file that it found: one called `name`, or the last.
@@ -237,17 +264,10 @@ impl Monitor {
         if self.alarm.is_some() {
             alarm::start_watchdog()?;
         }
-        (self.process_id, self.fork_generation) = (None, fork::generation());
+        (self.process.chosen_id, self.fork_generation) = (None, fork::generation());
+        // The parent's locks are not the child's: neither its mutexes nor those on its memory.
+        (self.own_thread_id, self.must_lock_memory, self.has_chores) = (None, true, true);
         Ok(())
-    }
-
-    /// Differs from that of every domain in this process's recent past, and of its relatives'.
-    fn process_id(&mut self) -> u32 {
-        static NEXT: AtomicU32 = AtomicU32::new(0);
-        *self.process_id.get_or_insert_with(|| {
-            let host = std::process::id().wrapping_mul(0x9e37_79b1);
-            threads::ID_LIMIT + host.wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed)) % (1 << 30)
-        })
     }
 }
 
@@ -255,20 +275,5 @@ impl Saved {
     /// Whether it can be thawed only where it was frozen.
     pub fn has_real_addresses(&self) -> bool {
         self.machine.has_real_addresses()
-    }
-}
-
-impl Process {
-    fn new(is_program: bool) -> Self {
-        Self {
-            layout: Layout::default(),
-            threads: Threads::new(),
-            signals: Signals::new(is_program),
-        }
-    }
-
-    /// Whether something may fall due while one thread computes.
-    fn needs_alarm(&self) -> bool {
-        self.threads.len() > 1 || self.signals.timers.any_is_running()
     }
 }

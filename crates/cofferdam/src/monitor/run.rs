@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::alarm::{self, Alarm, NEVER, Time};
 use super::syscall::Syscall;
 use super::threads::{State, ThreadId};
-use super::{Monitor, enclosing};
-use crate::Result;
+use super::{Monitor, Role, enclosing};
 use crate::engine::{Exit, Fault};
 use crate::sys::fork;
 use crate::value::Registers;
+use crate::{Error, ErrorKind, Result};
 
 /// How long a guest thread computes before another gets a turn.
 const TURN: Duration = Duration::from_millis(5);
@@ -89,6 +89,7 @@ impl Monitor {
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
         self.alarm.is_none()
+            && !self.has_chores
             && !enclosing::deadline().is_set()
             && self.fork_generation == fork::generation()
             && self.machine.is_plain()
@@ -131,7 +132,7 @@ impl Monitor {
         let stop = match enter(self) {
             Exit::Returned if self.thread() == caller => Ok(Stop::Returned),
             Exit::Callback(index) => Ok(Stop::Callback(index)),
-            exit => self.serve_until_stop(exit, caller),
+            exit => self.serve_until_stop(exit, caller).map_err(|error| self.first_cause(error)),
         };
         if let Some(alarm) = &self.alarm {
             alarm.disarm();
@@ -185,23 +186,37 @@ impl Monitor {
     }
 
     fn fault(&mut self, fault: Fault) -> Result<()> {
-        if self.is_program && self.handle_fault(&fault) { Ok(()) } else { Err(self.crashed(fault)) }
+        if !self.has_handler_for(&fault) {
+            return Err(self.crashed(fault));
+        }
+        if self.process.role == Role::Library {
+            self.handled_fault = Some(self.crashed(fault.clone()));
+        }
+        self.handle_fault(&fault).map_err(|_| self.crashed(fault))
+    }
+
+    /// A library's handler that only reports its fault, and gives up, must not hide that fault.
+    fn first_cause(&mut self, error: Error) -> Error {
+        let gave_up =
+            matches!(error.kind(), ErrorKind::Abort | ErrorKind::Exited | ErrorKind::Killed);
+        self.handled_fault.take().filter(|_| gave_up).unwrap_or(error)
     }
 
     /// Tells the watchdog when the guest next needs attention.
     pub(super) fn arm(&mut self) {
         let Some(alarm) = &self.alarm else { return };
-        if self.process.threads.len() == 1 {
+        if self.process.threads.len() == 1 && self.files.signalling_descriptors().is_none() {
             self.turn_ends = NEVER;
         } else if self.turn_ends == NEVER {
             self.turn_ends = alarm::after(TURN);
         }
-        alarm.arm(self.next_due(alarm).min(self.turn_ends));
+        let by_cpu_time = self.process.signals.timers.next_due(true);
+        alarm.arm(self.next_due(alarm).min(self.turn_ends).min(by_cpu_time));
     }
 
     /// When the guest needs attention, even if none of its threads is running.
     pub(super) fn next_due(&self, alarm: &Arc<Alarm>) -> Time {
-        let timer = self.process.signals.timers.next_due();
+        let timer = self.process.signals.timers.next_due(false);
         let poll = if enclosing::any_alarm(alarm, |_| true) { alarm::after(TURN) } else { NEVER };
         self.deadline.at.min(timer).min(poll).min(self.heartbeat.due)
     }
@@ -222,8 +237,9 @@ impl Monitor {
             self.beat()?;
         }
         self.touched = true;
+        self.hold_back_cpu_timers();
         self.process.signals.timers.catch_up(now);
-        self.process.signals.pending |= signals;
+        self.process.raise_from_outside(signals);
         if now >= self.turn_ends {
             (self.turn_ends, self.process.threads.turn_is_over) = (NEVER, true);
         }

@@ -6,10 +6,10 @@ use rustix::event::{PollFd, poll};
 use rustix::io::Errno;
 use rustix::time::Timespec;
 
-use super::Monitor;
 use super::alarm::NEVER;
 use super::syscall::Wait;
 use super::threads::{State, Thread, ThreadId};
+use super::{Monitor, Role};
 use crate::{Error, Result};
 
 impl Monitor {
@@ -18,10 +18,19 @@ impl Monitor {
     pub(super) fn schedule(&mut self, caller: ThreadId) -> Result<bool> {
         loop {
             self.attend()?;
+            if self.files.has_signal_descriptors() {
+                self.alarm()?;
+                self.files.exchange_signals(&mut self.process);
+                self.arm();
+            }
+            if self.process.signals.is_stopped {
+                self.sleep()?;
+                continue;
+            }
             let threads = &mut self.process.threads;
             let must_yield = std::mem::take(&mut threads.turn_is_over);
             if must_yield || !matches!(threads.all[threads.current].state, State::Ready) {
-                if !self.is_program && threads.find(caller).is_none() {
+                if self.process.role == Role::Library && threads.find(caller).is_none() {
                     return Err(self.exited(0));
                 }
                 match self.next_to_run(caller) {
@@ -41,7 +50,9 @@ impl Monitor {
             let threads = &self.process.threads;
             if matches!(threads.all[threads.current].state, State::Ready) {
                 self.deliver_signals()?;
-                return Ok(true);
+                if !self.process.signals.is_stopped {
+                    return Ok(true);
+                }
             }
         }
     }
@@ -56,7 +67,7 @@ impl Monitor {
             State::Blocked(blocked) => {
                 let wait = &blocked.1;
                 wait.until.is_some_and(|until| until <= now)
-                    || self.interrupting_signal(thread, wait.mask).is_some()
+                    || self.process.interrupting_signal(thread, wait.mask).is_some()
                     || (!wait.descriptors.is_empty() && wait_for([wait], Some(now)) != Ok(0))
             }
         };
@@ -66,13 +77,16 @@ impl Monitor {
 
     fn sleep(&mut self) -> Result<()> {
         let waits = self.process.threads.all.iter().filter_map(|thread| match &thread.state {
-            State::Blocked(blocked) => Some(&blocked.1),
+            State::Blocked(blocked) if !self.process.signals.is_stopped => Some(&blocked.1),
             _ => None,
         });
+        let for_signals = self.files.signalling_descriptors();
+        let waits = waits.chain(&for_signals);
         let until = waits.clone().filter_map(|wait| wait.until).min();
         // A program may be waiting for a signal from outside.
-        let can_be_woken =
-            self.is_program || until.is_some() || self.process.signals.timers.next_due() != NEVER;
+        let can_be_woken = self.process.role != Role::Library
+            || until.is_some()
+            || self.process.signals.timers.next_due(false) != NEVER;
         if !can_be_woken && waits.clone().all(|wait| wait.futex.is_some()) {
             return Err(self.deadlocked());
         }

@@ -13,7 +13,10 @@ use crate::memory::{BadAddress, GuestMemory};
 
 const SA_RESTORER: i32 = 0x0400_0000;
 
-#[derive(Clone, Copy)]
+/// The alternate stack is turned off while a handler runs on it.
+const SS_AUTODISARM: i32 = 1 << 31;
+
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Cause {
     pub signal: i32,
     pub code: i32,
@@ -26,6 +29,15 @@ pub(super) struct Cause {
 }
 
 impl Cause {
+    pub fn from_kernel(signal: i32) -> Self {
+        Self { signal, code: libc::SI_KERNEL, detail: 0, value: 0, access: None }
+    }
+
+    pub fn from_process(signal: i32, code: i32, id: u32) -> Self {
+        let detail = u64::from(id) | u64::from(rustix::process::getuid().as_raw()) << 32;
+        Self { code, detail, ..Self::from_kernel(signal) }
+    }
+
     /// A `siginfo_t`.
     pub fn info(self) -> [u64; 16] {
         let mut info = [0; 16];
@@ -47,7 +59,7 @@ pub(super) struct AlternateStack {
 
 impl AlternateStack {
     fn holds(&self, sp: u64) -> bool {
-        sp.wrapping_sub(self.start).wrapping_sub(1) < self.size
+        self.flags & SS_AUTODISARM == 0 && sp.wrapping_sub(self.start).wrapping_sub(1) < self.size
     }
 
     fn seen_from(self, sp: u64) -> Self {
@@ -56,7 +68,7 @@ impl AlternateStack {
             _ if self.holds(sp) => libc::SS_ONSTACK,
             _ => 0,
         };
-        Self { flags, padding: 0, ..self }
+        Self { flags: flags | self.flags & SS_AUTODISARM, padding: 0, ..self }
     }
 }
 
@@ -67,9 +79,13 @@ impl Monitor {
             (self.thread_mut().alternate_stack, self.thread_mut().blocked_signals);
         let mut cpu = self.machine.cpu().clone();
         let sp = cpu.general[reg::SP];
-        let switches = action.has(libc::SA_ONSTACK) && stack.seen_from(sp).flags == 0;
+        let switches = action.has(libc::SA_ONSTACK) && stack.size != 0 && !stack.holds(sp);
         let top =
             if switches { stack.start.wrapping_add(stack.size) } else { sp.wrapping_sub(RED_ZONE) };
+        // Linux would rather end the process than write below the alternate stack.
+        if (switches || stack.holds(sp)) && top.wrapping_sub(stack.start) < signal_frame::SIZE {
+            return Err(Fault::write(stack.start.wrapping_sub(1)));
+        }
         let delivery = Delivery {
             info: cause.info(),
             access: cause.access,
@@ -80,6 +96,9 @@ impl Monitor {
         };
         signal_frame::push(&mut cpu, &mut self.machine.memory, top, &delivery)
             .map_err(|BadAddress(address)| Fault::write(address))?;
+        if stack.flags & SS_AUTODISARM != 0 {
+            self.thread_mut().alternate_stack = AlternateStack::default();
+        }
         *self.machine.cpu_mut() = cpu;
         self.machine.switched_stack();
         self.machine.trust_return_address();
@@ -89,8 +108,11 @@ impl Monitor {
     /// Undoes [`push_signal_frame`](Self::push_signal_frame), once the handler has returned.
     pub(super) fn sigreturn(&mut self) -> Result<(), BadAddress> {
         let mut cpu = self.machine.cpu().clone();
-        let blocked = signal_frame::pop(&mut cpu, &self.machine.memory)?;
+        let (blocked, stack) = signal_frame::pop(&mut cpu, &self.machine.memory)?;
         *self.machine.cpu_mut() = cpu;
+        // As under Linux, a stack that cannot be set is no error here.
+        let _ = self.set_alternate_stack(bytemuck::cast(stack));
+        self.handled_fault = None;
         self.thread_mut().blocked_signals = blocked & !UNSTOPPABLE;
         Ok(())
     }
@@ -99,14 +121,23 @@ impl Monitor {
         let sp = self.machine.cpu().general[reg::SP];
         let before = self.thread_mut().alternate_stack.seen_from(sp);
         if new != 0 {
-            let new: AlternateStack = self.machine.memory.read_value(new)?;
-            self.thread_mut().alternate_stack = match new {
-                _ if before.flags == libc::SS_ONSTACK => return Err(Errno::PERM.into()),
-                _ if new.flags & libc::SS_DISABLE != 0 => AlternateStack::default(),
-                _ if new.size < libc::MINSIGSTKSZ as u64 => return Err(Errno::NOMEM.into()),
-                _ => new,
-            };
+            self.set_alternate_stack(self.machine.memory.read_value(new)?)?;
         }
         self.put(old, &before)
+    }
+
+    fn set_alternate_stack(&mut self, new: AlternateStack) -> Result<(), Errno> {
+        let sp = self.machine.cpu().general[reg::SP];
+        let stack = &mut self.thread_mut().alternate_stack;
+        *stack = match new.flags & !SS_AUTODISARM {
+            _ if stack.holds(sp) => return Err(Errno::PERM),
+            libc::SS_DISABLE => AlternateStack::default(),
+            0 | libc::SS_ONSTACK if new.size < libc::MINSIGSTKSZ as u64 => {
+                return Err(Errno::NOMEM);
+            }
+            0 | libc::SS_ONSTACK => new,
+            _ => return Err(Errno::INVAL),
+        };
+        Ok(())
     }
 }

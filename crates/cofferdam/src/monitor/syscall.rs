@@ -18,17 +18,33 @@ pub(crate) struct Syscall {
     pub from_loader: bool,
     /// Bytes that earlier attempts transferred. A signal ends the call with this count, if any.
     pub transferred: u64,
-    started: Option<Instant>,
+    /// This is not the first attempt.
+    pub has_waited: bool,
+    /// Messages that earlier attempts of `sendmmsg` or `recvmmsg` transferred.
+    pub messages: u32,
+    /// What an earlier attempt opened, and must stay open meanwhile.
+    pub opened: Option<Arc<OwnedFd>>,
+    /// When its relative timeout ends.
+    pub deadline: Option<Option<Instant>>,
 }
 
 impl Syscall {
     pub fn new(number: i64, args: [u64; 6], from_loader: bool) -> Self {
-        Self { number, args, from_loader, transferred: 0, started: None }
+        Self {
+            number,
+            args,
+            from_loader,
+            transferred: 0,
+            has_waited: false,
+            messages: 0,
+            opened: None,
+            deadline: None,
+        }
     }
 
     /// When a relative timeout ends, counted from the first attempt. `None` is never.
     pub fn after(&mut self, timeout: Duration) -> Option<Instant> {
-        self.started.get_or_insert_with(Instant::now).checked_add(timeout)
+        *self.deadline.get_or_insert_with(|| Instant::now().checked_add(timeout))
     }
 }
 
@@ -54,6 +70,22 @@ pub(crate) struct Wait {
     pub mask: Option<u64>,
     /// `SA_RESTART` applies, as it does to `read` and not to `poll`.
     pub restartable: bool,
+    /// The call starts again after any handler, as the locking of a mutex does.
+    pub always_restarts: bool,
+    /// No handler runs until the call is done, as in a transfer to a regular file.
+    pub uninterruptible: bool,
+}
+
+impl Wait {
+    /// Lets the scheduler look at deadlines and other threads, and then goes on with the call.
+    pub fn a_moment() -> Self {
+        Self { until: Some(Instant::now()), restartable: true, ..Self::default() }
+    }
+
+    /// For what cannot be polled, such as a lock or the other end of a FIFO.
+    pub fn a_little() -> Self {
+        Self { until: Some(Instant::now() + Duration::from_millis(2)), ..Self::a_moment() }
+    }
 }
 
 impl From<Errno> for Stall {

@@ -1,9 +1,13 @@
 //! The guest's threads: their state, and the calls that start and end them.
 
+use std::time::Duration;
+
 use rustix::io::Errno;
 
 use super::Monitor;
+use super::process::fresh_id;
 use super::signal_frame::AlternateStack;
+use super::signals::Pending;
 use super::syscall::{Reply, Syscall, Wait};
 use crate::Refusal;
 use crate::arch::{Cpu, linux, reg};
@@ -11,9 +15,32 @@ use crate::memory::GuestMemory;
 
 pub(crate) type ThreadId = u32;
 
-/// The first thread's id is the same in every copy of a domain, since glibc remembers it.
-const FIRST_ID: ThreadId = 2;
-pub(super) const ID_LIMIT: ThreadId = 1 << 22;
+/// What a thread shares with the others, which is all that the monitor can offer.
+const SHARED: i32 =
+    libc::CLONE_VM | libc::CLONE_FS | libc::CLONE_FILES | libc::CLONE_SIGHAND | libc::CLONE_THREAD;
+const OPTIONAL: i32 = libc::CLONE_SETTLS
+    | libc::CLONE_PARENT_SETTID
+    | libc::CLONE_CHILD_SETTID
+    | libc::CLONE_CHILD_CLEARTID
+    | libc::CLONE_SYSVSEM
+    | libc::CLONE_DETACHED
+    | libc::CSIGNAL;
+
+/// A thread's name: up to 15 bytes, padded with NULs.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Name(pub [u8; 16]);
+
+impl Name {
+    pub fn new(text: &[u8]) -> Self {
+        let mut name = Self::default();
+        name.0[..15].iter_mut().zip(text).for_each(|(to, from)| *to = *from);
+        name
+    }
+
+    pub fn text(&self) -> &[u8] {
+        self.0.split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub(super) enum State {
@@ -27,12 +54,17 @@ pub(super) enum State {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Thread {
+    /// The id that the C library keeps for it.
     pub id: ThreadId,
+    /// It started the process, so `gettid` gives it the process's id.
+    pub is_first: bool,
+    pub name: Name,
+    pub cpu_time: Duration,
     /// Its registers, while they are not in the machine.
     pub cpu: Option<Box<Cpu>>,
     pub state: State,
     pub blocked_signals: u64,
-    pub pending_signals: u64,
+    pub pending_signals: Pending,
     pub alternate_stack: AlternateStack,
     /// The word to clear and wake when it ends.
     pub clear_on_exit: u64,
@@ -47,20 +79,31 @@ pub(super) struct Threads {
     pub turn_is_over: bool,
     /// Kept apart from `all` for the path that every call takes.
     current_id: ThreadId,
-    last_id: ThreadId,
 }
 
 impl Threads {
-    pub fn new() -> Self {
-        let all = vec![Thread { id: FIRST_ID, ..Thread::default() }];
-        Self { all, current: 0, turn_is_over: false, current_id: FIRST_ID, last_id: FIRST_ID }
+    /// One thread, named as the host's is.
+    pub fn new(id: ThreadId) -> Self {
+        let name = Name::new(rustix::thread::name().unwrap_or_default().as_bytes());
+        let all = vec![Thread { id, is_first: true, name, ..Thread::default() }];
+        Self { all, current: 0, turn_is_over: false, current_id: id }
     }
 
     /// Leaves one new thread, with the running one's signals, for a program that is about to start.
-    pub fn start_over(&mut self, id: ThreadId) {
-        let Thread { blocked_signals, pending_signals, .. } = self.all[self.current];
-        let all = vec![Thread { id, blocked_signals, pending_signals, ..Thread::default() }];
-        *self = Self { all, current_id: id, ..Self::new() };
+    pub fn start_over(&mut self, id: ThreadId, name: Name) {
+        let Thread { blocked_signals, pending_signals, cpu_time, .. } =
+            self.all.swap_remove(self.current);
+        *self = Self::new(id);
+        let first = std::mem::take(&mut self.all[0]);
+        self.all[0] = Thread { name, blocked_signals, pending_signals, cpu_time, ..first };
+    }
+
+    pub fn running(&self) -> &Thread {
+        &self.all[self.current]
+    }
+
+    pub fn rename_current(&mut self, id: ThreadId) {
+        (self.all[self.current].id, self.current_id) = (id, id);
     }
 
     pub fn len(&self) -> usize {
@@ -75,15 +118,6 @@ impl Threads {
     pub fn find(&mut self, id: ThreadId) -> Option<&mut Thread> {
         self.all.iter_mut().find(|thread| thread.id == id && !matches!(thread.state, State::Gone))
     }
-
-    fn unused_id(&mut self) -> ThreadId {
-        loop {
-            self.last_id = (self.last_id + 1) % ID_LIMIT;
-            if self.last_id > FIRST_ID && self.find(self.last_id).is_none() {
-                return self.last_id;
-            }
-        }
-    }
 }
 
 impl Monitor {
@@ -94,8 +128,9 @@ impl Monitor {
 
     /// Puts thread number `index` in the machine.
     pub(super) fn switch_to(&mut self, index: usize) {
+        let Some(mut cpu) = self.process.threads.all[index].cpu.take() else { return };
+        self.account_cpu_time();
         let threads = &mut self.process.threads;
-        let Some(mut cpu) = threads.all[index].cpu.take() else { return };
         std::mem::swap(&mut *cpu, self.machine.cpu_mut());
         threads.all[threads.current].cpu = Some(cpu);
         threads.current_id = threads.all[index].id;
@@ -108,19 +143,34 @@ impl Monitor {
     pub(super) fn clone(&mut self, arguments: [u64; 6]) -> Reply {
         let [flags, stack, parent_id, child_id, tls] = linux::clone_arguments(arguments);
         let has = |flag: i32| flags & flag as u64 != 0;
-        if ![libc::CLONE_VM, libc::CLONE_THREAD, libc::CLONE_SIGHAND].into_iter().all(has) {
+        if !has(libc::CLONE_THREAD) {
             return self.refuse_process();
+        }
+        if flags as i32 & !OPTIONAL != SHARED {
+            return self.unsupported("a thread that shares less than others do", Errno::INVAL);
         }
         if self.policy.is_private {
             // The registers of a thread that waits for its turn are in the host's memory.
             return self.unsupported("starting a thread in a private domain", Errno::AGAIN);
         }
-        if self.process.threads.len() >= self.policy.max_threads.min(ID_LIMIT as usize / 2) {
+        if self.process.threads.len() >= self.policy.max_threads {
             self.record.refuse(Refusal::Limit("max_threads"));
             return Err(Errno::AGAIN.into());
         }
+        // Linux does not hold root to this limit.
+        let is_root = rustix::process::getuid().is_root();
+        if !is_root
+            && self.process.threads.len() as u64 >= self.process.limits.of(libc::RLIMIT_NPROC)
+        {
+            return Err(Errno::AGAIN.into());
+        }
         self.alarm().map_err(|_| Errno::AGAIN)?;
-        let id = self.process.threads.unused_id();
+        let id = loop {
+            let id = fresh_id();
+            if self.process.threads.find(id).is_none() {
+                break id;
+            }
+        };
         for (flag, address) in
             [(libc::CLONE_PARENT_SETTID, parent_id), (libc::CLONE_CHILD_SETTID, child_id)]
         {
@@ -135,6 +185,7 @@ impl Monitor {
         }
         let thread = Thread {
             id,
+            name: self.thread_mut().name,
             cpu: Some(cpu),
             blocked_signals: self.thread_mut().blocked_signals,
             clear_on_exit: if has(libc::CLONE_CHILD_CLEARTID) { child_id } else { 0 },
@@ -147,8 +198,7 @@ impl Monitor {
 
     /// Ends the running thread, which is not the last.
     pub(super) fn exit_thread(&mut self) {
-        // As under Linux, a damaged list is followed as far as it goes.
-        let _ = self.abandon_robust_mutexes();
+        self.abandon_robust_mutexes(self.process.threads.current);
         let thread = self.thread_mut();
         thread.state = State::Gone;
         let address = thread.clear_on_exit;

@@ -1,4 +1,7 @@
-//! Timers that send the guest signals: the alarm clock, and those of `timer_create`.
+//! Timers that send the guest signals: interval timers, those of `timer_create`, and `RLIMIT_CPU`.
+//!
+//! All are set by the monotonic clock. One of CPU time is held back by the time that the guest
+//! spends not running.
 
 use std::time::Duration;
 
@@ -18,11 +21,27 @@ use crate::memory::GuestMemory;
 
 const MAX_TIMERS: i32 = 256;
 
-/// No guest can name it by this number.
-const ALARM_CLOCK: i32 = -1;
+/// A timer that every process has: its signal, and its clock. Its id is the signal's negative,
+/// which no guest can name.
+#[derive(Clone, Copy)]
+struct BuiltIn(i32, i32);
 
+/// In the order of `ITIMER_REAL`, `ITIMER_VIRTUAL` and `ITIMER_PROF`.
+const INTERVAL_TIMERS: [BuiltIn; 3] = [
+    BuiltIn(libc::SIGALRM, libc::CLOCK_MONOTONIC),
+    BuiltIn(libc::SIGVTALRM, libc::CLOCK_PROCESS_CPUTIME_ID),
+    BuiltIn(libc::SIGPROF, libc::CLOCK_PROCESS_CPUTIME_ID),
+];
+
+/// For the soft limit and the hard one.
+const CPU_LIMITS: [BuiltIn; 2] = [
+    BuiltIn(libc::SIGXCPU, libc::CLOCK_PROCESS_CPUTIME_ID),
+    BuiltIn(libc::SIGKILL, libc::CLOCK_PROCESS_CPUTIME_ID),
+];
+
+/// The timers, and by how much the guest's CPU time was last seen to lag the monotonic clock.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Timers(Vec<Timer>);
+pub(super) struct Timers(Vec<Timer>, Time);
 
 #[derive(Clone, Copy, Debug)]
 struct Timer {
@@ -55,6 +74,10 @@ impl Timer {
         Self { id, clock, event, next: NEVER, interval: Duration::ZERO, unheard: 0, overrun: 0 }
     }
 
+    fn counts_cpu_time(&self) -> bool {
+        clock(self.clock) == Ok(ClockId::ProcessCPUTime)
+    }
+
     /// Its interval, and the time until it next goes off.
     fn setting(&mut self) -> [Duration; 2] {
         let now = alarm::now();
@@ -85,10 +108,17 @@ impl Timers {
         self.0.iter().any(|timer| timer.next != NEVER)
     }
 
-    /// When a signal is next sent. A timer sends no more until its last has been taken.
-    pub fn next_due(&self) -> Time {
+    /// When those of CPU time, or else the others, next send a signal. A timer sends no more until
+    /// its last has been taken.
+    pub fn next_due(&self, by_cpu_time: bool) -> Time {
         let sends = |timer: &&Timer| timer.unheard == 0 && timer.event.how != libc::SIGEV_NONE;
-        self.0.iter().filter(sends).map(|timer| timer.next).min().unwrap_or(NEVER)
+        let timers = self.0.iter().filter(|timer| timer.counts_cpu_time() == by_cpu_time);
+        timers.filter(sends).map(|timer| timer.next).min().unwrap_or(NEVER)
+    }
+
+    pub fn rename_thread(&mut self, old: ThreadId, new: ThreadId) {
+        let its = self.0.iter_mut().filter(|timer| timer.event.thread == old);
+        its.for_each(|timer| timer.event.thread = new);
     }
 
     pub fn catch_up(&mut self, now: Time) {
@@ -100,18 +130,20 @@ impl Timers {
         self.0.iter().fold(0, |all, timer| all | timer.pending(thread))
     }
 
-    /// Only the alarm clock outlasts `execve`.
+    /// Only the built-in ones outlast `execve`.
     pub fn forget_created(&mut self) {
-        self.0.retain(|timer| timer.id == ALARM_CLOCK);
+        self.0.retain(|timer| timer.id < 0);
     }
 
     /// Takes one of the [`pending`](Self::pending) signals.
     pub fn take(&mut self, signal: i32, thread: Option<ThreadId>) -> Option<Cause> {
         let timer = self.0.iter_mut().find(|timer| timer.pending(thread) == bit(signal))?;
-        timer.catch_up(alarm::now());
+        if !timer.counts_cpu_time() {
+            timer.catch_up(alarm::now());
+        }
         timer.overrun = (std::mem::take(&mut timer.unheard) - 1).try_into().unwrap_or(i32::MAX);
         let (code, detail, value) = match timer.id {
-            ALARM_CLOCK => (libc::SI_KERNEL, 0, 0),
+            ..0 => (libc::SI_KERNEL, 0, 0),
             id => (libc::SI_TIMER, id as u64 | (timer.overrun as u64) << 32, timer.event.value),
         };
         Some(Cause { signal, code, detail, value, access: None })
@@ -124,12 +156,13 @@ impl Timers {
     }
 
     fn created(&self, id: u64) -> Result<usize, Errno> {
-        self.index_of(id as i32).filter(|_| id as i32 != ALARM_CLOCK).ok_or(Errno::INVAL)
+        self.index_of(id as i32).filter(|_| id as i32 >= 0).ok_or(Errno::INVAL)
     }
 
-    fn alarm_clock(&mut self) -> usize {
-        self.index_of(ALARM_CLOCK).unwrap_or_else(|| {
-            self.0.push(Timer::new(ALARM_CLOCK, libc::CLOCK_MONOTONIC, None));
+    fn built_in(&mut self, BuiltIn(signal, clock): BuiltIn) -> usize {
+        self.index_of(-signal).unwrap_or_else(|| {
+            let event = Event { signal, how: libc::SIGEV_SIGNAL, ..Event::zeroed() };
+            self.0.push(Timer::new(-signal, clock, Some(event)));
             self.0.len() - 1
         })
     }
@@ -145,18 +178,21 @@ impl Monitor {
         Some(match call.number {
             linux::SYS_alarm => {
                 let (index, seconds) =
-                    (timers.alarm_clock(), Duration::from_secs((a as u32).into()));
+                    (timers.built_in(INTERVAL_TIMERS[0]), Duration::from_secs((a as u32).into()));
                 let before = self.set_timer(index, [Duration::ZERO, seconds], Duration::ZERO);
                 before.map(|[_, left]| left.as_secs() + u64::from(left.subsec_nanos() > 0))
             }
-            linux::SYS_setitimer | linux::SYS_getitimer if a as i32 != libc::ITIMER_REAL => {
-                self.unsupported("a timer of CPU time", Errno::INVAL)
-            }
-            linux::SYS_setitimer => self.setitimer(b, c),
-            linux::SYS_getitimer => {
-                let index = timers.alarm_clock();
-                let setting = self.timer(index).setting();
-                self.put(b, &setting.map(timeval))
+            linux::SYS_setitimer | linux::SYS_getitimer => {
+                match INTERVAL_TIMERS.get(a as u32 as usize).map(|&which| timers.built_in(which)) {
+                    None => Err(Errno::INVAL.into()),
+                    Some(index) if call.number == linux::SYS_setitimer => {
+                        self.setitimer(index, b, c)
+                    }
+                    Some(index) => {
+                        let setting = self.timer(index).setting();
+                        self.put(b, &setting.map(timeval))
+                    }
+                }
             }
             linux::SYS_timer_create => self.timer_create(a as i32, b, c),
             linux::SYS_timer_settime
@@ -179,13 +215,38 @@ impl Monitor {
         })
     }
 
+    /// Comes before any look at the timers.
+    pub(super) fn hold_back_cpu_timers(&mut self) {
+        if !self.process.signals.timers.0.iter().any(Timer::counts_cpu_time) {
+            return;
+        }
+        let used = self.account_cpu_time().as_nanos() as Time;
+        let Timers(timers, lag) = &mut self.process.signals.timers;
+        let idle = alarm::now().saturating_sub(used).saturating_sub(*lag);
+        *lag += idle;
+        let running = timers.iter_mut().filter(|it| it.counts_cpu_time() && it.next != NEVER);
+        running.for_each(|timer| timer.next = timer.next.saturating_add(idle).min(NEVER - 1));
+    }
+
+    /// Past the soft limit the guest is warned each second, and at the hard one it is killed.
+    pub(super) fn limit_cpu_time(&mut self, seconds: [u64; 2]) -> Reply {
+        let used = self.process_cpu_time();
+        for (timer, seconds) in CPU_LIMITS.into_iter().zip(seconds) {
+            let first = if seconds == libc::RLIM_INFINITY { 0 } else { seconds.max(1) };
+            let index = self.process.signals.timers.built_in(timer);
+            self.set_timer(index, [1, first].map(Duration::from_secs), used)?;
+        }
+        Ok(0)
+    }
+
     fn timer(&mut self, index: usize) -> &mut Timer {
+        self.hold_back_cpu_timers();
         &mut self.process.signals.timers.0[index]
     }
 
     fn timer_create(&mut self, clock_id: i32, event: u64, id_address: u64) -> Reply {
         if clock(clock_id)? == ClockId::ThreadCPUTime {
-            return self.unsupported("a timer of CPU time", Errno::INVAL);
+            return self.unsupported("a timer of one thread's CPU time", Errno::NOTSUP);
         }
         let mut event =
             (event != 0).then(|| self.machine.memory.read_value::<Event>(event)).transpose()?;
@@ -194,7 +255,7 @@ impl Monitor {
             match event.how {
                 libc::SIGEV_SIGNAL | libc::SIGEV_THREAD => {}
                 libc::SIGEV_THREAD_ID => {
-                    event.thread = self.thread_called(event.thread).ok_or(Errno::INVAL)?.id;
+                    event.thread = self.process.thread_called(event.thread).ok_or(Errno::INVAL)?.id;
                 }
                 _ => return Err(Errno::INVAL.into()),
             }
@@ -216,7 +277,7 @@ impl Monitor {
         self.put(old, &before.map(timespec))
     }
 
-    fn setitimer(&mut self, new: u64, old: u64) -> Reply {
+    fn setitimer(&mut self, index: usize, new: u64, old: u64) -> Reply {
         let new: [[i64; 2]; 2] =
             if new == 0 { [[0; 2]; 2] } else { self.machine.memory.read_value(new)? };
         let duration = |time: [i64; 2]| match time {
@@ -225,7 +286,6 @@ impl Monitor {
             }
             _ => Err(Errno::INVAL),
         };
-        let index = self.process.signals.timers.alarm_clock();
         let before =
             self.set_timer(index, [duration(new[0])?, duration(new[1])?], Duration::ZERO)?;
         self.put(old, &before.map(timeval))
@@ -248,7 +308,7 @@ impl Monitor {
             Duration::ZERO => (NEVER, Duration::ZERO),
             _ => (next.min((NEVER - 1).into()) as Time, interval),
         };
-        if timer.id != ALARM_CLOCK {
+        if timer.id >= 0 {
             (timer.unheard, timer.overrun) = (0, 0);
         }
         self.arm();

@@ -15,11 +15,14 @@ use crate::{Error, ErrorKind, Result};
 const VERSION: usize = 1;
 const MAX_BYTES: usize = 4 << 20;
 
-const KEYS: [&str; 19] = [
+const KEYS: [&str; 22] = [
     "version",
     "engine",
     "read",
     "write",
+    "hide",
+    "presets",
+    "discard_output",
     "scratch_directory",
     "dangerously_allow_all_files_and_network",
     "env",
@@ -36,6 +39,9 @@ const KEYS: [&str; 19] = [
     "strict_inspection",
     "dangerously_allow_reading_host_memory",
 ];
+
+/// Keys that a file of version 1 may also use as the names of variables.
+const ALSO_VARIABLES: [&str; 3] = ["hide", "presets", "discard_output"];
 
 const BUDGET_KEYS: [&str; 3] = ["faults", "period", "then"];
 
@@ -89,21 +95,13 @@ fn read_text(path: &Path) -> io::Result<String> {
     if bytes.len() > MAX_BYTES {
         return Err(io::Error::other("it is over 4 MiB: grant directories, not each file in them"));
     }
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).map_err(|bad| {
-                let valid = &bad.as_bytes()[..bad.utf8_error().valid_up_to()];
-                let line = valid.split(|&byte| byte == b'\n').count();
-                io::Error::other(format!("line {line} is not UTF-8: save the file as UTF-8"))
-            });
-        }
-    };
-    let (pairs, odd) = bytes.as_chunks();
-    let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
-    let text = text.ok().filter(|_| odd.is_empty());
-    text.ok_or_else(|| io::Error::other("it is not valid UTF-16: save the file as UTF-8"))
+    let (text, encoding, has_errors) = encoding_rs::UTF_8.decode(&bytes);
+    if has_errors {
+        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let (line, name) = (before.split('\n').count(), encoding.name());
+        return Err(io::Error::other(format!("line {line} is not {name}: save the file as UTF-8")));
+    }
+    Ok(text.into_owned())
 }
 
 struct Mistake {
@@ -128,6 +126,9 @@ fn apply(mut policy: Policy, text: &str, directory: &Path) -> Checked<Policy> {
             "engine" => policy.engine(setting.text()?.parse().map_err(|why| setting.wrong(why))?),
             "read" => setting.paths(directory)?.into_iter().fold(policy, Policy::read),
             "write" => setting.paths(directory)?.into_iter().fold(policy, Policy::write),
+            "hide" => setting.paths(directory)?.into_iter().fold(policy, Policy::hide),
+            "presets" => setting.items().iter().try_fold(policy, with_preset)?,
+            "discard_output" if setting.flag()? => policy.discard_output(),
             "scratch_directory" if setting.flag()? => policy.scratch_directory(),
             "dangerously_allow_all_files_and_network" if setting.flag()? => {
                 policy.and_all_files_and_network()
@@ -138,7 +139,8 @@ fn apply(mut policy: Policy, text: &str, directory: &Path) -> Checked<Policy> {
             "dangerously_allow_reading_host_memory" if setting.flag()? => {
                 policy.dangerously_allow_reading_host_memory()
             }
-            "scratch_directory"
+            "discard_output"
+            | "scratch_directory"
             | "dangerously_allow_all_files_and_network"
             | "private"
             | "check_return_addresses"
@@ -174,9 +176,14 @@ fn bad_syntax(error: &toml::de::Error, text: &str) -> Mistake {
     Mistake { place, message: format!("{}{hint}", error.message().trim_end()) }
 }
 
+fn with_preset(policy: Policy, item: &Setting) -> Checked<Policy> {
+    Ok(policy.preset(item.text()?.parse().map_err(|why| item.wrong(why))?))
+}
+
 fn with_variable(policy: Policy, variable: &Setting) -> Checked<Policy> {
     // In TOML, all that follows a table's heading belongs to that table.
-    if KEYS.contains(&variable.key) {
+    let may_be_meant = ALSO_VARIABLES.contains(&variable.key) && variable.text().is_ok();
+    if KEYS.contains(&variable.key) && !may_be_meant {
         return Err(variable.wrong("this would set a variable: move the line above [env]"));
     }
     Ok(policy.env(variable.variable_name(variable.key)?, variable.text()?))

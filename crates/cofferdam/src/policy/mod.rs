@@ -1,18 +1,22 @@
 //! What a domain may ask of the system.
 
 mod file;
+mod inherited;
 mod nesting;
+mod preset;
 mod recorder;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fmt;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::inherited::{HostState, Inherited};
+pub use self::preset::Preset;
 pub(crate) use self::recorder::Use;
 pub use self::recorder::{Needs, Recorder};
 use crate::{Error, ErrorKind};
@@ -84,7 +88,10 @@ pub(crate) struct FaultBudget {
     pub then: OverBudget,
 }
 
-/// A domain's grants and limits. The default grants nothing outside the domain.
+/// A domain's grants and limits.
+///
+/// A call whose guest is refused a path that exists, the network or a process fails with
+/// [`ErrorKind::Refused`], even if the guest carried on.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -99,7 +106,10 @@ pub struct Policy {
     pub(crate) engine: Engine,
     pub(crate) read: Vec<PathBuf>,
     pub(crate) write: Vec<PathBuf>,
+    pub(crate) hide: BTreeSet<PathBuf>,
+    pub(crate) presets: BTreeSet<Preset>,
     pub(crate) descriptors: BTreeMap<u16, Arc<OwnedFd>>,
+    pub(crate) discards_output: bool,
     pub(crate) scratch: bool,
     pub(crate) network: bool,
     pub(crate) recorder: Option<Recorder>,
@@ -123,7 +133,10 @@ impl Default for Policy {
             engine: Engine::Auto,
             read: Vec::new(),
             write: Vec::new(),
+            hide: BTreeSet::new(),
+            presets: BTreeSet::new(),
             descriptors: BTreeMap::new(),
+            discards_output: false,
             scratch: false,
             network: false,
             recorder: None,
@@ -144,7 +157,8 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// Memory, time and randomness; no files, network or environment.
+    /// Memory, time and randomness, the distribution's own files, and the host's time zone, locale
+    /// and standard output. No other files or variables, and no network.
     pub fn new() -> Self {
         Self::default()
     }
@@ -210,12 +224,35 @@ impl Policy {
         self
     }
 
+    /// Makes a file, or a directory and all below it, read as missing, with no error for the host.
+    ///
+    /// The most specific path wins, and this wins a tie. So `read("/srv").hide("/srv/.env")` keeps
+    /// one file back, and `hide("/")` leaves only the explicit grants.
+    pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
+        // Now as well as at each load, since a guest may redirect a link on the way to it.
+        self.hide.extend(spellings(&path.into()));
+        self
+    }
+
+    /// Lets the guest read those of a preset's files that this machine has.
+    pub fn preset(mut self, preset: Preset) -> Self {
+        self.presets.insert(preset);
+        self
+    }
+
     /// Gives the guest an open file as descriptor `number`.
     ///
-    /// Unless they are given, standard input is empty, standard output is discarded, and standard
-    /// error is kept for reports. The file and its position are shared, and not rolled back.
+    /// Unless they are given, standard input is empty, and standard output and error lead to the
+    /// host's. The file and its position are shared, and not rolled back.
     pub fn descriptor(mut self, number: u16, file: impl Into<OwnedFd>) -> Self {
         self.descriptors.insert(number, Arc::new(file.into()));
+        self
+    }
+
+    /// Keeps the guest's standard output and error from the host's, as for a
+    /// [private](Self::private) domain. Reports still have the end of its standard error.
+    pub fn discard_output(mut self) -> Self {
+        self.discards_output = true;
         self
     }
 
@@ -232,7 +269,7 @@ impl Policy {
         self
     }
 
-    /// Sets a variable in the guest's environment.
+    /// Sets a variable in the guest's environment. It overrides the host's `TZ`, `LANG` and `LC_*`.
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
         self.env.insert(name.into(), value.into());
         self
@@ -302,9 +339,33 @@ impl Policy {
         };
         self.read.iter().all(|path| is_beneath(path, &other.read) || is_beneath(path, &other.write))
             && self.write.iter().all(|path| is_beneath(path, &other.write))
+            && self.presets.is_subset(&other.presets)
+            && other.hide.iter().all(|path| self.hides_all_of(path))
             && self.descriptors.values().all(|fd| has_file(fd))
             && self.env.iter().all(|(name, value)| other.env.get(name) == Some(value))
             && (other.network || !self.network)
             && (other.reads_host_memory || !self.reads_host_memory)
     }
+
+    /// Whether it gives no more of `path` than a policy with the same grants that hides it.
+    fn hides_all_of(&self, path: &Path) -> bool {
+        let grants = self.read.iter().chain(&self.write).filter_map(|it| it.canonicalize().ok());
+        let mut grants = grants.chain(self.presets.iter().flat_map(|preset| preset.paths()));
+        // The distribution's files are no secret.
+        self.hide.contains(path) || !grants.any(|it| path.starts_with(&it) || it.starts_with(path))
+    }
+}
+
+/// The canonical paths of the entry that `path` names, and of the file that it leads to. Neither
+/// need exist.
+pub(crate) fn spellings(path: &Path) -> [PathBuf; 2] {
+    let real = |path: &Path| {
+        let known =
+            |start: &Path| Some((start.canonicalize().ok()?, path.strip_prefix(start).ok()?));
+        let found = path.ancestors().find_map(known);
+        found.map_or(path.to_owned(), |(start, rest)| start.iter().chain(rest).collect())
+    };
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let entry = path.parent().zip(path.file_name()).map(|(parent, name)| real(parent).join(name));
+    [entry.unwrap_or_else(|| real(&path)), real(&path)]
 }

@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 
 use super::{Engine, Policy};
 
+/// How many more hidden paths a guest may have the host keep.
+const MAX_HIDDEN: usize = 256;
+
 #[doc(hidden)]
 impl Policy {
     /// This policy with no limit above `outer`'s, or else a grant that `outer` has not.
@@ -13,7 +16,10 @@ impl Policy {
             engine,
             mut read,
             mut write,
+            mut hide,
+            presets,
             descriptors,
+            discards_output,
             scratch,
             network,
             recorder: _,
@@ -32,6 +38,8 @@ impl Policy {
         } = self;
         let excesses = [
             (engine != Engine::Auto && engine != outer.engine, "it runs on another engine"),
+            (!presets.is_subset(&outer.presets), "it does not have that preset"),
+            (hide.difference(&outer.hide).count() > MAX_HIDDEN, "it may hide only 256 paths"),
             (!descriptors.is_empty(), "descriptors are not passed on"),
             (scratch && !outer.scratch, "it has no scratch directory"),
             (network && !outer.network, "it may not use the network"),
@@ -52,13 +60,21 @@ impl Policy {
         }
         read.iter().try_for_each(|path| outer.can_pass_on(path, &outer.read))?;
         write.iter().try_for_each(|path| outer.can_pass_on(path, &[]))?;
+        hide.extend(outer.hide.iter().cloned());
+        let has_own_output = [1, 2].iter().any(|number| outer.descriptors.contains_key(number));
         // A guest must not get itself the keys engine, which promises less, by asking for privacy.
         let needs_a_process = is_private && !outer.is_private && outer.engine != Engine::Keys;
         Ok(Self {
             engine: if needs_a_process { Engine::Process } else { outer.engine },
             read,
             write,
+            hide,
+            presets,
             descriptors,
+            discards_output: discards_output
+                || outer.discards_output
+                || outer.is_private
+                || has_own_output,
             scratch,
             network,
             recorder: outer.recorder.clone(),

@@ -35,6 +35,8 @@ pub(crate) enum Use {
     Look,
     Read,
     Write,
+    /// A program made an entry in `/tmp`, which needs a grant only if it is left there.
+    Temporary,
 }
 
 /// The grants under which a [`Recorder`]'s guests would do the same again.
@@ -64,7 +66,8 @@ impl Recorder {
             let paths = uses.paths.iter().filter(move |(how, _)| *how == wanted);
             paths.filter_map(|(_, path)| path.canonicalize().ok())
         };
-        let write = coarsen(paths(Use::Write).collect());
+        let left_behind = paths(Use::Temporary).filter_map(|path| Some(path.parent()?.to_owned()));
+        let write = coarsen(paths(Use::Write).chain(left_behind).collect());
         let mut read: BTreeSet<_> = paths(Use::Read).collect();
 
         let always: Vec<_> = std::env::current_dir().into_iter().chain(["/dev".into()]).collect();

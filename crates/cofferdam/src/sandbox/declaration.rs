@@ -7,7 +7,7 @@ use super::group::Group;
 use super::inside::{self, Outbox};
 use crate::sys::fork::Mutex;
 use crate::sys::guest::{Inbox, is_guest};
-use crate::{Engine, Policy};
+use crate::{Engine, Policy, Preset};
 
 /// The attribute's options.
 pub struct Options {
@@ -22,6 +22,8 @@ pub struct Options {
     pub calls: &'static [&'static str],
     pub read: &'static [&'static str],
     pub write: &'static [&'static str],
+    pub hide: &'static [&'static str],
+    pub presets: &'static [Preset],
     pub engine: Option<Engine>,
     pub policy: Option<fn(Policy) -> Policy>,
 }
@@ -39,6 +41,8 @@ impl Options {
         calls: &[],
         read: &[],
         write: &[],
+        hide: &[],
+        presets: &[],
         engine: None,
         policy: None,
     };

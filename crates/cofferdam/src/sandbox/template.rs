@@ -47,6 +47,8 @@ impl Settings {
         policy.stack = agreed(group, "`stack`", |it| it.stack)?.unwrap_or(policy.stack);
         policy = options().flat_map(|it| it.read).fold(policy, Policy::read);
         policy = options().flat_map(|it| it.write).fold(policy, Policy::write);
+        policy = options().flat_map(|it| it.hide).fold(policy, Policy::hide);
+        policy = options().flat_map(|it| it.presets).copied().fold(policy, Policy::preset);
         if let Some(from_source) = only(group, "`policy`", |it| it.policy.is_some())?.options.policy
         {
             policy = from_source(policy);

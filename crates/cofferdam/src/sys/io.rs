@@ -1,13 +1,13 @@
 //! The few file calls that `rustix` cannot make safely.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::ptr;
 
 use rustix::fs::{Access, Mode};
 use rustix::io::{Errno, Result};
 
-fn checked(result: impl Into<i64>) -> Result<usize> {
+pub(super) fn checked(result: impl Into<i64>) -> Result<usize> {
     usize::try_from(result.into())
         .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
 }
@@ -49,8 +49,7 @@ pub(crate) fn let_broken_pipes_kill() {
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
 }
 
-/// Lets a test change the root directory of its own thread alone.
-#[cfg(test)]
+/// Gives this thread a root, a working directory and a umask of its own.
 pub(crate) fn unshare_root() -> Result<()> {
     // SAFETY: descriptors stay shared; only the root, working directory and umask are copied.
     unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }
@@ -100,116 +99,46 @@ pub(crate) fn check_access(file: BorrowedFd, access: Access) -> Result<()> {
     .map(drop)
 }
 
-/// Takes or releases an open-file-description lock, without waiting.
-pub(crate) fn set_lock(file: BorrowedFd, lock: &libc::flock) -> Result<()> {
-    // SAFETY: this command reads one `flock`.
-    checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, ptr::from_ref(lock)) })
-        .map(drop)
+/// Makes one of the commands of `fcntl` that take, release or test a record lock.
+pub(crate) fn lock(file: BorrowedFd, command: i32, lock: &mut libc::flock) -> Result<()> {
+    use libc::{F_GETLK, F_OFD_GETLK, F_OFD_SETLK, F_SETLK, F_SETLKW};
+    assert!(matches!(command, F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK));
+    // SAFETY: each of these commands reads one `flock`, and may write it.
+    checked(unsafe { libc::fcntl(file.as_raw_fd(), command, ptr::from_mut(lock)) }).map(drop)
 }
 
-/// Replaces `lock` with one that is in its way, or sets its type to `F_UNLCK`.
-pub(crate) fn test_lock(file: BorrowedFd, lock: &mut libc::flock) -> Result<()> {
-    // SAFETY: this command reads and writes one `flock`.
-    checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, ptr::from_mut(lock)) })
-        .map(drop)
-}
-
-/// An `ioctl` that reads or sets a terminal's state through a small structure with no pointers.
-#[derive(Clone, Copy)]
-pub(crate) struct TerminalRequest {
-    number: libc::Ioctl,
-    pub size: usize,
-    pub sets: bool,
-}
-
-impl TerminalRequest {
-    pub const MAX_SIZE: usize = 44;
-
-    pub fn new(number: u32) -> Option<Self> {
-        let number = number as libc::Ioctl;
-        let (size, sets) = match number {
-            libc::TCGETS => (36, false),
-            libc::TCGETS2 => (Self::MAX_SIZE, false),
-            libc::TIOCGWINSZ => (8, false),
-            libc::TIOCGPGRP => (4, false),
-            libc::TCSETS | libc::TCSETSW | libc::TCSETSF => (36, true),
-            libc::TCSETS2 | libc::TCSETSW2 | libc::TCSETSF2 => (Self::MAX_SIZE, true),
-            _ => return None,
-        };
-        Some(Self { number, size, sets })
+/// Closes a file, and reports a write that has failed since, as NFS and quotas do.
+pub(crate) fn close(file: OwnedFd) -> Result<()> {
+    // SAFETY: the descriptor is ours to close, and Linux frees it whatever the result.
+    match checked(unsafe { libc::close(file.into_raw_fd()) }) {
+        Err(Errno::INTR) => Ok(()),
+        closed => closed.map(drop),
     }
+}
 
-    pub fn make(self, terminal: BorrowedFd, state: &mut [u8; Self::MAX_SIZE]) -> Result<()> {
-        if !rustix::termios::isatty(terminal) {
-            return Err(Errno::NOTTY);
+/// Reads the umask on a thread that has a copy of it to change.
+pub(crate) fn umask_of_a_copy() -> Option<u32> {
+    let read = || unshare_root().ok().map(|()| rustix::process::umask(Mode::empty()).bits());
+    super::thread::without_signals(|| std::thread::Builder::new().spawn(read)).ok()?.join().ok()?
+}
+
+/// Writes out what the host's own C code has printed, so that a guest's output comes after it.
+/// The descriptor must have room for a buffer's worth.
+pub(crate) fn flush_hosts_output() {
+    unsafe extern "C" {
+        static mut stdout: *mut libc::FILE;
+        fn ftrylockfile(stream: *mut libc::FILE) -> libc::c_int;
+        fn __fpending(stream: *mut libc::FILE) -> usize;
+        fn funlockfile(stream: *mut libc::FILE);
+    }
+    // SAFETY: glibc never frees its standard output, even once that is closed.
+    unsafe {
+        if ftrylockfile(stdout) == 0 {
+            if __fpending(stdout) > 0 {
+                // A failure is left in the stream, for the host to find.
+                let _ = without_signals(|| checked(libc::fflush(stdout)));
+            }
+            funlockfile(stdout);
         }
-        // SAFETY: on a terminal, each request that `new` accepts touches at most `MAX_SIZE` bytes.
-        checked(unsafe { libc::ioctl(terminal.as_raw_fd(), self.number, state.as_mut_ptr()) })
-            .map(drop)
-    }
-}
-
-/// A socket option whose value is plain data, and which neither widens a socket's reach nor makes
-/// closing it block.
-#[derive(Clone, Copy)]
-pub(crate) struct SocketOption {
-    level: i32,
-    name: i32,
-}
-
-impl SocketOption {
-    pub fn new(level: i32, name: i32) -> Option<Self> {
-        use libc::*;
-        let allowed: &[i32] = match level {
-            SOL_SOCKET => &[
-                SO_ACCEPTCONN,
-                SO_BROADCAST,
-                SO_DOMAIN,
-                SO_ERROR,
-                SO_KEEPALIVE,
-                SO_OOBINLINE,
-                SO_PROTOCOL,
-                SO_RCVBUF,
-                SO_RCVLOWAT,
-                SO_RCVTIMEO,
-                SO_REUSEADDR,
-                SO_REUSEPORT,
-                SO_SNDBUF,
-                SO_SNDTIMEO,
-                SO_TYPE,
-            ],
-            IPPROTO_TCP => &[
-                TCP_CORK,
-                TCP_DEFER_ACCEPT,
-                TCP_INFO,
-                TCP_KEEPCNT,
-                TCP_KEEPIDLE,
-                TCP_KEEPINTVL,
-                TCP_MAXSEG,
-                TCP_NODELAY,
-                TCP_NOTSENT_LOWAT,
-                TCP_QUICKACK,
-                TCP_USER_TIMEOUT,
-            ],
-            IPPROTO_IP => &[IP_MTU, IP_MTU_DISCOVER, IP_RECVERR, IP_TOS, IP_TTL],
-            IPPROTO_IPV6 => &[IPV6_MTU, IPV6_RECVERR, IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_V6ONLY],
-            _ => &[],
-        };
-        allowed.contains(&name).then_some(Self { level, name })
-    }
-
-    pub fn get(self, socket: BorrowedFd, value: &mut [u8]) -> Result<usize> {
-        let mut length = value.len().try_into().map_err(|_| Errno::INVAL)?;
-        let (socket, into) = (socket.as_raw_fd(), value.as_mut_ptr().cast());
-        // SAFETY: for the options that `new` accepts, the kernel writes at most `length` bytes.
-        checked(unsafe { libc::getsockopt(socket, self.level, self.name, into, &mut length) })?;
-        Ok(value.len().min(length as usize))
-    }
-
-    pub fn set(self, socket: BorrowedFd, value: &[u8]) -> Result<()> {
-        let length = value.len().try_into().map_err(|_| Errno::INVAL)?;
-        let (socket, from) = (socket.as_raw_fd(), value.as_ptr().cast());
-        // SAFETY: the options that `new` accepts hold no pointers, so only `value` is read.
-        checked(unsafe { libc::setsockopt(socket, self.level, self.name, from, length) }).map(drop)
     }
 }

@@ -13,7 +13,9 @@ pub(crate) mod context;
 mod copy;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod cpu;
+pub(crate) mod environment;
 pub(crate) mod fork;
+pub(crate) mod futex;
 #[cfg(target_arch = "x86_64")]
 mod gate;
 pub(crate) mod guest;
@@ -30,8 +32,10 @@ pub(crate) mod shared;
 pub(crate) mod signals;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod slot;
+pub(crate) mod socket;
 pub(crate) mod spot;
+pub(crate) mod terminal;
 pub(crate) mod thread;
 pub(crate) mod vault;
 
-pub(crate) use pages::Source;
+pub(crate) use pages::{LockedPages, Source};

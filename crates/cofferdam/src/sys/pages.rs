@@ -147,6 +147,18 @@ impl Pages {
         }
     }
 
+    /// Keeps the pages that are present in `range`, and those that are touched later, out of swap.
+    pub fn set_locked(&self, range: Range<usize>, is_locked: bool) -> Result<()> {
+        let (start, length) = (self.pointer(range.clone()).cast(), range.len());
+        // SAFETY: the range is ours, and neither call changes its contents.
+        unsafe {
+            match is_locked {
+                true => mm::mlock_with(start, length, mm::MlockFlags::ONFAULT),
+                false => mm::munlock(start, length),
+            }
+        }
+    }
+
     pub fn keep_out_of_core_dumps(&self) -> Result<()> {
         self.keep_part_out_of_core_dumps(0..self.length)
     }
@@ -163,6 +175,23 @@ impl Pages {
     pub unsafe fn keep_from_children(&self) -> Result<()> {
         // SAFETY: the advice changes nothing in this process, and the caller answers for children.
         unsafe { mm::madvise(self.pointer(0..0).cast(), self.length, Advice::LinuxDontFork) }
+    }
+}
+
+/// Keeps a part of a file out of swap, with no way to read it.
+pub(crate) struct LockedPages(#[expect(dead_code, reason = "dropping it unlocks them")] Pages);
+
+impl LockedPages {
+    pub fn new(file: BorrowedFd<'_>, part: Range<u64>) -> Result<Self> {
+        let length = (part.end - part.start) as usize;
+        let pages = Pages::new(length, ProtFlags::READ, Source::Shared(file, part.start))?;
+        pages.keep_out_of_core_dumps()?;
+        // SAFETY: the pages are ours, and nothing refers to them.
+        unsafe {
+            mm::mlock(pages.pointer(0..length).cast(), length)?;
+            pages.protect(0..length, ProtFlags::empty())?;
+        }
+        Ok(Self(pages))
     }
 }
 

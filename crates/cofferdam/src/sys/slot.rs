@@ -327,6 +327,10 @@ impl Slot {
         unsafe { self.pages.protect(offsets(range), never_executable(protection)) }
     }
 
+    pub fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
+        self.pages.set_locked(offsets(range), is_locked)
+    }
+
     #[must_use]
     #[inline]
     pub fn read(&self, address: u64, into: &mut [u8]) -> bool {

@@ -72,6 +72,18 @@ pub(crate) fn interrupt(thread: i32) {
     unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), thread, INTERRUPT, &info) };
 }
 
+/// Sends this thread a signal that stops the process, and returns once it has been continued.
+pub(crate) fn raise(signal: i32) {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::raise(signal) };
+}
+
+/// The process's group and session. Either is 0 if its leader is in an outer namespace.
+pub(crate) fn group_and_session() -> [u64; 2] {
+    // SAFETY: they take no pointer, and cannot fail for the caller itself.
+    unsafe { [libc::getpgid(0), libc::getsid(0)].map(|id| id as u64) }
+}
+
 /// The room left on this thread's stack. `None` on a coroutine's stack, whose size is unknown.
 pub(crate) fn stack_left() -> Option<usize> {
     let (start, end) = STACK.get().unwrap_or_else(|| {

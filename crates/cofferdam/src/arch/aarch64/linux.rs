@@ -27,6 +27,7 @@ absent!(1 << 32;
     SYS_epoll_wait SYS_eventfd SYS_fork SYS_futimesat SYS_getpgrp SYS_lchown SYS_link SYS_lstat
     SYS_mkdir SYS_mknod SYS_open SYS_pause SYS_pipe SYS_poll SYS_readlink SYS_rename SYS_rmdir
     SYS_select SYS_stat SYS_symlink SYS_time SYS_unlink SYS_utime SYS_utimes SYS_vfork
+    SYS_inotify_init SYS_signalfd
 );
 
 /// There is no such flag, so no call has it set.

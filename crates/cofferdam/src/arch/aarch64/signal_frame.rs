@@ -13,6 +13,9 @@ use crate::sys::process::cpu::SIGNAL_RETURN;
 /// More than a frame takes.
 pub(crate) const MIN_STACK: u64 = 5120;
 
+/// The least that a frame takes.
+pub(crate) const SIZE: u64 = size_of::<Frame>() as u64;
+
 /// Marks the record that holds the vector registers.
 pub(super) const EXTENDED_HEADER: [u32; 2] = [0x4650_8001, size_of::<Extended>() as u32];
 
@@ -103,9 +106,10 @@ pub(crate) fn push(
     Ok(())
 }
 
-/// Undoes [`push`] once the handler has returned, and gives the signal mask to go back to.
-pub(crate) fn pop(cpu: &mut Cpu, memory: &impl GuestMemory) -> Result<u64, BadAddress> {
+/// Undoes [`push`] once the handler has returned, and gives the signal mask and the alternate
+/// stack to go back to.
+pub(crate) fn pop(cpu: &mut Cpu, memory: &impl GuestMemory) -> Result<(u64, [u64; 3]), BadAddress> {
     let Frame { context, .. } = memory.read_value(cpu.general[reg::SP])?;
     context.restore(cpu);
-    Ok(context.blocked)
+    Ok((context.blocked, context.stack))
 }

@@ -12,6 +12,9 @@ use crate::memory::{BadAddress, GuestMemory};
 /// More than a frame takes.
 pub(crate) const MIN_STACK: u64 = 4096;
 
+/// The least that a frame takes.
+pub(crate) const SIZE: u64 = (size_of::<Extended>() + size_of::<Frame>() + 8) as u64;
+
 /// The numbers of the general registers, in the order of `mcontext_t`.
 const SAVED_ORDER: [usize; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 7, 6, 5, 3, 2, 0, 1, 4];
 
@@ -88,13 +91,14 @@ pub(crate) fn push(
     Ok(())
 }
 
-/// Undoes [`push`] once the handler has returned, and gives the signal mask to go back to.
-pub(crate) fn pop(cpu: &mut Cpu, memory: &impl GuestMemory) -> Result<u64, BadAddress> {
+/// Undoes [`push`] once the handler has returned, and gives the signal mask and the alternate
+/// stack to go back to.
+pub(crate) fn pop(cpu: &mut Cpu, memory: &impl GuestMemory) -> Result<(u64, [u64; 3]), BadAddress> {
     let context: Context = memory.read_value(cpu.general[reg::RSP])?;
     cpu.set_extended(memory.read_value(context.extended)?);
     for (register, value) in SAVED_ORDER.into_iter().zip(context.general) {
         cpu.general[register] = value;
     }
     (cpu.ip, cpu.flags) = (context.ip, context.flags);
-    Ok(context.blocked)
+    Ok((context.blocked, context.stack))
 }

@@ -75,6 +75,10 @@ impl Mirror for KeyedSlot {
         match *self {}
     }
 
+    fn set_locked(&mut self, _: Range<u64>, _: bool) -> Result<(), Errno> {
+        match *self {}
+    }
+
     fn read(&self, _: u64, _: &mut [u8]) -> bool {
         match *self {}
     }

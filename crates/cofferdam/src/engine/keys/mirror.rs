@@ -60,7 +60,8 @@ impl KeyedSlot {
         let Some(finding) = self.finding.as_ref().filter(|_| self.is_strict) else { return Ok(()) };
         let message = format!(
             "strict inspection refuses {finding}, through which a guest could open other keys: \
-             use the translate or process engine, or do without `Policy::strict_inspection`"
+             use the translate or process engine, or do without {}",
+            crate::error::Interface::current().option("strict_inspection")
         );
         Err(Error::new(ErrorKind::Unsupported, message))
     }
@@ -169,6 +170,10 @@ impl Mirror for KeyedSlot {
             self.inspect(range, rights);
         }
         Ok(())
+    }
+
+    fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
+        self.raw.set_locked(range, is_locked)
     }
 
     #[inline]

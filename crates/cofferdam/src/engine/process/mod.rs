@@ -179,6 +179,14 @@ impl Runner for Supervisor {
         memory.slot.process().cpu_time()
     }
 
+    fn memory_elsewhere(&mut self, memory: &mut Space) -> u64 {
+        memory.slot.process().written()
+    }
+
+    fn inherit_priority(&mut self, memory: &mut Space) {
+        memory.slot.process().end_child();
+    }
+
     fn hold_still(&mut self, memory: &mut Space) {
         memory.slot.process().hold_child();
     }

@@ -18,6 +18,7 @@ use super::child::Child;
 use super::files::{copy_sparsely, punch, read_as_mapped, write_all, write_as_mapped};
 use crate::arch::Cpu;
 use crate::memory::{Backing, Mapping, Mirror, Ranges, Rights, Table};
+use crate::sys::LockedPages;
 use crate::sys::process::mailbox::Mailbox;
 use crate::sys::process::{USABLE, Windows, check_mappable};
 
@@ -32,6 +33,8 @@ pub(crate) struct Slot {
     stale: Ranges,
     mailbox: Mailbox,
     windows: Windows,
+    /// A child is disposable, so it is the host that keeps these pages out of swap.
+    locked: Vec<(Range<u64>, LockedPages)>,
 }
 
 impl Slot {
@@ -40,7 +43,16 @@ impl Slot {
         let windows = if is_private { Windows::none() } else { Windows::few() };
         let mailbox = Mailbox::with_memory_file()?;
         let past_cpu_time = Duration::ZERO;
-        Ok(Self { cpu: Cpu::new(), child: None, past_cpu_time, pieces, stale, mailbox, windows })
+        Ok(Self {
+            cpu: Cpu::new(),
+            child: None,
+            past_cpu_time,
+            pieces,
+            stale,
+            mailbox,
+            windows,
+            locked: Vec::new(),
+        })
     }
 
     /// A child with the right mappings, and the registers for it to run with.
@@ -59,6 +71,29 @@ impl Slot {
 
     pub(super) fn cpu_time(&self) -> Duration {
         self.past_cpu_time + self.child.as_ref().map_or(Duration::ZERO, Child::cpu_time)
+    }
+
+    /// The bytes that the guest has written, which the kernel charges to no process.
+    pub(super) fn written(&self) -> u64 {
+        self.file().and_then(rustix::fs::fstat).map_or(0, |status| status.st_blocks as u64 * 512)
+    }
+
+    fn lock(&mut self, range: &Range<u64>) -> Result<(), Errno> {
+        for piece in self.pieces.parts(range) {
+            let Some(file) = piece.source().file() else { continue };
+            let pages = LockedPages::new(file, piece.offset..piece.offset + piece.len())?;
+            self.locked.push((piece.range, pages));
+        }
+        Ok(())
+    }
+
+    fn unlock(&mut self, range: &Range<u64>) -> Result<(), Errno> {
+        let overlaps = |(it, _): &mut (Range<u64>, _)| it.start < range.end && range.start < it.end;
+        for (old, _until_replaced) in Vec::from_iter(self.locked.extract_if(.., overlaps)) {
+            self.lock(&(old.start..range.start))?;
+            self.lock(&(range.end..old.end))?;
+        }
+        Ok(())
     }
 
     pub(super) fn end_child(&mut self) {
@@ -202,6 +237,7 @@ impl Mirror for ProcessSlot {
             // The Region must be out of its reach now, and not just before it next runs.
             self.end_child();
         }
+        self.unlock(&mapping.range)?;
         self.set_piece(mapping.clone(), mapping.rights)
     }
 
@@ -209,6 +245,11 @@ impl Mirror for ProcessSlot {
         let mut pieces = self.covering(&range);
         pieces.retain(|piece| piece.rights != rights);
         pieces.into_iter().try_for_each(|piece| self.set_piece(piece, rights))
+    }
+
+    fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
+        self.unlock(&range)?;
+        if is_locked { self.lock(&range) } else { Ok(()) }
     }
 
     #[inline(never)]

@@ -1,7 +1,7 @@
 //! The kernel's half of confinement: opening below a directory, through no link, off procfs.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, Stat};
 use rustix::io::Errno;
@@ -74,6 +74,33 @@ pub(super) fn change_mode(host_root: impl AsFd, file: impl AsFd, mode: Mode) -> 
         }
         result => result,
     }
+}
+
+/// A canonical path, as it is opened from the root.
+pub(super) fn relative(canonical: &Path) -> PathBuf {
+    Path::new(".").join(canonical.strip_prefix("/").unwrap_or(canonical))
+}
+
+/// Whether absolute paths still mean to the host what they mean to the guest.
+pub(super) fn is_still_root(host_root: impl AsFd) -> bool {
+    let (then, now) = (rustix::fs::fstat(host_root), rustix::fs::stat("/"));
+    then.is_ok_and(|then| now.is_ok_and(|now| identity(&then) == identity(&now)))
+}
+
+/// A path that leads to the very file that a handle is on, for calls that take no descriptor.
+/// Only a real procfs will do: a guest may be able to make a directory of that name.
+pub(super) fn magic_link(host_root: impl AsFd, file: impl AsFd) -> Result<PathBuf, Errno> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let top = rustix::fs::open("/proc", flags, Mode::empty()).and_then(rustix::fs::fstatfs);
+    match top.is_ok_and(|system| system.f_type == PROC_SUPER_MAGIC) && is_still_root(host_root) {
+        true => Ok(format!("/proc/thread-self/fd/{}", file.as_fd().as_raw_fd()).into()),
+        false => Err(Errno::NOTSUP),
+    }
+}
+
+/// What the kernel now calls the file that a handle is on.
+pub(super) fn kernels_name(host_root: impl AsFd, file: impl AsFd) -> Result<PathBuf, Errno> {
+    std::fs::read_link(magic_link(host_root, &file)?).map_err(|_| Errno::NOENT)
 }
 
 /// Tells files apart, whatever their names.

@@ -17,6 +17,7 @@ use super::grants::Reach;
 use super::request::{At, Request};
 use crate::memory::{GuestMemory, SealedFile};
 use crate::monitor::syscall::{Reply, Stall};
+use crate::policy::HostState;
 use crate::sys::fork::Mutex;
 
 /// All that the first load took from outside. Later ones take it from here.
@@ -27,6 +28,7 @@ pub(crate) struct Blueprint {
     opened: Mutex<FxHashMap<Vec<u8>, Arc<SealedFile>>>,
     /// The random numbers that placed things, and the dynamic loader's variables.
     pub choices: OnceLock<([u64; 3], [OsString; 2])>,
+    pub host: OnceLock<Arc<HostState>>,
     is_complete: AtomicBool,
 }
 
@@ -51,8 +53,8 @@ impl Blueprint {
 impl Files {
     /// Has the load that is about to start leave a blueprint.
     pub fn start_blueprint(&mut self) -> Arc<Blueprint> {
-        let (opened, choices, is_complete) = Default::default();
-        let blueprint = Blueprint { files: self.instantiate(), opened, choices, is_complete };
+        let (opened, choices, host, is_complete) = Default::default();
+        let blueprint = Blueprint { files: self.instantiate(), opened, choices, host, is_complete };
         self.blueprint.insert(Arc::new(blueprint)).clone()
     }
 
@@ -84,7 +86,7 @@ impl<M: GuestMemory> Request<'_, M> {
         {
             return opened;
         }
-        opened.into_iter().for_each(|fd| self.files.close(fd as i32));
+        opened.into_iter().try_for_each(|fd| self.files.close(fd as i32))?;
         self.open_copy(&*expected.ok_or(Errno::NOENT)?, flags)
     }
 

@@ -11,7 +11,7 @@ use crate::monitor::syscall::Stall;
 pub(super) const CHUNK: usize = 256 << 10;
 
 /// Linux's limits on one call.
-const MAX_TRANSFER: u64 = 0x7fff_f000;
+pub(super) const MAX_TRANSFER: u64 = 0x7fff_f000;
 const MAX_PARTS: u64 = 1024;
 
 /// Addresses and lengths.

@@ -1,18 +1,17 @@
 //! Making, copying, closing and configuring descriptors.
 
-use std::os::fd::AsFd;
+use std::sync::Arc;
 
-use rustix::event::EventfdFlags;
-use rustix::fs::OFlags;
+use rustix::fs::{OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::pipe::PipeFlags;
 
 use super::description::{Description, Kind};
 use super::request::{Request, only};
+use super::signalling;
 use super::table::Slot;
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::Reply;
-use crate::sys::io::TerminalRequest;
 
 /// What Linux allows an ordinary user by default. A privileged host would be allowed any size.
 const MAX_PIPE_SIZE: u32 = 1 << 20;
@@ -24,27 +23,18 @@ pub(super) fn status_flags(access: OFlags, flags: i32) -> OFlags {
 
 impl<M: GuestMemory> Request<'_, M> {
     pub fn make_pipe(&mut self, into: u64, flags: i32) -> Reply {
-        only(flags, libc::O_CLOEXEC | libc::O_NONBLOCK)?;
-        let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        only(flags, libc::O_CLOEXEC | libc::O_NONBLOCK | libc::O_DIRECT)?;
+        let hosts =
+            PipeFlags::from_bits_retain(flags as u32) | PipeFlags::CLOEXEC | PipeFlags::NONBLOCK;
+        let (reader, writer) = rustix::pipe::pipe_with(hosts)?;
         let pair = [(reader, OFlags::RDONLY), (writer, OFlags::WRONLY)]
             .map(|(end, access)| Description::made(end, Kind::Pipe, status_flags(access, flags)));
         self.install_pair(pair, flags, into)
     }
 
-    pub fn make_event(&mut self, count: u32, flags: i32) -> Reply {
-        only(flags, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK | libc::EFD_SEMAPHORE)?;
-        let always = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        let event =
-            rustix::event::eventfd(count, EventfdFlags::from_bits_retain(flags as u32) | always)?;
-        self.install(
-            Description::made(event, Kind::Event, status_flags(OFlags::RDWR, flags)),
-            flags,
-        )
-    }
-
     pub fn close(&mut self, fd: i32) -> Reply {
-        self.table().slot(fd)?;
-        self.files.close(fd);
+        self.linger(fd)?;
+        self.files.close(fd)?;
         Ok(0)
     }
 
@@ -52,11 +42,14 @@ impl<M: GuestMemory> Request<'_, M> {
         if first > last || flags & !(libc::CLOSE_RANGE_CLOEXEC | libc::CLOSE_RANGE_UNSHARE) != 0 {
             return Err(Errno::INVAL.into());
         }
+        if flags & libc::CLOSE_RANGE_UNSHARE != 0 && self.process.threads.len() > 1 {
+            return Err(self.unsupported("descriptors of one thread's own", Errno::INVAL).into());
+        }
         for fd in first as usize..self.table().end().min(last as usize + 1) {
             // Gaps in the range are no error.
             let _ = match flags & libc::CLOSE_RANGE_CLOEXEC {
-                0 => self.close(fd as i32),
-                _ => self.set_close_on_exec(fd as i32, true),
+                0 => self.files.close(fd as i32),
+                _ => self.table_mut().slot_mut(fd as i32).map(|slot| slot.close_on_exec = true),
             };
         }
         Ok(0)
@@ -74,7 +67,7 @@ impl<M: GuestMemory> Request<'_, M> {
             return Err(Errno::INVAL.into());
         }
         let id = self.table().slot(fd)?.id;
-        if self.close(onto).is_err() {
+        if self.files.close(onto) == Err(Errno::BADF) {
             let number = usize::try_from(onto).map_err(|_| Errno::BADF)?;
             self.free_number(number).map_err(|_| Errno::BADF)?;
         }
@@ -86,7 +79,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let slot = self.table().slot(fd)?;
         match command {
             libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => match argument as u32 as usize {
-                lowest if lowest > 0 && lowest >= self.files.grants.descriptor_limit => {
+                lowest if lowest > 0 && lowest >= self.descriptor_limit() => {
                     Err(Errno::INVAL.into())
                 }
                 lowest => self.duplicate(fd, lowest, command == libc::F_DUPFD_CLOEXEC),
@@ -94,10 +87,21 @@ impl<M: GuestMemory> Request<'_, M> {
             libc::F_GETFD => Ok(slot.close_on_exec.into()),
             libc::F_SETFD => self.set_close_on_exec(fd, argument as i32 & libc::FD_CLOEXEC != 0),
             libc::F_GETFL => Ok(self.table().get(fd)?.flags.bits().into()),
-            libc::F_SETFL => {
-                let wanted = OFlags::from_bits_retain(argument as u32);
-                self.set_flag(fd, OFlags::APPEND, wanted.contains(OFlags::APPEND))?;
-                self.set_flag(fd, OFlags::NONBLOCK, wanted.contains(OFlags::NONBLOCK))
+            libc::F_SETFL => self.set_status_flags(fd, OFlags::from_bits_retain(argument as u32)),
+            libc::F_GET_SEALS => {
+                let file = self.table().usable(fd)?.host().ok_or(Errno::INVAL)?;
+                Ok(rustix::fs::fcntl_get_seals(&file.fd)?.bits().into())
+            }
+            libc::F_ADD_SEALS => {
+                let file = self.table().usable(fd)?.host().ok_or(Errno::INVAL)?;
+                rustix::fs::fcntl_add_seals(
+                    &file.fd,
+                    SealFlags::from_bits_retain(argument as u32),
+                )?;
+                Ok(0)
+            }
+            _ if signalling::COMMANDS.contains(&command) => {
+                self.control_notice(fd, command, argument)
             }
             libc::F_GETLK
             | libc::F_SETLK
@@ -109,61 +113,47 @@ impl<M: GuestMemory> Request<'_, M> {
                 let pipe = self.table().usable(fd)?.host().ok_or(Errno::BADF)?;
                 if command == libc::F_SETPIPE_SZ {
                     if pipe.is_given() || argument as u32 > MAX_PIPE_SIZE {
-                        return Err(Errno::PERM.into());
+                        return Err(self.unsupported("that size of pipe", Errno::PERM).into());
                     }
                     rustix::pipe::fcntl_setpipe_size(&pipe.fd, argument as u32 as usize)?;
                 }
                 Ok(rustix::pipe::fcntl_getpipe_size(&pipe.fd)? as u64)
             }
-            // Owners, leases and notifications would all send signals to the host.
-            _ => Err(Errno::INVAL.into()),
+            // Leases and notifications would send signals to the host.
+            _ => Err(self.unsupported("that command of fcntl", Errno::INVAL).into()),
         }
     }
 
-    pub fn control_device(&mut self, fd: i32, request: u32, argument: u64) -> Reply {
+    fn set_status_flags(&mut self, fd: i32, wanted: OFlags) -> Reply {
+        const KERNELS: OFlags = OFlags::DIRECT.union(OFlags::NOATIME);
         let open = self.table().usable(fd)?;
-        match request as libc::Ioctl {
-            libc::FIOCLEX => return self.set_close_on_exec(fd, true),
-            libc::FIONCLEX => return self.set_close_on_exec(fd, false),
-            libc::FIONBIO => {
-                let on = self.memory.read_value::<i32>(argument)? != 0;
-                return self.set_flag(fd, OFlags::NONBLOCK, on);
-            }
-            _ => {}
-        }
-        let host = open.host().ok_or(Errno::NOTTY)?;
-        if request as libc::Ioctl == libc::FIONREAD {
-            let available = match host.kind {
-                Kind::File if host.has_private_offset() => {
-                    (rustix::fs::fstat(&host.fd)?.st_size as u64).saturating_sub(open.offset)
-                }
-                _ => rustix::io::ioctl_fionread(&host.fd)?,
+        if (open.flags ^ wanted).intersects(KERNELS) {
+            let Some(host) =
+                open.host().filter(|it| !it.is_given() && Arc::strong_count(&it.fd) == 1)
+            else {
+                return Err(self
+                    .unsupported(
+                        "changing O_DIRECT or O_NOATIME on a shared descriptor",
+                        Errno::INVAL,
+                    )
+                    .into());
             };
-            self.memory.write_value(argument, &i32::try_from(available).unwrap_or(i32::MAX))?;
-            return Ok(0);
+            rustix::fs::fcntl_setfl(
+                &host.fd,
+                (rustix::fs::fcntl_getfl(&host.fd)? - KERNELS) | (wanted & KERNELS),
+            )?;
         }
-
-        let request = TerminalRequest::new(request).filter(|_| host.kind == Kind::Other);
-        let request = request.ok_or(Errno::NOTTY)?;
-        let mut state = [0; TerminalRequest::MAX_SIZE];
-        if !request.sets {
-            request.make(host.fd.as_fd(), &mut state)?;
-            self.memory.write(argument, &state[..request.size])?;
-        } else if host.is_given() {
-            self.memory.read(argument, &mut state[..request.size])?;
-            request.make(host.fd.as_fd(), &mut state)?;
-        } else {
-            return Err(self.unsupported("setting up a terminal that was not given", Errno::PERM))?;
-        }
-        Ok(0)
+        self.set_asynchronous(fd, wanted.contains(OFlags::ASYNC))?;
+        let flags = [OFlags::APPEND, OFlags::NONBLOCK, OFlags::DIRECT, OFlags::NOATIME];
+        flags.into_iter().try_fold(0, |_, flag| self.set_flag(fd, flag, wanted.contains(flag)))
     }
 
-    fn set_close_on_exec(&mut self, fd: i32, on: bool) -> Reply {
+    pub fn set_close_on_exec(&mut self, fd: i32, on: bool) -> Reply {
         self.table_mut().slot_mut(fd)?.close_on_exec = on;
         Ok(0)
     }
 
-    fn set_flag(&mut self, fd: i32, flag: OFlags, on: bool) -> Reply {
+    pub fn set_flag(&mut self, fd: i32, flag: OFlags, on: bool) -> Reply {
         self.table().usable(fd)?;
         self.table_mut().get_mut(fd)?.flags.set(flag, on);
         Ok(0)

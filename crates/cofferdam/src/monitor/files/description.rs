@@ -1,13 +1,16 @@
 //! Open files: what a descriptor leads to, and what `dup` shares.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
 use rustix::fs::{FileType, OFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, FdFlags};
 
 use super::grants::Reach;
+use super::procfs::Generated;
+use super::signalling::Notice;
+use super::walk::Place;
 
 #[derive(Clone)]
 pub(super) struct Description {
@@ -18,17 +21,34 @@ pub(super) struct Description {
     pub offset: u64,
     /// What is written here is also kept for reports.
     pub is_stderr: bool,
+    /// Who is sent a signal when it becomes ready, with `O_ASYNC`.
+    pub notice: Notice,
+    /// The seconds for which closing a socket waits for its data to leave.
+    pub linger: u32,
+    /// The guest's numbers that `epoll` has been given for it, each with a host descriptor.
+    pub watched_as: Vec<(i32, Arc<OwnedFd>)>,
 }
 
 #[derive(Clone)]
 pub(super) enum Object {
     Device(Device),
     Host(Host),
+    Standard(Stream),
+    Generated(Arc<Generated>),
+}
+
+/// The host's standard output or error, whichever file that is at the moment. It only takes writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stream {
+    Output,
+    Error,
 }
 
 /// A device that the monitor plays itself. The values are Linux's minor numbers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Device {
+    /// `/dev/tty`, which stands for a terminal that was given.
+    Terminal = 0,
     Null = 3,
     Zero = 5,
     Full = 7,
@@ -51,7 +71,13 @@ pub(super) enum Kind {
     Pipe,
     StreamSocket,
     MessageSocket,
+    /// A Unix socket that the guest has connected to the monitor's own `nscd`.
+    NameService,
     Event,
+    Timer,
+    Inotify,
+    /// A `signalfd` for these signals. The host's descriptor is an eventfd that shows its readiness.
+    Signals(u64),
     Epoll,
     /// A terminal or some other real device.
     Other,
@@ -76,7 +102,8 @@ pub(super) struct Name {
 
 impl Description {
     pub fn new(object: Object, flags: OFlags) -> Self {
-        Self { object, flags, offset: 0, is_stderr: false }
+        let (offset, is_stderr, notice, linger, watched_as) = Default::default();
+        Self { object, flags, offset, is_stderr, notice, linger, watched_as }
     }
 
     pub fn made(fd: OwnedFd, kind: Kind, flags: OFlags) -> Self {
@@ -84,9 +111,14 @@ impl Description {
     }
 
     /// A standard stream that the policy did not give.
-    pub fn standard(number: usize) -> Self {
-        let flags = if number == 0 { OFlags::RDONLY } else { OFlags::WRONLY };
-        Self { is_stderr: number == 2, ..Self::new(Object::Device(Device::Null), flags) }
+    pub fn standard(number: usize, reaches_host: bool) -> Self {
+        let (object, flags) = match number {
+            0 => (Object::Device(Device::Null), OFlags::RDONLY),
+            1 if reaches_host => (Object::Standard(Stream::Output), OFlags::WRONLY),
+            _ if reaches_host => (Object::Standard(Stream::Error), OFlags::WRONLY),
+            _ => (Object::Device(Device::Null), OFlags::WRONLY),
+        };
+        Self { is_stderr: number == 2, ..Self::new(object, flags) }
     }
 
     pub fn given(number: u16, fd: &Arc<OwnedFd>) -> Result<Self, Errno> {
@@ -105,8 +137,15 @@ impl Description {
     pub fn host(&self) -> Option<&Host> {
         match &self.object {
             Object::Host(host) => Some(host),
-            Object::Device(_) => None,
+            _ => None,
         }
+    }
+
+    /// Like [`host`](Self::host), for the few calls that may also reach a standard stream.
+    pub fn behind(&self) -> Result<Option<Host>, Errno> {
+        let Object::Standard(stream) = self.object else { return Ok(self.host().cloned()) };
+        let fd = rustix::io::fcntl_dupfd_cloexec(stream.fd()?, 3)?;
+        Ok(Self::given(0, &Arc::new(fd))?.host().cloned())
     }
 
     pub fn readable(&self) -> bool {
@@ -125,12 +164,16 @@ impl Description {
     pub fn obstacle_to_checkpoint(&self) -> Option<&'static str> {
         let host = self.host()?;
         match (&host.origin, host.kind) {
+            _ if self.flags.contains(OFlags::ASYNC) => Some("set to send signals"),
             (Origin::Given, _) => None,
             (Origin::Named(Name { reach: Reach::Scratch, .. }), _) => {
                 Some("a file in the scratch directory")
             }
             (_, Kind::Pipe) => Some("a pipe"),
-            (_, Kind::StreamSocket | Kind::MessageSocket) => Some("a socket"),
+            (_, Kind::StreamSocket | Kind::MessageSocket | Kind::NameService) => Some("a socket"),
+            (_, Kind::Timer) => Some("a timerfd"),
+            (_, Kind::Inotify) => Some("an inotify instance"),
+            (_, Kind::Signals(_)) => Some("a signalfd"),
             (_, Kind::Event) => Some("an eventfd"),
             (_, Kind::Epoll) => Some("an epoll instance"),
             (_, Kind::File | Kind::Directory | Kind::Link | Kind::Other) => None,
@@ -138,7 +181,50 @@ impl Description {
     }
 }
 
+impl Stream {
+    /// If the host has closed it, its number may have gone to one of the host's own files. Unlike
+    /// a standard stream, those are closed on `exec`.
+    pub fn fd(self) -> Result<BorrowedFd<'static>, Errno> {
+        let fd =
+            if self == Self::Output { rustix::stdio::stdout() } else { rustix::stdio::stderr() };
+        if rustix::io::fcntl_getfd(fd)?.contains(FdFlags::CLOEXEC) {
+            Err(Errno::BADF)
+        } else {
+            Ok(fd)
+        }
+    }
+}
+
+impl Device {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Terminal => "tty",
+            Self::Null => "null",
+            Self::Zero => "zero",
+            Self::Full => "full",
+            Self::Random => "random",
+            Self::Urandom => "urandom",
+        }
+    }
+
+    pub fn number(self) -> u64 {
+        rustix::fs::makedev(if self == Self::Terminal { 5 } else { 1 }, self as u32)
+    }
+}
+
 impl Host {
+    pub fn named(fd: Arc<OwnedFd>, kind: Kind, place: &Place) -> Self {
+        Self {
+            fd,
+            kind,
+            origin: Origin::Named(Name { path: place.path.as_path().into(), reach: place.reach }),
+        }
+    }
+
+    pub fn is_made(&self) -> bool {
+        matches!(self.origin, Origin::Made)
+    }
+
     /// Whether the monitor keeps the position, so that it rolls back and clones do not share it.
     pub fn has_private_offset(&self) -> bool {
         matches!(self.kind, Kind::File | Kind::Directory) && !self.is_given()
@@ -149,7 +235,7 @@ impl Host {
     }
 
     pub fn is_socket(&self) -> bool {
-        matches!(self.kind, Kind::StreamSocket | Kind::MessageSocket)
+        matches!(self.kind, Kind::StreamSocket | Kind::MessageSocket | Kind::NameService)
     }
 
     pub fn name(&self) -> Option<&Name> {

@@ -5,19 +5,18 @@
 
 use rustix::io::Errno;
 
+use super::addresses::AddressOut;
 use super::attributes::TimeFormat;
 use super::buffers::Buffers;
+use super::controls::Controls;
 use super::poll::{Mask, Timeout};
 use super::request::Subject::{self, Descriptor};
 use super::request::{At, Request, only};
-use super::sockets::AddressOut;
 use crate::arch::linux::*;
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::Reply;
 
 const SYS_fchmodat2: i64 = 452;
-const SYS_setxattrat: i64 = 463;
-const SYS_removexattrat: i64 = 466;
 
 fn here(path: u64) -> At {
     At(AT_FDCWD, path)
@@ -71,7 +70,9 @@ impl<M: GuestMemory> Request<'_, M> {
             SYS_writev => vectored(Self::write, None),
             SYS_preadv => vectored(Self::read, Some(d)),
             SYS_pwritev => vectored(Self::write, Some(d)),
-            SYS_preadv2 | SYS_pwritev2 if f as i32 != 0 => fail(Errno::OPNOTSUPP),
+            SYS_preadv2 | SYS_pwritev2 if f as i32 != 0 => {
+                fail(self.unsupported("flags of preadv2 or pwritev2", Errno::OPNOTSUPP))
+            }
             SYS_preadv2 => vectored(Self::read, optional),
             SYS_pwritev2 => vectored(Self::write, optional),
             SYS_read => self.read(fd, &Buffers::One([b, c]), None),
@@ -79,22 +80,26 @@ impl<M: GuestMemory> Request<'_, M> {
             SYS_pread64 => self.read(fd, &Buffers::One([b, c]), Some(d)),
             SYS_pwrite64 => self.write(fd, &Buffers::One([b, c]), Some(d)),
             SYS_lseek => self.seek(fd, b as i64, c as i32),
-            SYS_fsync | SYS_syncfs => self.synchronise(fd, false),
-            SYS_fdatasync => self.synchronise(fd, true),
-            // Advice is free to go unheeded, and the machine's other files are not the guest's.
-            SYS_fadvise64 | SYS_readahead | SYS_sync_file_range => {
-                self.table().usable(fd).map_or_else(fail, |_| Ok(0))
+            SYS_fsync => self.synchronise(fd, rustix::fs::fsync),
+            SYS_fdatasync => self.synchronise(fd, rustix::fs::fdatasync),
+            SYS_syncfs => self.synchronise(fd, rustix::fs::syncfs),
+            SYS_sync_file_range => self.synchronise_range(fd, d as i32),
+            SYS_sync => self.synchronise_all(),
+            SYS_fadvise64 => self.advise(fd, [b, c], d as i32),
+            SYS_readahead => self.advise(fd, [b, c], POSIX_FADV_WILLNEED),
+            SYS_sendfile => self.send_file(fd, b as i32, c, d),
+            SYS_copy_file_range => self.copy_file_range(self.call.args),
+            SYS_splice => self.splice(self.call.args),
+            SYS_tee => self.tee(fd, b as i32, c, d),
+            SYS_vmsplice => {
+                Buffers::vectored(self.memory, b, c).and_then(|it| self.splice_memory(fd, &it, d))
             }
-            SYS_sync => Ok(0),
-            // Callers of these all know how to fall back on `read` and `write`.
-            SYS_sendfile | SYS_splice | SYS_tee | SYS_vmsplice => fail(Errno::INVAL),
-            SYS_copy_file_range => fail(Errno::NOSYS),
             _ => return None,
         })
     }
 
     fn descriptor_call(&mut self) -> Option<Reply> {
-        let [a, b, c, ..] = self.call.args;
+        let [a, b, c, d, ..] = self.call.args;
         let fd = a as i32;
         Some(match self.call.number {
             SYS_close => self.close(fd),
@@ -110,8 +115,16 @@ impl<M: GuestMemory> Request<'_, M> {
             SYS_pipe2 => self.make_pipe(a, b as i32),
             SYS_eventfd => self.make_event(a as u32, 0),
             SYS_eventfd2 => self.make_event(a as u32, b as i32),
-            // It would be memory that no limit counts.
-            SYS_memfd_create => fail(self.unsupported("memfd_create", Errno::NOSYS)),
+            SYS_memfd_create => self.make_memory_file(a, b as u32),
+            SYS_timerfd_create => self.make_timer(fd, b as i32),
+            SYS_timerfd_settime => self.exchange_timer(fd, Some((c, b as u32)), d),
+            SYS_timerfd_gettime => self.exchange_timer(fd, None, b),
+            SYS_signalfd => self.make_signalfd(fd, [b, c], 0),
+            SYS_signalfd4 => self.make_signalfd(fd, [b, c], d as i32),
+            SYS_inotify_init => self.make_inotify(0),
+            SYS_inotify_init1 => self.make_inotify(a as i32),
+            SYS_inotify_add_watch => self.add_watch(fd, b, c as u32),
+            SYS_inotify_rm_watch => self.remove_watch(fd, b as i32),
             _ => return None,
         })
     }
@@ -122,7 +135,6 @@ impl<M: GuestMemory> Request<'_, M> {
             SYS_open => self.open(here(a), b as i32, c as u32),
             SYS_openat => self.open(at(a, b), c as i32, d as u32),
             SYS_creat => self.open(here(a), O_CREAT | O_WRONLY | O_TRUNC, b as u32),
-            SYS_openat2 => fail(Errno::NOSYS),
             SYS_mkdir => self.make_directory(here(a), b as u32),
             SYS_mkdirat => self.make_directory(at(a, b), c as u32),
             SYS_mknod => self.make_node(here(a), b as u32),
@@ -195,9 +207,18 @@ impl<M: GuestMemory> Request<'_, M> {
             SYS_truncate => self.truncate_path(here(a), b),
             SYS_ftruncate => self.truncate(fd, b),
             SYS_fallocate => self.allocate(fd, b as u32, c, d),
-            SYS_setxattr..=SYS_fremovexattr | SYS_setxattrat..=SYS_removexattrat => {
-                fail(Errno::NOTSUP)
-            }
+            SYS_getxattr => self.get_attribute(followed(a), b, c, d),
+            SYS_lgetxattr => self.get_attribute(unfollowed(a), b, c, d),
+            SYS_fgetxattr => self.get_attribute(Descriptor(fd), b, c, d),
+            SYS_listxattr => self.list_attributes(followed(a), b, c),
+            SYS_llistxattr => self.list_attributes(unfollowed(a), b, c),
+            SYS_flistxattr => self.list_attributes(Descriptor(fd), b, c),
+            SYS_setxattr => self.set_attribute(followed(a), [b, c, d, e]),
+            SYS_lsetxattr => self.set_attribute(unfollowed(a), [b, c, d, e]),
+            SYS_fsetxattr => self.set_attribute(Descriptor(fd), [b, c, d, e]),
+            SYS_removexattr => self.remove_attribute(followed(a), b),
+            SYS_lremovexattr => self.remove_attribute(unfollowed(a), b),
+            SYS_fremovexattr => self.remove_attribute(Descriptor(fd), b),
             _ => return None,
         })
     }
@@ -242,13 +263,20 @@ impl<M: GuestMemory> Request<'_, M> {
             SYS_getpeername => self.peer_address(fd, AddressOut(b, c)),
             SYS_getsockopt => self.get_option(fd, (b as i32, c as i32), d, e),
             SYS_setsockopt => self.set_option(fd, (b as i32, c as i32), d, e as u32),
-            SYS_sendto => self.send_to(fd, &Buffers::One([b, c]), d as i32, (e, f as u32)),
+            SYS_sendto => self.send_to(
+                fd,
+                &Buffers::One([b, c]),
+                d as i32,
+                (e, f as u32),
+                Controls::default(),
+            ),
             SYS_sendmsg => self.send_message(fd, b, c as i32),
             SYS_sendmmsg => self.send_messages(fd, b, c as u32, d as i32),
             SYS_recvfrom => {
                 self.receive_from(fd, &Buffers::One([b, c]), d as i32, AddressOut(e, f))
             }
             SYS_recvmsg => self.receive_message(fd, b, c as i32),
+            SYS_recvmmsg => self.receive_messages(fd, b, c as u32, d as i32, e),
             _ => return None,
         })
     }

@@ -6,21 +6,23 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, FileType, Mode, RenameFlags};
+use rustix::fs::{AtFlags, CWD, FileType, RenameFlags};
 use rustix::io::Errno;
 
 use super::beneath::Pinned;
-use super::description::{Host, Name, Object, Origin};
+use super::description::{Host, Kind, Name, Object, Origin};
 use super::request::{At, Intent, Request, only};
+use super::umask::NewMode;
 use super::walk::{Last, MAX_PATH, Place, Target};
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::{Reply, Stall};
 
 impl<M: GuestMemory> Request<'_, M> {
     pub fn make_directory(&mut self, at: At, mode: u32) -> Reply {
-        let (place, mode) = (self.vacancy(at, FileType::Directory)?, self.creation_mode(mode));
-        rustix::fs::mkdirat(&place.parent, &place.name, mode)?;
-        self.settle_mode(&place, FileType::Directory, mode)
+        let place = self.vacancy(at, FileType::Directory)?;
+        let mode = self.new_mode(&place.parent, mode);
+        rustix::fs::mkdirat(&place.parent, &place.name, mode.mode)?;
+        self.settle_entry(&place, FileType::Directory, mode)
     }
 
     pub fn make_node(&mut self, at: At, mode: u32) -> Reply {
@@ -29,16 +31,18 @@ impl<M: GuestMemory> Request<'_, M> {
             libc::S_IFIFO => FileType::Fifo,
             _ => return Err(self.unsupported("making a device node", Errno::PERM).into()),
         };
-        let (place, mode) = (self.vacancy(at, file_type)?, self.creation_mode(mode));
-        rustix::fs::mknodat(&place.parent, &place.name, file_type, mode, 0)?;
-        self.settle_mode(&place, file_type, mode)
+        let place = self.vacancy(at, file_type)?;
+        self.check_not_set_id(mode)?;
+        let mode = self.new_mode(&place.parent, mode);
+        rustix::fs::mknodat(&place.parent, &place.name, file_type, mode.mode, 0)?;
+        self.settle_entry(&place, file_type, mode)
     }
 
-    fn settle_mode(&self, place: &Place, file_type: FileType, mode: Mode) -> Reply {
+    pub fn settle_entry(&self, place: &Place, file_type: FileType, mode: NewMode) -> Reply {
         if let Ok(made) = Pinned::new(&place.parent, &place.name)
             && made.file_type() == file_type
         {
-            self.undo_host_umask(&made.fd, made.mode, mode);
+            self.settle_mode(&made.fd, made.mode, mode);
         }
         Ok(0)
     }
@@ -55,16 +59,41 @@ impl<M: GuestMemory> Request<'_, M> {
         let follows = only(flags, libc::AT_SYMLINK_FOLLOW | libc::AT_EMPTY_PATH)?
             & libc::AT_SYMLINK_FOLLOW
             != 0;
-        let (old, file_type) =
-            self.occupant(old, if follows { Last::Follow } else { Last::Entry })?;
+        let target = match self.read_path(old.1)?.is_empty() && flags & libc::AT_EMPTY_PATH != 0 {
+            true => Target::Descriptor(old.0),
+            false => {
+                self.resolve(old, if follows { Last::Follow } else { Last::Entry }, Intent::Write)?
+            }
+        };
+        let old = match target {
+            Target::Descriptor(fd) => return self.link_descriptor(fd, new),
+            Target::Place(place) => place,
+            Target::Device(_) | Target::Generated(_) => return Err(Errno::XDEV.into()),
+        };
+        let file_type = old.file_type().ok_or(Errno::NOENT)?;
+        self.check_may_hold(&old, file_type)?;
         let new = self.vacancy(new, file_type)?;
         rustix::fs::linkat(&old.parent, &old.name, &new.parent, &new.name, AtFlags::empty())?;
         Ok(0)
     }
 
+    /// So a file that was opened with `O_TMPFILE` gets its name.
+    fn link_descriptor(&mut self, fd: i32, new: At) -> Reply {
+        let file = self.table().get(fd)?.host().filter(|host| host.kind == Kind::File).cloned();
+        let Some((file, name)) = file.as_ref().and_then(|file| Some((file, file.name()?))) else {
+            return Err(self.unsupported("linking a file that has no grant", Errno::XDEV).into());
+        };
+        if !name.reach.allows_writing() {
+            return Err(self.deny_writing(&name.path, &file.fd).into());
+        }
+        let (new, old) = (self.vacancy(new, FileType::RegularFile)?, self.path_for_kernel(file)?);
+        rustix::fs::linkat(CWD, old, &new.parent, &new.name, AtFlags::SYMLINK_FOLLOW)?;
+        Ok(0)
+    }
+
     pub fn remove(&mut self, at: At, flags: i32) -> Reply {
         let flags = AtFlags::from_bits_retain(only(flags, libc::AT_REMOVEDIR)? as u32);
-        let (place, _) = self.occupant(at, Last::Entry)?;
+        let (place, _) = self.occupant(at)?;
         if place.dotted {
             return Err(if flags.is_empty() { Errno::ISDIR } else { Errno::INVAL }.into());
         }
@@ -78,8 +107,8 @@ impl<M: GuestMemory> Request<'_, M> {
         let flags = RenameFlags::from_bits_retain(flags as u32);
         let exchanges = flags.contains(RenameFlags::EXCHANGE);
 
-        let (old, file_type) = self.occupant(old, Last::Entry)?;
-        let new = self.entry(new, Last::Entry)?;
+        let (old, file_type) = self.occupant(old)?;
+        let new = self.entry(new, Intent::Create)?;
         if flags.contains(RenameFlags::NOREPLACE) && new.found.is_some() {
             return Err(Errno::EXIST.into());
         }
@@ -92,6 +121,13 @@ impl<M: GuestMemory> Request<'_, M> {
         self.check_may_hold(&new, file_type)?;
         if let Some(returning) = new.file_type().filter(|_| exchanges) {
             self.check_may_hold(&old, returning)?;
+        }
+        // What is hidden stays so only while it keeps its path.
+        if [&old, &new].iter().any(|it| self.files.grants.hidden_within(&it.path).next().is_some())
+        {
+            return Err(self
+                .unsupported("moving a directory with a hidden path in it", Errno::BUSY)
+                .into());
         }
         rustix::fs::renameat_with(&old.parent, &old.name, &new.parent, &new.name, flags)?;
         self.follow_rename(&old, &new, exchanges);
@@ -110,12 +146,13 @@ impl<M: GuestMemory> Request<'_, M> {
             moved(path, old, new).or_else(|| moved(path, new, old).filter(|_| exchanged))
         };
         let state = self.files.state_mut();
-        if let Some(name) = renamed(&state.working_directory) {
-            state.working_directory = name.path;
-        }
-        for open in state.table.descriptions_mut() {
+        let open = state.table.descriptions_mut().filter_map(|open| match &mut open.object {
+            Object::Host(host) => Some(host),
+            _ => None,
+        });
+        for host in open.chain(state.entered.as_mut().map(|entered| &mut entered.directory)) {
             // A descriptor may be on an older file of that name, so it never gains reach.
-            if let Object::Host(Host { origin: Origin::Named(name), .. }) = &mut open.object
+            if let Host { origin: Origin::Named(name), .. } = host
                 && name.reach.allows_writing()
                 && let Some(new_name) = renamed(&name.path)
             {
@@ -124,9 +161,10 @@ impl<M: GuestMemory> Request<'_, M> {
         }
     }
 
-    fn entry(&mut self, at: At, last: Last) -> Result<Place, Stall> {
-        match self.resolve(at, last, Intent::Write)? {
+    fn entry(&mut self, at: At, intent: Intent) -> Result<Place, Stall> {
+        match self.resolve(at, Last::Entry, intent)? {
             Target::Place(place) => Ok(place),
+            _ if intent == Intent::MakeEntry => Err(Errno::EXIST.into()),
             Target::Device(_) | Target::Descriptor(_) | Target::Generated(_) => {
                 Err(Errno::ACCESS.into())
             }
@@ -134,8 +172,8 @@ impl<M: GuestMemory> Request<'_, M> {
     }
 
     /// An entry that exists, and that the guest may take away.
-    fn occupant(&mut self, at: At, last: Last) -> Result<(Place, FileType), Stall> {
-        let place = self.entry(at, last)?;
+    fn occupant(&mut self, at: At) -> Result<(Place, FileType), Stall> {
+        let place = self.entry(at, Intent::Write)?;
         let file_type = place.file_type().ok_or(Errno::NOENT)?;
         self.check_may_hold(&place, file_type)?;
         Ok((place, file_type))
@@ -143,7 +181,7 @@ impl<M: GuestMemory> Request<'_, M> {
 
     /// A free name, at which the guest may make a file of this type.
     fn vacancy(&mut self, at: At, file_type: FileType) -> Result<Place, Stall> {
-        let place = self.entry(at, Last::Entry)?;
+        let place = self.entry(at, Intent::MakeEntry)?;
         if place.found.is_some() {
             return Err(Errno::EXIST.into());
         }
@@ -157,12 +195,12 @@ impl<M: GuestMemory> Request<'_, M> {
     /// The top of a grant is an entry of the directory above it, and a grant of one file is for a
     /// regular file.
     fn check_may_hold(&mut self, place: &Place, file_type: FileType) -> Result<(), Errno> {
-        if !place.reach.allows_writing() {
-            return Err(self.deny(&place.path, Intent::Write));
-        }
-        if place.name == Path::new(".") || (place.single_file && file_type != FileType::RegularFile)
+        let is_regular = file_type == FileType::RegularFile;
+        if !place.reach.allows_writing()
+            || place.name == Path::new(".")
+            || (place.single_file && !is_regular)
         {
-            return Err(self.deny(place.path.parent().unwrap_or(&place.path), Intent::Write));
+            return Err(self.deny_entry(place, is_regular));
         }
         self.note_change_of_entry(place);
         Ok(())

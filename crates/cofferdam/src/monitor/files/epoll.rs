@@ -1,5 +1,6 @@
 //! `epoll`, on an instance of the host's that only this guest uses.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -7,7 +8,7 @@ use rustix::event::{PollFlags, Timespec};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::description::{Description, Host, Kind};
+use super::description::{Description, Kind};
 use super::poll::{Mask, Timeout, is_over};
 use super::request::{Request, only};
 use crate::arch::linux::GuestEvent;
@@ -17,6 +18,8 @@ use crate::monitor::syscall::{Reply, Wait};
 /// The most that one call reports. The others stay ready for the next.
 const MAX_EVENTS: usize = 1024;
 
+const MAX_DUPLICATES: usize = 16;
+
 impl<M: GuestMemory> Request<'_, M> {
     pub fn make_epoll(&mut self, flags: i32) -> Reply {
         only(flags, libc::EPOLL_CLOEXEC)?;
@@ -25,8 +28,7 @@ impl<M: GuestMemory> Request<'_, M> {
     }
 
     pub fn control_epoll(&mut self, epoll: i32, operation: i32, fd: i32, event: u64) -> Reply {
-        let instance = &self.epoll(epoll)?.fd;
-        let watched = &self.table().usable(fd)?.host().ok_or(Errno::PERM)?.fd;
+        let (instance, watched) = (&self.of_kind(epoll, Kind::Epoll)?.fd, &self.watched_as(fd)?);
         if operation == libc::EPOLL_CTL_DEL {
             epoll::delete(instance, watched)?;
             return Ok(0);
@@ -53,7 +55,7 @@ impl<M: GuestMemory> Request<'_, M> {
     ) -> Reply {
         let wait = self.prepare_wait(timeout, mask)?;
         let capacity = usize::try_from(capacity).map_err(|_| Errno::INVAL)?.min(MAX_EVENTS);
-        let instance = Arc::clone(&self.epoll(epoll)?.fd);
+        let instance = self.of_kind(epoll, Kind::Epoll)?.fd;
         self.memory.check_writable(into, (capacity * size_of::<GuestEvent>()) as u64)?;
 
         let blank = epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) };
@@ -70,8 +72,23 @@ impl<M: GuestMemory> Request<'_, M> {
         Ok(count as u64)
     }
 
-    /// A given instance does not count: its events carry the host's pointers.
-    fn epoll(&self, fd: i32) -> Result<&Host, Errno> {
-        self.table().usable(fd)?.host().filter(|host| host.kind == Kind::Epoll).ok_or(Errno::INVAL)
+    /// The kernel tells duplicates apart by their numbers, so each needs its own in the host too.
+    fn watched_as(&mut self, fd: i32) -> Result<Arc<OwnedFd>, Errno> {
+        let open = self.table().usable(fd)?;
+        if let Some((_, known)) = open.watched_as.iter().find(|(number, _)| *number == fd) {
+            return Ok(Arc::clone(known));
+        }
+        let file = open.behind()?.ok_or(Errno::PERM)?.fd;
+        let own = match open.watched_as.len() {
+            0 => file,
+            ..MAX_DUPLICATES => Arc::new(rustix::io::fcntl_dupfd_cloexec(file, 0)?),
+            _ => {
+                return Err(
+                    self.unsupported("watching over 16 duplicates of a descriptor", Errno::NOSPC)
+                );
+            }
+        };
+        self.table_mut().get_mut(fd)?.watched_as.push((fd, Arc::clone(&own)));
+        Ok(own)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rustix::fs::{Access, FileType, OFlags};
 use rustix::io::Errno;
@@ -14,14 +14,6 @@ use crate::memory::GuestMemory;
 use crate::monitor::Process;
 use crate::monitor::syscall::{Stall, Syscall};
 use crate::sys::io::check_access;
-
-const SYSTEM_LIBRARIES: [&str; 6] =
-    ["/etc/ld.so.cache", "/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib"];
-
-/// Whether a program that the guest chose may link the file at this canonical path with no grant.
-pub(in crate::monitor) fn is_system_library(path: &Path) -> bool {
-    SYSTEM_LIBRARIES.iter().any(|place| path.starts_with(place))
-}
 
 impl Files {
     /// Opens a file that the guest may both read and execute, and gives its canonical path.
@@ -49,7 +41,8 @@ impl Files {
         self.state_mut().successor = Some(path);
         for fd in 0..self.state.table.end() as i32 {
             if self.state.table.slot(fd).is_ok_and(|slot| slot.close_on_exec) {
-                self.close(fd);
+                // As under Linux, nobody hears of an error here.
+                let _ = self.close(fd);
             }
         }
     }

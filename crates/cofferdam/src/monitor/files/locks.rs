@@ -3,23 +3,27 @@
 //! To the kernel, all domains are one process, and clones even share their descriptors. So each
 //! owner's locks are open-file-description locks on a *holder*: the same file, opened once more.
 //! Domains then exclude each other, and a rollback releases what a domain held.
+//!
+//! A program that has the process to itself takes the process's own record locks, for which the
+//! kernel detects deadlocks. And a lock on a given description stays with that description.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{FlockOperation, OFlags};
+use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, getpid};
 
-use super::beneath::identity;
+use super::beneath::{identity, magic_link};
 use super::description::{Description, Host, Kind};
 use super::open::reopen;
 use super::request::{Request, again_soon};
 use super::table::{DescriptionId, Table};
 use crate::memory::GuestMemory;
+use crate::monitor::Role;
 use crate::monitor::syscall::Reply;
-use crate::sys::io::{set_lock, test_lock};
+use crate::sys::io::lock;
 
 /// Each range takes kernel memory, which nothing else limits.
 const MAX_RANGES: usize = 1024;
@@ -29,6 +33,8 @@ const UNLOCK: i16 = libc::F_UNLCK as i16;
 enum Owner {
     /// POSIX record locks belong to the domain, whichever descriptor of the file took them.
     Domain((u64, u64)),
+    /// The same, for a guest that has the process to itself.
+    Process((u64, u64)),
     Description(DescriptionId),
     /// `flock` has a lock of its own, apart from the ranges.
     WholeFile(DescriptionId),
@@ -43,8 +49,8 @@ struct Holder {
     path: Arc<Path>,
     /// The guest's own descriptor has to serve where the file has no name to open it by.
     file: Arc<OwnedFd>,
-    /// A forked child must not release its parent's locks.
-    process: Pid,
+    /// Who releases the locks in the end: not a forked child, and nobody for a given description.
+    process: Option<Pid>,
     held: Vec<Range>,
 }
 
@@ -65,7 +71,7 @@ pub(super) struct GuestLock {
 
 impl Locks {
     pub fn any_held(&self) -> Option<&Path> {
-        self.0.iter().find(|holder| !holder.held.is_empty()).map(|holder| &*holder.path)
+        self.0.iter().find(|holder| holder.must_release()).map(|holder| &*holder.path)
     }
 
     pub fn release_on_close(&mut self, closed: &Description, table: &Table) {
@@ -73,14 +79,19 @@ impl Locks {
         let status = rustix::fs::fstat(&host.fd).ok();
         let file = status.filter(|_| !closed.flags.contains(OFlags::PATH)).map(|s| identity(&s));
         self.0.retain(|holder| match holder.owner {
-            Owner::Domain(locked) => Some(locked) != file,
+            Owner::Domain(locked) | Owner::Process(locked) => Some(locked) != file,
             Owner::Description(id) | Owner::WholeFile(id) => table.is_open(id),
         });
     }
 }
 
 impl Holder {
-    fn set(&mut self, range: Range) -> Result<(), Errno> {
+    fn must_release(&self) -> bool {
+        !self.held.is_empty() && self.process == Some(getpid())
+    }
+
+    /// Only the process's own locks can be waited for.
+    fn set(&mut self, range: Range, waits: bool) -> Result<(), Errno> {
         let Range(first, last, kind) = range;
         let mut held = Vec::new();
         for &Range(start, end, kind) in &self.held {
@@ -99,7 +110,11 @@ impl Holder {
                 self.flock(FlockOperation::NonBlockingLockExclusive)
             }
             (Owner::WholeFile(_), _) => self.flock(FlockOperation::Unlock),
-            _ => set_lock(self.file.as_fd(), &range.into()),
+            (Owner::Process(_), _) if waits => {
+                lock(self.file.as_fd(), libc::F_SETLKW, &mut range.into())
+            }
+            (Owner::Process(_), _) => lock(self.file.as_fd(), libc::F_SETLK, &mut range.into()),
+            _ => lock(self.file.as_fd(), libc::F_OFD_SETLK, &mut range.into()),
         }?;
         self.held = held;
         Ok(())
@@ -113,8 +128,8 @@ impl Holder {
 impl Drop for Holder {
     fn drop(&mut self) {
         // Closing would not be enough while a child or a mapping has the descriptor too.
-        if !self.held.is_empty() && self.process == getpid() {
-            let _ = self.set(Range(0, i64::MAX, UNLOCK));
+        if self.must_release() {
+            let _ = self.set(Range(0, i64::MAX, UNLOCK), false);
         }
     }
 }
@@ -135,9 +150,9 @@ impl<M: GuestMemory> Request<'_, M> {
             _ => return Err(Errno::INVAL.into()),
         };
         let open = self.table().usable(fd)?.clone();
-        let Some(host) = open.host() else { return Ok(0) };
+        let host = self.lockable(&open)?;
         let owner = Owner::WholeFile(self.table().slot(fd)?.id);
-        match self.holder(owner, fd, host).set(Range(0, i64::MAX, kind as i16)) {
+        match self.holder(owner, fd, host).set(Range(0, i64::MAX, kind as i16), false) {
             Err(Errno::AGAIN) if operation & libc::LOCK_NB == 0 => Err(again_soon()),
             result => Ok(result.map(|()| 0)?),
         }
@@ -145,7 +160,7 @@ impl<M: GuestMemory> Request<'_, M> {
 
     pub fn lock_range(&mut self, fd: i32, command: i32, address: u64) -> Reply {
         let open = self.table().usable(fd)?.clone();
-        let host = open.host().ok_or(Errno::INVAL)?;
+        let host = self.lockable(&open)?;
         let mut lock: GuestLock = self.memory.read_value(address)?;
         let status = rustix::fs::fstat(&host.fd)?;
         let base = match lock.whence.into() {
@@ -156,13 +171,18 @@ impl<M: GuestMemory> Request<'_, M> {
         };
         let range = lock.range(base).ok_or(Errno::INVAL)?;
         let owner = match command {
-            libc::F_GETLK | libc::F_SETLK | libc::F_SETLKW => Owner::Domain(identity(&status)),
+            libc::F_GETLK | libc::F_SETLK | libc::F_SETLKW => match self.process.role {
+                Role::Owner => Owner::Process(identity(&status)),
+                Role::Library | Role::Program => Owner::Domain(identity(&status)),
+            },
             _ => Owner::Description(self.table().slot(fd)?.id),
         };
 
         if matches!(command, libc::F_GETLK | libc::F_OFD_GETLK) {
             let mut other = range.into();
-            test_lock(self.holder(owner, fd, host).file.as_fd(), &mut other)?;
+            let test =
+                if matches!(owner, Owner::Process(_)) { libc::F_GETLK } else { libc::F_OFD_GETLK };
+            crate::sys::io::lock(self.holder(owner, fd, host).file.as_fd(), test, &mut other)?;
             lock.kind = other.l_type;
             if lock.kind != UNLOCK {
                 (lock.whence, lock.start, lock.length) = (0, other.l_start, other.l_len);
@@ -176,7 +196,8 @@ impl<M: GuestMemory> Request<'_, M> {
             libc::F_WRLCK if !open.writable() => return Err(Errno::BADF.into()),
             _ => {}
         }
-        match self.holder(owner, fd, host).set(range) {
+        let waits = command == libc::F_SETLKW && self.process.may_wait_in_kernel();
+        match self.holder(owner, fd, host).set(range, waits) {
             Err(Errno::AGAIN) if matches!(command, libc::F_SETLKW | libc::F_OFD_SETLKW) => {
                 Err(again_soon())
             }
@@ -184,34 +205,57 @@ impl<M: GuestMemory> Request<'_, M> {
         }
     }
 
+    fn lockable<'a>(&mut self, open: &'a Description) -> Result<&'a Host, Errno> {
+        open.host()
+            .ok_or_else(|| self.unsupported("locking a device or a standard stream", Errno::NOLCK))
+    }
+
     fn holder(&mut self, owner: Owner, fd: i32, host: &Host) -> &mut Holder {
+        let is_shared =
+            host.is_given() && matches!(owner, Owner::Description(_) | Owner::WholeFile(_));
+        // Closing a second descriptor would drop the process's locks.
+        let is_direct = is_shared || matches!(owner, Owner::Process(_));
         let index = self.files.locks.0.iter().position(|holder| holder.owner == owner);
         let index = index.unwrap_or_else(|| {
-            let own = self.open_again(host, matches!(owner, Owner::WholeFile(_)));
+            let own = (!is_direct)
+                .then(|| self.open_again(host, matches!(owner, Owner::WholeFile(_))))
+                .flatten();
             self.files.locks.0.push(Holder {
                 owner,
                 path: match host.name() {
                     Some(name) => Arc::clone(&name.path),
                     None => Path::new(&format!("/dev/fd/{fd}")).into(),
                 },
-                process: getpid(),
+                process: (!is_shared).then(getpid),
                 file: own.map_or_else(|| Arc::clone(&host.fd), Arc::new),
                 held: Vec::new(),
             });
             self.files.locks.0.len() - 1
         });
-        &mut self.files.locks.0[index]
+        let holder = &mut self.files.locks.0[index];
+        if is_direct {
+            holder.file = Arc::clone(&host.fd);
+        }
+        holder
     }
 
     /// Opens with all the access that is allowed, since a later lock may be of either type.
     fn open_again(&mut self, host: &Host, read_only: bool) -> Option<OwnedFd> {
-        let name = host.name().filter(|_| matches!(host.kind, Kind::File | Kind::Directory))?;
-        let place = self.files.locate(&name.path).ok()?;
-        if place.found.as_ref()?.identity != identity(&rustix::fs::fstat(&host.fd).ok()?) {
-            return None;
-        }
-        let attempt = |access| Some(reopen(&place, access).ok()??.0);
-        let both = (!read_only && place.reach.allows_writing()).then(|| attempt(OFlags::RDWR));
+        Some(host.kind).filter(|kind| matches!(kind, Kind::File | Kind::Directory))?;
+        let wanted = identity(&rustix::fs::fstat(&host.fd).ok()?);
+        let place = host.name().and_then(|name| self.files.locate(&name.path).ok());
+        let place =
+            place.filter(|place| place.found.as_ref().is_some_and(|it| it.identity == wanted));
+        let attempt = |access| match &place {
+            Some(place) => Some(reopen(place, access).ok()??.0),
+            None => {
+                let link = magic_link(&self.files.grants.host_root, &host.fd).ok()?;
+                rustix::fs::open(link, access | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())
+                    .ok()
+            }
+        };
+        let may_write = host.name().is_some_and(|name| name.reach.allows_writing());
+        let both = (!read_only && may_write).then(|| attempt(OFlags::RDWR));
         both.flatten().or_else(|| attempt(rustix::fs::fcntl_getfl(&host.fd).ok()? & OFlags::RWMODE))
     }
 }

@@ -1,24 +1,32 @@
-//! Sending and receiving on sockets. Control messages never pass, since they carry descriptors.
+//! Sending and receiving on sockets.
 
-use std::io::IoSliceMut;
 use std::mem::offset_of;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendFlags, SocketAddrAny};
+use rustix::net::{AddressFamily, sockopt};
 
-use super::buffers::{Buffers, CHUNK};
-use super::description::{Description, Kind};
+use super::addresses::{Address, AddressOut, Destination};
+use super::buffers::Buffers;
+use super::controls::{Controls, MAX_CONTROL};
+use super::description::{Description, Host, Kind};
 use super::request::Request;
-use super::sockets::AddressOut;
-use super::transfer::Progress;
+use super::transfer::{Progress, check_ready};
 use crate::memory::GuestMemory;
-use crate::monitor::syscall::{Reply, Stall};
+use crate::monitor::clocks::has_passed;
+use crate::monitor::syscall::{Reply, Stall, Wait, read_timespec};
+use crate::sys::socket::{self, Received};
 
-const SEND_FLAGS: i32 = libc::MSG_OOB | libc::MSG_MORE | libc::MSG_EOR;
-const RECEIVE_FLAGS: i32 = libc::MSG_OOB | libc::MSG_PEEK | libc::MSG_TRUNC;
+/// The flags that the kernel gets too. The monitor applies those that decide whether to wait.
+const SEND_FLAGS: i32 =
+    libc::MSG_OOB | libc::MSG_MORE | libc::MSG_EOR | libc::MSG_CONFIRM | libc::MSG_DONTROUTE;
+const RECEIVE_FLAGS: i32 = libc::MSG_OOB | libc::MSG_PEEK | libc::MSG_TRUNC | libc::MSG_ERRQUEUE;
+
+/// Linux's limit on one call.
+const MAX_MESSAGES: u32 = 1024;
 
 /// `struct msghdr`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -34,123 +42,199 @@ struct Header {
     flags: u64,
 }
 
-pub(super) struct Received {
-    pub length: u64,
-    sender: Option<SocketAddrAny>,
-    flags: u32,
+/// A `struct mmsghdr` is a header and a length.
+const BATCH_STRIDE: u64 = size_of::<Header>() as u64 + 8;
+
+/// What goes with the bytes of a message.
+#[derive(Default)]
+pub(super) struct Outgoing {
+    flags: i32,
+    to: Option<Destination>,
+    controls: Controls,
 }
 
 impl<M: GuestMemory> Request<'_, M> {
-    pub fn send_to(&mut self, fd: i32, buffers: &Buffers, flags: i32, to: (u64, u32)) -> Reply {
+    pub fn send_to(
+        &mut self,
+        fd: i32,
+        buffers: &Buffers,
+        flags: i32,
+        to: (u64, u32),
+        controls: Controls,
+    ) -> Reply {
         let socket = self.socket(fd)?;
-        let destination = match to {
-            (0, _) | (_, 0) => None,
-            (address, length) => Some(self.read_address(address, length)?),
-        };
-        if let Some(destination) = destination.filter(|_| !self.files.grants.network) {
-            let peer = rustix::net::getpeername(&socket.fd).ok().flatten();
-            if peer.and_then(|peer| SocketAddr::try_from(peer).ok()) != Some(destination) {
-                self.check_network()?;
-            }
+        if flags & libc::MSG_FASTOPEN != 0 {
+            return Err(self.unsupported("connecting with MSG_FASTOPEN", Errno::OPNOTSUPP).into());
         }
-        match self.send(&self.for_one_call(fd, flags)?, buffers, flags, destination) {
+        let to =
+            match (to.0 != 0 && to.1 != 0).then(|| self.read_address(to.0, to.1)).transpose()? {
+                None | Some(Address::Unspecified) => None,
+                Some(Address::Internet(address)) if peer_of(&socket) == Some(address) => None,
+                Some(address) => Some(self.destination(address)?),
+            };
+        match self.send(
+            fd,
+            &self.for_one_call(fd, flags)?,
+            buffers,
+            Outgoing { flags, to, controls },
+        ) {
             Err(Stall::BrokenPipe) if flags & libc::MSG_NOSIGNAL != 0 => Err(Errno::PIPE.into()),
             reply => reply,
         }
     }
 
     pub fn send_message(&mut self, fd: i32, address: u64, flags: i32) -> Reply {
-        let header: Header = self.memory.read_value(address)?;
-        if header.control_length != 0 {
-            return Err(self.unsupported("sending a control message", Errno::OPNOTSUPP).into());
-        }
+        let (socket, header) = (self.socket(fd)?, self.memory.read_value::<Header>(address)?);
         let buffers = Buffers::vectored(self.memory, header.parts, header.part_count)?;
-        self.send_to(fd, &buffers, flags, (header.name, header.name_length))
+        // They go with the first bytes.
+        let length = if self.call.transferred == 0 { header.control_length } else { 0 };
+        let controls = self.read_controls(&socket, header.control, length)?;
+        self.send_to(fd, &buffers, flags, (header.name, header.name_length), controls)
     }
 
-    /// Sends only the first, as the call may. Callers come back with the rest.
     pub fn send_messages(&mut self, fd: i32, address: u64, count: u32, flags: i32) -> Reply {
-        if count == 0 {
-            return Ok(0);
-        }
-        let length = self.send_message(fd, address, flags)? as u32;
-        self.memory.write_value(address.wrapping_add(size_of::<Header>() as u64), &length)?;
-        Ok(1)
+        self.batch(address, count, |request, header| request.send_message(fd, header, flags))
     }
 
     pub fn send(
         &mut self,
+        fd: i32,
         open: &Description,
         buffers: &Buffers,
-        flags: i32,
-        destination: Option<SocketAddr>,
+        mut with: Outgoing,
     ) -> Reply {
         let socket = open.host().ok_or(Errno::NOTSOCK)?;
-        if socket.kind == Kind::MessageSocket && buffers.len() > CHUNK as u64 {
-            return Err(Errno::MSGSIZE.into());
+        if socket.kind == Kind::NameService {
+            return self.ask_name_service(fd, buffers);
         }
-        let flags = SendFlags::from_bits_retain((flags & SEND_FLAGS) as u32)
-            | SendFlags::DONTWAIT
-            | SendFlags::NOSIGNAL;
+        let flags = with.flags & SEND_FLAGS | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
         self.drain(open, buffers, |request, bytes| {
-            match &destination {
-                Some(destination) => rustix::net::sendto(&socket.fd, bytes, flags, destination),
-                None => rustix::net::send(&socket.fd, bytes, flags),
+            let to = with.to.as_ref().map(|to| &to.address);
+            let count = socket::send(socket.fd.as_fd(), bytes, to, &with.controls.bytes, flags)
+                .map_err(|errno| request.stall(open, PollFlags::OUT, errno))?;
+            request.files.in_flight.extend(std::mem::take(&mut with.controls).returning);
+            if open.is_stderr {
+                request.record.append_stderr(&bytes[..count]);
             }
-            .map_err(|errno| request.stall(open, PollFlags::OUT, errno))
+            Ok(count)
         })
     }
 
     pub fn receive_from(&mut self, fd: i32, into: &Buffers, flags: i32, out: AddressOut) -> Reply {
         self.socket(fd)?;
-        let received = self.receive(&self.for_one_call(fd, flags)?, into, flags)?;
-        self.write_address(received.sender, out)?;
-        Ok(received.length)
+        let received = self.receive(&self.for_one_call(fd, flags)?, into, flags, 0)?;
+        self.write_address(&received.sender, out)?;
+        Ok(received.length as u64)
     }
 
     pub fn receive_message(&mut self, fd: i32, address: u64, flags: i32) -> Reply {
         self.socket(fd)?;
         let header: Header = self.memory.read_value(address)?;
         let buffers = Buffers::vectored(self.memory, header.parts, header.part_count)?;
-        let received = self.receive(&self.for_one_call(fd, flags)?, &buffers, flags)?;
+        let room = if header.control == 0 { 0 } else { header.control_length.min(MAX_CONTROL) };
+        self.memory.check_writable(header.control, room)?;
+        let mut received =
+            self.receive(&self.for_one_call(fd, flags)?, &buffers, flags, room as usize)?;
 
         let field = |offset: usize| address.wrapping_add(offset as u64);
-        let sender = AddressOut(header.name, field(offset_of!(Header, name_length)));
-        self.write_address(received.sender, sender)?;
-        self.memory.write_value(field(offset_of!(Header, control_length)), &0u64)?;
+        let used = self.write_controls(&mut received, header.control, room, flags)?;
+        self.write_address(
+            &received.sender,
+            AddressOut(header.name, field(offset_of!(Header, name_length))),
+        )?;
+        self.memory.write_value(field(offset_of!(Header, control_length)), &used)?;
         self.memory.write_value(field(offset_of!(Header, flags)), &received.flags)?;
-        Ok(received.length)
+        Ok(received.length as u64)
     }
 
+    /// As under Linux, the timeout is looked at only between messages.
+    pub fn receive_messages(
+        &mut self,
+        fd: i32,
+        address: u64,
+        count: u32,
+        flags: i32,
+        timeout: u64,
+    ) -> Reply {
+        let timeout = (timeout != 0).then(|| read_timespec(self.memory, timeout)).transpose()?;
+        let until = timeout.and_then(|timeout| self.call.after(timeout));
+        self.batch(address, count, |request, header| {
+            let has_enough = flags & libc::MSG_WAITFORONE != 0 || has_passed(until);
+            let waiting =
+                if request.call.messages > 0 && has_enough { libc::MSG_DONTWAIT } else { 0 };
+            request.receive_message(fd, header, flags | waiting)
+        })
+    }
+
+    fn batch(
+        &mut self,
+        address: u64,
+        count: u32,
+        mut one: impl FnMut(&mut Self, u64) -> Reply,
+    ) -> Reply {
+        while self.call.messages < count.min(MAX_MESSAGES) {
+            let header = address.wrapping_add(u64::from(self.call.messages) * BATCH_STRIDE);
+            match one(self, header) {
+                Ok(length) => self
+                    .memory
+                    .write_value(header + size_of::<Header>() as u64, &(length as u32))?,
+                Err(Stall::Failed(_) | Stall::BrokenPipe) if self.call.messages > 0 => break,
+                Err(stall) => return Err(stall),
+            }
+            (self.call.messages, self.call.transferred) = (self.call.messages + 1, 0);
+        }
+        Ok(self.call.messages.into())
+    }
+
+    /// `room` is that for control messages.
     pub fn receive(
         &mut self,
         open: &Description,
         buffers: &Buffers,
         flags: i32,
+        room: usize,
     ) -> Result<Received, Stall> {
         let socket = open.host().ok_or(Errno::NOTSOCK)?;
-        if flags & libc::MSG_ERRQUEUE != 0 {
-            return Err(Errno::AGAIN.into());
-        }
-        let wants_all = socket.kind == Kind::StreamSocket
-            && flags & (libc::MSG_WAITALL | libc::MSG_PEEK) == libc::MSG_WAITALL;
-        let flags =
-            RecvFlags::from_bits_retain((flags & RECEIVE_FLAGS) as u32) | RecvFlags::DONTWAIT;
-
-        let (mut sender, mut outcome) = (None, 0);
-        let length = self.pump(buffers, |request, done, chunk| {
+        let has = |flag| flags & flag != 0;
+        let wants_all =
+            socket.kind == Kind::StreamSocket && has(libc::MSG_WAITALL) && !has(libc::MSG_OOB);
+        let mut last = Received::default();
+        let length = self.pump(open, buffers, |request, done, chunk| {
             buffers.check_writable(request.memory, done, chunk.len())?;
-            let no_control = &mut RecvAncillaryBuffer::default();
-            let message =
-                rustix::net::recvmsg(&socket.fd, &mut [IoSliceMut::new(chunk)], no_control, flags)
-                    .map_err(|errno| request.stall(open, PollFlags::IN, errno))?;
-            // With `MSG_TRUNC`, the length is the whole datagram's.
-            let count = message.bytes;
-            buffers.scatter(request.memory, done, &chunk[..count.min(chunk.len())])?;
-            (sender, outcome) = (message.address, message.flags.bits());
-            Ok(if wants_all && count > 0 { Progress::More(count) } else { Progress::Last(count) })
+            last = socket::receive(
+                socket.fd.as_fd(),
+                chunk,
+                room,
+                flags & RECEIVE_FLAGS | libc::MSG_DONTWAIT,
+            )
+            .map_err(|errno| match has(libc::MSG_ERRQUEUE | libc::MSG_OOB) {
+                true => errno.into(),
+                false => request.stall(open, PollFlags::IN, errno),
+            })?;
+            let count = last.length;
+            if wants_all && has(libc::MSG_PEEK) && count < chunk.len() && open.blocks() {
+                request.await_more(open, socket)?;
+            }
+            // On TCP, `MSG_TRUNC` throws the bytes away.
+            if !(has(libc::MSG_TRUNC) && socket.kind == Kind::StreamSocket) {
+                buffers.scatter(request.memory, done, &chunk[..count.min(chunk.len())])?;
+            }
+            let goes_on =
+                wants_all && !has(libc::MSG_PEEK) && count > 0 && last.descriptors.is_empty();
+            Ok(if goes_on { Progress::More(count) } else { Progress::Last(count) })
         })?;
-        Ok(Received { length, sender, flags: outcome })
+        Ok(Received { length: length as usize, ..last })
+    }
+
+    /// What has been peeked at keeps the socket ready, so there is nothing to poll for.
+    fn await_more(&mut self, open: &Description, socket: &Host) -> Result<(), Stall> {
+        let is_over = sockopt::socket_domain(&socket.fd)? == AddressFamily::UNIX
+            || check_ready(socket, PollFlags::RDHUP).is_ok()
+            || self.process.interrupting_signal(self.process.threads.running(), None).is_some();
+        match self.stall(open, PollFlags::IN, Errno::AGAIN) {
+            Stall::Wait(_) if !is_over => Err(Wait::a_little().into()),
+            _ => Ok(()),
+        }
     }
 
     /// The descriptor as this one call sees it, given `MSG_DONTWAIT`.
@@ -161,4 +245,8 @@ impl<M: GuestMemory> Request<'_, M> {
         }
         Ok(open)
     }
+}
+
+fn peer_of(socket: &Host) -> Option<SocketAddr> {
+    rustix::net::getpeername(&socket.fd).ok()??.try_into().ok()
 }

@@ -8,55 +8,74 @@
 //!         └─ Scratch   likewise
 //! ```
 //!
-//! Three rules hold throughout. No path from a guest reaches the kernel except through `beneath`.
+//! Three rules hold throughout. No path from a guest is opened except through `beneath`.
 //! No host call waits for a peer: it is tried without blocking, and answered with a `Wait`. And no
 //! call changes a host descriptor in a way that another copy of the table could see.
 
+mod addresses;
 mod attributes;
 mod beneath;
 mod blueprint;
 mod buffers;
 mod control;
+mod controls;
+mod copying;
 mod description;
 mod dispatch;
+mod distribution;
 mod entries;
 mod epoll;
+mod events;
 mod exec;
 mod grants;
+mod ioctls;
+mod listing;
 mod locks;
 mod messages;
 mod noting;
+mod nscd;
 mod open;
+mod places;
 mod poll;
+mod procfs;
 mod record;
+mod refusing;
 mod request;
 mod scratch;
+mod signalling;
 mod sockets;
 mod status;
+mod storage;
 mod table;
 // They use the older calls, such as `open`, that only x86-64 has.
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
 mod transfer;
+mod umask;
 mod walk;
+mod xattrs;
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 pub(crate) use self::blueprint::Blueprint;
-use self::description::{Description, Device, Kind, Object, Origin};
-pub(super) use self::exec::is_system_library;
-use self::grants::Grants;
+use self::description::{Description, Device, Host, Kind, Object, Origin};
+pub(super) use self::distribution::is_system_library;
+use self::grants::{Grants, Reach};
 use self::locks::Locks;
+use self::places::Entered;
+use self::procfs::Generated;
 pub(crate) use self::record::Record;
 use self::request::Request;
 use self::scratch::Scratch;
 use self::table::Table;
-use super::Process;
+use self::umask::OwnMask;
 use super::syscall::{Reply, Stall, Syscall};
+use super::{Process, Role};
 use crate::memory::{GuestMemory, SealedFile};
 use crate::{Error, ErrorKind, Policy, Result};
 
@@ -66,6 +85,19 @@ pub(crate) struct Files {
     state: Arc<State>,
     locks: Locks,
     scratch: Option<Scratch>,
+    /// Those of `memfd_create`, which a mapping can keep alive.
+    memory_files: Vec<Weak<OwnedFd>>,
+    /// Descriptors that the guest has sent to itself, and not yet received.
+    in_flight: Vec<Description>,
+    /// An `epoll` instance for the descriptors that have `O_ASYNC`.
+    asynchronous: Option<Arc<OwnedFd>>,
+    has_signalfd: bool,
+    /// How many `inotify` watches the guest has added, and not removed.
+    watches: u32,
+    /// The generated file that was read last, and its text.
+    last_generated: Option<(Arc<Generated>, Vec<u8>)>,
+    /// The duplicates of the process's own standard streams, if those are the guest's to close.
+    taken_over: Vec<Weak<OwnedFd>>,
     /// What the dynamic loader gets in place of whatever is at this file's path now.
     pub offered: Option<Arc<SealedFile>>,
     /// While an image is loaded that will have to be loaded again. No checkpoint holds it.
@@ -76,8 +108,9 @@ pub(crate) struct Files {
 #[derive(Clone)]
 struct State {
     table: Table,
-    working_directory: Arc<Path>,
-    umask: u32,
+    /// Until the guest sets these two, they are the host's.
+    entered: Option<Entered>,
+    umask: Option<OwnMask>,
     /// The program that has replaced the one that the host started.
     successor: Option<PathBuf>,
 }
@@ -96,32 +129,58 @@ pub(crate) enum Mappable {
 
 impl Files {
     /// Opens the policy's grants. `program` is the real path of the program being run, if any.
-    pub fn new(policy: &Policy, program: Option<&Path>) -> Result<Self> {
-        let working_directory = std::env::current_dir().unwrap_or_else(|_| "/".into());
-        let grants = Grants::open(policy, program, &working_directory)?;
-
+    pub fn new(policy: &Policy, role: Role, program: Option<&Path>) -> Result<Self> {
+        let grants = Grants::open(policy, role, program)?;
         let mut table = Table::default();
         for number in 0..3 {
-            table.install(number, Description::standard(number), false);
+            let reaches_host = !policy.discards_output && !policy.is_private;
+            table.install(number, Description::standard(number, reaches_host), false);
         }
-        for (&number, file) in &policy.descriptors {
+        let mut give = |number: u16, file: &Arc<OwnedFd>| -> Result<()> {
             let description = Description::given(number, file)
                 .map_err(|cause| Error::system(&format!("inspect descriptor {number}"), cause))?;
             table.remove(number.into());
             table.install(number.into(), description, false);
+            Ok(())
+        };
+        let mut taken_over = Vec::new();
+        let own = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
+        let count = if role != Role::Owner {
+            0
+        } else if policy.discards_output {
+            1
+        } else {
+            3
+        };
+        for (number, fd) in (0..count).zip(own) {
+            let file = fd
+                .try_clone_to_owned()
+                .map_err(|cause| Error::system("pass on a standard stream", cause));
+            let file = Arc::new(file?);
+            give(number, &file)?;
+            taken_over.push(Arc::downgrade(&file));
         }
+        policy.descriptors.iter().try_for_each(|(&number, file)| give(number, file))?;
+        let state = State { table, entered: None, umask: None, successor: None };
+        Ok(Self { taken_over, ..Self::around(Arc::new(grants), Arc::new(state)) })
+    }
 
-        let umask = host_umask().unwrap_or(0o022);
-        let state =
-            State { table, working_directory: working_directory.into(), umask, successor: None };
-        Ok(Self {
-            grants: Arc::new(grants),
-            state: Arc::new(state),
+    fn around(grants: Arc<Grants>, state: Arc<State>) -> Self {
+        Self {
+            grants,
+            state,
             locks: Locks::default(),
             scratch: None,
+            memory_files: Vec::new(),
+            in_flight: Vec::new(),
+            asynchronous: None,
+            has_signalfd: false,
+            watches: 0,
+            last_generated: None,
+            taken_over: Vec::new(),
             offered: None,
             blueprint: None,
-        })
+        }
     }
 
     /// Answers `call`, unless it is not about files.
@@ -149,6 +208,11 @@ impl Files {
                 return refuse(format!("descriptor {number} is {what}: close it first"));
             }
         }
+        if self.memory_files.iter().any(|file| file.strong_count() > 0) {
+            return refuse(
+                "the guest has a file from memfd_create: close and unmap it first".into(),
+            );
+        }
         if let Some(path) = self.locks.any_held() {
             return refuse(format!("the guest holds a lock on {path:?}: release it first"));
         }
@@ -163,14 +227,7 @@ impl Files {
 
     /// Makes an independent copy of a checkpoint, with no allocation and no system call.
     pub fn instantiate(&self) -> Self {
-        Self {
-            grants: Arc::clone(&self.grants),
-            state: Arc::clone(&self.state),
-            locks: Locks::default(),
-            scratch: None,
-            offered: None,
-            blueprint: None,
-        }
+        Self::around(Arc::clone(&self.grants), Arc::clone(&self.state))
     }
 
     /// What `mmap` of this descriptor would map.
@@ -191,26 +248,58 @@ impl Files {
         }
     }
 
-    /// The guest's `RLIMIT_NOFILE`.
-    pub fn descriptor_limit(&self) -> u64 {
-        self.grants.descriptor_limit as u64
+    pub fn is_generated(&self, fd: i32) -> bool {
+        self.state.table.get(fd).is_ok_and(|open| matches!(open.object, Object::Generated(_)))
     }
 
-    fn close(&mut self, fd: i32) {
-        if let Some(closed) = self.state_mut().table.remove(fd) {
-            self.locks.release_on_close(&closed, &self.state.table);
-        }
+    /// Whether a descriptor leads out of the domain, to something other than a peer that the guest
+    /// itself must serve.
+    pub fn is_output(&self, fd: i32) -> bool {
+        self.state.table.get(fd).is_ok_and(|open| match &open.object {
+            Object::Host(host) => open.writable() && (host.is_given() || host.kind == Kind::File),
+            Object::Standard(_) => true,
+            Object::Device(_) | Object::Generated(_) => false,
+        })
+    }
+
+    pub fn is_writing_a_file(&self) -> bool {
+        let is_lasting = |host: &Host| host.name().is_some_and(|name| name.reach == Reach::Write);
+        self.state
+            .table
+            .iter()
+            .any(|(_, open)| open.writable() && open.host().is_some_and(is_lasting))
+    }
+
+    fn close(&mut self, fd: i32) -> Result<(), Errno> {
+        let closed = self.state_mut().table.remove(fd).ok_or(Errno::BADF)?;
+        self.locks.release_on_close(&closed, &self.state.table);
+        let was_written = closed.writable();
+        let Description { object: Object::Host(Host { fd, kind, .. }), watched_as, .. } = closed
+        else {
+            return Ok(());
+        };
+        drop(watched_as);
+        let stream = self.taken_over.iter().position(|it| it.as_ptr() == Arc::as_ptr(&fd));
+        let closed = match Arc::try_unwrap(fd) {
+            Ok(last) => crate::sys::io::close(last),
+            // A file system reports failed writes when any duplicate is closed.
+            Err(shared) if was_written && kind == Kind::File => {
+                return rustix::io::fcntl_dupfd_cloexec(shared, 0)
+                    .map_or(Ok(()), crate::sys::io::close);
+            }
+            Err(_) => return Ok(()),
+        };
+        // The other end must see the stream close. Standard error is still needed for reports.
+        let null = || rustix::fs::open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        let _without_a_null_it_stays_open = match stream {
+            Some(0) => null().and_then(rustix::stdio::dup2_stdin),
+            Some(1) => null().and_then(rustix::stdio::dup2_stdout),
+            _ => Ok(()),
+        };
+        closed
     }
 
     fn state_mut(&mut self) -> &mut State {
         Arc::make_mut(&mut self.state)
     }
-}
-
-/// The `umask` call cannot read the mask without changing it under the host's other threads.
-fn host_umask() -> Option<u32> {
-    let status = std::fs::read("/proc/self/status").ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let digits = status.lines().find_map(|line| line.strip_prefix("Umask:"))?;
-    u32::from_str_radix(digits.trim(), 8).ok()
 }

@@ -4,15 +4,38 @@ use std::path::Path;
 
 use rustix::fs::FileType;
 
-use super::exec::is_system_library;
-use super::grants::Reach;
+use super::distribution::{is_dispensable, is_system_library};
+use super::grants::{Reach, SCRATCH};
 use super::request::{Intent, Request};
 use super::walk::{Last, Place};
+use crate::monitor::Role;
 use crate::policy::Use;
 
 impl<M> Request<'_, M> {
     pub fn note(&self, how: Use, path: &Path) {
-        self.files.grants.recorder.iter().for_each(|recorder| recorder.note(how, path));
+        let Some(recorder) = &self.files.grants.recorder else { return };
+        if !is_dispensable(path) && (how == Use::Write || !self.needs_no_grant(path)) {
+            recorder.note(how, path);
+        }
+    }
+
+    /// Listing one of the distribution's directories takes a grant for what else is in it.
+    pub fn note_listing(&self, directory: &Path) {
+        if self.files.grants.recorder.is_some() && self.needs_no_grant(directory) {
+            let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+            let paths = entries.map(|entry| entry.path());
+            let added = paths.filter(|path| !self.files.grants.distribution().names(path));
+            added.for_each(|path| self.note(Use::Read, &path));
+        }
+    }
+
+    fn needs_no_grant(&self, path: &Path) -> bool {
+        // A listing of any other directory is only refused, so it is noted whole.
+        let is_listed_whole =
+            !path.starts_with("/usr") && !path.starts_with("/etc") && path.is_dir();
+        !is_listed_whole
+            && !self.files.grants.hides(path)
+            && self.files.grants.distribution().has_end_of(path)
     }
 
     pub fn note_arrival(&self, place: &Place, last: Last, intent: Intent, is_guests_search: bool) {
@@ -24,18 +47,23 @@ impl<M> Request<'_, M> {
         match (intent, place.file_type()) {
             (Intent::Search, _) if !is_guests_search || is_system_library(&place.path) => {}
             (Intent::Read | Intent::Search, None) => {}
+            (Intent::Read | Intent::Search, Some(FileType::Directory | FileType::Symlink)) => {
+                self.note(Use::Look, &place.path);
+            }
+            (Intent::Read | Intent::Search, _) => self.note(Use::Read, &place.path),
             // It may yet fail, as `mkdir -p` does for each directory that exists.
-            (Intent::Write, _) if last == Last::Entry => self.note(Use::Look, &place.path),
-            (Intent::Write, Some(FileType::Symlink)) => self.note_change_of_entry(place),
-            (Intent::Write, _) => self.note(Use::Write, &place.path),
-            (_, Some(FileType::Directory | FileType::Symlink)) => self.note(Use::Look, &place.path),
-            _ => self.note(Use::Read, &place.path),
+            _ if last == Last::Entry => self.note(Use::Look, &place.path),
+            (_, Some(FileType::Symlink)) => self.note_change_of_entry(place),
+            _ => self.note(Use::Write, &place.path),
         }
     }
 
     pub fn note_change_of_entry(&self, place: &Place) {
-        if place.reach == Reach::Write {
-            self.note(Use::Write, place.path.parent().unwrap_or(&place.path));
+        let directory = place.path.parent().unwrap_or(&place.path);
+        match self.files.grants.role != Role::Library && directory == Path::new(SCRATCH) {
+            _ if place.reach != Reach::Write || is_dispensable(&place.path) => {}
+            true => self.note(Use::Temporary, &place.path),
+            false => self.note(Use::Write, directory),
         }
     }
 }

@@ -3,22 +3,30 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use rustix::event::PollFlags;
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, SpliceFlags};
 
-use super::attributes::SET_ID;
 use super::beneath::{self, ON_PROCFS};
-use super::description::{Description, Host, Kind, Name, Object, Origin};
+use super::description::{Description, Device, Host, Kind, Object};
 use super::grants::Reach;
 use super::request::{At, Intent, Request, again_at_once, again_soon};
 use super::table::Slot;
+use super::transfer::check_ready;
+use super::umask::SET_ID;
 use super::walk::{Last, Place, Target};
+use crate::Refusal;
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::{Reply, Stall};
 use crate::policy::Use;
 
-/// The flags that the host's descriptor gets too. The monitor applies or ignores the others.
-const PASSED_ON: OFlags = OFlags::RWMODE.union(OFlags::SYNC).union(OFlags::TMPFILE);
+/// The flags that the host's descriptor gets too. The monitor applies the others.
+const PASSED_ON: OFlags = OFlags::RWMODE
+    .union(OFlags::SYNC)
+    .union(OFlags::TMPFILE)
+    .union(OFlags::DIRECT)
+    .union(OFlags::NOATIME);
 /// The flags that `F_GETFL` reports.
 const REMEMBERED: OFlags = PASSED_ON
     .union(OFlags::APPEND)
@@ -43,7 +51,8 @@ impl<M: GuestMemory> Request<'_, M> {
         let number = self.free_number(0)?;
 
         let intent = match flags {
-            _ if flags.intersects(CHANGES | OFlags::CREATE) => Intent::Write,
+            _ if flags.contains(OFlags::CREATE) => Intent::Create,
+            _ if flags.intersects(CHANGES) => Intent::Write,
             _ if self.call.from_loader && !flags.contains(OFlags::PATH) => Intent::Search,
             _ => Intent::Read,
         };
@@ -62,21 +71,33 @@ impl<M: GuestMemory> Request<'_, M> {
                 Err(Errno::EXIST)?
             }
             Target::Device(_) if flags.contains(OFlags::DIRECTORY) => Err(Errno::NOTDIR)?,
+            Target::Device(Device::Terminal) if !flags.contains(OFlags::PATH) => {
+                let fd = self.controlling_terminal()?;
+                return self.reopen_descriptor(fd, number, raw_flags);
+            }
             Target::Device(device) => Object::Device(device),
-            Target::Generated(_) if flags.intersects(CHANGES) => Err(Errno::ACCESS)?,
-            Target::Generated(host)
-                if flags.contains(OFlags::DIRECTORY) && host.kind != Kind::Directory =>
+            Target::Generated(file) if file.is_link() && !flags.contains(OFlags::PATH) => {
+                Err(Errno::LOOP)?
+            }
+            Target::Generated(file) if flags.intersects(CHANGES) && !file.is_writable() => {
+                Err(Errno::ACCESS)?
+            }
+            Target::Generated(file)
+                if flags.contains(OFlags::DIRECTORY) && !file.is_directory() =>
             {
                 Err(Errno::NOTDIR)?
             }
-            Target::Generated(host) => Object::Host(host),
-            Target::Descriptor(fd) => return self.reopen_descriptor(fd, number, flags),
+            Target::Generated(file) => Object::Generated(file),
+            Target::Descriptor(fd) => return self.reopen_descriptor(fd, number, raw_flags),
             Target::Place(place) if flags.contains(OFlags::PATH) => {
                 let is_other = place.file_type().is_some_and(|found| found != FileType::Directory);
                 if is_other && flags.contains(OFlags::DIRECTORY) {
                     return Err(Errno::NOTDIR.into());
                 }
                 Object::Host(place.into_handle()?)
+            }
+            Target::Place(place) if is_fifo_reader(&place, flags) => {
+                Object::Host(self.await_writer(&place, flags)?)
             }
             Target::Place(place) => {
                 let (fd, status) = match intent {
@@ -85,19 +106,88 @@ impl<M: GuestMemory> Request<'_, M> {
                     _ => self.create(&place, flags, mode)?,
                 };
                 let kind = FileType::from_raw_mode(status.st_mode).into();
-                let name = Name { path: place.path.into(), reach: place.reach.max(Reach::Read) };
-                Object::Host(Host { fd: Arc::new(fd), kind, origin: Origin::Named(name) })
+                let place = Place { reach: place.reach.max(Reach::Public), ..place };
+                Object::Host(Host::named(Arc::new(fd), kind, &place))
             }
         };
         self.install(Description::new(object, flags & REMEMBERED), raw_flags)
     }
 
-    /// `/dev/fd/N` is a `dup`, so that it can never give more access than `N` has.
-    fn reopen_descriptor(&mut self, fd: i32, number: usize, flags: OFlags) -> Reply {
-        let (open, id) = (self.table().get(fd)?, self.table().slot(fd)?.id);
+    /// The guest's controlling terminal is the host's, if it was given that.
+    fn controlling_terminal(&mut self) -> Result<i32, Errno> {
+        let is_it = |host: &Host| host.is_given() && rustix::termios::tcgetsid(&host.fd).is_ok();
+        let found =
+            self.table().iter().find(|(_, open)| open.host().is_some_and(is_it)).map(|it| it.0);
+        found.ok_or_else(|| {
+            self.record.refuse(Refusal::Read("/dev/tty".into()));
+            Errno::NXIO
+        })
+    }
+
+    /// The FIFO stays open meanwhile, so that a writer which waits for a reader finds one.
+    fn await_writer(&mut self, place: &Place, flags: OFlags) -> Result<Host, Stall> {
+        let fd = match self.call.opened.clone() {
+            Some(fd) => fd,
+            None => Arc::new(self.open_existing(place, flags, 0)?.0),
+        };
+        let fifo = Host::named(self.call.opened.insert(fd).clone(), Kind::Pipe, place);
+        // An empty FIFO reads as ended only if it has no writer, and `tee` takes nothing out.
+        let (_reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        let has_writer = rustix::pipe::tee(&fifo.fd, &writer, 1, SpliceFlags::NONBLOCK) != Ok(0);
+        if has_writer || check_ready(&fifo, PollFlags::IN).is_ok() {
+            Ok(fifo)
+        } else {
+            Err(again_soon())
+        }
+    }
+
+    /// `/dev/fd/N` opens a file afresh, with no more access than `N` or a grant gives. Anything
+    /// else has no position, and is only duplicated.
+    fn reopen_descriptor(&mut self, fd: i32, number: usize, raw_flags: i32) -> Reply {
+        let (open, id) = (self.table().get(fd)?.clone(), self.table().slot(fd)?.id);
+        let flags = sensible_flags(raw_flags)?;
+        let has_position = |host: &&Host| {
+            host.kind == Kind::File || (host.kind == Kind::Directory && !host.is_given())
+        };
+        let afresh = open.host().filter(has_position).and_then(|host| {
+            Some((host, beneath::magic_link(&self.files.grants.host_root, &host.fd).ok()?))
+        });
+        let reach = match afresh.as_ref().map(|(host, _)| (host.name(), host.is_made())) {
+            Some((Some(name), _)) => name.reach,
+            Some((None, true)) => Reach::Write,
+            _ => Reach::Hidden,
+        };
         let reads = !flags.intersects(OFlags::WRONLY | OFlags::PATH);
-        if (reads && !open.readable()) || (flags.intersects(CHANGES) && !open.writable()) {
-            return Err(Errno::ACCESS.into());
+        let gains_writing = flags.intersects(CHANGES) && !open.writable();
+        if (reads && !open.readable() && !reach.allows_reading())
+            || (gains_writing && !reach.allows_writing())
+        {
+            return Err(match open.host().and_then(|host| Some((host.name()?, &host.fd))) {
+                Some((name, file)) if gains_writing => self.deny_writing(&name.path, file),
+                _ => self.unsupported("opening a descriptor again with more access", Errno::ACCESS),
+            }
+            .into());
+        }
+        if let Some((host, link)) = afresh.filter(|_| !is_unnamed(flags)) {
+            if gains_writing {
+                self.check_not_set_id(rustix::fs::fstat(&host.fd)?.st_mode)?;
+            }
+            let given = if host.is_given() { OFlags::APPEND } else { OFlags::empty() };
+            let passed = flags & (PASSED_ON | OFlags::TRUNC | OFlags::PATH | given);
+            let fd = Arc::new(rustix::fs::open(
+                link,
+                passed | OFlags::CLOEXEC | OFlags::NONBLOCK,
+                Mode::empty(),
+            )?);
+            self.files.memory_files.extend(host.is_made().then(|| Arc::downgrade(&fd)));
+            let object = Object::Host(Host { fd, ..host.clone() });
+            return self.install(
+                Description {
+                    is_stderr: open.is_stderr,
+                    ..Description::new(object, flags & REMEMBERED)
+                },
+                raw_flags,
+            );
         }
         self.table_mut().alias(number, Slot { id, close_on_exec: flags.contains(OFlags::CLOEXEC) });
         Ok(number as u64)
@@ -110,26 +200,27 @@ impl<M: GuestMemory> Request<'_, M> {
         mode: u32,
     ) -> Result<(OwnedFd, Stat), Stall> {
         let found = place.found.as_ref().ok_or(Errno::NOENT)?;
-        let (intent, needed) = match flags.intersects(CHANGES) {
-            true => (Intent::Write, Reach::Write),
-            false => (Intent::Read, Reach::Read),
+        let (changes, is_unnamed) = (flags.intersects(CHANGES), is_unnamed(flags));
+        let needed = if changes { Reach::Write } else { Reach::Public };
+        let deny = |request: &mut Self| match changes {
+            true => request.deny_writing(&place.path, &found.fd),
+            false => request.deny_reading(&place.path, place.reach),
         };
-        let is_unnamed = flags.contains(OFlags::TMPFILE);
         let refusal = match found.file_type() {
             _ if flags.contains(OFlags::CREATE | OFlags::EXCL) => Some(Errno::EXIST),
             FileType::Directory if !is_unnamed && flags.intersects(CHANGES | OFlags::CREATE) => {
                 Some(Errno::ISDIR)
             }
             FileType::Symlink => Some(Errno::LOOP),
-            _ if place.reach < needed => Some(self.deny(&place.path, intent)),
+            _ if place.reach < needed => Some(deny(self)),
             // A disk or `/dev/mem` is far more than a grant of its directory meant to give.
             FileType::CharacterDevice | FileType::BlockDevice
                 if !self.files.grants.names_file(&place.path, needed) =>
             {
-                Some(self.deny(&place.path, intent))
+                Some(deny(self))
             }
             // For a privileged host, the kernel would leave the bits on the changed file.
-            FileType::RegularFile if intent == Intent::Write && found.mode & SET_ID != 0 => {
+            FileType::RegularFile if changes && found.mode & SET_ID != 0 => {
                 Some(self.unsupported("writing to a set-id file", Errno::PERM))
             }
             _ => None,
@@ -141,7 +232,7 @@ impl<M: GuestMemory> Request<'_, M> {
             self.note(Use::Read, &place.path);
         }
         if is_unnamed {
-            return Ok(self.open_new(place, flags & PASSED_ON, mode)?);
+            return Ok(self.open_new(place, flags & (PASSED_ON | OFlags::EXCL), mode)?);
         }
 
         let blocks = !flags.contains(OFlags::NONBLOCK);
@@ -172,7 +263,7 @@ impl<M: GuestMemory> Request<'_, M> {
             return Err(Errno::ISDIR.into());
         }
         if !place.reach.allows_writing() {
-            return Err(self.deny(&place.path, Intent::Write).into());
+            return Err(self.deny_entry(place, true).into());
         }
         // Always exclusive: a file that has just appeared must go through `open_existing`.
         match self.open_new(place, flags & PASSED_ON | OFlags::CREATE | OFlags::EXCL, mode) {
@@ -181,11 +272,19 @@ impl<M: GuestMemory> Request<'_, M> {
         }
     }
 
-    fn open_new(&self, place: &Place, flags: OFlags, mode: u32) -> Result<(OwnedFd, Stat), Errno> {
-        let mode = self.creation_mode(mode);
-        let fd = beneath::open(&place.parent, &place.name, flags, mode)?;
+    fn open_new(
+        &mut self,
+        place: &Place,
+        flags: OFlags,
+        mode: u32,
+    ) -> Result<(OwnedFd, Stat), Errno> {
+        self.check_not_set_id(mode)?;
+        // A file with no name is made in the directory that was found.
+        let mode =
+            self.new_mode(place.found.as_ref().map_or(&place.parent, |found| &found.fd), mode);
+        let fd = beneath::open(&place.parent, &place.name, flags, mode.mode)?;
         let status = rustix::fs::fstat(&fd)?;
-        self.undo_host_umask(&fd, status.st_mode, mode);
+        self.settle_mode(&fd, status.st_mode, mode);
         Ok((fd, status))
     }
 
@@ -222,6 +321,15 @@ pub(super) fn reopen(place: &Place, flags: OFlags) -> Result<Option<(OwnedFd, St
     };
     let status = rustix::fs::fstat(&fd)?;
     Ok((beneath::identity(&status) == found.identity).then_some((fd, status)))
+}
+
+fn is_fifo_reader(place: &Place, flags: OFlags) -> bool {
+    place.file_type() == Some(FileType::Fifo)
+        && !flags.intersects(OFlags::RWMODE | OFlags::NONBLOCK)
+}
+
+fn is_unnamed(flags: OFlags) -> bool {
+    flags.contains(OFlags::TMPFILE)
 }
 
 fn sensible_flags(raw: i32) -> Result<OFlags, Errno> {

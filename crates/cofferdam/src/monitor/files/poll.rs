@@ -51,7 +51,8 @@ struct Entry {
 impl<M: GuestMemory> Request<'_, M> {
     pub fn poll(&mut self, address: u64, count: u32, timeout: Timeout, mask: Mask) -> Reply {
         let wait = self.prepare_wait(timeout, mask)?;
-        if count as usize > self.files.grants.descriptor_limit.max(self.table().end()) {
+        self.store_time_left(timeout, &wait);
+        if count as usize > self.descriptor_limit().max(self.table().end()) {
             return Err(Errno::INVAL.into());
         }
         let mut entries = vec![Entry::default(); count as usize];
@@ -66,12 +67,12 @@ impl<M: GuestMemory> Request<'_, M> {
         if count > 0 {
             self.memory.write(address, bytemuck::cast_slice(&entries))?;
         }
-        self.store_time_left(timeout, &wait);
         Ok(ready as u64)
     }
 
     pub fn select(&mut self, count: i32, sets: [u64; 3], timeout: Timeout, mask: Mask) -> Reply {
         let wait = self.prepare_wait(timeout, mask)?;
+        self.store_time_left(timeout, &wait);
         let count = usize::try_from(count).map_err(|_| Errno::INVAL)?;
         let count = count.min(self.table().end().next_multiple_of(64));
         let mut bits = [(); 3].map(|()| vec![0u8; count.div_ceil(64) * 8]);
@@ -109,7 +110,6 @@ impl<M: GuestMemory> Request<'_, M> {
         for (&address, bits) in sets.iter().zip(&bits).filter(|set| *set.0 != 0 && count > 0) {
             self.memory.write(address, bits)?;
         }
-        self.store_time_left(timeout, &wait);
         Ok(ready)
     }
 
@@ -171,6 +171,7 @@ impl<M: GuestMemory> Request<'_, M> {
         Ok(Wait { until, mask, ..Wait::default() })
     }
 
+    /// Each attempt stores it, since a signal may make that attempt the last.
     fn store_time_left(&mut self, timeout: Timeout, wait: &Wait) {
         let Some(until) = wait.until else { return };
         let left = until.saturating_duration_since(Instant::now());

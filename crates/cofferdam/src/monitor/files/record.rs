@@ -9,17 +9,36 @@ const MAX_STDERR: usize = 4096;
 
 #[derive(Debug, Default)]
 pub(crate) struct Record {
+    /// The missing grants, and then the refusals that are only listed.
     refusals: Vec<Refusal>,
+    missing_grants: usize,
     rejected: Vec<(PathBuf, String)>,
     stderr: Vec<u8>,
 }
 
 impl Record {
+    /// Lists a refusal that the guest can be trusted to cope with, or to report.
     pub fn refuse(&mut self, refusal: Refusal) {
-        keep_latest(&mut self.refusals, refusal);
+        if !self.missing_grants().contains(&refusal) {
+            keep_latest(&mut self.refusals, self.missing_grants, refusal);
+        }
     }
 
-    /// The last 16 distinct refusals, oldest first.
+    /// Notes a refusal that could change the answer, and so fails the call.
+    pub fn miss_grant(&mut self, refusal: Refusal) {
+        if self.missing_grants < MAX_ENTRIES && !self.missing_grants().contains(&refusal) {
+            self.refusals.retain(|earlier| *earlier != refusal);
+            self.refusals.insert(self.missing_grants, refusal);
+            self.missing_grants += 1;
+        }
+    }
+
+    /// The first 16.
+    pub fn missing_grants(&self) -> &[Refusal] {
+        &self.refusals[..self.missing_grants]
+    }
+
+    /// The missing grants, and then the last 16 other refusals, oldest first.
     pub fn refusals(&self) -> &[Refusal] {
         &self.refusals
     }
@@ -37,12 +56,13 @@ impl Record {
     #[inline]
     pub fn clear(&mut self) {
         self.refusals.clear();
+        self.missing_grants = 0;
         self.rejected.clear();
         self.stderr.clear();
     }
 
     pub(super) fn reject(&mut self, path: PathBuf, reason: String) {
-        keep_latest(&mut self.rejected, (path, reason));
+        keep_latest(&mut self.rejected, 0, (path, reason));
     }
 
     pub(super) fn append_stderr(&mut self, bytes: &[u8]) {
@@ -52,10 +72,11 @@ impl Record {
     }
 }
 
-fn keep_latest<T: PartialEq>(entries: &mut Vec<T>, entry: T) {
+/// Leaves the first `kept` entries alone.
+fn keep_latest<T: PartialEq>(entries: &mut Vec<T>, kept: usize, entry: T) {
     entries.retain(|earlier| *earlier != entry);
-    if entries.len() == MAX_ENTRIES {
-        entries.remove(0);
+    if entries.len() == kept + MAX_ENTRIES {
+        entries.remove(kept);
     }
     entries.push(entry);
 }

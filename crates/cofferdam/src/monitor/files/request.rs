@@ -1,16 +1,17 @@
 //! One system call in progress, and the steps that many calls share.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
+use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use super::description::{Description, Host, Kind, Name, Object};
-use super::exec::is_system_library;
-use super::grants::Reach;
+use super::beneath::identity;
+use super::description::{Description, Host, Kind, Object};
+use super::distribution::is_system_library;
+use super::grants::{Reach, SCRATCH};
 use super::table::Table;
-use super::walk::{Last, MAX_PATH, Stop, Target, Walk};
+use super::walk::{Last, MAX_PATH, Place, Stop, Target, Walk};
 use super::{Files, Record};
 use crate::Refusal;
 use crate::memory::GuestMemory;
@@ -41,8 +42,13 @@ pub(super) enum Subject {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Intent {
     Read,
+    /// To change or remove what is there.
     Write,
-    /// The loader is looking for a library. The walk may end in a hidden place.
+    /// To put a regular file there, whatever is there now.
+    Create,
+    /// To make a directory, a link or a FIFO where there is nothing.
+    MakeEntry,
+    /// The loader is looking for a library. The walk may end in a place that is not visible.
     Search,
 }
 
@@ -55,10 +61,14 @@ impl<M: GuestMemory> Request<'_, M> {
         &mut self.files.state_mut().table
     }
 
+    pub fn descriptor_limit(&self) -> usize {
+        self.process.limits.of(libc::RLIMIT_NOFILE) as usize
+    }
+
     /// The lowest free descriptor from `from` up. Ask before doing what could not be undone.
     pub fn free_number(&mut self, from: usize) -> Result<usize, Errno> {
         let number = self.table().lowest_free(from);
-        if number >= self.files.grants.descriptor_limit {
+        if number >= self.descriptor_limit() {
             self.record.refuse(Refusal::Limit("max_descriptors"));
             return Err(Errno::MFILE);
         }
@@ -101,55 +111,86 @@ impl<M: GuestMemory> Request<'_, M> {
     ) -> Result<Target, Errno> {
         let start = match text.first() {
             None => return Err(Errno::NOENT),
-            Some(b'/') => Arc::clone(&self.files.state.working_directory),
+            Some(b'/') => Path::new("/").into(),
             Some(_) => self.directory_path(directory)?,
         };
         // After `execve` it is the guest that says where to search, so it must not find just anything.
         let is_guests_search = intent == Intent::Search && self.files.state.successor.is_some();
-        match Walk::new(self.files, &start, text, intent == Intent::Search).finish(last) {
-            Ok(Target::Place(place))
-                if is_guests_search
-                    && place.reach == Reach::Hidden
-                    && !is_system_library(&place.path) =>
-            {
-                self.record.refuse(Refusal::Read(place.path));
-                Err(Errno::NOENT)
+        let sees_all = intent == Intent::Search && !is_guests_search;
+        match Walk::new(self.files, self.process, &start, text, sees_all).finish(last) {
+            Ok(Target::Place(place)) if self.takes_temporary(&place, intent) => {
+                self.temporary(place)
             }
-            Err(Stop::Failed(errno))
-                if is_guests_search
-                    && !matches!(errno, Errno::MFILE | Errno::NFILE | Errno::INTR) =>
-            {
-                Err(Errno::NOENT)
-            }
-            Ok(Target::Descriptor(fd)) if self.table().get(fd).is_err() => Err(Errno::NOENT),
             Ok(Target::Place(place)) => {
                 self.note_arrival(&place, last, intent, is_guests_search);
                 Ok(Target::Place(place))
             }
             Ok(target) => Ok(target),
+            Err(Stop::Unseen(path, place)) => match place.map(|place| *place) {
+                Some(place) if is_guests_search && is_system_library(&path) => {
+                    Ok(Target::Place(place))
+                }
+                Some(place) if self.takes_temporary(&place, intent) => self.temporary(place),
+                place => match place.as_ref().and_then(|place| self.own_terminal(place)) {
+                    Some(fd) => Ok(Target::Descriptor(fd)),
+                    None => Err(self.refuse_unseen(&path, place, intent)),
+                },
+            },
+            Err(Stop::NotGenerated(path)) => {
+                if !self.call.from_loader {
+                    self.unsupported(format!("using {path:?}"), Errno::NOENT);
+                }
+                Err(Errno::NOENT)
+            }
+            Err(Stop::Failed(errno @ (Errno::MFILE | Errno::NFILE | Errno::INTR))) => Err(errno),
+            Err(Stop::Failed(_)) if is_guests_search => Err(Errno::NOENT),
             Err(Stop::Failed(errno)) => Err(errno),
-            Err(Stop::Hidden(path)) => {
-                let errno = self.deny(path, intent);
-                // To a reader it is not there, so that a search along a path goes on past it.
-                Err(if intent == Intent::Read { Errno::NOENT } else { errno })
-            }
-            Err(Stop::Procfs(_)) if self.call.from_loader => Err(Errno::NOENT),
-            Err(Stop::Procfs(path)) => {
-                Err(self.unsupported(format!("using {path:?} on procfs"), Errno::ACCESS))
-            }
         }
+    }
+
+    /// Whether a program that has no grant for `/tmp` is about to make a file there.
+    fn takes_temporary(&self, place: &Place, intent: Intent) -> bool {
+        let tmp = Path::new(SCRATCH);
+        self.files.grants.scratch_parent.is_some()
+            && match intent {
+                Intent::Create | Intent::MakeEntry => {
+                    place.reach == Reach::Ungranted && place.path.parent() == Some(tmp)
+                }
+                Intent::Write => place.reach == Reach::Passage && place.path == tmp,
+                Intent::Read | Intent::Search => false,
+            }
+    }
+
+    fn temporary(&mut self, hosts: Place) -> Result<Target, Errno> {
+        if hosts.reach == Reach::Ungranted && hosts.found.is_some() {
+            self.report(Refusal::Write, &hosts.path);
+        }
+        let place = Place::on(self.files.scratch_route(&hosts.path)?, &hosts.path)?;
+        Ok(Target::Place(Place { trailing_slash: hosts.trailing_slash, ..place }))
+    }
+
+    /// A terminal that the guest was given is also its own by name, as `ttyname` checks.
+    fn own_terminal(&self, place: &Place) -> Option<i32> {
+        let found =
+            place.found.as_ref().filter(|it| it.file_type() == FileType::CharacterDevice)?;
+        let is_it = |host: Host| {
+            rustix::fs::fstat(&host.fd).is_ok_and(|status| identity(&status) == found.identity)
+        };
+        let mut own = self.table().iter().filter(|_| place.reach != Reach::Hidden);
+        own.find(|(_, open)| open.behind().is_ok_and(|host| host.is_some_and(is_it))).map(|it| it.0)
     }
 
     pub fn directory_path(&mut self, fd: i32) -> Result<Arc<Path>, Errno> {
         if fd == libc::AT_FDCWD {
-            return Ok(Arc::clone(&self.files.state.working_directory));
+            return self.files.working_directory();
         }
-        let host = self.table().get(fd)?.host().filter(|host| host.kind == Kind::Directory);
-        match host.ok_or(Errno::NOTDIR)?.name() {
-            Some(name) => Ok(Arc::clone(&name.path)),
-            None => {
+        match self.table().get(fd)?.object.clone() {
+            Object::Generated(file) if file.is_directory() => Ok(file.path.as_path().into()),
+            Object::Host(host) if host.kind == Kind::Directory && host.is_given() => {
                 Err(self.unsupported("a path that starts at a given descriptor", Errno::ACCESS))
             }
+            Object::Host(host) if host.kind == Kind::Directory => self.files.path_of(&host),
+            _ => Err(Errno::NOTDIR),
         }
     }
 
@@ -171,52 +212,28 @@ impl<M: GuestMemory> Request<'_, M> {
         Ok(match target {
             Target::Descriptor(fd) => self.table().get(fd)?.object.clone(),
             Target::Device(device) => Object::Device(device),
-            Target::Generated(host) => Object::Host(host),
+            Target::Generated(file) => Object::Generated(file),
             Target::Place(place) => match place.into_handle()? {
                 // The loader checks that the directories of its search path exist, and no more.
-                host if host.kind != Kind::Directory && is_hidden(&host) => Err(Errno::NOENT)?,
+                host if host.kind != Kind::Directory
+                    && host.name().is_some_and(|name| !name.reach.is_visible()) =>
+                {
+                    Err(Errno::NOENT)?
+                }
                 host => Object::Host(host),
             },
         })
     }
-
-    /// Refuses a path that a grant would allow.
-    pub fn deny(&mut self, path: impl Into<PathBuf>, intent: Intent) -> Errno {
-        self.record.refuse(match intent {
-            Intent::Write => Refusal::Write(path.into()),
-            _ if self.call.from_loader => return Errno::NOENT,
-            _ => Refusal::Read(path.into()),
-        });
-        Errno::ACCESS
-    }
-
-    /// Refuses something that no grant would allow.
-    pub fn unsupported(
-        &mut self,
-        what: impl Into<std::borrow::Cow<'static, str>>,
-        errno: Errno,
-    ) -> Errno {
-        self.record.refuse(Refusal::Unsupported(what.into()));
-        errno
-    }
-}
-
-fn is_hidden(host: &Host) -> bool {
-    matches!(host.name(), Some(Name { reach: Reach::Hidden, .. }))
 }
 
 /// Lets the scheduler look at deadlines and other threads, and then goes on with the call.
 pub(super) fn again_at_once() -> Stall {
-    again_after(Duration::ZERO)
+    Wait::a_moment().into()
 }
 
 /// For what cannot be polled, such as a lock or the other end of a FIFO.
 pub(super) fn again_soon() -> Stall {
-    again_after(Duration::from_millis(2))
-}
-
-fn again_after(delay: Duration) -> Stall {
-    Wait { until: Some(Instant::now() + delay), restartable: true, ..Wait::default() }.into()
+    Wait::a_little().into()
 }
 
 /// Refuses flags other than the `known` ones.

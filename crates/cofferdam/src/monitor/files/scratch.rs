@@ -1,12 +1,12 @@
 //! A domain's private `/tmp`.
 
-use std::ffi::{CStr, CString, OsStr};
+use std::ffi::{CStr, CString, OsStr, OsString};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, Dir, Mode, OFlags};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
@@ -39,6 +39,15 @@ impl Scratch {
 
     pub fn any_entry(&self) -> Result<Option<CString>, Errno> {
         names(&self.directory)?.next().transpose()
+    }
+
+    /// The names at the top, each with whether it is a regular file.
+    pub fn entries(&self) -> impl Iterator<Item = (OsString, bool)> {
+        names(&self.directory).into_iter().flatten().map_while(Result::ok).map(|name| {
+            let status = rustix::fs::statat(&self.directory, &name, AtFlags::SYMLINK_NOFOLLOW);
+            let is_regular = status.is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file());
+            (OsStr::from_bytes(name.as_bytes()).into(), is_regular)
+        })
     }
 
     /// The guest chose the tree's depth and modes, so this does not recurse: it moves what is two

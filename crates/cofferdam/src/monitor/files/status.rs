@@ -2,22 +2,20 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, AtFlags, Mode, OFlags, SeekFrom, StatxFlags};
+use rustix::fs::{Access, AtFlags, StatxFlags};
 use rustix::io::Errno;
 
 use super::beneath;
-use super::buffers::CHUNK;
-use super::description::{Host, Kind, Object};
-use super::grants::Reach;
+use super::description::{Kind, Object};
+use super::places::Entered;
+use super::procfs::Node;
 use super::request::{At, Intent, Request, Subject, only};
-use super::walk::{Last, OWN_PROGRAM, Target};
 use crate::arch::linux::GuestStat;
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::{Reply, Stall};
-use crate::sys::io::{check_access, read_directory};
+use crate::sys::io::check_access;
 
 /// `struct statx`. A time's nanoseconds and their padding make one little-endian word.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
@@ -49,12 +47,14 @@ impl GuestStat {
     fn of(object: &Object) -> Result<Self, Errno> {
         let status = match object {
             Object::Host(host) => rustix::fs::fstat(&host.fd)?,
+            Object::Standard(stream) => rustix::fs::fstat(stream.fd()?)?,
+            Object::Generated(file) => return Ok(file.status()),
             &Object::Device(device) => {
                 return Ok(Self {
-                    inode: device as u64,
+                    inode: device as u64 + 1,
                     links: 1,
                     mode: libc::S_IFCHR | 0o666,
-                    special_device: rustix::fs::makedev(1, device as u32),
+                    special_device: device.number(),
                     block_size: 4096,
                     ..Self::default()
                 });
@@ -129,8 +129,15 @@ impl<M: GuestMemory> Request<'_, M> {
 
     pub fn stat_file_system(&mut self, subject: Subject, into: u64) -> Reply {
         let mut words = [0; 15];
+        let empty = |magic: i64| [magic as u64, 4096, 0, 0, 0, 0, 0, 0, 255, 4096, 0];
         words[..11].copy_from_slice(&match self.find(subject, Intent::Read)? {
-            Object::Device(_) => [libc::TMPFS_MAGIC as u64, 4096, 0, 0, 0, 0, 0, 0, 255, 4096, 0],
+            Object::Generated(file) if file.path.starts_with("/proc") => {
+                empty(libc::PROC_SUPER_MAGIC)
+            }
+            Object::Generated(file) if file.path.starts_with("/sys") => empty(libc::SYSFS_MAGIC),
+            Object::Device(_) | Object::Generated(_) | Object::Standard(_) => {
+                empty(libc::TMPFS_MAGIC)
+            }
             Object::Host(host) => {
                 let system = rustix::fs::fstatfs(&host.fd)?;
                 [
@@ -154,79 +161,66 @@ impl<M: GuestMemory> Request<'_, M> {
 
     pub fn check_access(&mut self, subject: Subject, mode: i32) -> Reply {
         let mode = only(mode, libc::R_OK | libc::W_OK | libc::X_OK)?;
-        let (intent, needed) = match mode {
-            _ if mode & libc::W_OK != 0 => (Intent::Write, Reach::Write),
-            _ if mode & libc::R_OK != 0 => (Intent::Read, Reach::Read),
-            _ => (Intent::Read, Reach::Passage),
+        let intent = if mode & libc::W_OK != 0 { Intent::Write } else { Intent::Read };
+        let host = match self.find(subject, intent)? {
+            Object::Host(host) => host,
+            // The bits of `mode` are those of a file's owner.
+            other if (GuestStat::of(&other)?.mode >> 6) as i32 & mode == mode => return Ok(0),
+            _ => return Err(Errno::ACCESS.into()),
         };
-        match self.find(subject, intent)? {
-            Object::Device(_) if mode & libc::X_OK != 0 => Err(Errno::ACCESS.into()),
-            Object::Device(_) => Ok(0),
-            Object::Host(host) => match host.name() {
-                Some(name) if name.reach < needed => Err(self.deny(&*name.path, intent).into()),
-                _ if mode == libc::F_OK => Ok(0),
-                _ => {
-                    check_access(host.fd.as_fd(), Access::from_bits_retain(mode as _))?;
-                    Ok(0)
-                }
-            },
+        match host.name() {
+            Some(name) if mode & libc::W_OK != 0 && !name.reach.allows_writing() => {
+                Err(self.deny_writing(&name.path, &host.fd).into())
+            }
+            Some(name) if mode & libc::R_OK != 0 && !name.reach.allows_reading() => {
+                Err(self.deny_reading(&name.path, name.reach).into())
+            }
+            _ if mode == libc::F_OK => Ok(0),
+            _ => Ok(check_access(host.fd.as_fd(), Access::from_bits_retain(mode as _)).map(|()| 0)?),
         }
     }
 
-    pub fn read_link(&mut self, At(directory, address): At, into: u64, size: i32) -> Reply {
+    pub fn read_link(&mut self, at: At, into: u64, size: i32) -> Reply {
         let size = usize::try_from(size).ok().filter(|&size| size > 0).ok_or(Errno::INVAL)?;
-        let text = self.read_path(address)?;
+        let flags = libc::AT_SYMLINK_NOFOLLOW | libc::AT_EMPTY_PATH;
         let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec();
-        let target = if text == OWN_PROGRAM {
-            bytes(self.files.program().ok_or(Errno::NOENT)?)
-        } else if text.is_empty() {
-            let link = self.table().get(directory).ok().and_then(|open| open.host());
-            beneath::link_target(
-                &link.filter(|host| host.kind == Kind::Link).ok_or(Errno::NOENT)?.fd,
-            )?
-        } else {
-            match self.resolve_text(directory, &text, Last::NoFollow, Intent::Read)? {
-                Target::Device(_) | Target::Generated(_) => return Err(Errno::INVAL.into()),
-                Target::Descriptor(fd) => bytes(
-                    &self.table().get(fd)?.host().and_then(Host::name).ok_or(Errno::INVAL)?.path,
-                ),
-                Target::Place(place) => match place.into_handle()? {
-                    link if link.kind == Kind::Link => beneath::link_target(&link.fd)?,
-                    _ => return Err(Errno::INVAL.into()),
-                },
-            }
+        let target = match self.find(Subject::Path(at, flags), Intent::Read)? {
+            Object::Host(link) if link.kind == Kind::Link => beneath::link_target(&link.fd)?,
+            Object::Generated(file) => match &file.node {
+                Node::Link(target) => bytes(target),
+                &Node::Descriptor(fd) => bytes(&self.name_of(fd)?),
+                _ => return Err(Errno::INVAL.into()),
+            },
+            _ if self.read_path(at.1)?.is_empty() => return Err(Errno::NOENT.into()),
+            _ => return Err(Errno::INVAL.into()),
         };
         let target = &target[..target.len().min(size)];
         self.memory.write(into, target)?;
         Ok(target.len() as u64)
     }
 
-    pub fn list_directory(&mut self, fd: i32, into: u64, size: u32) -> Reply {
-        self.table().usable(fd)?;
-        let mut entries = vec![0; CHUNK.min(size as usize)];
-        self.memory.check_writable(into, entries.len() as u64)?;
-
-        let open = self.table_mut().get_mut(fd)?;
-        let host = match &mut open.object {
-            Object::Host(host) if host.kind == Kind::Directory => host,
-            _ => return Err(Errno::NOTDIR.into()),
-        };
-        if host.has_private_offset() {
-            // Listing has no form that takes a position, so it needs a descriptor of our own.
-            if Arc::strong_count(&host.fd) > 1 {
-                let own = beneath::open(&host.fd, Path::new("."), OFlags::DIRECTORY, Mode::empty());
-                host.fd = Arc::new(own?);
-            }
-            rustix::fs::seek(&host.fd, SeekFrom::Start(open.offset))?;
+    /// Where a descriptor's link in `/proc` points. A file that was given keeps its path to itself.
+    fn name_of(&mut self, fd: i32) -> Result<PathBuf, Errno> {
+        let open = self.table().get(fd)?;
+        match (&open.object, open.behind()?) {
+            (Object::Device(device), _) => Ok(format!("/dev/{}", device.name()).into()),
+            (Object::Generated(file), _) => Ok(file.path.clone()),
+            (_, Some(host)) => match host.name() {
+                Some(name) => {
+                    Ok(self.files.path_of(&host).unwrap_or(name.path.clone()).to_path_buf())
+                }
+                None if host.is_given() && matches!(host.kind, Kind::File | Kind::Directory) => {
+                    Err(Errno::INVAL)
+                }
+                None => beneath::kernels_name(&self.files.grants.host_root, &host.fd)
+                    .or(Err(Errno::INVAL)),
+            },
+            (_, None) => Err(Errno::INVAL),
         }
-        let length = read_directory(host.fd.as_fd(), &mut entries)?;
-        open.offset = rustix::fs::tell(&host.fd)?;
-        self.memory.write(into, &entries[..length])?;
-        Ok(length as u64)
     }
 
     pub fn working_directory(&mut self, into: u64, size: u64) -> Reply {
-        let text = [self.files.state.working_directory.as_os_str().as_bytes(), b"\0"].concat();
+        let text = [self.files.working_directory()?.as_os_str().as_bytes(), b"\0"].concat();
         if text.len() as u64 > size {
             return Err(Errno::RANGE.into());
         }
@@ -235,15 +229,19 @@ impl<M: GuestMemory> Request<'_, M> {
     }
 
     pub fn change_directory(&mut self, subject: Subject) -> Reply {
-        let host = match self.find(subject, Intent::Read)? {
-            Object::Host(host) if host.kind == Kind::Directory => host,
+        let directory = match self.find(subject, Intent::Read)? {
+            Object::Host(host) if host.kind == Kind::Directory && !host.is_given() => host,
+            Object::Host(host) if host.kind == Kind::Directory => {
+                return Err(self.unsupported("entering a given descriptor", Errno::ACCESS).into());
+            }
+            Object::Generated(file) if file.is_directory() => {
+                return Err(self.unsupported("entering /proc or /sys", Errno::ACCESS).into());
+            }
             _ => return Err(Errno::NOTDIR.into()),
         };
-        let Some(name) = host.name() else {
-            return Err(self.unsupported("entering a given descriptor", Errno::ACCESS).into());
-        };
-        check_access(host.fd.as_fd(), Access::EXEC_OK)?;
-        self.files.state_mut().working_directory = Arc::clone(&name.path);
+        check_access(directory.fd.as_fd(), Access::EXEC_OK)?;
+        let instead_of = self.files.hosts_directory();
+        self.files.state_mut().entered = Some(Entered { directory, instead_of });
         Ok(0)
     }
 }

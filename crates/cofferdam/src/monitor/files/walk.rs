@@ -19,11 +19,11 @@ use rustix::io::Errno;
 use super::Files;
 use super::beneath::{self, ON_PROCFS, Pinned};
 use super::description::{Device, Host, Name, Origin};
-use super::grants::{Reach, Route, SCRATCH};
-use super::scratch::Scratch;
+use super::grants::Reach;
+use super::procfs::{self, Generated, Node};
+use crate::monitor::Process;
 
 pub(super) const MAX_PATH: usize = 4095;
-pub(super) const OWN_PROGRAM: &[u8] = b"/proc/self/exe";
 const MAX_LINKS: usize = 40;
 /// Bounds the work of one call, which links could otherwise multiply.
 const MAX_STEPS: usize = 1024;
@@ -42,8 +42,7 @@ pub(super) enum Target {
     Place(Place),
     Device(Device),
     Descriptor(i32),
-    /// A read-only file or directory that the monitor has made up, such as one in `/proc`.
-    Generated(Host),
+    Generated(Arc<Generated>),
 }
 
 /// A name in a directory that exists.
@@ -76,8 +75,10 @@ impl Place {
 
 /// Why a walk did not arrive.
 pub(super) enum Stop {
-    Hidden(PathBuf),
-    Procfs(PathBuf),
+    /// The guest may not know of the path. The place is there if the path's directory exists.
+    Unseen(PathBuf, Option<Box<Place>>),
+    /// It is in `/proc`, or among the CPU's files, and the monitor has no such file.
+    NotGenerated(PathBuf),
     Failed(Errno),
 }
 
@@ -89,6 +90,7 @@ impl From<Errno> for Stop {
 
 pub(super) struct Walk<'a> {
     files: &'a mut Files,
+    process: &'a mut Process,
     /// Canonical, and as far as the walk has come.
     path: PathBuf,
     /// The names still to go, the next one last.
@@ -96,57 +98,98 @@ pub(super) struct Walk<'a> {
     trailing_slash: bool,
     links: usize,
     steps: usize,
-    /// The loader's search sees hidden places. Its caller decides what may be done there.
-    sees_hidden: bool,
+    /// The loader's search sees every place. Its caller decides what may be done there.
+    sees_all: bool,
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(files: &'a mut Files, start: &Path, text: &[u8], sees_hidden: bool) -> Self {
+    pub fn new(
+        files: &'a mut Files,
+        process: &'a mut Process,
+        start: &Path,
+        text: &[u8],
+        sees_all: bool,
+    ) -> Self {
         let (path, pending) = (start.to_owned(), Vec::new());
-        let mut walk =
-            Self { files, path, pending, trailing_slash: false, links: 0, steps: 0, sees_hidden };
+        let mut walk = Self {
+            files,
+            process,
+            path,
+            pending,
+            trailing_slash: false,
+            links: 0,
+            steps: 0,
+            sees_all,
+        };
         walk.go_by(text);
         walk
     }
 
     pub fn finish(mut self, last: Last) -> Result<Target, Stop> {
         loop {
-            let (place, dotted) = match self.shortcut() {
-                Some(place) => (Ok(place), false),
-                None => {
-                    let dotted = self.step_to_last_name()?;
-                    if let Some(target) = built_in(&self.path) {
-                        return if self.trailing_slash { Err(Errno::NOTDIR)? } else { Ok(target) };
-                    }
-                    if self.path.as_os_str().as_bytes() == OWN_PROGRAM && last != Last::Entry {
-                        let program = self.files.program().cloned().ok_or(Errno::NOENT)?;
-                        self.follow(program.as_os_str().as_bytes())?;
+            let shortcut = self.shortcut();
+            let dotted = shortcut.is_none() && self.step_to_last_name()?;
+            let follows = last == Last::Follow || (last == Last::NoFollow && self.trailing_slash);
+            let place = match (shortcut, device(&self.path)) {
+                (Some(place), _) => place,
+                (_, Some(_)) if self.trailing_slash => return Err(Errno::NOTDIR.into()),
+                (_, Some(Device::Terminal))
+                    if self.files.grants.names_file(&self.path, Reach::Read) =>
+                {
+                    self.files.locate(&self.path)?
+                }
+                (_, Some(device)) => return Ok(Target::Device(device)),
+                _ if procfs::is_generated(&self.path) => match self.generated()? {
+                    Node::Link(target) if follows => {
+                        self.follow(target.as_os_str().as_bytes())?;
                         continue;
                     }
-                    (self.files.locate(&self.path), dotted)
-                }
+                    Node::Descriptor(fd) if follows => return Ok(Target::Descriptor(fd)),
+                    node => {
+                        return Ok(Target::Generated(Arc::new(Generated { path: self.path, node })));
+                    }
+                },
+                _ => self.files.locate(&self.path).map_err(|errno| self.stop(errno))?,
             };
-            let mut place = place.map_err(|errno| self.stop(errno))?;
-            let follows = last == Last::Follow || (last == Last::NoFollow && self.trailing_slash);
-            let link = place.found.as_ref().filter(|found| found.file_type() == FileType::Symlink);
-            if let Some(link) = link.filter(|_| follows) {
-                self.follow(&beneath::link_target(&link.fd)?)?;
-                continue;
+            match place.found.as_ref().filter(|found| found.file_type() == FileType::Symlink) {
+                Some(link) if follows => self.follow(&beneath::link_target(&link.fd)?)?,
+                _ => return self.arrive(Place { dotted, ..place }, last),
             }
-            if place.reach == Reach::Hidden && !self.sees_hidden {
-                // `realpath` must be able to read the links that `open` would follow.
-                if link.is_none() || last == Last::Entry || self.finish(Last::Follow).is_err() {
-                    return Err(Stop::Hidden(place.path));
+        }
+    }
+
+    fn arrive(self, mut place: Place, last: Last) -> Result<Target, Stop> {
+        place.trailing_slash = self.trailing_slash;
+        if !self.sees_all {
+            self.files.admit_if_public(&mut place);
+        }
+        if !place.reach.is_visible() && !self.sees_all {
+            // A link is judged by where it ends, so that `realpath` reads those that `open` follows.
+            let is_link = place.file_type() == Some(FileType::Symlink) && last != Last::Entry;
+            match is_link.then(|| self.finish(Last::Follow)) {
+                Some(Ok(_)) => place.reach = Reach::Passage,
+                Some(Err(Stop::Unseen(path, Some(end))))
+                    if end.found.is_some() && place.reach != Reach::Hidden =>
+                {
+                    return Err(Stop::Unseen(path, Some(end)));
                 }
-                place.reach = Reach::Passage;
-                return Ok(Target::Place(place));
+                _ => return Err(Stop::Unseen(place.path.clone(), Some(Box::new(place)))),
             }
-            let is_other = place.file_type().is_some_and(|found| found != FileType::Directory);
-            if self.trailing_slash && is_other {
-                return Err(Errno::NOTDIR.into());
-            }
-            (place.trailing_slash, place.dotted) = (self.trailing_slash, dotted);
             return Ok(Target::Place(place));
+        }
+        let is_other = place.file_type().is_some_and(|found| found != FileType::Directory);
+        if place.trailing_slash && is_other {
+            Err(Errno::NOTDIR.into())
+        } else {
+            Ok(Target::Place(place))
+        }
+    }
+
+    fn generated(&mut self) -> Result<Node, Stop> {
+        match procfs::look_up(self.files, self.process, &self.path) {
+            Some(link @ (Node::Link(_) | Node::Descriptor(_))) => Ok(link),
+            _ if self.files.grants.hides(&self.path) => Err(Errno::NOENT.into()),
+            node => node.ok_or_else(|| Stop::NotGenerated(self.path.clone())),
         }
     }
 
@@ -159,7 +202,10 @@ impl<'a> Walk<'a> {
             }
             path.push(OsStr::from_bytes(name));
         }
-        if path.starts_with("/dev") || path.as_os_str().len() > MAX_PATH {
+        if path.starts_with("/dev")
+            || procfs::is_generated(&path)
+            || path.as_os_str().len() > MAX_PATH
+        {
             return None;
         }
         let place = self.files.locate(&path).ok()?;
@@ -186,7 +232,7 @@ impl<'a> Walk<'a> {
                 match self.link_on_the_way() {
                     Ok(Some(target)) => self.follow(&target)?,
                     Ok(None) => {}
-                    Err(_) if self.is_hidden() => {}
+                    Err(_) if self.is_unseen() => {}
                     Err(errno) => return Err(self.stop(errno)),
                 }
             }
@@ -196,8 +242,16 @@ impl<'a> Walk<'a> {
 
     /// Checks that the walk can go on from here, and gives the target if this is a link.
     fn link_on_the_way(&mut self) -> Result<Option<Vec<u8>>, Errno> {
-        if self.path == Path::new("/dev/fd") || self.path.starts_with("/proc") {
-            return Ok(None);
+        if procfs::is_generated(&self.path) {
+            let target = match procfs::look_up(self.files, self.process, &self.path) {
+                Some(Node::Link(target)) => target.into(),
+                Some(Node::Descriptor(fd)) => {
+                    let host = self.files.state.table.get(fd)?.host().cloned();
+                    self.files.path_of(&host.filter(|it| !it.is_given()).ok_or(Errno::NOENT)?)?
+                }
+                _ => return Ok(None),
+            };
+            return Ok(Some(target.as_os_str().as_bytes().into()));
         }
         let route = self.files.route(&self.path)?;
         // A host that dropped its privileges may be unable to search the way to its own grants.
@@ -231,74 +285,30 @@ impl<'a> Walk<'a> {
         self.pending.extend(names.map(Box::from));
     }
 
-    fn is_hidden(&self) -> bool {
-        let route = self.files.grants.route(&self.path);
-        !self.sees_hidden && route.is_some_and(|route| route.reach == Reach::Hidden)
+    fn is_unseen(&mut self) -> bool {
+        !self.sees_all && self.files.route(&self.path).is_ok_and(|route| !route.reach.is_visible())
     }
 
-    fn stop(&self, errno: Errno) -> Stop {
+    fn stop(&mut self, errno: Errno) -> Stop {
         match errno {
-            ON_PROCFS => Stop::Procfs(self.path.clone()),
+            ON_PROCFS => Stop::NotGenerated(self.path.clone()),
             // These are about the host, and a grant would not help.
             Errno::MFILE | Errno::NFILE | Errno::INTR => Stop::Failed(errno),
-            _ if self.is_hidden() => Stop::Hidden(self.path.clone()),
+            _ if self.is_unseen() => Stop::Unseen(self.path.clone(), None),
             _ => Stop::Failed(errno),
         }
     }
 }
 
-impl Files {
-    /// Opens the directory that holds a canonical path, and looks at what is there.
-    pub(super) fn locate(&mut self, path: &Path) -> Result<Place, Errno> {
-        if path.starts_with("/proc") {
-            return Err(ON_PROCFS);
-        }
-        let Route { reach, base, rest, single_file } = self.route(path)?;
-        let parent = match rest.parent().filter(|parent| !parent.as_os_str().is_empty()) {
-            Some(parent) => Arc::new(beneath::directory(&base, parent)?),
-            None => base,
-        };
-        let name = PathBuf::from(rest.file_name().unwrap_or(".".as_ref()));
-        let found = match Pinned::new(&parent, &name) {
-            Err(Errno::NOENT) => None,
-            found => Some(found?),
-        };
-        let (path, trailing_slash, dotted) = (path.to_owned(), false, false);
-        Ok(Place { path, reach, parent, name, found, single_file, trailing_slash, dotted })
-    }
-
-    fn route<'a>(&mut self, path: &'a Path) -> Result<Route<'a>, Errno> {
-        if let Some(route) = self.grants.route(path) {
-            return Ok(route);
-        }
-        let scratch = match &mut self.scratch {
-            Some(scratch) => scratch,
-            unmade => {
-                let parent = self.grants.scratch_parent.as_ref().ok_or(Errno::ACCESS)?;
-                unmade.insert(Scratch::create(parent, &self.grants.host_root)?)
-            }
-        };
-        let rest = path.strip_prefix(SCRATCH).map_err(|_| Errno::ACCESS)?;
-        let base = Arc::clone(&scratch.directory);
-        Ok(Route { reach: Reach::Scratch, base, rest, single_file: false })
-    }
-}
-
-/// The paths that the monitor answers without the host's file system.
-fn built_in(path: &Path) -> Option<Target> {
+/// The devices that the monitor plays itself.
+fn device(path: &Path) -> Option<Device> {
     Some(match path.to_str()? {
-        "/dev/null" => Target::Device(Device::Null),
-        "/dev/zero" => Target::Device(Device::Zero),
-        "/dev/full" => Target::Device(Device::Full),
-        "/dev/random" => Target::Device(Device::Random),
-        "/dev/urandom" => Target::Device(Device::Urandom),
-        "/dev/stdin" => Target::Descriptor(0),
-        "/dev/stdout" => Target::Descriptor(1),
-        "/dev/stderr" => Target::Descriptor(2),
-        // glibc changes modes through the second spelling.
-        path => {
-            let number = path.strip_prefix("/dev/fd/").or(path.strip_prefix("/proc/self/fd/"))?;
-            Target::Descriptor(number.parse().ok()?)
-        }
+        "/dev/null" => Device::Null,
+        "/dev/zero" => Device::Zero,
+        "/dev/full" => Device::Full,
+        "/dev/random" => Device::Random,
+        "/dev/urandom" => Device::Urandom,
+        "/dev/tty" => Device::Terminal,
+        _ => return None,
     })
 }

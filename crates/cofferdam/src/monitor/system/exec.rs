@@ -7,7 +7,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
@@ -17,7 +17,8 @@ use crate::loader::{self, Binary, Launch};
 use crate::memory::{GuestMemory, SealedFile};
 use crate::monitor::files::is_system_library;
 use crate::monitor::syscall::{Stall, Syscall};
-use crate::monitor::{Layout, Monitor};
+use crate::monitor::threads::Name;
+use crate::monitor::{Layout, Monitor, Role};
 use crate::{Error, ErrorKind, Policy, Result};
 
 /// The status with which the dynamic loader gives up.
@@ -39,12 +40,15 @@ impl Monitor {
     pub fn start_program(
         &mut self,
         binary: &Binary,
+        name: &Path,
         args: &[OsString],
         policy: &Policy,
     ) -> Result<()> {
-        // A program goes by its host's id, so that the number that it tells others reaches it.
-        self.process_id = Some(std::process::id());
-        self.process.threads.start_over(std::process::id());
+        self.account_cpu_time();
+        let id = self.process.id();
+        self.process
+            .threads
+            .start_over(id, Name::new(name.file_name().unwrap_or_default().as_bytes()));
         let search = loader::library_path(policy, None);
         let launch = Launch { binary, args, loader_env: [search.clone(), search] };
         match loader::load(self, &launch, policy) {
@@ -68,13 +72,14 @@ impl Monitor {
         call: &mut Syscall,
     ) -> Result<Successor, Stall> {
         // The loader runs inside `execve`, so its constructors could nest that without end.
-        if !self.is_program || self.loader.is_some() {
+        if self.process.role == Role::Library || self.loader.is_some() {
             self.refuse_process()?;
         }
         let [name, args, env, ..] = call.args;
         let name = self.machine.memory.read_c_string(name, libc::PATH_MAX as usize - 1)?;
         let mut name = OsString::from_vec(name.ok_or(Errno::NAMETOOLONG)?);
-        let mut room = (self.policy.stack / 4).saturating_sub(ARGUMENT_MARGIN);
+        let mut room =
+            (self.process.limits.of(libc::RLIMIT_STACK) / 4).saturating_sub(ARGUMENT_MARGIN);
         let mut args = self.read_strings(args, &mut room)?;
         let env = variables(&self.read_strings(env, &mut room)?);
         if args.is_empty() {
@@ -97,12 +102,15 @@ impl Monitor {
     /// There is no way back from here: a failure ends the run.
     pub(in crate::monitor) fn replace_program(&mut self, successor: Successor) -> Result<()> {
         let Successor { binary, path, args, env } = successor;
+        self.abandon_shared_mutexes();
+        self.account_cpu_time();
         self.machine = Machine::new(&self.policy)?;
-        self.files.replace_program(path);
+        self.files.replace_program(path.clone());
         self.process.signals.forget_handlers();
         (self.process.layout, self.starved) = (Layout::default(), false);
-        let policy = Policy { env, ..Policy::clone(&self.policy) };
-        self.start_program(&binary, &args, &policy)?;
+        let stack = self.process.limits.of(libc::RLIMIT_STACK).max(loader::STACK_SIZES.start);
+        let policy = Policy { env, stack, ..Policy::clone(&self.policy) };
+        self.start_program(&binary, &path, &args, &policy)?;
         // The loader's run has ended with the alarm off.
         self.arm();
         Ok(())

@@ -1,46 +1,53 @@
-//! Harmless questions about the process and the machine, and their harmless answers.
+//! Questions about the process and the machine, and requests that concern only the guest.
 
 mod exec;
+mod identity;
+mod limits;
+mod scheduling;
+mod usage;
 
 use rustix::io::Errno;
-use rustix::process::{getegid, geteuid, getgid, getuid};
 use rustix::rand::{GetRandomFlags, getrandom};
-use rustix::time::ClockId;
 
-use super::Monitor;
-use super::clocks::{read_clock, timeval};
-use super::syscall::{Reply, Syscall};
+pub(super) use self::limits::Limits;
+pub(crate) use self::limits::STACK_RESERVE;
+pub(super) use self::usage::{Usage, memory_figures, ticks};
+use super::syscall::{Reply, Syscall, Wait};
+use super::threads::Name;
+use super::{Monitor, Role};
 use crate::arch::linux;
 use crate::memory::{Bounce, GuestMemory};
 
 const ARCH_SET_FS: u64 = 0x1002;
 const ARCH_GET_FS: u64 = 0x1003;
 
-/// `getrandom` may return less than was asked for, past 256 bytes.
-const MAX_RANDOM_BYTES: u64 = 1 << 20;
+/// A longer `getrandom` lets the scheduler run after each piece of this size.
+const RANDOM_PIECE: u64 = 1 << 20;
 
-const TICKS_PER_SECOND: u128 = 100;
+const ROBUST_LIST_BYTES: u64 = 24;
+
+/// The commands of `membarrier` that concern only the caller's own threads.
+const BARRIERS: i32 = libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED
+    | libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED
+    | libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE
+    | libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE;
 
 impl Monitor {
-    pub(super) fn serve_system(&mut self, call: &Syscall) -> Option<Reply> {
-        let [a, b, c, d, ..] = call.args;
-        let ticks = |time: std::time::Duration| (time.as_millis() * TICKS_PER_SECOND / 1000) as u64;
+    pub(super) fn serve_system(&mut self, call: &mut Syscall) -> Option<Reply> {
+        let [a, b, c, ..] = call.args;
         Some(match call.number {
-            linux::SYS_getpid | linux::SYS_getpgrp | linux::SYS_getpgid | linux::SYS_getsid => {
-                Ok(self.process_id().into())
-            }
-            // It leads its own group already.
-            linux::SYS_setpgid => Ok(0),
-            linux::SYS_setsid => Err(Errno::PERM.into()),
-            linux::SYS_getppid => Ok(1),
-            linux::SYS_gettid => Ok(self.thread().into()),
             linux::SYS_set_tid_address => {
                 self.thread_mut().clear_on_exit = a;
                 Ok(self.thread().into())
             }
+            linux::SYS_set_robust_list if b != ROBUST_LIST_BYTES => Err(Errno::INVAL.into()),
             linux::SYS_set_robust_list => {
                 self.thread_mut().robust_list = a;
                 Ok(0)
+            }
+            linux::SYS_get_robust_list if a as u32 == 0 => {
+                let head = self.thread_mut().robust_list;
+                self.put(b, &head).and(self.put(c, &ROBUST_LIST_BYTES))
             }
             linux::SYS_arch_prctl if a == ARCH_SET_FS => {
                 self.machine.cpu_mut().thread_pointer = b;
@@ -49,136 +56,97 @@ impl Monitor {
             linux::SYS_arch_prctl if a == ARCH_GET_FS => {
                 self.put(b, &{ self.machine.cpu().thread_pointer })
             }
-            linux::SYS_sched_yield => {
-                self.process.threads.turn_is_over = true;
-                Ok(0)
-            }
+            linux::SYS_prctl => self.prctl(a as i32, b),
+            // Threads take turns, so each has passed a barrier before another runs.
+            linux::SYS_membarrier => match a as i32 {
+                libc::MEMBARRIER_CMD_QUERY => Ok(BARRIERS as u64),
+                command if command.count_ones() == 1 && command & BARRIERS != 0 => Ok(0),
+                _ => self.unsupported("a barrier in other processes", Errno::INVAL),
+            },
 
-            linux::SYS_getuid => Ok(getuid().as_raw().into()),
-            linux::SYS_geteuid => Ok(geteuid().as_raw().into()),
-            linux::SYS_getgid => Ok(getgid().as_raw().into()),
-            linux::SYS_getegid => Ok(getegid().as_raw().into()),
-            linux::SYS_getresuid => self.put_ids([a, b, c], getuid().as_raw(), geteuid().as_raw()),
-            linux::SYS_getresgid => self.put_ids([a, b, c], getgid().as_raw(), getegid().as_raw()),
-            linux::SYS_setuid => self.keep_ids(&[a], geteuid().as_raw()),
-            linux::SYS_setreuid => self.keep_ids(&[a, b], geteuid().as_raw()),
-            linux::SYS_setresuid => self.keep_ids(&[a, b, c], geteuid().as_raw()),
-            linux::SYS_setgid => self.keep_ids(&[a], getegid().as_raw()),
-            linux::SYS_setregid => self.keep_ids(&[a, b], getegid().as_raw()),
-            linux::SYS_setresgid => self.keep_ids(&[a, b, c], getegid().as_raw()),
-            linux::SYS_getgroups => self.getgroups(a as i32, b),
-
-            linux::SYS_getrandom => self.getrandom(a, b),
+            linux::SYS_getrandom => self.getrandom(call),
             linux::SYS_uname => self.put(a, &uname()),
-            linux::SYS_sysinfo => self.sysinfo(a),
-            linux::SYS_getrlimit => self.getrlimit(a as u32, b),
-            linux::SYS_prlimit64 if ![0, self.process_id()].contains(&(a as u32)) => {
-                Err(Errno::SRCH.into())
-            }
-            // Programs set limits to protect others from themselves, which a domain does already.
-            linux::SYS_prlimit64 => self.getrlimit(b as u32, d),
-            linux::SYS_setrlimit => Ok(0),
-            linux::SYS_getrusage => {
-                let mut usage = [[0; 2]; 9];
-                if a as i32 != libc::RUSAGE_CHILDREN {
-                    usage[0] = timeval(self.machine.cpu_time());
-                }
-                self.put(b, &usage)
-            }
-            linux::SYS_times => {
-                let used = ticks(self.machine.cpu_time());
-                self.put(a, &[used, 0, 0, 0]).and(Ok(ticks(read_clock(ClockId::Monotonic))))
-            }
 
-            // The guest has one CPU, at the ordinary priority.
-            linux::SYS_sched_getaffinity if b >= 8 => self.put(c, &1u64).and(Ok(8)),
-            linux::SYS_getcpu => self.put(a, &0u32).and(self.put(b, &0u32)),
-            linux::SYS_sched_getparam => self.put(b, &0u32),
-            linux::SYS_getpriority => Ok(20),
-            linux::SYS_sched_setaffinity
-            | linux::SYS_sched_getscheduler
-            | linux::SYS_sched_get_priority_min
-            | linux::SYS_sched_get_priority_max
-            | linux::SYS_setpriority => Ok(0),
-            linux::SYS_prctl if a as i32 == libc::PR_SET_NAME => Ok(0),
-            linux::SYS_prctl if a as i32 == libc::PR_GET_NAME => self.put(b, b"guest\0"),
+            // The C library tries these at every start, and does without.
+            linux::SYS_rseq | linux::SYS_clone3 => Err(Errno::NOSYS.into()),
+            linux::SYS_arch_prctl if call.from_loader => Err(Errno::INVAL.into()),
+            linux::SYS_arch_prctl => self.unsupported("that request of arch_prctl", Errno::INVAL),
 
-            // The C library tries these, and does without.
-            linux::SYS_rseq | linux::SYS_clone3 | linux::SYS_membarrier => Err(Errno::NOSYS.into()),
-            linux::SYS_prctl | linux::SYS_arch_prctl | linux::SYS_sched_getaffinity => {
-                Err(Errno::INVAL.into())
-            }
             linux::SYS_wait4 | linux::SYS_waitid => Err(Errno::CHILD.into()),
             linux::SYS_fork | linux::SYS_vfork => self.refuse_process(),
-            _ => return None,
+            _ => {
+                return (self.serve_identity(call))
+                    .or_else(|| self.serve_limits(call))
+                    .or_else(|| self.serve_usage(call))
+                    .or_else(|| self.serve_scheduling(call));
+            }
         })
     }
 
-    fn put_ids(&mut self, addresses: [u64; 3], real: u32, effective: u32) -> Reply {
-        let mut ids = addresses.into_iter().zip([real, effective, effective]);
-        ids.try_fold(0, |_, (address, id)| self.put(address, &id))
-    }
-
-    /// Many programs set their ids to what they are, and give up if that fails.
-    fn keep_ids(&mut self, wanted: &[u64], present: u32) -> Reply {
-        const UNCHANGED: u32 = u32::MAX;
-        match wanted.iter().all(|&id| [present, UNCHANGED].contains(&(id as u32))) {
-            true => Ok(0),
-            false => self.unsupported("changing the user or group", Errno::PERM),
-        }
-    }
-
-    fn getgroups(&mut self, room: i32, address: u64) -> Reply {
-        let groups: Vec<u32> =
-            rustix::process::getgroups()?.iter().map(|group| group.as_raw()).collect();
-        match usize::try_from(room) {
-            Ok(0) => {}
-            Ok(room) if room >= groups.len() => {
-                self.machine.memory.write(address, bytemuck::cast_slice(&groups))?;
+    fn prctl(&mut self, option: i32, value: u64) -> Reply {
+        use rustix::process::{self, DumpableBehavior, Signal};
+        let is_owner = self.process.role == Role::Owner;
+        match option {
+            libc::PR_SET_NAME => {
+                let byte = |index| self.machine.memory.read_value::<u8>(value.wrapping_add(index));
+                let bytes = (0..15).map(byte).take_while(|byte| *byte != Ok(0));
+                self.thread_mut().name = Name::new(&bytes.collect::<Result<Vec<_>, _>>()?);
+                Ok(0)
             }
-            _ => return Err(Errno::INVAL.into()),
+            libc::PR_GET_NAME => self.put(value, &{ self.process.threads.running().name.0 }),
+            // No guest gains privileges by running a program.
+            libc::PR_SET_NO_NEW_PRIVS if value == 1 => Ok(0),
+            libc::PR_GET_NO_NEW_PRIVS => Ok(1),
+            libc::PR_GET_DUMPABLE => Ok(process::dumpable_behavior()? as u64),
+            libc::PR_SET_DUMPABLE if value == process::dumpable_behavior()? as u64 => Ok(0),
+            libc::PR_SET_DUMPABLE if is_owner && value <= 1 => {
+                process::set_dumpable_behavior(DumpableBehavior::try_from(value as i32)?)?;
+                Ok(0)
+            }
+            libc::PR_GET_PDEATHSIG => {
+                self.put(value, &process::parent_process_death_signal()?.map_or(0, Signal::as_raw))
+            }
+            libc::PR_SET_PDEATHSIG if is_owner => {
+                let signal =
+                    (value != 0).then(|| Signal::from_named_raw(value as i32).ok_or(Errno::INVAL));
+                process::set_parent_process_death_signal(signal.transpose()?)?;
+                Ok(0)
+            }
+            libc::PR_CAPBSET_READ => {
+                let bit =
+                    1u64.checked_shl(value.try_into().unwrap_or(u32::MAX)).ok_or(Errno::INVAL)?;
+                let capability = rustix::thread::CapabilitySet::from_bits_retain(bit);
+                Ok(rustix::thread::capability_is_in_bounding_set(capability)?.into())
+            }
+            _ => self.unsupported("that option of prctl", Errno::INVAL),
         }
-        Ok(groups.len() as u64)
     }
 
-    fn getrandom(&mut self, address: u64, length: u64) -> Reply {
-        let mut bytes = Bounce::new(length.min(MAX_RANDOM_BYTES) as usize);
-        let filled =
-            rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()))?;
-        self.machine.memory.write(address, &bytes[..filled])?;
-        Ok(filled as u64)
-    }
-
-    fn sysinfo(&mut self, address: u64) -> Reply {
-        let total = self.machine.memory.memory_limit.min(4 << 30);
-        let mut info = [0; 14];
-        info[0] = read_clock(ClockId::Boottime).as_secs();
-        (info[4], info[5]) = (total, total.saturating_sub(self.machine.memory.charged()));
-        // One process, and sizes in bytes.
-        (info[10], info[13]) = (1, 1);
-        self.put(address, &info)
-    }
-
-    fn getrlimit(&mut self, resource: u32, address: u64) -> Reply {
-        let limit = match resource {
-            libc::RLIMIT_STACK => self.process.layout.stack.end - self.process.layout.stack.start,
-            libc::RLIMIT_NOFILE => self.files.descriptor_limit(),
-            libc::RLIMIT_CORE => 0,
-            ..=libc::RLIMIT_RTTIME => libc::RLIM_INFINITY,
-            _ => return Err(Errno::INVAL.into()),
-        };
-        self.put(address, &[limit; 2])
+    fn getrandom(&mut self, call: &mut Syscall) -> Reply {
+        let [address, length, flags, ..] = call.args;
+        let flags = GetRandomFlags::from_bits_retain(flags as u32);
+        let (done, length) = (call.transferred, length.min(i32::MAX as u64));
+        let mut bytes = Bounce::new((length - done).min(RANDOM_PIECE) as usize);
+        let filled = rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], flags))?;
+        self.machine.memory.write(address.wrapping_add(done), &bytes[..filled])?;
+        call.transferred += filled as u64;
+        if call.transferred < length { Err(Wait::a_moment().into()) } else { Ok(length) }
     }
 }
 
-/// The host's kernel, under another name.
 fn uname() -> [[u8; 65]; 6] {
     let host = rustix::system::uname();
-    [host.sysname(), c"cofferdam", host.release(), host.version(), host.machine(), c"(none)"].map(
-        |text| {
-            let mut field = [0; 65];
-            field.iter_mut().zip(text.to_bytes()).take(64).for_each(|(to, from)| *to = *from);
-            field
-        },
-    )
+    [
+        host.sysname(),
+        host.nodename(),
+        host.release(),
+        host.version(),
+        host.machine(),
+        host.domainname(),
+    ]
+    .map(|text| {
+        let mut field = [0; 65];
+        field.iter_mut().zip(text.to_bytes()).take(64).for_each(|(to, from)| *to = *from);
+        field
+    })
 }

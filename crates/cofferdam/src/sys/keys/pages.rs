@@ -82,6 +82,10 @@ impl KeyedPages {
         Ok(())
     }
 
+    pub fn set_locked(&self, range: Range<usize>, is_locked: bool) -> Result<()> {
+        self.pages.set_locked(self.offsets(&range), is_locked)
+    }
+
     pub fn map(&self, range: Range<usize>, protection: ProtFlags, source: Source) -> Result<()> {
         let mut layout = self.layout.lock();
         // SAFETY: no reference points into the pages.

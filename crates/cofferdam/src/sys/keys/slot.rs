@@ -350,6 +350,10 @@ impl Slot {
         self.place.tenant.pages.protect(self.own(range)?, rights)
     }
 
+    pub fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
+        self.place.tenant.pages.set_locked(self.own(range)?, is_locked)
+    }
+
     #[must_use]
     #[inline]
     pub fn read(&self, address: u64, into: &mut [u8]) -> bool {

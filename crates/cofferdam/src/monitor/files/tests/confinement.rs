@@ -225,7 +225,7 @@ fn bad_grants_are_errors() {
         (Policy::new().write(tree.at("none/file")), "none/file"),
         (Policy::new().read("/proc/self/status"), "procfs"),
     ] {
-        let error = Files::new(&policy, None).err().unwrap();
+        let error = Files::new(&policy, Role::Library, None).err().unwrap();
         assert_eq!(error.kind(), ErrorKind::InvalidInput);
         assert!(error.to_string().contains(words), "{error}");
     }

@@ -31,7 +31,7 @@ fn the_loader_finds_libraries_and_nothing_else() {
 fn a_program_can_read_itself() {
     let tree = Tree::new();
     let program = tree.at("secret/file");
-    let mut guest = Guest::with(Files::new(&Policy::new(), Some(&program)).unwrap());
+    let mut guest = Guest::with(Files::new(&Policy::new(), Role::Program, Some(&program)).unwrap());
     assert_eq!(guest.read_link("/proc/self/exe").unwrap(), program);
     assert_eq!(guest.contents("/proc/self/exe").unwrap(), "secret");
     assert_eq!(guest.contents(&program).unwrap(), "secret");

@@ -17,8 +17,8 @@ use super::{Files, Record};
 use crate::Policy;
 use crate::arch::linux::*;
 use crate::memory::{BadAddress, GuestMemory, Mapping};
-use crate::monitor::Process;
 use crate::monitor::syscall::{Reply, Stall, Syscall, Wait};
+use crate::monitor::{Process, Role};
 
 const BASE: u64 = 0x10000;
 
@@ -35,6 +35,10 @@ impl Memory {
 impl GuestMemory for Memory {
     fn mappings(&self) -> &[Mapping] {
         &[]
+    }
+
+    fn limit(&self) -> u64 {
+        u64::MAX
     }
 
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), BadAddress> {
@@ -93,11 +97,12 @@ type Arguments<'a> = &'a [&'a dyn Argument];
 
 impl Guest {
     fn new(policy: Policy) -> Self {
-        Self::with(Files::new(&policy, None).unwrap())
+        let files = Files::new(&policy, Role::Library, None).unwrap();
+        Self { process: Process::new(Role::Library, &policy), ..Self::with(files) }
     }
 
     fn with(files: Files) -> Self {
-        let (process, memory) = (Process::new(false), Memory(Vec::new()));
+        let (process, memory) = (Process::new(Role::Library, &Policy::new()), Memory(Vec::new()));
         Self { files, process, memory, record: Record::default(), in_loader: false }
     }
 

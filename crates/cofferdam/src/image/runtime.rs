@@ -1,0 +1,164 @@
+//! The guest's C library, as the host uses it.
+
+use std::os::unix::ffi::OsStrExt;
+
+use super::load::broken_loader;
+use crate::arch::RETURN_ADDRESS_BYTES;
+use crate::elf::Import;
+use crate::memory::GuestMemory;
+use crate::monitor::{Monitor, Stop};
+use crate::policy::Inherited;
+use crate::value::Registers;
+use crate::{ErrorKind, Result};
+
+/// More streams than a guest can have descriptors by default. A damaged list may have a cycle.
+const MAX_STREAMS: usize = 4096;
+
+// In the flags of a stream.
+const UNBUFFERED: u32 = 1 << 1;
+const READ_ONLY: u32 = 1 << 3;
+
+/// glibc's `FILE`, whose layout is part of its ABI.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+struct Stream {
+    flags: u32,
+    reading: [u32; 7],
+    unwritten: [u64; 2],
+    write_end: u64,
+    buffer: u64,
+    undo_and_markers: [u64; 5],
+    next: u64,
+    descriptor: i32,
+    others: [u32; 19],
+    /// Positive for a stream of wide characters, which has a second buffer.
+    orientation: i32,
+    padding: u32,
+}
+
+/// What the host needs to know of a loaded guest in order to call it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Runtime {
+    /// Calls use the stack below this.
+    pub stack: u64,
+    /// The library's handle, for `dlsym`.
+    pub handle: u64,
+    /// By how much the library has been moved from the addresses that it was linked for.
+    pub own_bias: u64,
+    /// Where the stubs start that stand for the symbols of the host's executable.
+    pub(super) absent: u64,
+    pub(super) imports: [u64; Import::ALL.len()],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Argument<'a> {
+    Word(u64),
+    Text(&'a [u8]),
+}
+
+impl Runtime {
+    #[inline]
+    pub fn import(&self, import: Import) -> u64 {
+        self.imports[import as usize]
+    }
+
+    /// Calls a function that makes no callback. Its texts and its frames go below `top`.
+    pub fn call_below(
+        monitor: &mut Monitor,
+        mut top: u64,
+        function: u64,
+        args: &[Argument],
+    ) -> Result<u64> {
+        let mut registers = Registers::default();
+        for (register, argument) in registers.integer.iter_mut().zip(args) {
+            *register = match *argument {
+                Argument::Word(word) => word,
+                Argument::Text(text) => {
+                    top = top.saturating_sub(text.len() as u64 + 1);
+                    monitor
+                        .machine
+                        .memory
+                        .write(top, &[text, &[0]].concat())
+                        .map_err(|_| broken_loader())?;
+                    top
+                }
+            };
+        }
+        let sp = (top & !15).wrapping_sub(RETURN_ADDRESS_BYTES);
+        match monitor.past_knocks(|monitor| monitor.call(function, &registers, sp))? {
+            Stop::Returned => Ok(monitor.machine.returned(false).integer[0]),
+            Stop::Callback(_) => Err(monitor.bad_jump()),
+        }
+    }
+
+    pub fn call(&self, monitor: &mut Monitor, import: Import, args: &[Argument]) -> Result<u64> {
+        Self::call_below(monitor, self.stack, self.import(import), args)
+    }
+
+    /// Makes the changes to the guest's time zone and locale that the host has made to its own.
+    pub fn inherit(&self, monitor: &mut Monitor, old: &Inherited, new: &Inherited) -> Result<()> {
+        use Argument::{Text, Word};
+        if old == new {
+            return Ok(());
+        }
+        let errno = self.call(monitor, Import::ErrnoLocation, &[])?;
+        let errno_before: i32 =
+            monitor.machine.memory.read_value(errno).map_err(|_| broken_loader())?;
+        for name in old.variables.keys().filter(|name| !new.variables.contains_key(*name)) {
+            self.call(monitor, Import::Unsetenv, &[Text(name.as_bytes())])?;
+        }
+        for (name, value) in new.variables.iter().filter(|it| old.variables.get(it.0) != Some(it.1))
+        {
+            self.call(
+                monitor,
+                Import::Setenv,
+                &[Text(name.as_bytes()), Text(value.as_bytes()), Word(1)],
+            )?;
+        }
+        if old.time_zone() != new.time_zone() {
+            self.call(monitor, Import::Tzset, &[])?;
+        }
+        let reset =
+            old.locale.keys().filter(|it| !new.locale.contains_key(it)).map(|&it| (it, c"C"));
+        let set = new.locale.iter().filter(|it| old.locale.get(it.0) != Some(it.1));
+        for (category, name) in reset.chain(set.map(|(&category, name)| (category, &**name))) {
+            self.call(monitor, Import::Setlocale, &[Word(category as u64), Text(name.to_bytes())])?;
+        }
+        monitor.machine.memory.write_value(errno, &errno_before).map_err(|_| broken_loader())
+    }
+
+    /// Writes out what the guest's streams hold, which a rollback or the host's exit would lose.
+    /// Says whether any stream could be filled again with no system call.
+    pub fn flush(&self, monitor: &mut Monitor, top: u64) -> Result<bool> {
+        let mut next = monitor.machine.memory.read_value(self.import(Import::Streams)).unwrap_or(0);
+        let mut has_streams = false;
+        for _ in 0..MAX_STREAMS {
+            let Ok(stream) = monitor.machine.memory.read_value::<Stream>(next) else { break };
+            let (address, fd) = (std::mem::replace(&mut next, stream.next), stream.descriptor);
+            let is_standard = fd <= libc::STDERR_FILENO;
+            if stream.flags & (UNBUFFERED | READ_ONLY) != 0
+                || (is_standard && stream.buffer == 0)
+                || !monitor.is_output(fd)
+            {
+                continue;
+            }
+            has_streams = true;
+            if stream.unwritten[0] < stream.unwritten[1] || stream.orientation > 0 {
+                let flushed = Self::call_below(
+                    monitor,
+                    top,
+                    self.import(Import::Fflush),
+                    &[Argument::Word(address)],
+                )?;
+                // The bytes are gone, so the guest's own `fclose` would not report this.
+                if flushed as i32 != 0 && !is_standard {
+                    let detail = format!(
+                        "what it wrote to descriptor {fd} was lost: check for a full disk or a quota"
+                    );
+                    return Err(monitor.ended(ErrorKind::Failed, detail));
+                }
+            }
+        }
+        Ok(has_streams)
+    }
+}

@@ -1,0 +1,166 @@
+//! `/proc` and the CPU's files in `/sys`, as the monitor makes them up.
+//!
+//! They describe the guest's own process and its one CPU. The kernel's would describe the host.
+
+mod cpu;
+mod process;
+
+use std::hash::BuildHasher;
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+
+use self::cpu::CpuFile;
+use self::process::ProcessFile;
+use super::Files;
+use super::request::Request;
+use crate::arch::linux::GuestStat;
+use crate::memory::GuestMemory;
+use crate::monitor::Process;
+use crate::monitor::threads::{Name, State};
+
+const CPUS: &str = "/sys/devices/system/cpu";
+
+/// Links that lead into `/proc`.
+const DEVICE_LINKS: [(&str, &str); 4] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+];
+
+pub(super) struct Generated {
+    pub path: PathBuf,
+    pub node: Node,
+}
+
+pub(super) enum Node {
+    Directory,
+    Link(PathBuf),
+    /// A link to the file that one of the guest's descriptors is on.
+    Descriptor(i32),
+    /// Of the thread with this id.
+    OfProcess(ProcessFile, u32),
+    OfCpu(CpuFile),
+}
+
+pub(super) fn is_generated(path: &Path) -> bool {
+    path.starts_with("/proc")
+        || path.starts_with(CPUS)
+        || DEVICE_LINKS.iter().any(|(link, _)| path == Path::new(link))
+}
+
+pub(super) fn look_up(files: &mut Files, process: &mut Process, path: &Path) -> Option<Node> {
+    if let Some((_, target)) = DEVICE_LINKS.iter().find(|(link, _)| path == Path::new(link)) {
+        return Some(Node::Link(target.into()));
+    }
+    if path.starts_with(CPUS) {
+        return cpu::look_up(&files.grants.host_root, path);
+    }
+    let names = path.iter().skip(2).map(|name| name.to_str()).collect::<Option<Vec<_>>>()?;
+    let (id, thread) = (process.id(), process.id_of_thread(process.threads.current));
+    let (thread, names) = match names[..] {
+        [] => return Some(Node::Directory),
+        ["self"] => return Some(Node::Link(id.to_string().into())),
+        ["thread-self"] => return Some(Node::Link(format!("{id}/task/{thread}").into())),
+        ["cpuinfo"] => return Some(Node::OfCpu(CpuFile::Info)),
+        ["stat"] => return Some(Node::OfCpu(CpuFile::Times)),
+        [own, ..] if own != id.to_string() => return None,
+        [_, "task"] => return Some(Node::Directory),
+        [_, "task", thread, ..] => (thread.parse().ok()?, &names[3..]),
+        _ => (id, &names[1..]),
+    };
+    process.thread_called(thread)?;
+    Some(match *names {
+        [] | ["fd"] => Node::Directory,
+        ["fd", number] => {
+            Node::Descriptor(number.parse().ok().filter(|&fd| files.state.table.get(fd).is_ok())?)
+        }
+        ["exe"] => Node::Link(files.program().cloned()?),
+        ["cwd"] => Node::Link(files.working_directory().ok()?.to_path_buf()),
+        ["root"] => Node::Link("/".into()),
+        [name] => Node::OfProcess(ProcessFile::ALL.iter().find(|file| file.0 == name)?.1, thread),
+        _ => return None,
+    })
+}
+
+impl Generated {
+    pub fn is_directory(&self) -> bool {
+        matches!(self.node, Node::Directory)
+    }
+
+    pub fn is_link(&self) -> bool {
+        matches!(self.node, Node::Link(_) | Node::Descriptor(_))
+    }
+
+    pub fn is_writable(&self) -> bool {
+        matches!(self.node, Node::OfProcess(ProcessFile::Name, _))
+    }
+
+    pub fn status(&self) -> GuestStat {
+        let mode = match self.node {
+            Node::Directory => libc::S_IFDIR | 0o555,
+            _ if self.is_link() => libc::S_IFLNK | 0o777,
+            _ if self.is_writable() => libc::S_IFREG | 0o644,
+            _ => libc::S_IFREG | 0o444,
+        };
+        GuestStat {
+            inode: rustc_hash::FxBuildHasher.hash_one(&self.path) >> 32 | 1,
+            links: 1,
+            mode,
+            user: rustix::process::geteuid().as_raw(),
+            group: rustix::process::getegid().as_raw(),
+            block_size: 1024,
+            ..GuestStat::default()
+        }
+    }
+}
+
+impl<M: GuestMemory> Request<'_, M> {
+    pub fn generate(&mut self, file: &Generated) -> Result<Vec<u8>, Errno> {
+        match file.node {
+            Node::OfProcess(which, thread) => self.describe_process(which, thread),
+            Node::OfCpu(which) => cpu::describe(which, &self.files.grants.host_root, &file.path),
+            _ => Err(Errno::ISDIR),
+        }
+    }
+
+    /// The C library names other threads by writing to their files.
+    pub fn write_generated(&mut self, file: &Generated, text: &[u8]) -> Result<(), Errno> {
+        let Node::OfProcess(ProcessFile::Name, thread) = file.node else {
+            return Err(Errno::INVAL);
+        };
+        self.process.thread_called(thread).ok_or(Errno::SRCH)?.name = Name::new(text);
+        Ok(())
+    }
+
+    /// The entries of a directory, but for `.` and `..`.
+    pub fn generated_entries(&mut self, directory: &Path) -> Vec<Generated> {
+        let names: Vec<String> = match directory.file_name().and_then(|name| name.to_str()) {
+            _ if directory.starts_with(CPUS) => cpu::names(&self.files.grants.host_root, directory),
+            Some("proc") => {
+                let fixed = ["cpuinfo", "stat", "self", "thread-self"].map(String::from);
+                fixed.into_iter().chain([self.process.id().to_string()]).collect()
+            }
+            Some("fd") => self.table().iter().map(|(fd, _)| fd.to_string()).collect(),
+            Some("task") => {
+                let threads = self.process.threads.all.iter().enumerate();
+                let alive = threads.filter(|(_, thread)| !matches!(thread.state, State::Gone));
+                let alive: Vec<_> = alive.map(|(index, _)| index).collect();
+                alive
+                    .into_iter()
+                    .map(|index| self.process.id_of_thread(index).to_string())
+                    .collect()
+            }
+            _ => {
+                let files = ProcessFile::ALL.iter().map(|file| file.0);
+                files.chain(["cwd", "exe", "fd", "root", "task"]).map(String::from).collect()
+            }
+        };
+        let paths = names.into_iter().map(|name| directory.join(name));
+        let entry = |path: PathBuf| {
+            Some(Generated { node: look_up(self.files, self.process, &path)?, path })
+        };
+        paths.filter_map(entry).collect()
+    }
+}

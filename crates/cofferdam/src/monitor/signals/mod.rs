@@ -1,0 +1,244 @@
+//! The guest's own signals: their actions, and which are waiting for whom. None of them is a signal
+//! of the host's.
+
+mod calls;
+mod delivery;
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use rustix::io::Errno;
+
+use super::signal_frame::Cause;
+use super::threads::{State, Thread, ThreadId};
+use super::timers::Timers;
+use super::{Process, Role};
+
+pub(super) const fn bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+pub(super) const UNSTOPPABLE: u64 = bit(libc::SIGKILL) | bit(libc::SIGSTOP);
+
+// What signals do by default, if not end the process.
+const HARMLESS: u64 =
+    bit(libc::SIGCHLD) | bit(libc::SIGURG) | bit(libc::SIGWINCH) | bit(libc::SIGCONT);
+const STOPPING: u64 =
+    bit(libc::SIGSTOP) | bit(libc::SIGTSTP) | bit(libc::SIGTTIN) | bit(libc::SIGTTOU);
+
+const FIRST_REAL_TIME: i32 = 32;
+
+const DEFAULT: u64 = libc::SIG_DFL as u64;
+const IGNORE: u64 = libc::SIG_IGN as u64;
+
+/// The kernel's `struct sigaction`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub(super) struct Action {
+    pub handler: u64,
+    pub flags: u64,
+    pub restorer: u64,
+    pub mask: u64,
+}
+
+impl Action {
+    pub fn has(&self, flag: i32) -> bool {
+        self.flags & u64::from(flag as u32) != 0
+    }
+}
+
+/// Signals that have been sent and not yet taken, oldest first.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Pending {
+    set: u64,
+    causes: Vec<Cause>,
+}
+
+impl Pending {
+    fn add(&mut self, cause: Cause) {
+        self.set |= bit(cause.signal);
+        self.causes.push(cause);
+    }
+
+    fn take(&mut self, signal: i32) -> Option<Cause> {
+        let cause = self.causes.remove(self.causes.iter().position(|it| it.signal == signal)?);
+        self.set = self.causes.iter().fold(0, |set, other| set | bit(other.signal));
+        Some(cause)
+    }
+
+    fn discard(&mut self, signals: u64) {
+        self.set &= !signals;
+        self.causes.retain(|cause| signals & bit(cause.signal) == 0);
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Signals {
+    actions: Arc<[Action; 64]>,
+    /// For whichever thread does not block them.
+    pending: Pending,
+    pub timers: Timers,
+    /// No thread runs until `SIGCONT` comes.
+    pub is_stopped: bool,
+}
+
+impl Signals {
+    pub fn new(role: Role) -> Self {
+        let (pending, timers, is_stopped) = Default::default();
+        let mut signals =
+            Self { actions: Arc::new([Action::zeroed(); 64]), pending, timers, is_stopped };
+        if role == Role::Library {
+            // As in any service: a library gets `EPIPE`.
+            signals.action_mut(libc::SIGPIPE).handler = IGNORE;
+        }
+        signals
+    }
+
+    pub fn action(&self, signal: i32) -> Action {
+        self.actions[signal as usize - 1]
+    }
+
+    fn action_mut(&mut self, signal: i32) -> &mut Action {
+        &mut Arc::make_mut(&mut self.actions)[signal as usize - 1]
+    }
+
+    /// After `execve`, only what was ignored stays so.
+    pub fn forget_handlers(&mut self) {
+        self.timers.forget_created();
+        for action in Arc::make_mut(&mut self.actions) {
+            let handler = if action.handler == IGNORE { IGNORE } else { DEFAULT };
+            *action = Action { handler, ..Action::zeroed() };
+        }
+    }
+
+    pub fn has_handler(&self, signal: i32) -> bool {
+        self.action(signal).handler > IGNORE
+    }
+
+    /// The signals that are set to be ignored, and those that have handlers.
+    pub fn dispositions(&self) -> [u64; 2] {
+        let set = |test: fn(u64) -> bool| {
+            (1..=64).filter(|&signal| test(self.action(signal).handler)).map(bit).sum()
+        };
+        [set(|handler| handler == IGNORE), set(|handler| handler > IGNORE)]
+    }
+
+    /// The thread's own, and the whole process's.
+    pub fn waiting_for(&self, thread: &Thread) -> [u64; 2] {
+        let own = thread.pending_signals.set | self.timers.pending(Some(thread.id));
+        [own, self.pending.set | self.timers.pending(None)]
+    }
+
+    fn ignores(&self, signal: i32) -> bool {
+        let handler = self.action(signal).handler;
+        handler == IGNORE || (handler == DEFAULT && HARMLESS & bit(signal) != 0)
+    }
+}
+
+impl Process {
+    /// Sends a signal to one thread, or else to whichever will have it.
+    pub fn raise(&mut self, cause: Cause, to: Option<ThreadId>) -> Result<(), Errno> {
+        let signal = cause.signal;
+        match signal {
+            libc::SIGCONT | libc::SIGKILL => {
+                self.signals.is_stopped = false;
+                self.discard_signals(STOPPING);
+            }
+            _ if STOPPING & bit(signal) != 0 => self.discard_signals(bit(libc::SIGCONT)),
+            _ => {}
+        }
+        let queues = self.threads.all.iter().map(|thread| &thread.pending_signals);
+        let queued: usize = queues.chain([&self.signals.pending]).map(|it| it.causes.len()).sum();
+        let is_full = queued as u64 >= self.limits.of(libc::RLIMIT_SIGPENDING);
+        let pending = match to {
+            Some(id) => &mut self.thread_called(id).ok_or(Errno::SRCH)?.pending_signals,
+            None => &mut self.signals.pending,
+        };
+        if signal >= FIRST_REAL_TIME && is_full && cause.code != libc::SI_USER {
+            return Err(Errno::AGAIN);
+        }
+        if pending.set & bit(signal) == 0 || (signal >= FIRST_REAL_TIME && !is_full) {
+            pending.add(cause);
+        }
+        Ok(())
+    }
+
+    /// Sends the running thread the signal that goes with its call's failure.
+    pub fn raise_here(&mut self, signal: i32) {
+        let cause = Cause::from_process(signal, libc::SI_USER, self.id());
+        // The thread exists, and only a real-time signal can find the queue full.
+        let _ = self.raise(cause, Some(self.threads.current_id()));
+    }
+
+    /// Sends signals whose sender is not known, as one in another namespace is not.
+    pub fn raise_from_outside(&mut self, signals: u64) {
+        // Of a stop and a `SIGCONT` that came together, the order is lost. Going on is the safer.
+        let continuing = signals & bit(libc::SIGCONT);
+        for signal in members(signals & !continuing).chain(members(continuing)) {
+            // One from `kill` is never refused.
+            let _ = self.raise(Cause::from_process(signal, libc::SI_USER, 0), None);
+        }
+    }
+
+    fn discard_signals(&mut self, signals: u64) {
+        self.signals.pending.discard(signals);
+        self.threads.all.iter_mut().for_each(|thread| thread.pending_signals.discard(signals));
+    }
+
+    /// The signals that wait for `thread`. As under Linux, the first thread has first call on those
+    /// of the whole process: interpreters run handlers there alone, and must be woken for them.
+    fn pending_for(&self, thread: &Thread) -> u64 {
+        let first = &self.threads.all[0];
+        let left_by_first = match &first.state {
+            _ if first.id == thread.id => u64::MAX,
+            State::Ready => first.blocked_signals,
+            State::Blocked(blocked) => blocked.1.mask.unwrap_or(first.blocked_signals),
+            State::Returned | State::Gone => u64::MAX,
+        };
+        let [own, shared] = self.signals.waiting_for(thread);
+        own | shared & left_by_first
+    }
+
+    /// The signals that the running thread could take.
+    pub fn pending_here(&self) -> u64 {
+        let [own, shared] = self.signals.waiting_for(self.threads.running());
+        own | shared
+    }
+
+    /// The signal that `thread` must act on, under `mask` or else its own.
+    pub fn interrupting_signal(&self, thread: &Thread, mask: Option<u64>) -> Option<i32> {
+        let blocked = mask.unwrap_or(thread.blocked_signals) & !UNSTOPPABLE;
+        members(self.pending_for(thread) & !blocked).find(|&signal| {
+            !self.signals.ignores(signal) || thread.blocked_signals & bit(signal) != 0
+        })
+    }
+
+    /// Whether the host's thread may wait in the kernel for the running one, until the watchdog
+    /// interrupts it.
+    pub fn may_wait_in_kernel(&self) -> bool {
+        let is_ready = |thread: &&Thread| matches!(thread.state, State::Ready);
+        self.threads.all.iter().filter(is_ready).count() == 1
+            && self.interrupting_signal(self.threads.running(), None).is_none()
+    }
+
+    /// Takes the lowest of these signals that is pending for the running thread.
+    pub fn accept_signal(&mut self, signals: u64) -> Option<Cause> {
+        let signal = members(self.pending_here() & signals).next()?;
+        let (timers, thread) =
+            (&mut self.signals.timers, &mut self.threads.all[self.threads.current]);
+        (thread.pending_signals.take(signal))
+            .or_else(|| timers.take(signal, Some(thread.id)))
+            .or_else(|| self.signals.pending.take(signal))
+            .or_else(|| timers.take(signal, None))
+    }
+}
+
+fn members(set: u64) -> impl Iterator<Item = i32> {
+    let without_lowest = |&set: &u64| Some(set & set.wrapping_sub(1));
+    let sets = std::iter::successors(Some(set), without_lowest).take_while(|&set| set != 0);
+    sets.map(|set| set.trailing_zeros() as i32 + 1)
+}
+
+pub(super) fn valid(signal: u64) -> Result<i32, Errno> {
+    Some(signal as i32).filter(|signal| (1..=64).contains(signal)).ok_or(Errno::INVAL)
+}
