@@ -118,6 +118,7 @@ fn image_containing(address: usize) -> Result<Arc<CImage>> {
         (settings.policy.clone().unwrap_or_default(), VERSION.load(Relaxed))
     };
     // A fork would wait for the lock, so threads that meet here each load it, and keep the first.
+    cofferdam::__bindings::Interface::C.adopt();
     let loaded = Arc::new(CImage::load(Source::Containing(address), policy)?);
     sys::keep_loaded(address);
     let mut settings = SETTINGS.lock();

@@ -18,13 +18,10 @@ static bool can_open(cofferdam_image *image, const char *name, int flags) {
     cofferdam_domain *domain = spawn(image, 0);
     cofferdam_function function = find(image, "open", "int (const char *, int, ..., int)");
     cofferdam_value fd;
-    OK(cofferdam_call(domain, &function,
-                      ARGS(cofferdam_pointer(string_in(domain, path)), cofferdam_int(flags), cofferdam_int(0600)), &fd));
-    char *refusals;
-    OK(cofferdam_domain_refusals(domain, &refusals));
-    CHECK((fd.i < 0) == (strstr(refusals, "allow it with") != NULL));
-    free(refusals);
-    return fd.i >= 0;
+    cofferdam_status status = cofferdam_call(
+        domain, &function, ARGS(cofferdam_pointer(string_in(domain, path)), cofferdam_int(flags), cofferdam_int(0600)), &fd);
+    CHECK(status == COFFERDAM_OK || (status == COFFERDAM_REFUSED && strstr(cofferdam_error(), "with cofferdam_policy_")));
+    return status == COFFERDAM_OK && fd.i >= 0;
 }
 
 static cofferdam_image *libc_under(const cofferdam_policy *policy) {
@@ -48,6 +45,11 @@ TEST(grants) {
     cofferdam_policy *policy = new_policy();
     OK(cofferdam_policy_read(policy, "in"));
     OK(cofferdam_policy_write(policy, "out"));
+    put("in/hidden", "");
+    OK(cofferdam_policy_hide(policy, "in/hidden"));
+    OK(cofferdam_policy_preset(policy, "users"));
+    OK(cofferdam_policy_discard_output(policy));
+    FAILS(cofferdam_policy_preset(policy, "all"), COFFERDAM_INVALID_INPUT, "fonts");
     OK(cofferdam_policy_env(policy, "COLOUR", "blue"));
     OK(cofferdam_policy_descriptor(policy, 1, ends[1]));
     FAILS(cofferdam_policy_descriptor(policy, 1, -1), COFFERDAM_INVALID_INPUT, "descriptor -1");
@@ -57,7 +59,10 @@ TEST(grants) {
     cofferdam_image *image = libc_under(policy);
     CHECK(can_open(image, "in/file", O_RDONLY) && !can_open(image, "in/file", O_RDWR));
     CHECK(can_open(image, "out/new", O_WRONLY | O_CREAT) && !can_open(image, "secret", O_RDONLY));
-    CHECK(call(image, "socket", cofferdam_int(AF_INET), SOCK_STREAM, 0) == -1);
+    CHECK(can_open(image, "/etc/passwd", O_RDONLY) && !can_open(image, "in/hidden", O_RDONLY));
+    cofferdam_function open_socket = find(image, "socket", "int (int, int, int)");
+    FAILS(cofferdam_call(spawn(image, 0), &open_socket, ARGS(cofferdam_int(AF_INET), cofferdam_int(SOCK_STREAM), cofferdam_int(0)), NULL),
+          COFFERDAM_REFUSED, "cofferdam_policy_dangerously_allow_all_files_and_network");
 
     cofferdam_domain *domain = spawn(image, 0);
     cofferdam_function get = find(image, "getenv", "char *(char *)"), print = find(image, "dprintf", "int (int, char *)");

@@ -39,6 +39,7 @@ pub fn elf(input: &[u8]) {
         modules: Arc::new([module]),
         stderr: input[..16].to_vec(),
         refusals: Vec::new(),
+        missing_grants: 0,
     };
     let report = format!("{:#}", Error::crashed(crash));
     assert!(!report.contains(|c: char| c.is_control() && !matches!(c, '\n' | '\t')));

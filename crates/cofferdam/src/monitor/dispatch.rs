@@ -18,6 +18,7 @@ impl Monitor {
     /// Makes the running thread's call, which either gets a result or blocks the thread.
     pub(super) fn attempt(&mut self, mut call: Syscall) -> Result<()> {
         (self.touched, self.has_chores) = (true, true);
+        self.faults.note_call(call.number);
         let is_last = |monitor: &Self| monitor.process.threads.len() == 1;
         match call.number {
             libc::SYS_exit if !is_last(self) => self.exit_thread(),

@@ -140,6 +140,9 @@ impl Monitor {
         };
         let mut mapping = Mapping::new(range.clone(), rights, backing, offset);
         mapping.traits.was_mapped_shared = has(libc::MAP_SHARED);
+        if mapping.backing.is_shared() && rights.contains(Rights::WRITE) {
+            self.files.refuse_late(fd, &mut self.record);
+        }
         self.check_rights(&mapping, rights)?;
         let replaced: u64 =
             self.machine.memory.table().parts(&range).iter().map(Mapping::len).sum();

@@ -12,6 +12,7 @@ mod dispatch;
 pub(crate) mod door;
 mod enclosing;
 mod ending;
+mod faults;
 mod files;
 mod futex;
 mod heartbeat;
@@ -36,6 +37,7 @@ use self::alarm::Alarm;
 pub(crate) use self::enclosing::Enclosure;
 pub(crate) use self::files::Blueprint;
 use self::files::{Files, Record};
+use self::faults::Faults;
 use self::heartbeat::Heartbeat;
 use self::process::Process;
 pub(crate) use self::process::{Layout, Role};
@@ -65,8 +67,7 @@ pub(crate) struct Monitor {
     own_thread_id: Option<ThreadId>,
     /// The checkpoint has locked pages, which a rollback may have mapped afresh.
     must_lock_memory: bool,
-    /// The fault that a library's own handler is dealing with.
-    handled_fault: Option<Error>,
+    faults: Faults,
     /// `files` or `process` may differ from the checkpoint's.
     touched: bool,
     /// The guest has been refused memory in this call.
@@ -136,7 +137,7 @@ impl Monitor {
             policy,
             own_thread_id: None,
             must_lock_memory: false,
-            handled_fault: None,
+            faults: Faults::default(),
             touched: false,
             starved: false,
             alarm: None,
@@ -206,7 +207,7 @@ impl Monitor {
 
     fn start_life(&mut self, saved: &Saved) {
         saved.missing_grants.iter().for_each(|refusal| self.record.miss_grant(refusal.clone()));
-        (self.process.chosen_id, self.handled_fault) = (None, None);
+        (self.process.chosen_id, self.faults) = (None, Faults::default());
         self.must_lock_memory = saved.machine.has_locked_memory();
         self.has_chores = saved.has_chores || self.shares_memory || self.must_lock_memory;
     }

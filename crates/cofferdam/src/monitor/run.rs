@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::alarm::{self, Alarm, NEVER, Time};
 use super::syscall::Syscall;
 use super::threads::{State, ThreadId};
-use super::{Monitor, Role, enclosing};
-use crate::engine::{Exit, Fault};
+use super::{Monitor, enclosing};
+use crate::engine::Exit;
 use crate::sys::fork;
 use crate::value::Registers;
-use crate::{Error, ErrorKind, Result};
+use crate::Result;
 
 /// How long a guest thread computes before another gets a turn.
 const TURN: Duration = Duration::from_millis(5);
@@ -132,7 +132,7 @@ impl Monitor {
         let stop = match enter(self) {
             Exit::Returned if self.thread() == caller => Ok(Stop::Returned),
             Exit::Callback(index) => Ok(Stop::Callback(index)),
-            exit => self.serve_until_stop(exit, caller).map_err(|error| self.first_cause(error)),
+            exit => self.serve_until_stop(exit, caller).map_err(|error| self.faults.first_cause(error)),
         };
         if let Some(alarm) = &self.alarm {
             alarm.disarm();
@@ -183,23 +183,6 @@ impl Monitor {
         let (number, args) = cpu.system_call();
         let from_loader = self.loader.as_ref().is_some_and(|loader| loader.contains(&cpu.ip));
         self.attempt(Syscall::new(number.into(), args, from_loader))
-    }
-
-    fn fault(&mut self, fault: Fault) -> Result<()> {
-        if !self.has_handler_for(&fault) {
-            return Err(self.crashed(fault));
-        }
-        if self.process.role == Role::Library {
-            self.handled_fault = Some(self.crashed(fault.clone()));
-        }
-        self.handle_fault(&fault).map_err(|_| self.crashed(fault))
-    }
-
-    /// A library's handler that only reports its fault, and gives up, must not hide that fault.
-    fn first_cause(&mut self, error: Error) -> Error {
-        let gave_up =
-            matches!(error.kind(), ErrorKind::Abort | ErrorKind::Exited | ErrorKind::Killed);
-        self.handled_fault.take().filter(|_| gave_up).unwrap_or(error)
     }
 
     /// Tells the watchdog when the guest next needs attention.

@@ -109,10 +109,10 @@ impl Monitor {
     pub(super) fn sigreturn(&mut self) -> Result<(), BadAddress> {
         let mut cpu = self.machine.cpu().clone();
         let (blocked, stack) = signal_frame::pop(&mut cpu, &self.machine.memory)?;
+        self.faults.note_return(cpu.ip, &cpu.general);
         *self.machine.cpu_mut() = cpu;
         // As under Linux, a stack that cannot be set is no error here.
         let _ = self.set_alternate_stack(bytemuck::cast(stack));
-        self.handled_fault = None;
         self.thread_mut().blocked_signals = blocked & !UNSTOPPABLE;
         Ok(())
     }

@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use crate::{Error, ErrorKind};
 
+const OPENSSL: [&str; 3] = ["/etc/pki/tls", "/etc/ssl", "/usr/lib/ssl"];
+
 /// Files that many guests need to read, wherever the distribution keeps them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -67,20 +69,22 @@ impl Preset {
                 "/etc/pki/ca-trust",
                 "/etc/pki/tls/cert.pem",
                 "/etc/pki/tls/certs",
-                "/etc/pki/tls/openssl.cnf",
                 "/etc/ssl/cert.pem",
                 "/etc/ssl/certs",
-                "/etc/ssl/openssl.cnf",
                 "/usr/local/share/ca-certificates",
                 "/usr/share/ca-certificates",
                 "/usr/share/crypto-policies",
             ],
             Self::Users => &["/etc/group", "/etc/passwd"],
         };
-        paths.iter().filter_map(|path| match path.strip_prefix("~/") {
+        let paths = paths.iter().filter_map(|path| match path.strip_prefix("~/") {
             Some(rest) => Some(std::env::home_dir()?.join(rest)),
             None => Some(path.into()),
-        })
+        });
+        // OpenSSL's settings may include each other. Their directories hold private keys too.
+        let directories = OPENSSL.iter().filter(move |_| self == Self::Certificates);
+        let files = directories.flat_map(std::fs::read_dir).flatten().flatten().map(|it| it.path());
+        paths.chain(files.filter(|path| path.extension().is_some_and(|it| it == "cnf")))
     }
 
     /// The preset to suggest for a refused path. All of `/usr` is too much to suggest for one file.

@@ -5,9 +5,12 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use cofferdam::{ErrorKind, Image, Policy, Ptr, Refusal};
+use cofferdam::ErrorKind::{self, Refused};
+use cofferdam::{Image, OverBudget, Policy, Preset, Ptr, Refusal};
 use libc::{O_CREAT, O_RDONLY, O_WRONLY};
 use tempfile::TempDir;
 
@@ -18,9 +21,28 @@ type Transfer = fn(i32, Ptr<u8>, usize) -> isize;
 
 impl Guest {
     fn open(&mut self, path: impl AsRef<Path>, flags: i32) -> Option<i32> {
+        Some(self.try_open(path, flags).unwrap()).filter(|&fd| fd >= 0)
+    }
+
+    fn try_open(&mut self, path: impl AsRef<Path>, flags: i32) -> cofferdam::Result<i32> {
         let path = self.path(path);
-        Some(self.run::<fn(Ptr<u8>, i32, u32) -> i32>("open", (path, flags, 0o600)))
-            .filter(|&fd| fd >= 0)
+        self.attempt::<fn(Ptr<u8>, i32, u32) -> i32>("open", (path, flags, 0o600))
+    }
+
+    #[track_caller]
+    fn lacks(&mut self, path: impl AsRef<Path>, flags: i32) -> Vec<Refusal> {
+        fails(self.try_open(path, flags), Refused, "allow it with").missing_grants().into()
+    }
+
+    fn list(&mut self, directory: impl AsRef<Path>) -> Vec<String> {
+        let path = self.path(directory);
+        let (stream, mut names) = (self.run::<fn(Ptr<u8>) -> u64>("opendir", (path,)), Vec::new());
+        while let Some(entry) = Some(self.run::<fn(u64) -> Ptr<u8>>("readdir", (stream,))).filter(|it| !it.is_null()) {
+            let name = entry.add(std::mem::offset_of!(libc::dirent64, d_name));
+            names.push(self.read_c_string(name).unwrap().into_string().unwrap());
+        }
+        names.retain(|name| !name.starts_with('.'));
+        names
     }
 
     fn receive(&mut self, fd: i32, most: usize) -> Option<String> {
@@ -67,54 +89,141 @@ fn tree() -> (TempDir, PathBuf, PathBuf) {
 #[test]
 fn by_default_there_are_no_files_and_each_refusal_names_its_grant() {
     let ((_root, inside, secret), mut guest) = (tree(), Guest::basic());
-    assert_eq!(guest.load(&secret), None);
-    assert_eq!(guest.errno().unwrap(), libc::ENOENT);
-    assert!(!guest.store(inside.join("new"), "text"));
-    assert_eq!(
-        guest.refusals(),
-        [Refusal::Read(secret.clone()), Refusal::Write(inside.join("new"))]
-    );
-    guest.was_refused(&format!("Policy::read or --read {}", secret.display()));
-    guest.was_refused("Policy::write");
-    assert_eq!(guest.load(&*BASIC_FILE), None);
+    guest.count();
+    let error = fails(guest.try_open(&secret, O_RDONLY), Refused, &format!("Policy::read({secret:?})"));
+    assert!(error.to_string().contains("Policy::hide("), "{error}");
+    assert_eq!(guest.count(), 1, "the domain is rolled back");
+    assert_eq!(guest.lacks(inside.join("new"), O_WRONLY | O_CREAT), [Refusal::Write(inside.join("new"))]);
 
     let hosts = File::open(&secret).unwrap();
     assert_eq!(guest.receive(hosts.as_raw_fd(), 6), None);
 }
 
 #[test]
+fn what_does_not_exist_is_only_missing() {
+    let ((_root, inside, secret), mut guest) = (tree(), Guest::basic());
+    for (path, flags) in [
+        (inside.join("none"), O_RDONLY),
+        (inside.join("none"), O_WRONLY),
+        (inside.join("none/new"), O_WRONLY | O_CREAT),
+        (secret.join("below"), O_RDONLY),
+    ] {
+        assert_eq!((guest.open(&path, flags), guest.errno().unwrap()), (None, libc::ENOENT), "{path:?}");
+    }
+    assert_eq!(guest.refusals(), []);
+}
+
+#[test]
+fn caches_and_the_working_directory_are_only_listed() {
+    let ((_root, inside, _), mut guest) = (tree(), Guest::basic());
+    fs::create_dir(inside.join("__pycache__")).unwrap();
+    assert!(!guest.store(inside.join("__pycache__/module.pyc"), "code"));
+    assert_eq!((guest.open(".", O_RDONLY), guest.errno().unwrap()), (None, libc::EACCES));
+    assert_eq!(guest.refusals().len(), 2);
+}
+
+#[test]
 fn the_grant_that_a_refusal_names_lifts_it() {
     let (_root, inside, secret) = tree();
-    let work =
-        |guest: &mut Guest| (guest.load(&secret).is_some(), guest.store(inside.join("new"), "x"));
     let mut guest = Guest::basic();
-    assert_eq!(work(&mut guest), (false, false));
-    let lifted = guest.refusals().iter().fold(policy(), |policy, refusal| match refusal {
+    let lacking = [guest.lacks(&secret, O_RDONLY), guest.lacks(inside.join("new"), O_CREAT)].concat();
+    let mut guest = Guest::under(lacking.iter().fold(policy(), |policy, refusal| match refusal {
         Refusal::Read(path) => policy.read(path),
         Refusal::Write(path) => policy.write(path),
         other => panic!("{other}"),
-    });
-    assert_eq!(work(&mut Guest::under(lifted)), (true, true));
+    }));
+    assert!(guest.load(&secret).is_some() && guest.store(inside.join("new"), "x"));
+}
+
+#[test]
+fn a_refusal_spends_no_fault_budget() {
+    let (_root, _, secret) = tree();
+    let mut guest = Guest::under(policy().fault_budget(1, Duration::MAX, OverBudget::Refuse));
+    assert_eq!([(); 3].map(|()| guest.lacks(&secret, O_RDONLY).len()), [1; 3]);
+}
+
+#[test]
+fn the_most_specific_path_wins_and_hide_wins_a_tie() {
+    let (root, inside, secret) = tree();
+    fs::create_dir(inside.join("deep")).unwrap();
+    fs::write(inside.join("deep/file"), "deep").unwrap();
+    let policy = policy().write(root.path()).read(&secret).hide(&secret).hide(&inside).read(inside.join("deep"));
+    let mut guest = Guest::under(policy);
+    assert_eq!((guest.load(&secret), guest.load(inside.join("file"))), (None, None));
+    assert!(!guest.store(&secret, "x") && !guest.store(inside.join("new"), "x"));
+    assert_eq!(guest.load(inside.join("deep/file")).as_deref(), Some("deep"));
+    assert_eq!(guest.list(root.path()), ["inside"]);
+    assert_eq!(guest.lacks(inside.join("deep/file"), O_WRONLY).len(), 1);
+}
+
+#[test]
+fn a_hidden_file_cannot_be_moved_or_linked_into_view() {
+    let (root, inside, _) = tree();
+    let mut guest = Guest::under(policy().write(root.path()).hide(inside.join("file")));
+    for (function, from) in [("rename", inside.clone()), ("rename", inside.join("file")), ("link", inside.join("file"))] {
+        let args = (guest.path(from), guest.path(root.path().join("moved")));
+        assert_eq!(guest.run::<fn(Ptr<u8>, Ptr<u8>) -> i32>(function, args), -1, "{function}");
+    }
+}
+
+#[test]
+fn the_distributions_files_need_no_grant_until_they_are_hidden() {
+    let packaged = "/usr/include/stdio.h";
+    assert_eq!(Guest::basic().load(packaged).unwrap(), fs::read_to_string(packaged).unwrap()[..100]);
+    assert!(Guest::basic().list("/usr/include/arpa").contains(&"inet.h".into()));
+    assert_eq!(Guest::under(policy().hide("/")).load(packaged), None);
+    for private in ["/etc/passwd", "/var/lib/dpkg/status"] {
+        assert_eq!(Guest::basic().lacks(private, O_RDONLY), [Refusal::Read(private.into())]);
+    }
+    assert!(Guest::under(policy().hide("/").preset(Preset::Users)).load("/etc/passwd").is_some());
+}
+
+#[test]
+fn a_database_that_is_opened_for_writing_needs_that_grant_only_to_write() {
+    let (_root, _, secret) = tree();
+    let mut guest = Guest::under(policy().read(&secret));
+    let fd = guest.open(&secret, libc::O_RDWR | O_CREAT).unwrap();
+    assert_eq!(guest.receive(fd, 6).unwrap(), "secret");
+    assert_eq!(guest.lacks(format!("/dev/fd/{fd}"), O_WRONLY), [Refusal::Write(secret.clone())]);
+    let (fd, text) = (guest.open(&secret, libc::O_RDWR | O_CREAT).unwrap(), guest.path("x"));
+    fails(guest.attempt::<Transfer>("write", (fd, text, 1)), Refused, "Policy::write");
+    assert_eq!(fs::read(&secret).unwrap(), b"secret");
 }
 
 #[test]
 fn by_default_there_is_no_network_and_no_way_to_start_a_process() {
-    let mut guest = Guest::basic();
-    assert_eq!(guest.tcp_socket(), -1);
-    guest.was_refused("Policy::dangerously_allow_all_files_and_network");
-    assert_eq!(guest.run::<fn() -> i32>("fork", ()), -1);
-    guest.was_refused("starting a process: no grant allows it");
+    let (mut guest, tcp) = (Guest::basic(), (libc::AF_INET, libc::SOCK_STREAM, 0));
+    let socket = guest.attempt::<fn(i32, i32, i32) -> i32>("socket", tcp);
+    fails(socket, Refused, "Policy::dangerously_allow_all_files_and_network");
+    fails(guest.attempt::<fn() -> i32>("fork", ()), Refused, "starting a process");
+    assert_eq!(guest.run::<fn(i32) -> i32>("acct", (0,)), -1);
+    guest.was_refused("the system call acct");
+}
+
+#[test]
+fn a_unix_socket_needs_a_grant_of_its_own() {
+    let (_root, inside, _) = tree();
+    let path = inside.join("daemon");
+    let _listener = UnixListener::bind(&path).unwrap();
+    let address = [&(libc::AF_UNIX as u16).to_ne_bytes(), path.as_os_str().as_encoded_bytes()].concat();
+    let attempt = |policy| {
+        let mut guest = Guest::under(policy);
+        let socket = guest.run::<fn(i32, i32, i32) -> i32>("socket", (libc::AF_UNIX, libc::SOCK_STREAM, 0));
+        let args = (socket, guest.copy_in(&address).unwrap(), address.len() as u32);
+        guest.attempt::<fn(i32, Ptr<u8>, u32) -> i32>("connect", args)
+    };
+    fails(attempt(policy().write(&inside)), Refused, "daemon");
+    assert_eq!(attempt(policy().write(&path)).unwrap(), 0);
 }
 
 #[test]
 fn the_environment_holds_only_what_is_granted() {
-    let mut bare = Guest::basic();
-    let environ = bare.variable::<Ptr<Ptr<u8>>>("environ").unwrap();
-    assert!(bare.read(bare.read(environ).unwrap()).unwrap().is_null());
-
     let mut guest = Guest::under(policy().env("GREETING", "a=b c"));
     assert_eq!(guest.getenv("GREETING").as_deref(), Some("a=b c"));
-    assert!(std::env::var_os("PATH").is_some() && guest.getenv("PATH").is_none());
+    let is_inherited = |name: &str| name == "TZ" || name.starts_with("LANG") || name.starts_with("LC_");
+    for (name, value) in std::env::vars() {
+        assert_eq!(guest.getenv(&name), is_inherited(&name).then_some(value), "{name}");
+    }
 }
 
 #[test]
@@ -122,7 +231,9 @@ fn a_read_grant_lets_nothing_be_written() {
     let (_root, inside, _) = tree();
     let mut guest = Guest::under(policy().read(&inside));
     assert_eq!(guest.load(inside.join("file")).as_deref(), Some("public"));
-    assert!(!guest.store(inside.join("file"), "x") && !guest.store(inside.join("new"), "x"));
+    for path in ["file", "new"].map(|name| inside.join(name)) {
+        assert_eq!(guest.lacks(&path, O_WRONLY | O_CREAT), [Refusal::Write(path)]);
+    }
     assert_eq!(fs::read_dir(&inside).unwrap().count(), 1);
 
     let missing = Image::open_with(&*BASIC_FILE, &policy().read(inside.join("gone")));
@@ -138,18 +249,16 @@ fn dots_links_and_proc_lead_nowhere_else() {
     let mut guest = Guest::under(policy().write(&inside));
     assert!(guest.store(inside.join("new"), "written"));
     assert_eq!(fs::read(inside.join("new")).unwrap(), b"written");
-
-    let hosts = File::open(&secret).unwrap();
-    let through_proc = [
-        format!("/proc/self/root{}", secret.display()),
-        format!("/proc/self/fd/{}", hosts.as_raw_fd()),
-        format!("/proc/{}/fd/{}", std::process::id(), hosts.as_raw_fd()),
-    ];
     guest.rollback().unwrap();
+
     let beneath = ["../secret", "absolute", "relative", "up/secret"].map(|it| inside.join(it));
-    for path in beneath.into_iter().chain(through_proc.map(PathBuf::from)) {
-        assert_eq!(guest.load(&path), None, "{path:?}");
-        assert!(!guest.store(&path, "x"), "{path:?}");
+    for path in beneath.into_iter().chain([format!("/proc/self/root{}", secret.display()).into()]) {
+        assert_eq!(guest.lacks(&path, O_RDONLY), [Refusal::Read(secret.clone())], "{path:?}");
+        assert_eq!(guest.lacks(&path, O_WRONLY), [Refusal::Write(secret.clone())], "{path:?}");
+    }
+    let hosts = File::open(&secret).unwrap();
+    for process in ["self".into(), std::process::id().to_string()] {
+        assert_eq!(guest.load(format!("/proc/{process}/fd/{}", hosts.as_raw_fd())), None);
     }
     assert_eq!(fs::read(&secret).unwrap(), b"secret");
 }
@@ -213,7 +322,7 @@ fn the_loud_preset_lets_files_and_network_through_and_still_contains_crashes() {
         Guest::under(Policy::dangerously_allow_all_files_and_network().engine(engine()));
     assert_eq!(guest.load(&secret).as_deref(), Some("secret"));
     assert!(guest.store(inside.join("new"), "text"));
-    assert_eq!(guest.load("/proc/self/status"), None);
+    assert_eq!(guest.load("/proc/self/mem"), None);
 
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let [high, low] = listener.local_addr().unwrap().port().to_be_bytes();

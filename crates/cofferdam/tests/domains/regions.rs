@@ -122,7 +122,7 @@ fn a_guest_cannot_remap_a_region_or_run_off_its_end() {
         (libc::SYS_mprotect, libc::PROT_READ | libc::PROT_WRITE, 0),
         (libc::SYS_mmap, libc::PROT_WRITE, fixed),
         (libc::SYS_mremap, 8192, libc::MREMAP_MAYMOVE),
-        (libc::SYS_madvise, libc::MADV_DONTNEED, 0),
+        (libc::SYS_madvise, libc::MADV_FREE, 0),
         (libc::SYS_madvise, libc::MADV_REMOVE, 0),
         (libc::SYS_munmap, 0, 0),
     ] {

@@ -10,7 +10,7 @@ use crate::deaths::DEATHS;
 use crate::events::{self, EVENTS};
 use crate::support::{Guest, fails, is_child, rerun, this_program};
 
-const PATH: &str = "/no such directory/settings";
+const PATH: &str = "/etc/passwd";
 
 /// The domain is gone by the time that the report is read.
 fn complaint(lines: i32) -> Error {
@@ -30,7 +30,7 @@ fn a_report_has_the_access_the_backtrace_stderr_and_refusals() {
     assert_eq!(error.refusals(), [Refusal::Read(PATH.into())]);
 
     let report = format!("{error:#}");
-    for part in ["1: middle+0x", "(deaths.so)", "| line 1", "--read '/no such directory/settings'"]
+    for part in ["1: middle+0x", "(deaths.so)", "| line 1", "after it was refused reading /etc/passwd"]
     {
         assert!(report.contains(part), "no {part:?} in {report}");
     }

@@ -68,8 +68,12 @@ fn plug_in(guest: &mut Guest, answer: i32, name: &str) -> Option<Function<Nullar
 #[test]
 fn dlopen_needs_a_grant() {
     let mut guest = Guest::basic();
-    assert_eq!(plug_in(&mut guest, 1, "answer"), None);
-    guest.was_refused(&format!("--read {}", answering(1).display()));
+    let args = (guest.path(answering(1)), libc::RTLD_LAZY);
+    let handle = guest.attempt::<fn(Ptr<u8>, i32) -> u64>("dlopen", args);
+    fails(handle, cofferdam::ErrorKind::Refused, &format!("Policy::read({:?})", answering(1)));
+
+    let args = (guest.path("libz.so.1"), libc::RTLD_LAZY);
+    assert_ne!(guest.run::<fn(Ptr<u8>, i32) -> u64>("dlopen", args), 0, "unless it is the system's");
 }
 
 #[test]

@@ -201,13 +201,14 @@ fn a_file_needs_the_right_grant() -> Result<()> {
     Database::filled(&mut reference, &path)?.close(&mut reference)?;
 
     let mut stranger = confined(SQLITE)?;
-    assert!(Database::open(&mut stranger, &path).is_err());
-    assert!(!stranger.domain().refusals().is_empty());
+    let refusal = Database::open(&mut stranger, &path).err().unwrap().to_string();
+    assert!(refusal.contains("Policy::read("), "{refusal}");
 
     let mut reader = under(common::policy().read(folder.path()))?;
     let database = Database::open(&mut reader, &path)?;
-    let lines = database.run(&mut reader, &format!("{COUNT}; DELETE FROM item"))?;
-    assert_eq!(lines, ["5000", "error: attempt to write a readonly database"]);
+    assert_eq!(database.run(&mut reader, COUNT)?, ["5000"]);
+    let refusal = database.run(&mut reader, "DELETE FROM item").unwrap_err().to_string();
+    assert!(refusal.contains("Policy::write("), "{refusal}");
     Ok(())
 }
 

@@ -45,7 +45,7 @@ fn a_raw_system_call_meets_the_policy_or_ends_the_child() {
     };
 
     let site = own_site(&mut domain);
-    assert_eq!(make(&mut domain, site).unwrap(), -i64::from(libc::EACCES));
+    assert_eq!(make(&mut domain, site).unwrap_err().kind(), ErrorKind::Refused);
     for site in stub_sites(&mut domain) {
         assert_eq!(make(&mut domain, site).unwrap_err().kind(), ErrorKind::Killed, "{site:#x}");
     }

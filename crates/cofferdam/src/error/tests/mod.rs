@@ -17,5 +17,6 @@ fn bare(kind: ErrorKind) -> Crash {
         modules: [].into(),
         stderr: Vec::new(),
         refusals: Vec::new(),
+        missing_grants: 0,
     }
 }

@@ -32,11 +32,11 @@ fn each_event_reads_as_one_line() {
 fn the_full_report_has_every_part() {
     let refusals = vec![
         Refusal::Read("/etc/hosts".into()),
-        Refusal::Write("/a'; b".into()),
+        Refusal::Write("/a\"; b".into()),
         Refusal::Limit("memory"),
         Refusal::Limit("max_threads"),
         Refusal::Network,
-        Refusal::Unsupported("starting a process".into()),
+        Refusal::Unsupported("huge pages".into()),
     ];
     let error = Error::crashed(Crash { stderr: b"one\ntwo\n".into(), refusals, ..bare(Callback) })
         .with_source("disk full".into())
@@ -46,7 +46,7 @@ fn the_full_report_has_every_part() {
     assert_eq!(format!("{error:?}"), format!("{error:#}"));
     assert_eq!(
         format!("{error:#}"),
-        r"while loading libfoo.so: in a constructor: failed callback
+        r#"while loading libfoo.so: in a constructor: failed callback
 caused by: disk full
 backtrace:
    0: 0x1000
@@ -54,12 +54,12 @@ stderr:
   | one
   | two
 refused:
-  reading /etc/hosts: allow it with Policy::read or --read /etc/hosts
-  writing '/a'\''; b': allow it with Policy::write or --write '/a'\''; b'
-  passing the memory limit: raise it with Policy::memory or --memory
-  passing a limit: raise it with Policy::max_threads
-  using the network: allow it with Policy::dangerously_allow_all_files_and_network or --dangerously-allow-all
-  starting a process: no grant allows it"
+  reading /etc/hosts: allow it with Policy::read("/etc/hosts") or Policy::preset(Preset::Dns), or let it read as missing with Policy::hide("/etc/hosts")
+  writing '/a"; b': allow it with Policy::write("/a\"; b"), or let it fail with Policy::hide("/a\"; b")
+  passing a limit: raise Policy::memory
+  passing a limit: raise Policy::max_threads
+  using the network: allow it with Policy::dangerously_allow_all_files_and_network
+  huge pages: no grant allows it"#
     );
 }
 
@@ -77,7 +77,7 @@ fn untrusted_text_is_escaped_once_wherever_it_appears() {
     };
     let error = Error::crashed(crash).context(TEXT).with_source(Error::new(System, TEXT).into());
     let report = format!("{error:#}");
-    assert_eq!(report.matches(ESCAPED).count(), 8, "{report}");
+    assert_eq!(report.matches(ESCAPED).count(), 9, "{report}");
     assert!(report.contains(r"\xff") && !report.contains(['\x1b', '\r', '\u{9b}', '\u{202e}']));
 }
 

@@ -86,7 +86,10 @@ impl<M: GuestMemory> Request<'_, M> {
             },
             libc::F_GETFD => Ok(slot.close_on_exec.into()),
             libc::F_SETFD => self.set_close_on_exec(fd, argument as i32 & libc::FD_CLOEXEC != 0),
-            libc::F_GETFL => Ok(self.table().get(fd)?.flags.bits().into()),
+            libc::F_GETFL => {
+                let open = self.table().get(fd)?;
+                Ok((open.flags.bits() | if open.awaits_grant { libc::O_RDWR as u32 } else { 0 }).into())
+            }
             libc::F_SETFL => self.set_status_flags(fd, OFlags::from_bits_retain(argument as u32)),
             libc::F_GET_SEALS => {
                 let file = self.table().usable(fd)?.host().ok_or(Errno::INVAL)?;

@@ -21,6 +21,8 @@ pub(super) struct Description {
     pub offset: u64,
     /// What is written here is also kept for reports.
     pub is_stderr: bool,
+    /// The guest asked to write too, and is refused that only if it tries.
+    pub awaits_grant: bool,
     /// Who is sent a signal when it becomes ready, with `O_ASYNC`.
     pub notice: Notice,
     /// The seconds for which closing a socket waits for its data to leave.
@@ -102,8 +104,8 @@ pub(super) struct Name {
 
 impl Description {
     pub fn new(object: Object, flags: OFlags) -> Self {
-        let (offset, is_stderr, notice, linger, watched_as) = Default::default();
-        Self { object, flags, offset, is_stderr, notice, linger, watched_as }
+        let (offset, is_stderr, awaits_grant, notice, linger, watched_as) = Default::default();
+        Self { object, flags, offset, is_stderr, awaits_grant, notice, linger, watched_as }
     }
 
     pub fn made(fd: OwnedFd, kind: Kind, flags: OFlags) -> Self {

@@ -96,7 +96,13 @@ impl<M: GuestMemory> Request<'_, M> {
                 }
                 Object::Host(place.into_handle()?)
             }
-            Target::Place(place) if is_fifo_reader(&place, flags) => {
+            Target::Place(place) if may_only_read(&place, flags) => {
+                let flags = flags - OFlags::RDWR;
+                let fd = Arc::new(self.open_existing(&place, flags, mode)?.0);
+                let open = Description::new(Object::Host(Host::named(fd, Kind::File, &place)), flags & REMEMBERED);
+                return self.install(Description { awaits_grant: true, ..open }, raw_flags);
+            }
+            Target::Place(place) if intent != Intent::Search && is_fifo_reader(&place, flags) => {
                 Object::Host(self.await_writer(&place, flags)?)
             }
             Target::Place(place) => {
@@ -321,6 +327,13 @@ pub(super) fn reopen(place: &Place, flags: OFlags) -> Result<Option<(OwnedFd, St
     };
     let status = rustix::fs::fstat(&fd)?;
     Ok((beneath::identity(&status) == found.identity).then_some((fd, status)))
+}
+
+/// Databases are opened to read, write and create, even by those who will only read them.
+fn may_only_read(place: &Place, flags: OFlags) -> bool {
+    flags & (CHANGES | OFlags::CREATE | OFlags::EXCL | OFlags::APPEND) == OFlags::RDWR | OFlags::CREATE
+        && place.reach == Reach::Read
+        && place.file_type() == Some(FileType::RegularFile)
 }
 
 fn is_fifo_reader(place: &Place, flags: OFlags) -> bool {

@@ -92,6 +92,13 @@ impl<M> Request<'_, M> {
 }
 
 impl Files {
+    /// Names the missing grant, if a descriptor has failed to write for want of one.
+    pub fn refuse_late(&self, fd: u64, record: &mut Record) -> Option<Errno> {
+        let name = self.state.table.get(fd as i32).ok().filter(|it| it.awaits_grant)?.host()?.name()?;
+        record.miss_grant(Refusal::Write(name.path.to_path_buf()));
+        Some(Errno::ACCESS)
+    }
+
     /// A program's temporary files need no grant. But what it leaves in `/tmp` would be lost.
     pub fn refuse_leftovers(&self, record: &mut Record) {
         let scratch = self.scratch.as_ref().filter(|_| !self.grants.replaces_tmp());

@@ -89,11 +89,13 @@ impl<M: GuestMemory> Request<'_, M> {
     // The kernel allows these two only on a descriptor that is open for writing.
 
     pub fn truncate(&mut self, fd: i32, length: u64) -> Reply {
+        self.files.refuse_late(fd as u64, self.record).map_or(Ok(()), Err)?;
         let host = self.table().usable(fd)?.host().cloned().ok_or(Errno::INVAL)?;
         self.set_length(&host, non_negative(length)?)
     }
 
     pub fn allocate(&mut self, fd: i32, mode: u32, offset: u64, length: u64) -> Reply {
+        self.files.refuse_late(fd as u64, self.record).map_or(Ok(()), Err)?;
         let host = self.table().usable(fd)?.host().cloned().ok_or(Errno::NODEV)?;
         let mode = FallocateFlags::from_bits_retain(mode);
         if host.is_made() && mode == FallocateFlags::KEEP_SIZE {

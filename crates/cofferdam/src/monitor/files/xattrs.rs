@@ -26,10 +26,9 @@ impl<M: GuestMemory> Request<'_, M> {
         let name = self.attribute_name(name)?;
         let host =
             self.readable(subject)?.filter(|_| !name.starts_with(TRUSTED)).ok_or(Errno::NODATA)?;
-        let mut value = vec![0; size.min(MAX_VALUE) as usize];
+        let mut value = vec![0; MAX_VALUE as usize];
         let length = rustix::fs::getxattr(self.path_for_kernel(&host)?, name, &mut value[..])?;
-        self.memory.write(into, &value[..length.min(value.len())])?;
-        Ok(length as u64)
+        self.give(&value[..length], into, size)
     }
 
     pub fn list_attributes(&mut self, subject: Subject, into: u64, size: u64) -> Reply {
@@ -38,12 +37,17 @@ impl<M: GuestMemory> Request<'_, M> {
         let length = rustix::fs::listxattr(self.path_for_kernel(&host)?, &mut all[..])?;
         let names = all[..length].split_inclusive(|&byte| byte == 0);
         let names = names.filter(|name| !name.starts_with(TRUSTED)).collect::<Vec<_>>().concat();
+        self.give(&names, into, size)
+    }
+
+    /// A size of zero only asks for the length.
+    fn give(&mut self, bytes: &[u8], into: u64, size: u64) -> Reply {
         match size {
             0 => {}
-            _ if size < names.len() as u64 => return Err(Errno::RANGE.into()),
-            _ => self.memory.write(into, &names)?,
+            _ if size < bytes.len() as u64 => return Err(Errno::RANGE.into()),
+            _ => self.memory.write(into, bytes)?,
         }
-        Ok(names.len() as u64)
+        Ok(bytes.len() as u64)
     }
 
     pub fn set_attribute(

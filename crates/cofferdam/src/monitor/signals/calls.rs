@@ -65,9 +65,7 @@ impl Monitor {
                 _ => return Err(Errno::INVAL.into()),
             };
             self.thread_mut().blocked_signals = blocked & !UNSTOPPABLE;
-            // So `siglongjmp` leaves a handler.
-            let is_unblocked = |signal| how == libc::SIG_SETMASK && blocked & bit(signal) == 0;
-            self.handled_fault.take_if(|fault| fault.signal().is_some_and(is_unblocked));
+            self.faults.note_mask(|signal| how == libc::SIG_SETMASK && blocked & bit(signal) == 0);
         }
         self.put(old, &before)
     }

@@ -22,7 +22,7 @@ const MAX_DESCRIPTORS: u64 = 1 << 20;
 /// What Linux gives an ordinary user. A privileged host could lock any amount.
 const MAX_LOCKED: u64 = 8 << 20;
 
-const MAX_QUEUED_SIGNALS: u64 = 32 << 10;
+const MAX_QUEUED_SIGNALS: u64 = 4096;
 
 /// The soft and the hard limit of each resource.
 #[derive(Clone)]

@@ -19,7 +19,7 @@ fn no_route_leads_out_of_a_grant() {
     assert_eq!(guest.call(SYS_openat, &[&inside, &"../secret/file"]), Err(Errno::NOENT));
     assert_eq!(guest.record.refusals(), [Refusal::Read(tree.at("secret/file"))]);
 
-    assert_eq!(guest.open(tree.at("write/dangling"), O_CREAT | O_WRONLY), Err(Errno::ACCESS));
+    assert_eq!(guest.open(tree.at("write/dangling"), O_CREAT | O_WRONLY), Err(Errno::NOENT));
     assert_eq!(guest.record.refusals()[1], Refusal::Write(tree.at("secret/new")));
     assert!(!tree.at("secret/new").exists());
 }
@@ -44,9 +44,12 @@ fn hidden_paths_look_alike_whether_or_not_they_exist() {
         for number in [SYS_access, SYS_chdir] {
             assert_eq!(guest.call(number, &[&path]), Err(Errno::NOENT), "{number} {path:?}");
         }
-        assert_eq!(guest.open(&path, O_CREAT | O_EXCL), Err(Errno::ACCESS), "{path:?}");
-        for number in [SYS_mkdir, SYS_unlink, SYS_rmdir, SYS_truncate] {
-            assert_eq!(guest.call(number, &[&path]), Err(Errno::ACCESS), "{number} {path:?}");
+        // Only whether the guest can see the directory decides.
+        let no_room = if path.parent() == Some(&tree.at("")) { Errno::ACCESS } else { Errno::NOENT };
+        assert_eq!(guest.open(&path, O_CREAT | O_EXCL), Err(no_room), "{path:?}");
+        assert_eq!(guest.call(SYS_mkdir, &[&path]), Err(no_room), "{path:?}");
+        for number in [SYS_unlink, SYS_rmdir, SYS_truncate] {
+            assert_eq!(guest.call(number, &[&path]), Err(Errno::NOENT), "{number} {path:?}");
         }
     }
     for detour in ["secret/file/../../read/file", "none/x/../../read/file"] {
@@ -143,7 +146,7 @@ fn a_grant_of_one_file_covers_nothing_else() {
     assert_eq!(guest.contents(&output), Err(Errno::NOENT));
     assert_eq!(guest.call(SYS_symlink, &[&sibling, &output]), Err(Errno::ACCESS));
     assert_eq!(guest.call(SYS_mkdir, &[&output]), Err(Errno::ACCESS));
-    assert_eq!(guest.call(SYS_rename, &[&sibling, &output]), Err(Errno::ACCESS));
+    assert_eq!(guest.call(SYS_rename, &[&sibling, &output]), Err(Errno::NOENT));
     assert_eq!(guest.contents(&sibling), Err(Errno::NOENT));
 
     let fd = guest.open(&output, O_CREAT | O_WRONLY).unwrap();
@@ -168,10 +171,9 @@ fn procfs_is_out_of_reach_of_a_grant_of_everything() {
     tree.link("proc", "/proc/self");
     let mut guest = Guest::new(Policy::new().read("/"));
     assert_eq!(guest.contents(tree.at("secret/file")).unwrap(), "secret");
-    let through_root =
-        Path::new("/proc/self/root").join(tree.at("read/file").strip_prefix("/").unwrap());
-    for path in ["/proc".into(), "/proc/0/none".into(), tree.at("proc/status"), through_root] {
-        assert_eq!(guest.open(&path, O_PATH), Err(Errno::ACCESS), "{path:?}");
+    let hosts = PathBuf::from(format!("/proc/{}/environ", std::process::id()));
+    for path in ["/proc/1".into(), "/proc/self/mem".into(), tree.at("proc/pagemap"), hosts] {
+        assert_eq!(guest.open(&path, O_PATH), Err(Errno::NOENT), "{path:?}");
         assert!(matches!(guest.record.refusals().last(), Some(Refusal::Unsupported(_))));
     }
     // The kernel's half must refuse by itself, wherever procfs is mounted.
@@ -259,10 +261,12 @@ fn files_never_gain_privileges() {
     let tree = Tree::new();
     let (mut guest, new) = (tree.guest(), tree.at("write/new"));
     guest.call(SYS_umask, &[&0]).unwrap();
-    guest.call(SYS_creat, &[&new, &0o6777]).unwrap();
+    assert_eq!(guest.call(SYS_creat, &[&new, &0o4777]), Err(Errno::PERM));
+    guest.call(SYS_creat, &[&new, &0o777]).unwrap();
+    assert_eq!(guest.call(SYS_chmod, &[&new, &0o2750]), Err(Errno::PERM));
     assert_eq!(guest.stat(&new).unwrap().mode & 0o7777, 0o777);
-    guest.call(SYS_chmod, &[&new, &0o6750]).unwrap();
-    assert_eq!(guest.stat(&new).unwrap().mode & 0o7777, 0o750);
+    let capability: Arguments = &[&new, &"security.capability", &"", &0];
+    assert_eq!(guest.call(SYS_setxattr, capability), Err(Errno::PERM));
 
     let owner = guest.stat(&new).unwrap().user;
     assert_eq!(guest.call(SYS_chown, &[&new, &owner, &-1]), Ok(0));

@@ -75,7 +75,7 @@ fn the_record_keeps_the_latest_distinct_refusals() {
 /// Without a network grant and with only a scratch directory, no value can name anything real.
 #[test]
 fn extreme_arguments_cause_no_panic() {
-    let frozen = Files::new(&Policy::new().scratch_directory(), None).unwrap();
+    let frozen = Files::new(&Policy::new().scratch_directory(), Role::Library, None).unwrap();
     let (mut random, mut served) = (0x9e37_79b9_7f4a_7c15_u64, 0);
     // `fallocate` would fill the disk.
     for number in (0..470).filter(|&number| number != SYS_fallocate) {

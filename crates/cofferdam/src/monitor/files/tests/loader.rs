@@ -21,10 +21,12 @@ fn the_loader_finds_libraries_and_nothing_else() {
     let rejected: Vec<_> = guest.record.rejected().iter().map(|(path, _)| path.clone()).collect();
     assert_eq!(rejected, [tree.at("secret"), tree.at("secret/file")]);
     assert_eq!(guest.record.refusals(), []);
-    assert_eq!(guest.open(tree.at("secret/file"), O_RDWR), Err(Errno::ACCESS));
+    assert_eq!(guest.open(tree.at("secret/file"), O_RDWR), Err(Errno::NOENT));
 
-    guest.in_loader = false;
+    let mut guest = Guest::new(Policy::new().hide("/"));
     assert_eq!(guest.open(&library, O_RDONLY), Err(Errno::NOENT));
+    guest.in_loader = true;
+    assert!(guest.open(&library, O_RDONLY).is_ok());
 }
 
 #[test]

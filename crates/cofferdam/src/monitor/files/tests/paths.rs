@@ -11,7 +11,8 @@ fn links_outside_a_grant_may_lead_into_it() {
         assert_eq!(guest.contents(tree.at(path)).unwrap(), "read", "{path}");
     }
     assert_eq!(guest.read_link(tree.at("lib")).unwrap(), Path::new("read"));
-    assert_eq!(guest.call(SYS_unlink, &[&tree.at("lib")]), Err(Errno::ACCESS));
+    assert_eq!(guest.call(SYS_unlink, &[&tree.at("lib")]), Err(Errno::NOENT));
+    assert_eq!(guest.record.missing_grants().len(), 1);
 }
 
 #[test]
@@ -73,7 +74,7 @@ fn times_and_links_are_set_without_following() {
 #[test]
 fn each_domain_has_its_own_scratch_directory() {
     let tree = Tree::new();
-    let frozen = Files::new(&tree.policy().scratch_directory(), None).unwrap();
+    let frozen = Files::new(&tree.policy().scratch_directory(), Role::Library, None).unwrap();
     let [mut first, mut second] = [(); 2].map(|()| Guest::with(frozen.instantiate()));
     assert!(first.files.scratch.is_none());
     let fd = first.open("/tmp/note", O_CREAT | O_WRONLY).unwrap();

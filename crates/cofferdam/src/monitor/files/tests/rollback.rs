@@ -51,7 +51,7 @@ fn copies_list_a_directory_independently() {
 fn a_given_descriptor_keeps_the_kernels_offset() {
     let tree = Tree::new();
     let file = std::fs::File::open(tree.at("secret/file")).unwrap();
-    let frozen = Files::new(&Policy::new().descriptor(0, file), None).unwrap();
+    let frozen = Files::new(&Policy::new().descriptor(0, file), Role::Library, None).unwrap();
     assert_eq!(Guest::with(frozen.instantiate()).read(0, 3).unwrap(), "sec");
     assert_eq!(Guest::with(frozen.instantiate()).read(0, 3).unwrap(), "ret");
 }

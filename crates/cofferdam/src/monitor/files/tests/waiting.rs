@@ -56,9 +56,10 @@ fn opening_a_fifo_does_not_block_the_host() {
     let (mut guest, fifo) = (tree.guest(), tree.at("write/fifo"));
     guest.call(SYS_mknod, &[&fifo, &(S_IFIFO | 0o600)]).unwrap();
     let (mut opening, _) = guest.start(SYS_open, &[&fifo, &O_WRONLY]);
-    let (reader, into) = (guest.open(&fifo, O_RDONLY).unwrap(), guest.space(9));
-    let (mut reading, _) = guest.start(SYS_read, &[&reader, &into, &9]);
+    let (mut other, _) = guest.start(SYS_open, &[&fifo, &O_RDONLY]);
     let writer = guest.attempt(&mut opening).unwrap();
+    let (reader, into) = (guest.attempt(&mut other).unwrap(), guest.space(9));
+    let (mut reading, _) = guest.start(SYS_read, &[&reader, &into, &9]);
     guest.write(writer, "hello").unwrap();
     assert_eq!(guest.attempt(&mut reading).unwrap(), 5);
 }
@@ -133,10 +134,10 @@ fn a_given_socket_reaches_only_its_peer() {
 }
 
 #[test]
-fn the_network_grant_allows_tcp_but_not_unix_sockets() {
+fn the_network_grant_allows_tcp_but_not_raw_sockets() {
     let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut guest = Guest::new(Policy { network: true, ..Policy::new() });
-    assert_eq!(guest.call(SYS_socket, &[&AF_UNIX, &SOCK_STREAM]), Err(Errno::ACCESS));
+    assert_eq!(guest.call(SYS_socket, &[&AF_INET, &SOCK_RAW, &1]), Err(Errno::ACCESS));
     let fd = guest.call(SYS_socket, &[&AF_INET, &SOCK_STREAM]).unwrap();
     let address = loopback(&mut guest, server.local_addr().unwrap().port());
     let mut connecting = guest.prepare(SYS_connect, &[&fd, &address, &16]);
