@@ -5,12 +5,14 @@
 #include <cofferdam.h>
 #include <stdlib.h>
 
-/* A policy that grants nothing, on the engine that COFFERDAM_ENGINE names, if it is set. */
+/* A policy with no files at all, on the engine that COFFERDAM_ENGINE names, if it is set. */
 static inline cofferdam_status new_policy(double deadline, cofferdam_policy **policy) {
     const char *engine = getenv("COFFERDAM_ENGINE");
     cofferdam_status status = cofferdam_policy_new(policy);
     if (!status && engine)
         status = cofferdam_policy_engine(*policy, engine);
+    if (!status)
+        status = cofferdam_policy_hide(*policy, "/");
     return status ? status : cofferdam_policy_timeout(*policy, deadline);
 }
 

@@ -39,7 +39,8 @@ macro_rules! openssl {
 
 impl Keeper {
     fn new(region: &Region) -> Result<Self> {
-        let mut domain = Image::open_with("libcrypto.so.3", &Policy::new().private())?.spawn()?;
+        let policy = Policy::new().private().preset(cofferdam::Preset::Certificates);
+        let mut domain = Image::open_with("libcrypto.so.3", &policy)?.spawn()?;
         domain.grant(region, Access::ReadWrite)?;
         let (cipher_key, seed) = (domain.alloc(32)?, domain.alloc(32)?);
         for secret in [cipher_key, seed] {

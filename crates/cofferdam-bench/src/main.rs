@@ -87,7 +87,9 @@ impl Target {
     }
 
     fn named(engine: &'static str) -> Self {
-        Self { engine, policy: Policy::new().engine(engine.parse().unwrap_or_default()) }
+        // OpenSSL reads its settings, which many machines have edited.
+        let policy = Policy::new().preset(cofferdam::Preset::Certificates);
+        Self { engine, policy: policy.engine(engine.parse().unwrap_or_default()) }
     }
 
     fn is(&self, engine: Engine) -> bool {

@@ -75,8 +75,8 @@ fn add(
     let absolute =
         |paths: &[PathBuf]| paths.iter().flat_map(std::path::absolute).collect::<BTreeSet<_>>();
     let lists = [
-        ("write", &absolute(&needs.write) | &absolute(&given.write), &["write"][..]),
-        ("read", &absolute(&needs.read) | &absolute(&given.read), &["read", "write"]),
+        ("read", &absolute(&needs.read) | &absolute(&given.read), &["read", "write"][..]),
+        ("write", &absolute(&needs.write) | &absolute(&given.write), &["write"]),
         ("hide", absolute(&given.hide), &[]),
     ];
     for (key, paths, covering) in lists {

@@ -175,9 +175,10 @@ TEST(programs) {
     int status;
     char *refusals;
     OK(cofferdam_program_new((const char *[]){"cat", "/etc/passwd", NULL}, &program));
-    OK(cofferdam_program_run(program, policy, &status));
+    FAILS(cofferdam_program_run(program, policy, &status), COFFERDAM_REFUSED, "cofferdam_policy_read");
+    CHECK(cofferdam_error_details().exit_status == 1);
     OK(cofferdam_program_refusals(program, &refusals));
-    CHECK(status == 1 && strstr(refusals, "/etc/passwd"));
+    CHECK(strstr(refusals, "/etc/passwd"));
     FAILS(cofferdam_program_run(program, policy, &status), COFFERDAM_INVALID_INPUT, "has run");
     FAILS(cofferdam_program_new((const char *[]){NULL}, &program), COFFERDAM_INVALID_INPUT, "no program");
 

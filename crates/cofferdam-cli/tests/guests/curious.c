@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 __attribute__((constructor)) static void load(void) {
-    if (fopen("/etc/passwd", "r") == NULL) fopen("/no/\033[31m\xc2\x9b\xe2\x80\xae\nsuch", "r");
+    if (fopen("/etc/passwd", "r") != NULL) fopen("/proc/\033[31m\xc2\x9b\xe2\x80\xae\nsuch", "r");
     if (getenv("CRASH")) abort();
 }
 

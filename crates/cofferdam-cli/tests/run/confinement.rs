@@ -48,12 +48,13 @@ fn a_read_grant_changes_nothing() {
 }
 
 #[test]
-fn proc_is_closed_under_any_grant() {
+fn proc_shows_only_the_guest_under_any_grant() {
     let place = tree();
     for grant in ["", "--read /", "--dangerously-allow-all"] {
-        for path in ["/proc/self/environ", "/proc/self/maps", "/proc/self/cwd/secret/file"] {
-            place.run(grant, &["cat", path]).fails(1, "Permission denied");
+        for path in ["/proc/self/mem", "/proc/1/environ", "/proc/self/mounts"] {
+            place.run(grant, &["cat", path]).fails(1, "No such file");
         }
+        place.run(&format!("{grant} --env A=b"), &["cat", "/proc/self/environ"]).prints("A=b\0");
     }
     place.run("--read /proc", &["true"]).fails(125, "procfs");
 }
@@ -88,5 +89,7 @@ fn the_network_needs_the_loud_flag() {
 #[test]
 fn no_grant_starts_a_process() {
     let script = "print defined(fork) ? 'forked' : $!";
-    run("--dangerously-allow-all", &["perl", "-e", script]).prints("Operation not permitted");
+    let ran = run("--dangerously-allow-all", &["perl", "-e", script]);
+    ran.fails(125, "refused starting a process");
+    assert_eq!(ran.stdout, "Operation not permitted");
 }

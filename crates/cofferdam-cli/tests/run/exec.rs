@@ -40,7 +40,7 @@ for command in [[name] for name in names] + [['/bin/true'] + ['x' * 1000] * 1000
 
 #[test]
 fn it_needs_a_grant_and_gains_none() {
-    run("", &["env", "/bin/echo"]).fails(127, "No such file");
+    run("--hide /", &["env", "/bin/echo"]).fails(127, "No such file");
     run("--read /usr", &["env", "cat", "/etc/passwd"]).fails(1, "No such file");
 }
 

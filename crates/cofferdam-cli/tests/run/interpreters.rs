@@ -5,7 +5,7 @@ use crate::harness::{PYTHON, Place, run};
 #[track_caller]
 fn agrees(interpreter: &str, script: &str) {
     let flag = if interpreter == PYTHON { "-c" } else { "-e" };
-    Place::new().agrees("--read /usr", &[interpreter, flag, script]);
+    Place::new().agrees("--read /usr --preset certificates", &[interpreter, flag, script]);
 }
 
 #[test]

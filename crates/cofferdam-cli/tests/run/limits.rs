@@ -20,10 +20,11 @@ fn the_deadline_ends_sleeps_and_loops() {
 
 #[test]
 fn a_program_sees_only_its_own_limits() {
-    let script = "from resource import *\nprint(prlimit(0, RLIMIT_CORE))\nprlimit(-1, RLIMIT_CORE)";
+    let script =
+        "from resource import *\nprint(prlimit(0, RLIMIT_NOFILE))\nprlimit(1, RLIMIT_CORE)";
     let ran = run("--read /usr", &["/usr/bin/python3", "-c", script]);
-    assert_eq!(ran.stdout, "(0, 0)\n");
-    assert!(ran.stderr.contains("ProcessLookupError"), "{ran:?}");
+    assert_eq!(ran.stdout, "(1024, 1024)\n");
+    assert!(ran.stderr.contains("PermissionError"), "{ran:?}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod common;
 
 mod compiled;
 mod confinement;
+mod defaults;
 mod exec;
 mod harness;
 mod interpreters;

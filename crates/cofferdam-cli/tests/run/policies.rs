@@ -25,7 +25,8 @@ fn a_mistake_in_a_file_runs_nothing() {
     place.run("--policy missing.toml", &["true"]).fails(125, "cannot read the policy missing.toml");
     place.run("--learn no/p.toml", &["true"]).fails(125, "a directory that exists");
     place.run("--learn p.toml --policy p.toml", &["true"]).fails(125, "cannot be used with");
-    place.run("--learn p.toml", &["no-such-command"]).fails(127, "not found");
+    place.run("--learn p.toml", &["true"]).fails(125, "p.toml, line 2");
+    place.run("--learn new.toml", &["no-such-command"]).fails(127, "not found");
     assert!(fs::read_to_string(place.at("p.toml")).unwrap().contains("raed"));
 }
 
@@ -53,6 +54,10 @@ with tempfile.NamedTemporaryFile(dir='work') as file: print(sqlite3.connect(file
         .file("work/x", "");
     let (command, printed) = ([PYTHON, "-I", "-B", "-c", script], "[1] ['x'] False\n[(1,)]\n");
     place.run("--learn p.toml", &command).prints(printed);
+    assert!(
+        !fs::read_to_string(place.at("p.toml")).unwrap().contains("json/decoder"),
+        "it needs no grant"
+    );
     let expected = [
         "read = [",
         r#""./in put/\"a\"\U0000000a.json","#,
@@ -100,7 +105,32 @@ fn learning_follows_an_exec_and_warns_of_the_network() {
     ran.fails(0, "it used the network");
     place.run("--policy p.toml", &command).prints("1");
 
-    place.run("--env PATH --learn p.toml", &["env", "echo", "again"]).prints("again\n");
-    place.run("--policy p.toml", &["env", "echo", "again"]).prints("again\n");
-    place.run("--policy p.toml", &["env", "true"]).fails(127, "No such file");
+    let place = place.executable("own", "#!/bin/sh\necho again");
+    place.run("", &["env", "./own"]).fails(127, "--read");
+    place.run("--learn q.toml", &["env", "./own"]).prints("again\n");
+    place.run("--policy q.toml", &["env", "./own"]).prints("again\n");
+}
+
+#[test]
+fn learning_adds_to_a_file_however_it_was_saved_and_keeps_what_is_there() {
+    let text = "# Mine.\nread = 'a' # the first\nhide = [\n  'x', # secret\n]\n[env]\nK = 'v'\n";
+    let wide: Vec<_> =
+        "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+    for saved in [text.into(), format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(), wide]
+    {
+        let place = Place::new().file("p.toml", saved).file("a", "a").file("b", "b").file("c", "c");
+        place.run("--learn p.toml --hide y", &["cat", "a", "b"]).prints("ab");
+        place.run("--learn p.toml", &["cat", "b", "c"]).prints("bc");
+        assert_eq!(
+            learned_here(&place),
+            ["read = [", "\"./b\",", "\"./c\",", "hide = [", "\"./y\","]
+        );
+        place.run("--policy p.toml", &["cat", "a", "b", "c"]).prints("abc");
+        place.run("--policy p.toml", &["env"]).prints("K=v\n");
+        let learned = fs::read_to_string(place.at("p.toml")).unwrap();
+        assert!(
+            ["# Mine.", "# the first", "'x', # secret"].iter().all(|it| learned.contains(it)),
+            "{learned}"
+        );
+    }
 }

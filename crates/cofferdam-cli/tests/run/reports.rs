@@ -21,11 +21,15 @@ fn a_run_is_reported_on_the_last_line_or_in_a_file() {
     let report = last_line(&ran.stderr);
     assert_eq!((ran.status, &report["status"], &report["error"]), (3, &json!(3), &Value::Null));
 
-    let refusals = &last_line(&run("--json", &["cat", NASTY]).stderr)["refusals"];
-    let refusal = refusals.as_array().unwrap().iter().find(|it| it["path"] == NASTY).unwrap();
-    assert_eq!(refusal["kind"], "read");
+    let place = Place::new().file(&NASTY[1..], "");
+    let path = place.at(&NASTY[1..]).canonicalize().unwrap();
+    let report = last_line(&place.run("--json", &["cat", &NASTY[1..]]).stderr);
+    let refusal = &report["refusals"][0];
+    assert_eq!(
+        json!([report["error"]["kind"], refusal["kind"], refusal["path"]]),
+        json!(["Refused", "read", path])
+    );
 
-    let place = Place::new();
     place.run("--json=report", &[&build("dies.c", &[]), "write"]).fails(139, "bad write");
     let report = last_line(&std::fs::read_to_string(place.at("report")).unwrap());
     let error = &report["error"];
@@ -61,7 +65,11 @@ fn check_finds_refusals_needs_and_instructions() {
         let all = report["refusals"].as_array().unwrap().iter().filter(|it| it["kind"] == "read");
         all.map(|it| it["path"].clone()).collect::<Value>()
     };
-    assert_eq!(refused(&report), json!(["/etc/passwd", NASTY]));
+    assert_eq!(refused(&report), json!(["/etc/passwd"]));
+    assert_eq!(report["loads"], false);
+
+    let report = last_line(&check(&[&library, "--json", "--read", "/etc/passwd"]).stdout);
+    assert_eq!(refused(&report), json!([]));
     let file =
         report["files"].as_array().unwrap().iter().find(|it| it["path"] == *library).unwrap();
     let functions: Value =
@@ -71,9 +79,6 @@ fn check_finds_refusals_needs_and_instructions() {
         [found] => assert_eq!(json!([found["name"], found["count"]]), json!(["xend", 2])),
         none => assert!(none.is_empty() && engine() != cofferdam::Engine::Translate),
     }
-
-    let granted = check(&[&library, "--json", "--read", "/etc/passwd"]);
-    assert_eq!(refused(&last_line(&granted.stdout)), json!([]));
 }
 
 #[test]
@@ -82,7 +87,8 @@ fn check_escapes_what_a_library_chose_and_says_why_it_does_not_load() {
     let place = Place::new().file(&NASTY[1..], library).file("text.so", "hello");
     let path = |name| place.at(name).into_os_string().into_string().unwrap();
     for (arguments, status, words) in [
-        (&[&*path(&NASTY[1..])][..], 0, "Refused while it loaded"),
+        (&[&*path(&NASTY[1..])][..], 1, "--read /etc/passwd"),
+        (&[&path(&NASTY[1..]), "--preset", "users"], 0, "Refused while it loaded"),
         (&[&path(&NASTY[1..]), "--env", "CRASH=1"], 1, "does not load"),
         (&[&path("text.so")], 1, "not an ELF"),
         (&["libnothing.so.9"], 1, "no library has that name"),

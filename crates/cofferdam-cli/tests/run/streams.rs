@@ -78,8 +78,8 @@ fn only_a_terminal_gets_a_hint_and_only_after_a_failure() {
         File::from(screen).read_to_end(&mut text).unwrap_err();
         String::from_utf8(text).unwrap()
     };
-    assert!(on_terminal(&["cat", "/etc/passwd"]).contains("--read /etc/passwd"));
-    assert_eq!(on_terminal(&["sh", "-c", "test -t 2 && ! test -e /etc/passwd"]), "");
-    let piped = run("", &["cat", "/etc/passwd"]);
-    assert_eq!(piped.stderr, "cat: /etc/passwd: No such file or directory\n");
+    assert!(on_terminal(&["ls"]).contains("--read "));
+    assert_eq!(on_terminal(&["sh", "-c", "test -t 2 && ! test -r ."]), "");
+    assert_eq!(run("", &["ls"]).stderr, "ls: cannot open directory '.': Permission denied\n");
+    assert!(on_terminal(&["sh", "-c", "exec tty <&2 >&2"]).starts_with("/dev/pts/"));
 }

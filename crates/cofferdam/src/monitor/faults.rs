@@ -32,13 +32,15 @@ impl Faults {
     }
 
     pub fn note_return(&mut self, ip: u64, registers: &[u64; reg::COUNT]) {
-        let is_futile = self.in_handler.take().is_some_and(|fault| (fault.1, &fault.2) == (ip, registers));
+        let is_futile =
+            self.in_handler.take().is_some_and(|fault| (fault.1, &fault.2) == (ip, registers));
         self.futile_returns = if is_futile { self.futile_returns + 1 } else { 0 };
     }
 
     /// The fault, if the guest has ended while it was handling one.
     pub fn first_cause(&mut self, error: Error) -> Error {
-        let gave_up = matches!(error.kind(), ErrorKind::Abort | ErrorKind::Exited | ErrorKind::Killed);
+        let gave_up =
+            matches!(error.kind(), ErrorKind::Abort | ErrorKind::Exited | ErrorKind::Killed);
         std::mem::take(self).in_handler.filter(|_| gave_up).map_or(error, |fault| fault.0)
     }
 }

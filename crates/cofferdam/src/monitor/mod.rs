@@ -35,9 +35,9 @@ use std::sync::Arc;
 
 use self::alarm::Alarm;
 pub(crate) use self::enclosing::Enclosure;
+use self::faults::Faults;
 pub(crate) use self::files::Blueprint;
 use self::files::{Files, Record};
-use self::faults::Faults;
 use self::heartbeat::Heartbeat;
 use self::process::Process;
 pub(crate) use self::process::{Layout, Role};

@@ -7,10 +7,10 @@ use super::alarm::{self, Alarm, NEVER, Time};
 use super::syscall::Syscall;
 use super::threads::{State, ThreadId};
 use super::{Monitor, enclosing};
+use crate::Result;
 use crate::engine::Exit;
 use crate::sys::fork;
 use crate::value::Registers;
-use crate::Result;
 
 /// How long a guest thread computes before another gets a turn.
 const TURN: Duration = Duration::from_millis(5);
@@ -132,7 +132,9 @@ impl Monitor {
         let stop = match enter(self) {
             Exit::Returned if self.thread() == caller => Ok(Stop::Returned),
             Exit::Callback(index) => Ok(Stop::Callback(index)),
-            exit => self.serve_until_stop(exit, caller).map_err(|error| self.faults.first_cause(error)),
+            exit => {
+                self.serve_until_stop(exit, caller).map_err(|error| self.faults.first_cause(error))
+            }
         };
         if let Some(alarm) = &self.alarm {
             alarm.disarm();

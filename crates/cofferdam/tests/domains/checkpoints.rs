@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use cofferdam::ErrorKind::*;
 use cofferdam::{Function, Ptr, Result};
 
-use crate::common::{clone_of, open};
+use crate::common::clone_of;
 use crate::support::{Apply, BASIC, Guest, Unary, fails};
 
 #[test]
@@ -156,7 +156,9 @@ fn pages_that_a_fork_would_wipe_are_wiped_in_clones_and_rollbacks() {
 
 #[test]
 fn clones_and_rollbacks_never_repeat_openssls_random_bytes() {
-    let mut guest = Guest::of(&cofferdam::Image::open_with("libcrypto.so.3", &crate::common::policy().hide("/")).unwrap());
+    let mut guest = Guest::of(
+        &cofferdam::Image::open_with("libcrypto.so.3", &crate::common::policy().hide("/")).unwrap(),
+    );
     let buffer = guest.alloc::<u128>(1).unwrap();
     let mut seen = HashSet::new();
     let mut draw = |guest: &mut Guest| {

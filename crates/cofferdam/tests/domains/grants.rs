@@ -37,7 +37,9 @@ impl Guest {
     fn list(&mut self, directory: impl AsRef<Path>) -> Vec<String> {
         let path = self.path(directory);
         let (stream, mut names) = (self.run::<fn(Ptr<u8>) -> u64>("opendir", (path,)), Vec::new());
-        while let Some(entry) = Some(self.run::<fn(u64) -> Ptr<u8>>("readdir", (stream,))).filter(|it| !it.is_null()) {
+        while let Some(entry) =
+            Some(self.run::<fn(u64) -> Ptr<u8>>("readdir", (stream,))).filter(|it| !it.is_null())
+        {
             let name = entry.add(std::mem::offset_of!(libc::dirent64, d_name));
             names.push(self.read_c_string(name).unwrap().into_string().unwrap());
         }
@@ -90,10 +92,14 @@ fn tree() -> (TempDir, PathBuf, PathBuf) {
 fn by_default_there_are_no_files_and_each_refusal_names_its_grant() {
     let ((_root, inside, secret), mut guest) = (tree(), Guest::basic());
     guest.count();
-    let error = fails(guest.try_open(&secret, O_RDONLY), Refused, &format!("Policy::read({secret:?})"));
+    let error =
+        fails(guest.try_open(&secret, O_RDONLY), Refused, &format!("Policy::read({secret:?})"));
     assert!(error.to_string().contains("Policy::hide("), "{error}");
     assert_eq!(guest.count(), 1, "the domain is rolled back");
-    assert_eq!(guest.lacks(inside.join("new"), O_WRONLY | O_CREAT), [Refusal::Write(inside.join("new"))]);
+    assert_eq!(
+        guest.lacks(inside.join("new"), O_WRONLY | O_CREAT),
+        [Refusal::Write(inside.join("new"))]
+    );
 
     let hosts = File::open(&secret).unwrap();
     assert_eq!(guest.receive(hosts.as_raw_fd(), 6), None);
@@ -108,7 +114,11 @@ fn what_does_not_exist_is_only_missing() {
         (inside.join("none/new"), O_WRONLY | O_CREAT),
         (secret.join("below"), O_RDONLY),
     ] {
-        assert_eq!((guest.open(&path, flags), guest.errno().unwrap()), (None, libc::ENOENT), "{path:?}");
+        assert_eq!(
+            (guest.open(&path, flags), guest.errno().unwrap()),
+            (None, libc::ENOENT),
+            "{path:?}"
+        );
     }
     assert_eq!(guest.refusals(), []);
 }
@@ -126,7 +136,8 @@ fn caches_and_the_working_directory_are_only_listed() {
 fn the_grant_that_a_refusal_names_lifts_it() {
     let (_root, inside, secret) = tree();
     let mut guest = Guest::basic();
-    let lacking = [guest.lacks(&secret, O_RDONLY), guest.lacks(inside.join("new"), O_CREAT)].concat();
+    let lacking =
+        [guest.lacks(&secret, O_RDONLY), guest.lacks(inside.join("new"), O_CREAT)].concat();
     let mut guest = Guest::under(lacking.iter().fold(policy(), |policy, refusal| match refusal {
         Refusal::Read(path) => policy.read(path),
         Refusal::Write(path) => policy.write(path),
@@ -147,7 +158,12 @@ fn the_most_specific_path_wins_and_hide_wins_a_tie() {
     let (root, inside, secret) = tree();
     fs::create_dir(inside.join("deep")).unwrap();
     fs::write(inside.join("deep/file"), "deep").unwrap();
-    let policy = policy().write(root.path()).read(&secret).hide(&secret).hide(&inside).read(inside.join("deep"));
+    let policy = policy()
+        .write(root.path())
+        .read(&secret)
+        .hide(&secret)
+        .hide(&inside)
+        .read(inside.join("deep"));
     let mut guest = Guest::under(policy);
     assert_eq!((guest.load(&secret), guest.load(inside.join("file"))), (None, None));
     assert!(!guest.store(&secret, "x") && !guest.store(inside.join("new"), "x"));
@@ -160,7 +176,9 @@ fn the_most_specific_path_wins_and_hide_wins_a_tie() {
 fn a_hidden_file_cannot_be_moved_or_linked_into_view() {
     let (root, inside, _) = tree();
     let mut guest = Guest::under(policy().write(root.path()).hide(inside.join("file")));
-    for (function, from) in [("rename", inside.clone()), ("rename", inside.join("file")), ("link", inside.join("file"))] {
+    for (function, from) in
+        [("rename", inside.clone()), ("rename", inside.join("file")), ("link", inside.join("file"))]
+    {
         let args = (guest.path(from), guest.path(root.path().join("moved")));
         assert_eq!(guest.run::<fn(Ptr<u8>, Ptr<u8>) -> i32>(function, args), -1, "{function}");
     }
@@ -169,7 +187,10 @@ fn a_hidden_file_cannot_be_moved_or_linked_into_view() {
 #[test]
 fn the_distributions_files_need_no_grant_until_they_are_hidden() {
     let packaged = "/usr/include/stdio.h";
-    assert_eq!(Guest::basic().load(packaged).unwrap(), fs::read_to_string(packaged).unwrap()[..100]);
+    assert_eq!(
+        Guest::basic().load(packaged).unwrap(),
+        fs::read_to_string(packaged).unwrap()[..100]
+    );
     assert!(Guest::basic().list("/usr/include/arpa").contains(&"inet.h".into()));
     assert_eq!(Guest::under(policy().hide("/")).load(packaged), None);
     for private in ["/etc/passwd", "/var/lib/dpkg/status"] {
@@ -205,10 +226,12 @@ fn a_unix_socket_needs_a_grant_of_its_own() {
     let (_root, inside, _) = tree();
     let path = inside.join("daemon");
     let _listener = UnixListener::bind(&path).unwrap();
-    let address = [&(libc::AF_UNIX as u16).to_ne_bytes(), path.as_os_str().as_encoded_bytes()].concat();
+    let address =
+        [&(libc::AF_UNIX as u16).to_ne_bytes(), path.as_os_str().as_encoded_bytes()].concat();
     let attempt = |policy| {
         let mut guest = Guest::under(policy);
-        let socket = guest.run::<fn(i32, i32, i32) -> i32>("socket", (libc::AF_UNIX, libc::SOCK_STREAM, 0));
+        let socket =
+            guest.run::<fn(i32, i32, i32) -> i32>("socket", (libc::AF_UNIX, libc::SOCK_STREAM, 0));
         let args = (socket, guest.copy_in(&address).unwrap(), address.len() as u32);
         guest.attempt::<fn(i32, Ptr<u8>, u32) -> i32>("connect", args)
     };
@@ -220,7 +243,8 @@ fn a_unix_socket_needs_a_grant_of_its_own() {
 fn the_environment_holds_only_what_is_granted() {
     let mut guest = Guest::under(policy().env("GREETING", "a=b c"));
     assert_eq!(guest.getenv("GREETING").as_deref(), Some("a=b c"));
-    let is_inherited = |name: &str| name == "TZ" || name.starts_with("LANG") || name.starts_with("LC_");
+    let is_inherited =
+        |name: &str| name == "TZ" || name.starts_with("LANG") || name.starts_with("LC_");
     for (name, value) in std::env::vars() {
         assert_eq!(guest.getenv(&name), is_inherited(&name).then_some(value), "{name}");
     }

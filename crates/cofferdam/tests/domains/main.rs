@@ -10,6 +10,7 @@ mod data;
 mod deaths;
 mod dynamic;
 mod events;
+mod following;
 mod grants;
 mod isolation;
 mod limits;

@@ -30,7 +30,8 @@ fn a_report_has_the_access_the_backtrace_stderr_and_refusals() {
     assert_eq!(error.refusals(), [Refusal::Read(PATH.into())]);
 
     let report = format!("{error:#}");
-    for part in ["1: middle+0x", "(deaths.so)", "| line 1", "after it was refused reading /etc/passwd"]
+    for part in
+        ["1: middle+0x", "(deaths.so)", "| line 1", "after it was refused reading /etc/passwd"]
     {
         assert!(report.contains(part), "no {part:?} in {report}");
     }

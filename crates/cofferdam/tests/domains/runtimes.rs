@@ -73,7 +73,11 @@ fn dlopen_needs_a_grant() {
     fails(handle, cofferdam::ErrorKind::Refused, &format!("Policy::read({:?})", answering(1)));
 
     let args = (guest.path("libz.so.1"), libc::RTLD_LAZY);
-    assert_ne!(guest.run::<fn(Ptr<u8>, i32) -> u64>("dlopen", args), 0, "unless it is the system's");
+    assert_ne!(
+        guest.run::<fn(Ptr<u8>, i32) -> u64>("dlopen", args),
+        0,
+        "unless it is the system's"
+    );
 }
 
 #[test]

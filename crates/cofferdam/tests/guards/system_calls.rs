@@ -83,9 +83,9 @@ fn a_path_that_another_thread_changes_leads_only_where_it_may() {
     let witness = Witness::new();
     let directory = tempfile::tempdir().unwrap();
     let [allowed, hidden] = ["a", "b"].map(|name| directory.path().join(name));
-    fs::write(&allowed, "0").and_then(|()| fs::hard_link(witness.file(), hidden)).unwrap();
+    fs::write(&allowed, "0").and_then(|()| fs::hard_link(witness.file(), &hidden)).unwrap();
     let file = guest_library("guards/greedy.c", &["-pthread"]);
-    let image = Image::open_with(file, &policy().read(&allowed)).unwrap();
+    let image = Image::open_with(file, &policy().read(&allowed).hide(hidden)).unwrap();
     let first_digits = image.function::<fn(Ptr<u8>, i32) -> i32>("first_digits").unwrap();
 
     let (region, path) = (Region::new(4096).unwrap(), allowed.as_os_str().as_bytes());

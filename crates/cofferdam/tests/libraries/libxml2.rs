@@ -1,7 +1,9 @@
 //! libxml2, which brings ICU and libstdc++ with it.
 
+use cofferdam::ErrorKind;
+
 use crate::library::{Library, Place, Result};
-use crate::{Twins, common, confined, input};
+use crate::{Twins, common, confined, ending, input};
 
 const LIBXML2: &str = "libxml2.so.2";
 const XML_PARSE_RECOVER: u64 = 1;
@@ -101,10 +103,11 @@ fn an_external_entity_needs_a_grant() -> Result<()> {
         let written = rewrite(xml, "xmlReadMemory", text.as_bytes(), XML_PARSE_NOENT)?;
         Ok(written.is_some_and(|written| written.contains("from the file")))
     };
-    assert!(!is_included(&mut confined(LIBXML2)?)?);
-    assert!(is_included(&mut Library::open(
-        LIBXML2,
-        Place::Domain(&common::policy().read(&file))
-    )?)?);
+    let under = |policy| is_included(&mut Library::open(LIBXML2, Place::Domain(&policy))?);
+    // The catalog is generated on each machine.
+    let policy = common::policy().hide("/etc/xml");
+    assert_eq!(ending(under(policy.clone())), ErrorKind::Refused);
+    assert!(!under(policy.clone().hide(&file))?);
+    assert!(under(policy.read(&file))?);
     Ok(())
 }

@@ -31,7 +31,8 @@ fn native(name: impl AsRef<OsStr>) -> Result<Library> {
 }
 
 fn confined(name: impl AsRef<OsStr>) -> Result<Library> {
-    Library::open(name, Place::Domain(&common::policy()))
+    // OpenSSL reads its settings, which many machines have edited.
+    Library::open(name, Place::Domain(&common::policy().preset(cofferdam::Preset::Certificates)))
 }
 
 /// One library, loaded both ways.

@@ -162,7 +162,10 @@ fn random_bytes_never_repeat_across_clones_and_rollbacks() -> Result<()> {
 
 #[test]
 fn random_bytes_never_repeat_in_a_transient_domain() -> Result<()> {
-    let crypto = cofferdam::Image::open_with(CRYPTO, &common::policy().preset(cofferdam::Preset::Certificates))?;
+    let crypto = cofferdam::Image::open_with(
+        CRYPTO,
+        &common::policy().preset(cofferdam::Preset::Certificates),
+    )?;
     let draw = crypto.function::<fn(Ptr<[u8; 16]>, i32) -> i32>("RAND_bytes")?;
     let mut domain = crypto.spawn()?;
     let buffer = domain.alloc(1)?;

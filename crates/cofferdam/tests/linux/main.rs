@@ -25,8 +25,14 @@ fn holds_everywhere(source: &str, policy: Policy) {
     let (native, for_program, for_library) = (directory(), directory(), directory());
     assert_eq!(Command::new(&program).arg(native.path()).status().unwrap().code(), Some(PASSED));
 
-    let policy = policy.timeout(Duration::from_secs(120)).write(for_program.path()).write(for_library.path());
-    assert_eq!(Program::new(&program).args([for_program.path()]).run(&policy).unwrap().status, PASSED);
+    let policy = policy
+        .timeout(Duration::from_secs(120))
+        .write(for_program.path())
+        .write(for_library.path());
+    assert_eq!(
+        Program::new(&program).args([for_program.path()]).run(&policy).unwrap().status,
+        PASSED
+    );
 
     let image = Image::open_with(library, &policy).unwrap();
     let mut domain = image.spawn().unwrap();
@@ -52,7 +58,10 @@ fn signals() {
 
 #[test]
 fn sockets() {
-    holds_everywhere("linux/sockets.c", Policy::dangerously_allow_all_files_and_network().engine(engine()));
+    holds_everywhere(
+        "linux/sockets.c",
+        Policy::dangerously_allow_all_files_and_network().engine(engine()),
+    );
 }
 
 #[test]

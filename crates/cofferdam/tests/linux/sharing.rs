@@ -20,7 +20,8 @@ impl Mutex {
     fn held() -> (Self, Domain) {
         let directory = crate::directory();
         let policy = policy().write(directory.path()).timeout(Duration::from_secs(120));
-        let image = Image::open_with(guest_library("linux/mutex.c", &["-pthread"]), &policy).unwrap();
+        let image =
+            Image::open_with(guest_library("linux/mutex.c", &["-pthread"]), &policy).unwrap();
         let mutex = Self { image, path: directory.path().join("mutex"), _directory: directory };
         let mut owner = mutex.attach(true);
         assert_eq!(mutex.call(&mut owner, "lock"), 0);
@@ -46,7 +47,8 @@ impl Mutex {
     }
 
     fn native_waiter(&self, owner: &mut Domain) -> Child {
-        let waiter = Command::new(compile("linux/mutex.c", &["-pthread"])).arg(&self.path).spawn().unwrap();
+        let waiter =
+            Command::new(compile("linux/mutex.c", &["-pthread"])).arg(&self.path).spawn().unwrap();
         self.await_waiter(owner);
         waiter
     }

@@ -88,7 +88,8 @@ impl<M: GuestMemory> Request<'_, M> {
             libc::F_SETFD => self.set_close_on_exec(fd, argument as i32 & libc::FD_CLOEXEC != 0),
             libc::F_GETFL => {
                 let open = self.table().get(fd)?;
-                Ok((open.flags.bits() | if open.awaits_grant { libc::O_RDWR as u32 } else { 0 }).into())
+                Ok((open.flags.bits() | if open.awaits_grant { libc::O_RDWR as u32 } else { 0 })
+                    .into())
             }
             libc::F_SETFL => self.set_status_flags(fd, OFlags::from_bits_retain(argument as u32)),
             libc::F_GET_SEALS => {

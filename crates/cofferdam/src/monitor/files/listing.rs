@@ -116,7 +116,7 @@ impl<M: GuestMemory> Request<'_, M> {
         match Walk::new(self.files, self.process, directory, name, false).finish(Last::NoFollow) {
             Ok(_) => None,
             Err(Stop::Unseen(_, Some(place))) if place.reach == Reach::Hidden => Some(None),
-            Err(Stop::Unseen(end, _)) => Some(Some(end)),
+            Err(Stop::Unseen(end, place)) => Some(Some(place.map_or(end, |place| place.path))),
             Err(_) => Some(Some(path)),
         }
     }

@@ -193,7 +193,9 @@ impl<M: GuestMemory> Request<'_, M> {
         }
         match lock.kind.into() {
             libc::F_RDLCK if !open.readable() => return Err(Errno::BADF.into()),
-            libc::F_WRLCK if !open.writable() => Err(self.files.refuse_late(fd as u64, self.record).unwrap_or(Errno::BADF))?,
+            libc::F_WRLCK if !open.writable() => {
+                Err(self.files.refuse_late(fd as u64, self.record).unwrap_or(Errno::BADF))?
+            }
             _ => {}
         }
         let waits = command == libc::F_SETLKW && self.process.may_wait_in_kernel();

@@ -99,7 +99,10 @@ impl<M: GuestMemory> Request<'_, M> {
             Target::Place(place) if may_only_read(&place, flags) => {
                 let flags = flags - OFlags::RDWR;
                 let fd = Arc::new(self.open_existing(&place, flags, mode)?.0);
-                let open = Description::new(Object::Host(Host::named(fd, Kind::File, &place)), flags & REMEMBERED);
+                let open = Description::new(
+                    Object::Host(Host::named(fd, Kind::File, &place)),
+                    flags & REMEMBERED,
+                );
                 return self.install(Description { awaits_grant: true, ..open }, raw_flags);
             }
             Target::Place(place) if intent != Intent::Search && is_fifo_reader(&place, flags) => {
@@ -331,7 +334,8 @@ pub(super) fn reopen(place: &Place, flags: OFlags) -> Result<Option<(OwnedFd, St
 
 /// Databases are opened to read, write and create, even by those who will only read them.
 fn may_only_read(place: &Place, flags: OFlags) -> bool {
-    flags & (CHANGES | OFlags::CREATE | OFlags::EXCL | OFlags::APPEND) == OFlags::RDWR | OFlags::CREATE
+    flags & (CHANGES | OFlags::CREATE | OFlags::EXCL | OFlags::APPEND)
+        == OFlags::RDWR | OFlags::CREATE
         && place.reach == Reach::Read
         && place.file_type() == Some(FileType::RegularFile)
 }

@@ -28,9 +28,9 @@ impl<M> Request<'_, M> {
         if let Some(place) = place.filter(|place| place.reach != Reach::Hidden) {
             match (&place.found, intent) {
                 (Some(found), Intent::Write | Intent::Create) if host_may_write(&found.fd) => {
-                    self.report(Refusal::Write, path);
+                    self.report(Refusal::Write, &place.path);
                 }
-                (Some(_), _) => self.report(Refusal::Read, path),
+                (Some(_), _) => self.report(Refusal::Read, &place.path),
                 (None, Intent::Create | Intent::MakeEntry) => {
                     self.deny_entry(&place, intent == Intent::Create);
                 }
@@ -94,7 +94,8 @@ impl<M> Request<'_, M> {
 impl Files {
     /// Names the missing grant, if a descriptor has failed to write for want of one.
     pub fn refuse_late(&self, fd: u64, record: &mut Record) -> Option<Errno> {
-        let name = self.state.table.get(fd as i32).ok().filter(|it| it.awaits_grant)?.host()?.name()?;
+        let name =
+            self.state.table.get(fd as i32).ok().filter(|it| it.awaits_grant)?.host()?.name()?;
         record.miss_grant(Refusal::Write(name.path.to_path_buf()));
         Some(Errno::ACCESS)
     }

@@ -127,7 +127,7 @@ impl<M: GuestMemory> Request<'_, M> {
             }
             Ok(target) => Ok(target),
             Err(Stop::Unseen(path, place)) => match place.map(|place| *place) {
-                Some(place) if is_guests_search && is_system_library(&path) => {
+                Some(place) if is_guests_search && is_system_library(&place.path) => {
                     Ok(Target::Place(place))
                 }
                 Some(place) if self.takes_temporary(&place, intent) => self.temporary(place),

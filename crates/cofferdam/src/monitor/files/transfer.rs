@@ -205,7 +205,11 @@ impl<M: GuestMemory> Request<'_, M> {
             return Err(Errno::SPIPE.into());
         }
         if !is_allowed(&open) {
-            return Err(self.files.refuse_late(fd as u64, self.record).unwrap_or(Errno::BADF).into());
+            return Err(self
+                .files
+                .refuse_late(fd as u64, self.record)
+                .unwrap_or(Errno::BADF)
+                .into());
         }
         if let Object::Standard(stream) = open.object {
             // Reports want the guest's last words, even from a host that has nowhere to show them.

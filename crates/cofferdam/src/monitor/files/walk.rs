@@ -75,7 +75,7 @@ impl Place {
 
 /// Why a walk did not arrive.
 pub(super) enum Stop {
-    /// The guest may not know of the path. The place is there if the path's directory exists.
+    /// The guest may not know of the path. The place is where that leads, if its directory exists.
     Unseen(PathBuf, Option<Box<Place>>),
     /// It is in `/proc`, or among the CPU's files, and the monitor has no such file.
     NotGenerated(PathBuf),
@@ -146,7 +146,10 @@ impl<'a> Walk<'a> {
                     }
                     Node::Descriptor(fd) if follows => return Ok(Target::Descriptor(fd)),
                     node => {
-                        return Ok(Target::Generated(Arc::new(Generated { path: self.path, node })));
+                        return Ok(Target::Generated(Arc::new(Generated {
+                            path: self.path,
+                            node,
+                        })));
                     }
                 },
                 _ => self.files.locate(&self.path).map_err(|errno| self.stop(errno))?,
@@ -168,10 +171,10 @@ impl<'a> Walk<'a> {
             let is_link = place.file_type() == Some(FileType::Symlink) && last != Last::Entry;
             match is_link.then(|| self.finish(Last::Follow)) {
                 Some(Ok(_)) => place.reach = Reach::Passage,
-                Some(Err(Stop::Unseen(path, Some(end))))
+                Some(Err(Stop::Unseen(_, Some(end))))
                     if end.found.is_some() && place.reach != Reach::Hidden =>
                 {
-                    return Err(Stop::Unseen(path, Some(end)));
+                    return Err(Stop::Unseen(place.path, Some(end)));
                 }
                 _ => return Err(Stop::Unseen(place.path.clone(), Some(Box::new(place)))),
             }

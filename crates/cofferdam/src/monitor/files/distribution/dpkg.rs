@@ -25,8 +25,8 @@ const SUM_DIGITS: usize = 32;
 /// Built at the first need, and again after packages have changed.
 static LATEST: Mutex<Option<Arc<Index>>> = Mutex::new(None);
 
-/// A file's device and inode, and the time of its last change.
-type Version = (u64, u64, i64, i64);
+/// A file's device, inode and size, and the time of its last change.
+type Version = (u64, u64, i64, [i64; 2]);
 
 pub(super) struct Index {
     of_status: Version,
@@ -128,7 +128,7 @@ fn expected_sum(root: &OwnedFd, path: &[u8], package: &[u8]) -> Option<Vec<u8>> 
 }
 
 fn version(status: &Stat) -> Version {
-    (status.st_dev, status.st_ino, status.st_ctime, status.st_ctime_nsec as i64)
+    (status.st_dev, status.st_ino, status.st_size, [status.st_ctime, status.st_ctime_nsec as i64])
 }
 
 fn hash(path: &[u8]) -> u64 {

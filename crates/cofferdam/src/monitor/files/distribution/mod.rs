@@ -4,6 +4,8 @@
 //! under `/usr` in just that way.
 
 mod dpkg;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;

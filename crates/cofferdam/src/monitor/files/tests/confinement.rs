@@ -45,7 +45,8 @@ fn hidden_paths_look_alike_whether_or_not_they_exist() {
             assert_eq!(guest.call(number, &[&path]), Err(Errno::NOENT), "{number} {path:?}");
         }
         // Only whether the guest can see the directory decides.
-        let no_room = if path.parent() == Some(&tree.at("")) { Errno::ACCESS } else { Errno::NOENT };
+        let no_room =
+            if path.parent() == Some(&tree.at("")) { Errno::ACCESS } else { Errno::NOENT };
         assert_eq!(guest.open(&path, O_CREAT | O_EXCL), Err(no_room), "{path:?}");
         assert_eq!(guest.call(SYS_mkdir, &[&path]), Err(no_room), "{path:?}");
         for number in [SYS_unlink, SYS_rmdir, SYS_truncate] {
