@@ -9,6 +9,8 @@ fn ordinary_commands_raise_no_alarm() {
     let place = Place::new().file("text", "b 2\na 1\n").file("tree/leaf", "leaf");
     for command in [
         &["bash", "--norc", "-c", "read -r a b <<<'x y'; echo $b $a"][..],
+        &["bash", "--norc", "-c", "test -d ~; echo $?"],
+        &["cp", "text", "/dev/stdout"],
         &["date", "-d", "@86400"],
         &["du", "--apparent-size", "tree"],
         &["find", "tree", "-type", "f", "-printf", "%u %g %p\n"],

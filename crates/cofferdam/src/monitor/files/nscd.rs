@@ -43,7 +43,7 @@ pub(super) fn answer(request: &[u8]) -> Vec<u8> {
     answer().unwrap_or_default()
 }
 
-fn own_users() -> impl Iterator<Item = User> {
+pub(super) fn own_users() -> impl Iterator<Item = User> {
     [geteuid(), getuid()].into_iter().filter_map(|id| User::from_uid(id).ok()?)
 }
 

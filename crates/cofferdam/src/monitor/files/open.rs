@@ -155,6 +155,11 @@ impl<M: GuestMemory> Request<'_, M> {
     fn reopen_descriptor(&mut self, fd: i32, number: usize, raw_flags: i32) -> Reply {
         let (open, id) = (self.table().get(fd)?.clone(), self.table().slot(fd)?.id);
         let flags = sensible_flags(raw_flags)?;
+        if flags.contains(OFlags::DIRECTORY)
+            && open.host().is_none_or(|host| host.kind != Kind::Directory)
+        {
+            return Err(Errno::NOTDIR.into());
+        }
         let has_position = |host: &&Host| {
             host.kind == Kind::File || (host.kind == Kind::Directory && !host.is_given())
         };

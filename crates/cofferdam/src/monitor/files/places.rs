@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::AtFlags;
+use rustix::fs::{AtFlags, FileType};
 use rustix::io::Errno;
 
 use super::Files;
 use super::beneath::{self, ON_PROCFS, Pinned, identity};
 use super::description::Host;
 use super::grants::{Reach, Route, SCRATCH};
+use super::nscd;
 use super::scratch::Scratch;
 use super::walk::Place;
 use crate::monitor::Role;
@@ -85,6 +86,13 @@ impl Files {
                 .is_some_and(|it| self.grants.distribution().has(&place.path, it))
         {
             place.reach = Reach::Public;
+        }
+        // Programs look for settings from their user's home, whose name the guest has been told.
+        if place.reach == Reach::Ungranted
+            && place.file_type() == Some(FileType::Directory)
+            && nscd::own_users().any(|user| user.dir.starts_with(&place.path))
+        {
+            place.reach = Reach::Passage;
         }
     }
 
