@@ -3,7 +3,7 @@
 use cofferdam::ErrorKind;
 
 use crate::library::{Library, Place, Result};
-use crate::{Twins, common, confined, ending, input};
+use crate::{Twins, common, ending, input};
 
 const LIBXML2: &str = "libxml2.so.2";
 const XML_PARSE_RECOVER: u64 = 1;
