@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use cofferdam::{Engine, ErrorKind, OverBudget, Policy};
+use cofferdam::{Engine, ErrorKind, OverBudget, Policy, Preset};
 
 /// The sample in the manual, which has every key.
 fn sample() -> &'static str {
@@ -12,6 +12,11 @@ fn sample() -> &'static str {
 }
 
 fn meaning_of_sample(directory: &Path) -> Policy {
+    let drafts = Path::new(&std::env::var_os("HOME").unwrap()).join("fonts/drafts");
+    meaning_of_released(directory).hide(drafts).preset(Preset::Fonts).preset(Preset::Certificates)
+}
+
+fn meaning_of_released(directory: &Path) -> Policy {
     let policy = Policy::new()
         .read("/usr/share")
         .read(Path::new(&std::env::var_os("HOME").unwrap()).join("fonts"))
@@ -50,6 +55,15 @@ fn a_file_reads_the_same_however_it_was_saved() {
         std::fs::write(&path, bytes).unwrap();
         assert_same(Policy::from_file(&path), meaning_of_sample(directory.path()));
     }
+}
+
+#[test]
+fn a_file_with_every_key_of_the_first_release_still_opens() {
+    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/policy_files");
+    assert_same(
+        Policy::from_file(directory.join("released.toml")),
+        meaning_of_released(&directory),
+    );
 }
 
 #[test]
