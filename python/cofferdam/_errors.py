@@ -23,6 +23,10 @@ class Error(Exception):
     backtrace: Sequence[str] = ()
     stderr: bytes = b""
     refusals: Sequence[str] = ()
+    missing_grants: Sequence[str] = ()
+    """Those of the refusals that could have changed the library's answer."""
+    lost_state: bool = False
+    """The rollback has undone earlier calls, which neither `init` nor a checkpoint had kept."""
 
 
 class Fault(Error):
@@ -39,6 +43,10 @@ class Timeout(Error, TimeoutError):
 
 class OutOfMemory(Error, MemoryError):
     """The library failed for want of memory, or has no room for an argument."""
+
+
+class Refused(Error):
+    """The library wanted something that it was not granted, and has been rolled back."""
 
 
 class LoadError(Error, OSError):
@@ -85,6 +93,7 @@ _CLASSES: dict[str, type[Error]] = {
     "timeout": Timeout,
     "deadlock": Timeout,
     "out_of_memory": OutOfMemory,
+    "refused": Refused,
     "not_found": LoadError,
     "bad_file": LoadError,
     "missing_symbol": MissingSymbol,
@@ -97,16 +106,9 @@ _CLASSES: dict[str, type[Error]] = {
 }
 
 
-def in_python_terms(text: str) -> str:
-    """Names this package's options where a message names Rust's."""
-    text = re.sub(r"`?Policy::(read|write|memory|timeout)\b`?( or --.*)?", r"CDLL(\1=...)", text)
-    return re.sub(r"`?Policy::(\w+)`?( or --.*)?", r"\1 in a policy file", text)
-
-
-def of_kind(kind: str, message: str, report: str, refusals: list[str], **details: Any) -> Error:
+def of_kind(kind: str, message: str, **details: Any) -> Error:
     """The exception for one of the core's errors."""
     kind = re.sub(r"\B([A-Z])", r"_\1", kind).lower()
-    error = _CLASSES.get(kind, Error)(in_python_terms(message))
-    vars(error).update(details, kind=kind, report=in_python_terms(report))
-    error.refusals = [in_python_terms(refusal) for refusal in refusals]
+    error = _CLASSES.get(kind, Error)(message)
+    vars(error).update(details, kind=kind)
     return error

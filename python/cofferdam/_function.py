@@ -20,6 +20,7 @@ class Function(_native.Function):
     _errcheck: Callable[..., Any] | None = None
     _library: Any = None
     _lost_because: str | None = None
+    _uses_errno = False
 
     def _declare(self, **attributes: object) -> None:
         vars(self).update(attributes, _lost_because=None)
@@ -81,7 +82,8 @@ class Function(_native.Function):
         restype, check = self._restype, getattr(self._restype, "_check_retval_", None)
         if restype is not None and not (isinstance(restype, type) and issubclass(restype, CData)):
             restype, check = ctypes.c_int, restype
-        return _native.Signature(list(self._argtypes or ()), restype, check, self._errcheck)
+        argtypes = list(self._argtypes or ())
+        return _native.Signature(argtypes, restype, check, self._errcheck, self._uses_errno)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if vars(self._library or self).get(self.__name__) is not self:

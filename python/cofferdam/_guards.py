@@ -9,10 +9,10 @@ import operator
 import struct
 from typing import Any
 
-from . import _native, _views
+from . import _native, _paramflags, _views
 from ._errors import BadPointer
 from ._function import Function
-from ._layout import FunctionPointer, Pointer, Simple
+from ._layout import USE_ERRNO, FunctionPointer, Pointer, Simple
 
 _unpack = struct.Struct("P").unpack
 
@@ -94,7 +94,10 @@ def _guard_function(cls: Any) -> None:
     def call(self: Any, /, *args: object, **keywords: object) -> Any:
         (address,) = _unpack(self)
         if _native.is_handle(address):
-            return _function_for(self, address)(*args, **keywords)
+            function = _function_for(self, address)
+            if flags := vars(self).get("_cofferdam_paramflags_"):
+                return _paramflags.call(self, function, flags, args, keywords)
+            return function(*args, **keywords)
         if _native.role_at(address) in ("data", "object"):
             raise BadPointer("that pointer leads to data, not to a function")
         return native(self, *args, **keywords)
@@ -108,7 +111,8 @@ def _function_for(pointer: Any, handle: int) -> Function:
     if function is None or known != declared:
         function = Function(handle)
         function.argtypes, function.restype = pointer.argtypes, pointer.restype
-        if pointer.errcheck is not None:
+        function._uses_errno = bool(pointer._flags_ & USE_ERRNO)
+        if pointer.errcheck is not None and "_cofferdam_paramflags_" not in vars(pointer):
             function.errcheck = pointer.errcheck
         vars(pointer)["_cofferdam_function_"] = declared, function
     assert isinstance(function, Function)

@@ -6,11 +6,13 @@ ctypes did. Those that turn an object into a bare address note the object, so th
 
 import contextlib
 import ctypes
+import operator
+import os
 import sys
 from types import ModuleType
 from typing import Any
 
-from . import _native, _views
+from . import _native, _numpy, _views
 from ._errors import BadPointer, Error, Unsupported
 from ._function import Function
 from ._guards import guard_class
@@ -37,8 +39,8 @@ def install() -> None:
     guard_class(ctypes.c_char_p)
     guard_class(ctypes.c_wchar_p)
     _ctypes._c_functype_cache = _Prototypes(_ctypes._c_functype_cache)
-    if not _watch_numpy():
-        sys.meta_path.insert(0, _NumPyWatcher)
+    _native.guard_strings()
+    _numpy.install()
 
 
 def _address(value: object) -> int:
@@ -67,12 +69,16 @@ def _cast(source: object, kept: object, ctype: Any) -> Any:
         if is_handle or role or (isinstance(target, type) and has_pointers(target)):
             guard_class(ctype)
     if is_handle or isinstance(source, _native.Region):
-        return _native_cast(address, None, ctype)
+        result = _native_cast(address, None, ctype)
+        library = source._library if isinstance(source, Function) else None
+        if library is not None:
+            getattr(result, "__dict__", {})[_views.LIBRARY] = library
+        return result
     return _native_cast(source, kept, ctype)
 
 
-def _read(source: object, count: int, width: int) -> bytes | None:
-    address = _address(source)
+def _read(source: object, count: object, width: int) -> bytes | None:
+    address, count = _address(source), _integer(count)
     if count == -1:
         handle = _native.locate_text(address, width, source)
         return _native.read_text(handle, width) if handle else None
@@ -90,11 +96,12 @@ def _wstring_at(source: object, count: int) -> Any:
     return _native_wstring_at(source, count) if data is None else _views.decode_wide(data)
 
 
-def _memoryview_at(source: object, size: int, readonly: bool) -> Any:
+def _memoryview_at(source: object, count: object, readonly: bool) -> Any:
+    size = _integer(count)
     if size > 0 and (handle := _native.locate(_address(source), 0, size, None, source)):
         memory = memoryview(_views.view(handle, ctypes.c_ubyte * size)).cast("B")
         return memory.toreadonly() if readonly else memory
-    return _native_memoryview_at and _native_memoryview_at(source, size, readonly)
+    return _native_memoryview_at and _native_memoryview_at(source, count, readonly)
 
 
 def _replace_call(function: Any, replacement: Any) -> None:
@@ -104,13 +111,20 @@ def _replace_call(function: Any, replacement: Any) -> None:
     function.__class__ = type(cls)(cls.__name__, (cls,), {**members, "__call__": replacement})
 
 
-def _count(count: Any) -> int:
-    number = getattr(count, "value", count)
-    return number if isinstance(number, int) and number > 0 else 0
+def _integer(value: Any) -> int:
+    """Zero if ctypes is going to refuse it, in its own words."""
+    if isinstance(value, CData):
+        value = getattr(value, "value", None)
+    elif not hasattr(value, "__index__") and hasattr(value, "_as_parameter_"):
+        return _integer(value._as_parameter_)
+    try:
+        return operator.index(value)
+    except TypeError:
+        return 0
 
 
 def _memmove(native: Any, target: object, source: object, count: object) -> Any:
-    if size := _count(count):
+    if (size := _integer(count)) > 0:
         to, at = _address(target), _address(source)
         guest_to = _native.locate(to, 0, size, None, target, True)
         guest_at = _native.locate(at, 0, size, None, source)
@@ -125,10 +139,10 @@ def _memmove(native: Any, target: object, source: object, count: object) -> Any:
 
 
 def _memset(native: Any, target: object, byte: Any, count: object) -> Any:
-    to, size = _address(target), _count(count)
-    if size and (handle := _native.locate(to, 0, size, None, target, True)):
+    to, size = _address(target), _integer(count)
+    if size > 0 and (handle := _native.locate(to, 0, size, None, target, True)):
         _native.read(handle + size - 1, 1)
-        _native.write(handle, bytes([getattr(byte, "value", byte) & 0xFF]) * size)
+        _native.write(handle, bytes([_integer(byte) & 0xFF]) * size)
         return to
     return FunctionPointer.__call__(native, target, byte, count)
 
@@ -156,15 +170,12 @@ def from_buffer(cls: Any, buffer: Any, offset: int = 0, /) -> Any:
 
 def from_buffer_copy(cls: Any, buffer: Any, offset: int = 0, /) -> Any:
     """Creates a C instance from a readable buffer."""
-    if has_pointers(cls) and not isinstance(buffer, bytes):
-        size = ctypes.sizeof(cls)
-        if 0 <= offset <= memoryview(buffer).nbytes - size and (
-            handle := _native.locate(_native.expose(buffer), offset, size, cls, None)
-        ):
-            instance = _views.from_bytes(cls, bytes(size))
+    instance = type(cls).from_buffer_copy(cls, buffer, offset)
+    if not isinstance(buffer, bytes) and has_pointers(cls):
+        size, offset = ctypes.sizeof(cls), operator.index(offset)
+        if handle := _native.locate(_native.expose(buffer), offset, size, cls, None):
             _native.load(handle, instance)
-            return instance
-    return type(cls).from_buffer_copy(cls, buffer, offset)
+    return instance
 
 
 def _sandbox_of(library: object) -> _native.Sandbox | None:
@@ -175,7 +186,9 @@ def _sandbox_of(library: object) -> _native.Sandbox | None:
 def in_dll(cls: Any, library: object, name: str, /) -> Any:
     """Accesses a C instance in a library."""
     if sandbox := _sandbox_of(library):
-        return _views.view(sandbox.variable(name), cls)
+        view = _views.view(sandbox.variable(name), cls)
+        getattr(view, "__dict__", {})[_views.LIBRARY] = library
+        return view
     return type(cls).in_dll(cls, library, name)
 
 
@@ -191,40 +204,18 @@ class _Prototypes(dict[object, Any]):
         super().__setitem__(key, cls)
 
 
-def _new_function_pointer(cls: Any, *args: Any) -> Any:
+def _new_function_pointer(cls: Any, *args: Any, **keywords: object) -> Any:
+    library, flags = None, []
     match args:
-        case ((str(name), library), *flags) if sandbox := _sandbox_of(library):
-            if any(flags):
-                raise Unsupported("paramflags cannot be used here: pass each argument, with byref")
-            args = (Function(sandbox, name)._handle(),)
+        case ((str() | bytes() as name, library), *flags) if sandbox := _sandbox_of(library):
+            # ctypes checks the flags as it makes a function of its own.
+            FunctionPointer.__new__(cls, ("Py_IsInitialized", ctypes.pythonapi), *flags)
+            args = (Function(sandbox, os.fsdecode(name))._handle(),)
+    pointer = FunctionPointer.__new__(cls, *args, **keywords)
     if args and _native.is_handle(args[0]):
         guard_class(cls)
-    return FunctionPointer.__new__(cls, *args)
-
-
-def _watch_numpy() -> bool:
-    """Notes the array behind each `array.ctypes`, whose `data` is a bare address."""
-    modules = (sys.modules.get(f"numpy.{core}._internal") for core in ("_core", "core"))
-    cls = next(filter(None, (getattr(module, "_ctypes", None) for module in modules)), None)
-    if cls is None:
-        return False
-    native = cls.__init__
-
-    def initialise(self: object, array: object, *args: object, **keywords: object) -> None:
-        native(self, array, *args, **keywords)
-        with contextlib.suppress(TypeError, ValueError, BufferError):
-            _native.expose(array)
-
-    cls.__init__ = initialise
-    return True
-
-
-class _NumPyWatcher:
-    """Finds nothing, but hears of it if NumPy is imported later."""
-
-    is_done = False
-
-    @classmethod
-    def find_spec(cls, name: str, path: object = None, target: object = None, /) -> None:
-        if name.startswith("numpy.") and not cls.is_done:
-            cls.is_done = _watch_numpy()
+        if library is not None:
+            vars(pointer)[_views.LIBRARY] = library
+        if any(flags):
+            vars(pointer)["_cofferdam_paramflags_"] = flags[0]
+    return pointer

@@ -5,13 +5,10 @@ import functools
 import gc
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from . import _hooks, _native
-
-sandboxes: "weakref.WeakSet[_native.Sandbox]" = weakref.WeakSet()
 
 _is_prepared = False
 _preparing = threading.Lock()
@@ -26,7 +23,7 @@ def prepare() -> None:
         if not _is_prepared:
             _hooks.install()
             _native.set_main_thread(threading.main_thread().ident)
-            os.register_at_fork(after_in_child=_after_fork)
+            os.register_at_fork(after_in_child=_native.after_fork)
             gc.callbacks.append(_after_collection)
             follow_faulthandler()
             _is_prepared = True
@@ -36,12 +33,6 @@ def prepare() -> None:
 def follow_faulthandler() -> None:
     for name in ("enable", "disable"):
         setattr(faulthandler, name, _then_reinstall(getattr(faulthandler, name)))
-
-
-def _after_fork() -> None:
-    _native.set_main_thread()
-    for sandbox in sandboxes:
-        sandbox.after_fork()
 
 
 def _after_collection(phase: str, details: dict[str, int]) -> None:

@@ -11,6 +11,7 @@ CData: Any = ctypes.Structure.__base__
 Simple: Any = ctypes._SimpleCData
 Pointer: Any = ctypes._Pointer
 FunctionPointer: Any = ctypes._CFuncPtr  # type: ignore[attr-defined]
+USE_ERRNO: int = ctypes._FUNCFLAG_USE_ERRNO  # type: ignore[attr-defined]
 RECORDS = (ctypes.Structure, ctypes.Union)
 
 # Simple types keep the codes that ctypes gives them.

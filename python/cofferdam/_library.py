@@ -2,14 +2,17 @@
 
 import ctypes
 import dataclasses
+import functools
 import os
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 from . import _declarations, _host, _native, _views
-from ._errors import InvalidInput, MissingSymbol, Unsupported, in_python_terms
+from ._errors import InvalidInput, MissingSymbol, Unavailable, Unsupported
 from ._function import Function
+from ._layout import USE_ERRNO
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 T = TypeVar("T")
@@ -25,10 +28,14 @@ class Recipe:
     memory: int | str | None
     read: list[str]
     write: list[str]
+    hide: list[str]
+    presets: list[str]
+    discard_output: bool
     env: dict[str, str]
     use_errno: bool
     check_return_addresses: bool
     policy: str | None
+    init: "Callable[[CDLL], object] | None"
 
 
 def _absolute(path: Path) -> str:
@@ -47,40 +54,59 @@ class CDLL:
     """A shared library in a domain of its own, used as a `ctypes.CDLL` is.
 
     A call that crashes, exits or passes its deadline raises a `cofferdam.Error`, and the library is
-    rolled back to how it was when it was loaded, or at `checkpoint(lib)`.
+    rolled back to how it was after loading and `init`, or at `checkpoint(lib)`.
 
     Args:
         name: A path, or a name that `dlopen` would find.
+        mode: Ignored, since no other library sees this one's symbols.
+        use_errno: As in ctypes, for `ctypes.get_errno` and `ctypes.set_errno`.
+        init: Is given the new `CDLL` to set up. Each rollback returns to the state that it leaves.
         engine: "auto", "translate", "keys" or "process".
         timeout: For each call: seconds, a `timedelta`, or text such as "500ms".
         memory: Bytes, or text such as "256M".
-        read: Files and directories that it may read. By default there are none.
+        read: Files and directories that it may read. It needs no grant for the distribution's own.
         write: Those that it may also create, change and remove.
-        env: Its whole environment.
-        use_errno: As in ctypes, for `ctypes.get_errno` and `ctypes.set_errno`.
+        hide: Those that read as missing, instead of raising `Refused`.
+        presets: Any of "system", "fonts", "dns", "certificates" and "users", to read their files.
+        discard_output: Keeps what it prints from Python's standard output and error.
+        env: Its environment, besides the time zone and the locale, which follow Python's.
         check_return_addresses: Makes an overwritten return address a `Fault`, under "translate".
         policy: A policy file, which the other options add to.
-        mode: Ignored, since no other library sees this one's symbols.
     """
 
     # Any public name here would hide a C function.
     __module__ = "cofferdam"
 
+    # Subclasses set these, as they do for ctypes.
+    _func_flags_ = 1
+    _func_restype_: Any = ctypes.c_int
+
     def __init__(
         self,
         name: Path,
+        mode: int = 0,
+        handle: int | None = None,
+        use_errno: bool = False,
+        use_last_error: bool = False,
+        winmode: int | None = None,
         *,
+        init: "Callable[[CDLL], object] | None" = None,
         engine: str | None = None,
         timeout: float | str | timedelta | None = None,
         memory: int | str | None = None,
         read: Path | Iterable[Path] | None = None,
         write: Path | Iterable[Path] | None = None,
+        hide: Path | Iterable[Path] | None = None,
+        presets: str | Iterable[str] | None = None,
+        discard_output: bool = False,
         env: Mapping[str, str] | None = None,
-        use_errno: bool = False,
         check_return_addresses: bool = False,
         policy: Path | None = None,
-        mode: int = 0,
     ) -> None:
+        if handle is not None:
+            raise Unsupported("a library that Python has loaded cannot be confined: give only its name")
+        if init is not None and not callable(init):
+            raise InvalidInput(f"init={init!r}: give a function, which is called with the CDLL")
         if not name:
             raise InvalidInput(
                 'a domain cannot hold Python itself: name a library, such as "libc.so.6"'
@@ -93,10 +119,14 @@ class CDLL:
             memory=memory,
             read=_paths(read),
             write=_paths(write),
+            hide=_paths(hide),
+            presets=[presets] if isinstance(presets, str) else list(presets or ()),
+            discard_output=bool(discard_output),
             env={os.fsdecode(key): os.fsdecode(value) for key, value in (env or {}).items()},
             use_errno=bool(use_errno),
             check_return_addresses=bool(check_return_addresses),
             policy=None if policy is None else _absolute(policy),
+            init=init,
         )
         self.__setstate__((recipe, {}))
 
@@ -105,9 +135,10 @@ class CDLL:
         self._name = self._recipe.name
         _host.prepare()
         self._sandbox = _native.Sandbox(self._recipe)
-        _host.sandboxes.add(self._sandbox)
         for name, declaration in declarations.items():
             _declarations.restore(getattr(self, name), declaration)
+        if self._recipe.init:
+            self._sandbox.set_up(functools.partial(_set_up, weakref.ref(self)))
 
     def __getstate__(self) -> tuple[Recipe, dict[str, bytes | str]]:
         attributes = list(vars(self).items())
@@ -132,6 +163,8 @@ class CDLL:
             error.args = (f"{self._name}: undefined symbol: {name}",)
             raise
         function.__name__, function._library = name, self
+        function._restype = self._func_restype_
+        function._uses_errno = bool(self._func_flags_ & USE_ERRNO)
         return function
 
     def __repr__(self) -> str:
@@ -139,6 +172,16 @@ class CDLL:
 
 
 cdll = ctypes.LibraryLoader(CDLL)  # type: ignore[type-var]
+
+
+def _set_up(reference: "weakref.ref[CDLL]") -> None:
+    if (lib := reference()) is None:
+        raise Unavailable("the library must be set up again, and its CDLL is gone: keep a reference")
+    # An earlier attempt may have stopped halfway.
+    lib._sandbox.rollback()
+    if lib._recipe.init:
+        lib._recipe.init(lib)
+    lib._sandbox.checkpoint(is_set_up=True)
 
 
 def _sandbox(lib: CDLL) -> _native.Sandbox:
@@ -160,7 +203,8 @@ def rollback(lib: CDLL) -> None:
 def share(lib: CDLL, buffer: object) -> None:
     """Copies `buffer` in and out around every call and callback, for as long as it lives.
 
-    This is for a buffer whose address the library keeps, and uses in later calls.
+    A buffer that the library keeps needs this only if the library disguises its address, or if it
+    is a large argument that callbacks use directly.
     """
     _sandbox(lib).share(buffer)
 
@@ -179,7 +223,7 @@ def new(lib: CDLL, ctype: type[T]) -> T:
 
 def refusals(lib: CDLL) -> list[str]:
     """What the library has lately been refused, with the option that allows each."""
-    return [in_python_terms(refusal) for refusal in _sandbox(lib).refusals()]
+    return _sandbox(lib).refusals()
 
 
 def engine(lib: CDLL) -> str:

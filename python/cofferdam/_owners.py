@@ -6,31 +6,45 @@ from typing import Any
 
 from . import _native
 from ._errors import Unsupported
-from ._layout import CData, Pointer, code_of, has_pointers
+from ._layout import USE_ERRNO, CData, Pointer, code_of, has_pointers
 
-_SAMPLE: Any = ctypes.CFUNCTYPE(None)(print)
+_SAMPLE: Any = ctypes.CFUNCTYPE(None, ctypes.c_int, use_errno=True)(print)
 _Thunk = type(_SAMPLE._objects["0"])
 _Capsule = type(ctypes.c_wchar_p("sample")._objects)
 _cast = ctypes._cast  # type: ignore[attr-defined]
 
 
-def _code_address(thunk: object) -> int:
-    """What ctypes' `CThunkObject` has in `pcl_exec`, which follows four other words."""
-    field = id(thunk) + 4 * ctypes.sizeof(ctypes.c_void_p)
-    return int(type(ctypes.c_size_t).from_address(ctypes.c_size_t, field).value)
+def _field(thunk: object, index: int, ctype: Any = ctypes.c_size_t) -> int:
+    """What a `CThunkObject` has in one of its words."""
+    address = id(thunk) + index * ctypes.sizeof(ctypes.c_void_p)
+    return int(type(ctype).from_address(ctype, address).value)
 
 
-if _code_address(_SAMPLE._objects["0"]) != _cast(_SAMPLE, None, ctypes.c_void_p).value:
-    raise ImportError("Cofferdam does not know this Python's version of ctypes")
+def _parts(thunk: object) -> list[Any]:
+    return [part for part in gc.get_referents(thunk) if part is not _Thunk]
+
+
+def _find_fields(sample: Any) -> tuple[int, int]:
+    """`pcl_exec` follows four other words, and `flags` comes just before the argument types."""
+    thunk = sample._objects["0"]
+    words = range(_Thunk.__basicsize__ // ctypes.sizeof(ctypes.c_void_p))
+    flags = next((at - 1 for at in words if _field(thunk, at) == id(_parts(thunk)[0])), 0)
+    expected = _cast(sample, None, ctypes.c_void_p).value, sample._flags_
+    if (_field(thunk, 4), _field(thunk, flags, ctypes.c_ubyte)) != expected:
+        raise ImportError("Cofferdam does not know this Python's version of ctypes")
+    return 4, flags
+
+
+_CODE, _FLAGS = _find_fields(_SAMPLE)
 
 
 class Callback:
     """A Python function that `CFUNCTYPE` has wrapped. It lives as long as the wrapper's code."""
 
     def __init__(self, thunk: object) -> None:
-        parts = [part for part in gc.get_referents(thunk) if part is not _Thunk]
-        self.argtypes, self.function, self.restype = parts
-        self.address = _code_address(thunk)
+        self.argtypes, self.function, self.restype = _parts(thunk)
+        self.address = _field(thunk, _CODE)
+        self.uses_errno = bool(_field(thunk, _FLAGS, ctypes.c_ubyte) & USE_ERRNO)
         self._thunk = thunk
         self._results: list[object] = []
 
@@ -70,13 +84,15 @@ def kept_by(source: object, searched: set[int]) -> list[object]:
 
 
 def owner_of(view: Any) -> tuple[object, str]:
-    """The object to copy when a library is given `view`, and what that is: the "whole" of its
-    memory, a "part" of some other object's, or of an "unknown" one's."""
+    """The object whose memory `view` has, and whether a library is given the "whole" of that or a
+    "part". If it is "unknown", that is `view` itself."""
     if getattr(getattr(view, "dtype", None), "hasobject", False):
         raise Unsupported("an array of Python objects cannot be copied: give it a numeric dtype")
     start, end = _native.span(view)
-    root = view
+    root, is_sliced = view, False
     while (parent := _parent(root)) is not None and _holds(parent, start, end):
+        # From a row or a field of a ctypes object, C code may go on to the rest.
+        is_sliced = is_sliced or not isinstance(root, CData)
         root = parent
     is_ctypes = isinstance(view, CData)
     if root is view:
@@ -84,16 +100,16 @@ def owner_of(view: Any) -> tuple[object, str]:
     # Only an array says how far it reaches. `c_char.from_buffer(b)` stands for all that follows.
     is_open = is_ctypes and (not isinstance(view, ctypes.Array) or has_pointers(type(view)))
     is_all = _native.span(root) == (start, end) and not memoryview(view).readonly
-    if is_open or is_all or isinstance(root, CData | _native.Region):
-        return root, "whole"
-    return view, "part"
+    return root, "whole" if is_open or is_all or not is_sliced else "part"
 
 
 def _parent(view: Any) -> object:
     if isinstance(view, memoryview):
         return view.obj
     if not isinstance(view, CData):
-        return getattr(view, "base", None)
+        base = getattr(view, "base", None)
+        # NumPy's `as_strided` puts an object that is no buffer in between.
+        return getattr(base, "base", base) if type(base).__name__ == "DummyArray" else base
     if isinstance(view._b_base_, Pointer):
         # What the pointer keeps alive becomes known, and is then found by its address.
         _native.address(view._b_base_)

@@ -26,6 +26,9 @@ from ._owners import keep
 WIDE = ctypes.sizeof(ctypes.c_wchar)
 _PLACE = "_cofferdam_place_"
 
+# ctypes never unloads a library, so what leads to one of its symbols holds the CDLL under this name.
+LIBRARY = "_cofferdam_library_"
+
 
 def from_bytes(ctype: Any, data: bytes) -> Any:
     """Runs neither the class's `__init__` nor any guard."""

@@ -13,7 +13,7 @@ use crate::layout::{Kind, Layout, Slot, WORD, set_word};
 use crate::mirror::Mirror;
 use crate::session::Session;
 use crate::sys::memory::Memory;
-use crate::{handle, registry};
+use crate::{handle, imported, registry};
 
 /// Runs `body` with the guest's address for `len` bytes, which no mirror has newer contents for.
 fn at<R>(
@@ -35,6 +35,7 @@ fn copy_out(session: &mut Session, address: u64, len: usize) -> Result<Vec<u8>> 
 
 fn copy_in(session: &mut Session, address: u64, bytes: &[u8]) -> Result<()> {
     session.domain().write_slice(Ptr::at(address), bytes)?;
+    session.state().has_changes = true;
     session.fetch_mirrors(address, bytes.len());
     session.reach(address).map(drop)
 }
@@ -50,6 +51,15 @@ pub fn read(py: Python<'_>, handle: u64, len: usize) -> PyResult<Bound<'_, PyByt
 pub fn read_text(py: Python<'_>, handle: u64, width: usize) -> PyResult<Bound<'_, PyBytes>> {
     let read = |session: &mut Session, address| session.read_text(address, width.max(1));
     Ok(PyBytes::new(py, &at(py, (handle, usize::MAX), &[], read)?))
+}
+
+/// The value of a `c_char_p`, or of a `c_wchar_p`.
+pub fn string(py: Python<'_>, handle: u64, is_wide: bool) -> PyResult<Bound<'_, PyAny>> {
+    let text = read_text(py, handle, if is_wide { size_of::<libc::wchar_t>() } else { 1 })?;
+    if is_wide {
+        return imported!(py, "cofferdam._views", "decode_wide").call1((text,));
+    }
+    Ok(text.into_any())
 }
 
 #[pyfunction]

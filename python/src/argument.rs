@@ -46,6 +46,8 @@ pub struct Parameter {
     code: u8,
     /// Its `from_param` is ctypes' own, and so can be done without for the commonest values.
     is_ordinary: bool,
+    /// An instance is made of each value, since what `from_param` makes of one cannot be read.
+    needs_instance: bool,
 }
 
 impl Parameter {
@@ -55,7 +57,9 @@ impl Parameter {
         let code = layout.map_or(0, |layout| layout.get().code);
         let is_ordinary =
             from_param.is_instance_of::<PyCFunction>() && from_param.getattr("__self__")?.is(class);
+        let is_complex = code == b'{' && Layout::complex_code(class)?.is_some();
         Ok(Self {
+            needs_instance: is_ordinary && (code == b'O' || is_complex),
             class: class.clone().unbind(),
             from_param: from_param.unbind(),
             code,
@@ -109,14 +113,13 @@ impl Parameter {
     ) -> Result<Argument> {
         let py = value.py();
         let is_ours = value.is_instance_of::<Region>() || value.is_instance_of::<Function>();
-        let converted =
-            if self.code == b'O' && self.is_ordinary && !value.is_instance(self.class.bind(py))? {
-                self.class.bind(py).call1((value,))?
-            } else if is_ours && self.is_ordinary && Kind::of_code(self.code).is_some() {
-                value.clone()
-            } else {
-                self.from_param.bind(py).call1((value,))?
-            };
+        let converted = if self.needs_instance && !value.is_instance(self.class.bind(py))? {
+            self.class.bind(py).call1((value,))?
+        } else if is_ours && self.is_ordinary && Kind::of_code(self.code).is_some() {
+            value.clone()
+        } else {
+            self.from_param.bind(py).call1((value,))?
+        };
         convert(converted, gather)
     }
 }

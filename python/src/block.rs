@@ -34,6 +34,12 @@ pub enum Role {
     Object,
 }
 
+/// A slice that nothing holds is still known until this many more blocks have been made, since
+/// `array[2:].ctypes.data` outlives it.
+const SLICE_GRACE: u64 = 64;
+
+static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
 /// All of one object's memory. It does not keep the object alive.
 pub struct Block {
     pub id: u64,
@@ -43,6 +49,13 @@ pub struct Block {
     pub is_writable: bool,
     /// It is not a part of some larger buffer.
     pub is_whole: bool,
+    /// The buffer that it is a slice of. Its bytes last as long as that does.
+    pub parent: Option<Arc<Block>>,
+    /// More than slices of it have been passed, so an address may lead to all of it.
+    pub is_named: AtomicBool,
+    pub has_slices: AtomicBool,
+    /// Each list of blocks that a guest may have kept has a reference to this.
+    pub keepers: Arc<()>,
     /// The object's `id`.
     pub identity: usize,
     /// A guest has handed the host a pointer to just past its end.
@@ -82,7 +95,17 @@ impl Block {
         slots: &Slots,
         is_whole: bool,
     ) -> Lease {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self::register_in(None, py, memory, role, slots, is_whole)
+    }
+
+    fn register_in(
+        parent: Option<Arc<Self>>,
+        py: Python<'_>,
+        memory: Memory,
+        role: Role,
+        slots: &Slots,
+        is_whole: bool,
+    ) -> Lease {
         let object = memory.owner().bind(py);
         let weak = (!matches!(role, Role::Constant)).then(|| PyWeakrefReference::new(object));
         let owner = match weak {
@@ -91,12 +114,16 @@ impl Block {
         };
         let (holders, kept, end_is_known, written_from) = Default::default();
         let block = Arc::new(Self {
-            id: NEXT.fetch_add(1, Relaxed),
+            id: NEXT_ID.fetch_add(1, Relaxed),
             start: memory.start(),
             len: memory.len(),
             role,
             is_writable: memory.is_writable(),
             is_whole,
+            parent,
+            is_named: AtomicBool::new(true),
+            has_slices: AtomicBool::new(false),
+            keepers: Arc::default(),
             identity: object.as_ptr().addr(),
             end_is_known,
             written_from,
@@ -113,6 +140,21 @@ impl Block {
 
     pub fn end(&self) -> u64 {
         self.start + self.len as u64
+    }
+
+    /// The block of the buffer that it is, or is a slice of.
+    #[inline]
+    pub fn root(&self) -> &Self {
+        self.parent.as_deref().unwrap_or(self)
+    }
+
+    /// Whether it is just bytes, of which some can be copied without the rest.
+    fn is_plain(&self) -> bool {
+        matches!(self.role, Role::Data | Role::Constant) && !self.has_slots()
+    }
+
+    pub fn has_slots(&self) -> bool {
+        matches!(self.role, Role::Data) && !lock(&self.inner).slots.is_empty()
     }
 
     /// Whether a pointer to `address` is surely meant for this block, and not for a neighbour.
@@ -134,6 +176,11 @@ impl Block {
 
     /// `None` if the object has died, or its memory has moved.
     pub fn lease(self: &Arc<Self>, py: Python<'_>) -> Option<Lease> {
+        if let Some(parent) = &self.parent {
+            let whole = parent.lease(py).filter(|_| !self.is_buried() && parent.is_plain())?.memory;
+            let memory = whole.part(self.start, self.len, self.is_writable)?;
+            return Some(Lease { block: self.clone(), memory });
+        }
         let owner = self.owner(py)?;
         let memory = match self.role {
             Role::Callback(_) | Role::Object => Memory::empty(&owner, self.start as usize),
@@ -144,7 +191,18 @@ impl Block {
         is_same.then(|| Lease { block: self.clone(), memory })
     }
 
+    fn is_buried(&self) -> bool {
+        matches!(lock(&self.inner).owner, Owner::Dead)
+    }
+
     pub fn is_dead(&self, py: Python<'_>) -> bool {
+        let Some(parent) = &self.parent else { return self.has_lost_owner(py) };
+        let is_awaited = !self.is_given() && NEXT_ID.load(Relaxed) - self.id < SLICE_GRACE;
+        let is_wanted = is_awaited || Arc::strong_count(&self.keepers) > 1;
+        self.is_buried() || parent.is_dead(py) || (!is_wanted && self.has_lost_owner(py))
+    }
+
+    fn has_lost_owner(&self, py: Python<'_>) -> bool {
         match &lock(&self.inner).owner {
             Owner::Weak(weak) => weak.bind(py).upgrade().is_none(),
             Owner::Pinned(object) => sys::references(object.bind(py)) == 1,
@@ -204,9 +262,24 @@ impl Lease {
     #[inline]
     pub fn of(object: &Bound<'_, PyAny>) -> Result<Self> {
         match registry::owned_by(object, false) {
-            Some(lease) => Ok(lease),
+            Some(lease) => {
+                lease.block.is_named.store(true, Relaxed);
+                Ok(lease)
+            }
             None => Self::of_new(object),
         }
+    }
+
+    /// The same for a buffer of which only a slice is wanted.
+    fn of_root(object: &Bound<'_, PyAny>) -> Result<Self> {
+        if let Some(lease) = registry::owned_by(object, false) {
+            return Ok(lease);
+        }
+        let lease = Self::of_new(object)?;
+        if lease.block.identity == object.as_ptr().addr() && lease.block.is_plain() {
+            lease.block.is_named.store(false, Relaxed);
+        }
+        Ok(lease)
     }
 
     fn of_new(object: &Bound<'_, PyAny>) -> Result<Self> {
@@ -235,15 +308,20 @@ impl Lease {
         let (owner, relation): (Bound<PyAny>, String) =
             imported!(py, "cofferdam._owners", "owner_of").call1((view,))?.extract()?;
         let end = memory.start() + memory.len() as u64;
-        // A part is copied alone, unless that would let a guest write over the pointers in it.
-        let suits = |outer: &Lease| {
-            outer.block.end() >= end && (relation == "unknown" || !outer.block.slots().is_empty())
-        };
-        let outer = if !owner.is(view) {
+        let outer = if relation == "part" {
+            let root = Self::of_root(&owner)?;
+            // A slice is copied alone, unless that would let a guest write over pointers in it.
+            if root.block.is_plain() {
+                let parent = root.block.parent.clone().unwrap_or(root.block);
+                parent.has_slices.store(true, Relaxed);
+                return Ok(Block::register_in(Some(parent), py, memory, Role::Data, slots, false));
+            }
+            Some(root)
+        } else if !owner.is(view) {
             Some(Self::of(&owner)?)
         } else {
             registry::containing(py, memory.start())
-                .filter(|outer| relation != "whole" && suits(outer))
+                .filter(|outer| relation == "unknown" && outer.block.end() >= end)
         };
         let Some(outer) = outer else {
             return Ok(Block::register(py, memory, Role::Data, slots, relation == "whole"));
@@ -299,4 +377,10 @@ pub fn expose(object: &Bound<'_, PyAny>) -> PyResult<u64> {
 #[pyfunction]
 pub fn span(buffer: &Bound<'_, PyAny>) -> PyResult<(u64, u64)> {
     Memory::of(buffer).map(|memory| (memory.start(), memory.start() + memory.len() as u64))
+}
+
+/// Lets go of an object that is about to move its bytes.
+#[pyfunction]
+pub fn forget(object: &Bound<'_, PyAny>) {
+    registry::owned_by(object, false).inspect(|lease| lease.block.bury());
 }

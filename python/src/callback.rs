@@ -12,13 +12,13 @@ use smallvec::SmallVec;
 
 use crate::argument::{self, Argument};
 use crate::block::Block;
-use crate::error::{self, Result, bad_pointer};
+use crate::error::{self, Result, bad_pointer, unsupported};
 use crate::gather::Gather;
 use crate::incoming::{Arrival, Incoming};
 use crate::layout::{Layout, widen};
 use crate::library::Library;
-use crate::sys;
 use crate::transfer::InUse;
+use crate::{imported, sys};
 
 thread_local! {
     /// The libraries whose callbacks this thread is in, innermost last.
@@ -33,6 +33,7 @@ pub struct Signature {
     arguments: Vec<Incoming>,
     result: Option<Py<Layout>>,
     prototype: Prototype,
+    uses_errno: bool,
 }
 
 impl Signature {
@@ -41,11 +42,17 @@ impl Signature {
         let argtypes: Vec<Bound<PyType>> = callback.getattr("argtypes")?.extract()?;
         let restype: Option<Bound<PyType>> =
             callback.getattr("restype")?.extract().map_err(PyErr::from)?;
+        if restype.as_ref().map_or(Ok(false), |class| Layout::is_x87_pair(class))? {
+            return Err(unsupported(
+                "a callback cannot return a c_longdouble_complex: write it through a pointer",
+            ));
+        }
         let arguments: Vec<_> = argtypes.iter().map(Incoming::new).collect::<PyResult<_>>()?;
         let result = restype.as_ref().map(Layout::required).transpose()?.map(Bound::unbind);
         let types: Vec<_> = arguments.iter().map(|argument| argument.passed_as).collect();
         let returned = result.as_ref().map_or(Ok(Type::VOID), |layout| layout.get().passed_as())?;
-        Ok(Self { arguments, result, prototype: Prototype::new(&types, &returned)? })
+        let uses_errno = callback.getattr("uses_errno")?.is_truthy()?;
+        Ok(Self { arguments, result, prototype: Prototype::new(&types, &returned)?, uses_errno })
     }
 
     fn run(
@@ -62,7 +69,13 @@ impl Signature {
         })?;
         let arrivals = self.arguments.iter().map(|argument| argument.prepare(py));
         let mut arrivals = arrivals.collect::<PyResult<SmallVec<[Arrival; 4]>>>()?;
+        let mut errno = None;
         library.session(py, &[], |session| {
+            // Any call into the guest, even for its errno, leaves some of its registers out of sight.
+            if CALLERS.with_borrow(Vec::len) == 1 {
+                session.review_kept()?;
+            }
+            errno = self.uses_errno.then(|| session.domain().errno()).transpose()?;
             session.meet()?;
             let mut each = self.arguments.iter().zip(values).zip(&mut arrivals);
             each.try_for_each(|((expected, value), arrival)| {
@@ -72,14 +85,18 @@ impl Signature {
         let args =
             self.arguments.iter().zip(arrivals).map(|(expected, it)| expected.finish(py, it));
         let args = PyTuple::new(py, args.collect::<PyResult<SmallVec<[_; 4]>>>()?)?;
-        let output = callback.getattr(intern!(py, "function"))?.call1(args)?;
+        let outer_errno = errno.map(|errno| swap_errno(py, errno)).transpose()?;
+        let output = callback.getattr(intern!(py, "function"))?.call1(args);
+        let errno = outer_errno.map(|errno| swap_errno(py, errno)).transpose()?;
+        let output = output?;
 
         let mut gather = Gather::default();
         let mut result = self.convert(&callback, &output, &mut gather)?;
         gather.finish(py)?;
         library.session(py, &gather.leases, |session| {
             session.meet()?;
-            result.translate(session, InUse::BringInStep)
+            result.translate(session, InUse::BringInStep)?;
+            Ok(errno.map_or(Ok(()), |errno| session.domain().set_errno(errno))?)
         })?;
         Ok(result)
     }
@@ -99,6 +116,11 @@ impl Signature {
         gather.temporaries.push(instance.clone());
         argument::of_instance(&instance, layout, gather)
     }
+}
+
+/// Sets the `errno` that ctypes keeps, and returns the one that it had.
+fn swap_errno(py: Python<'_>, errno: i32) -> PyResult<i32> {
+    imported!(py, "ctypes", "set_errno").call1((errno,))?.extract()
 }
 
 /// Makes a function in the guest that calls the callback of `block`, and returns its address.

@@ -1,41 +1,41 @@
-//! A guest's copies of the host's blocks, and the memory that they take.
+//! A guest's copies of the host's blocks.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use cofferdam::{Domain, Function, Ptr};
+use cofferdam::{Access, Domain, Function, Ptr};
 use rustc_hash::FxHashMap;
 
 use crate::block::{Block, Role};
 use crate::error::Result;
-
-/// A copy is aligned as its original is, up to this.
-const ALIGNMENT: usize = 64;
-
-/// Allocations of up to 4 KiB are rounded up to a power of two, and some are kept for reuse.
-const SPARE_CLASSES: usize = 13;
-const MAX_SPARES: usize = 16;
+use crate::kept::Kept;
+use crate::rooms::Rooms;
 
 #[derive(Clone)]
 pub struct GuestCopy {
     pub block: Arc<Block>,
     pub address: u64,
-    allocation: u64,
     /// What it held when both sides last agreed. `None` until it is first sent.
     pub agreed: Option<Arc<Vec<u8>>>,
     /// A call in progress will write it back.
     pub is_in_use: bool,
+    /// A callback in progress has it as the guest left it.
+    pub is_in_step: bool,
+    /// It is in [`Copies::kept`].
+    pub is_kept: bool,
+    /// For a constant, how often it has been checked, and which of its pages are read-only.
+    pub checks: u32,
+    pub sealed: Range<u64>,
 }
 
 #[derive(Clone, Default)]
 pub struct Copies {
     by_block: FxHashMap<u64, GuestCopy>,
-    by_address: BTreeMap<u64, u64>,
-    spares: [Vec<u64>; SPARE_CLASSES],
-}
-
-fn spare_class(block: &Block) -> usize {
-    (block.len + ALIGNMENT).next_power_of_two().ilog2() as usize
+    /// By address and block. Those of one buffer's slices can overlap.
+    by_address: BTreeMap<(u64, u64), Arc<Block>>,
+    rooms: Rooms,
+    pub kept: Kept,
 }
 
 impl Copies {
@@ -44,57 +44,62 @@ impl Copies {
         self.by_block.get_mut(&block)
     }
 
-    pub fn blocks(&self) -> impl Iterator<Item = &Arc<Block>> {
-        self.by_block.values().map(|copy| &copy.block)
+    #[inline]
+    pub fn is_in_use(&self, block: u64) -> bool {
+        self.by_block.get(&block).is_some_and(|copy| copy.is_in_use)
     }
 
-    /// The block whose copy holds `address` or ends there, and how far into it that is.
+    pub fn all(&self) -> impl Iterator<Item = &GuestCopy> {
+        self.by_block.values()
+    }
+
+    /// The block whose copy holds `address` or else ends there, and how far into it that is.
     #[inline]
     pub fn at(&self, address: u64) -> Option<(&Arc<Block>, usize)> {
-        let (start, block) = self.by_address.range(..=address).next_back()?;
-        let (block, offset) = (&self.by_block.get(block)?.block, (address - start) as usize);
-        (offset <= block.len).then_some((block, offset))
+        let mut below = self.by_address.range(..=(address, u64::MAX)).rev().peekable();
+        let root = below.peek()?.1.root().id;
+        let mut ending_there = None;
+        for ((start, _), block) in below.take_while(|(_, block)| block.root().id == root) {
+            let offset = (address - start) as usize;
+            if offset < block.len {
+                return Some((block, offset));
+            } else if offset == block.len {
+                ending_there = ending_there.or(Some((block, offset)));
+            } else if offset as u64 > block.root().end() - block.start {
+                break;
+            }
+        }
+        ending_there
     }
 
     /// Makes room for a copy of `block`.
     pub fn allocate(&mut self, domain: &mut Domain, block: &Arc<Block>) -> Result<u64> {
-        let class = spare_class(block);
-        let allocation = match self.spares.get_mut(class).map(Vec::pop) {
-            Some(Some(spare)) => spare,
-            Some(None) => domain.alloc::<u8>(1 << class)?.address(),
-            None => domain.alloc::<u8>(block.len + ALIGNMENT)?.address(),
-        };
-        let padding = block.start.wrapping_sub(allocation) % ALIGNMENT as u64;
-        let address = allocation.wrapping_add(padding);
-        self.by_address.insert(address, block.id);
-        self.insert(block, address, allocation);
+        let address = self.rooms.enter(domain, block)?;
+        self.by_address.insert((address, block.id), block.clone());
+        self.insert(block, address);
         Ok(address)
     }
 
     /// A callback's address is never mapped back, since the host would call it with any signature.
-    pub fn add_callback(&mut self, block: &Arc<Block>, address: u64) {
-        self.insert(block, address, address);
-    }
-
-    fn insert(&mut self, block: &Arc<Block>, address: u64, allocation: u64) {
+    pub fn insert(&mut self, block: &Arc<Block>, address: u64) {
+        let (agreed, is_in_use, is_in_step, is_kept, checks, sealed) = Default::default();
+        let block = block.clone();
         let copy =
-            GuestCopy { block: block.clone(), address, allocation, agreed: None, is_in_use: false };
-        self.by_block.insert(block.id, copy);
+            GuestCopy { block, address, agreed, is_in_use, is_in_step, is_kept, checks, sealed };
+        self.by_block.insert(copy.block.id, copy);
     }
 
     pub fn free(&mut self, domain: &mut Domain, block: u64) -> Result<()> {
-        let Some(GuestCopy { block, address, allocation, .. }) = self.by_block.remove(&block)
-        else {
+        let Some(GuestCopy { block, address, sealed, .. }) = self.by_block.remove(&block) else {
             return Ok(());
         };
         if let Role::Callback(_) = block.role {
             return Ok(domain.forget_callback(Function::<fn()>::from_ptr(Ptr::at(address)))?);
         }
-        self.by_address.remove(&address);
-        match self.spares.get_mut(spare_class(&block)) {
-            Some(spares) if spares.len() < MAX_SPARES => spares.push(allocation),
-            _ => domain.free(Ptr::<u8>::at(allocation))?,
+        self.by_address.remove(&(address, block.id));
+        if !sealed.is_empty() {
+            domain.protect_pages(sealed, Access::ReadWrite)?;
         }
-        Ok(())
+        self.rooms.leave(domain, &block, address)
     }
 }

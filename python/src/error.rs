@@ -17,7 +17,12 @@ mod exceptions {
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 /// An exception that has not been built yet, since that runs Python code.
-pub struct Failure(Box<Cause>);
+pub struct Failure(Box<(Cause, HasLostState)>);
+
+type HasLostState = bool;
+
+const LOST_STATE: &str = "the library was rolled back, and has lost the state that earlier calls \
+    gave it: set it up with CDLL(init=...), or call cofferdam.checkpoint(lib) after those calls";
 
 enum Cause {
     Core(cofferdam::Error, Option<&'static str>),
@@ -50,12 +55,25 @@ impl Failure {
     /// Offers a likely reason, if the guest has followed a bad pointer.
     pub fn with_hint(mut self, reason: Option<&'static str>) -> Self {
         use ErrorKind::{BadJump, BadRead, BadWrite};
-        if let Cause::Core(error, hint) = &mut *self.0
+        if let Cause::Core(error, hint) = &mut self.0.0
             && matches!(error.kind(), BadRead | BadWrite | BadJump)
         {
             *hint = reason;
         }
         self
+    }
+
+    pub fn with_lost_state(mut self) -> Self {
+        self.0.1 = true;
+        self
+    }
+
+    /// Where the guest crashed by writing.
+    pub fn written_address(&self) -> Option<u64> {
+        match &self.0.0 {
+            Cause::Core(error, _) if error.kind() == ErrorKind::BadWrite => error.address(),
+            _ => None,
+        }
     }
 }
 
@@ -64,14 +82,14 @@ impl From<cofferdam::Error> for Failure {
     fn from(error: cofferdam::Error) -> Self {
         let ended_by_python = matches!(error.kind(), ErrorKind::Callback | ErrorKind::Cancelled);
         let raised = RAISED.take().filter(|_| ended_by_python);
-        Self(Box::new(raised.map_or(Cause::Core(error, None), Cause::Python)))
+        Self(Box::new((raised.map_or(Cause::Core(error, None), Cause::Python), false)))
     }
 }
 
 impl From<PyErr> for Failure {
     #[cold]
     fn from(error: PyErr) -> Self {
-        Self(Box::new(Cause::Python(error)))
+        Self(Box::new((Cause::Python(error), false)))
     }
 }
 
@@ -79,9 +97,14 @@ impl From<Failure> for PyErr {
     #[cold]
     fn from(failure: Failure) -> Self {
         match *failure.0 {
-            Cause::Python(error) => error,
-            Cause::Core(error, hint) => Python::attach(|py| {
-                exception(py, &error, hint).map_or_else(|e| e, PyErr::from_value)
+            (Cause::Python(error), false) => error,
+            (Cause::Python(error), true) => Python::attach(|py| {
+                // The callback's own exception matters more than a note that it will not take.
+                let _ = error.value(py).call_method1("add_note", (LOST_STATE,));
+                error
+            }),
+            (Cause::Core(error, hint), has_lost_state) => Python::attach(|py| {
+                exception(py, &error, hint, has_lost_state).map_or_else(|e| e, PyErr::from_value)
             }),
         }
     }
@@ -91,17 +114,23 @@ fn exception<'py>(
     py: Python<'py>,
     error: &cofferdam::Error,
     hint: Option<&str>,
+    has_lost_state: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     let details = PyDict::new(py);
     let frames: Vec<_> = error.backtrace().iter().map(ToString::to_string).collect();
-    details.set_item("report", format!("{error:#}"))?;
+    let notes: Vec<_> = hint.into_iter().chain(has_lost_state.then_some(LOST_STATE)).collect();
+    let with_notes =
+        |text: String, gap: &str| notes.iter().fold(text, |text, note| text + gap + note);
+    details.set_item("report", with_notes(format!("{error:#}"), "\n"))?;
+    details.set_item("lost_state", has_lost_state)?;
+    details.set_item("missing_grants", describe(error.missing_grants()))?;
     details.set_item("address", error.address())?;
     details.set_item("signal", error.signal())?;
     details.set_item("status", error.exit_status())?;
     details.set_item("backtrace", frames)?;
     details.set_item("stderr", PyBytes::new(py, error.stderr()))?;
     details.set_item("refusals", describe(error.refusals()))?;
-    let message = hint.map_or_else(|| error.to_string(), |hint| format!("{error}; {hint}"));
+    let message = with_notes(error.to_string(), "; ");
     let args = (format!("{:?}", error.kind()), message);
     imported!(py, "cofferdam._errors", "of_kind").call(args, Some(&details))
 }

@@ -11,6 +11,7 @@ use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit, intern};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::argument::{self, Argument, Parameter};
@@ -22,7 +23,7 @@ use crate::sandbox::Sandbox;
 use crate::session::Session;
 use crate::sys::held::Held;
 use crate::transfer::InUse;
-use crate::{handle, imported, registry};
+use crate::{handle, imported, lock, registry};
 
 type Arguments = SmallVec<[Argument; 8]>;
 
@@ -34,6 +35,7 @@ pub struct Signature {
     /// The result's `_check_retval_`, or a `restype` that is merely callable.
     check: Option<Py<PyAny>>,
     errcheck: Option<Py<PyAny>>,
+    uses_errno: bool,
     /// The prototype of its first call, which most later ones share, and the key to that.
     usual: OnceLock<(u64, Prototype)>,
 }
@@ -46,6 +48,7 @@ impl Signature {
         restype: Option<Bound<'_, PyType>>,
         check: Option<Py<PyAny>>,
         errcheck: Option<Py<PyAny>>,
+        uses_errno: bool,
     ) -> PyResult<Self> {
         let parameters = argtypes.iter().map(Parameter::new).collect::<PyResult<_>>()?;
         Ok(Self {
@@ -53,6 +56,7 @@ impl Signature {
             result: restype.as_ref().map(Incoming::new).transpose()?,
             check,
             errcheck,
+            uses_errno,
             usual: OnceLock::new(),
         })
     }
@@ -122,7 +126,10 @@ impl Signature {
             Some(prototype) => prototype.clone(),
             None => {
                 let types: Vec<_> = arguments.iter().map(Argument::passed_as).collect();
-                Prototype::new(&types, &self.result.as_ref().map_or(Type::U64, |it| it.passed_as))?
+                Prototype::new(
+                    &types,
+                    &self.result.as_ref().map_or(Type::U64, Incoming::returned_as),
+                )?
             }
         };
         if let Some(key) = key {
@@ -188,10 +195,14 @@ impl Function {
         registry::sweep_some(py);
         let (mut gather, mut arguments) = (Gather::default(), Arguments::new());
         signature.convert(args, &mut gather, &mut arguments)?;
+        if library.has_holders.load(Relaxed) {
+            let holders = lock(&library.holders).clone();
+            Gather::discover(py, &holders)?;
+        }
         let expected = signature.result.as_ref();
         let mut arrival = expected.map_or(Ok(Arrival::Nothing), |result| result.prepare(py))?;
         let mut errno = None;
-        if library.uses_errno {
+        if library.uses_errno || signature.uses_errno {
             errno = Some(imported!(py, "ctypes", "get_errno").call0()?.extract()?);
         }
         library.session(py, &gather.leases, |session| {
@@ -257,10 +268,19 @@ impl Function {
         errno: &mut Option<i32>,
     ) -> Result<()> {
         let (py, code) = (session.py, Ptr::at(self.address(session)?));
+        let is_outermost = !session.turn.is_nested();
+        if is_outermost {
+            let state = session.state();
+            (state.calls, state.callback_bytes) = (state.calls + 1, 0);
+        }
         for argument in arguments.iter_mut() {
             argument.translate(session, InUse::Leave)?;
         }
-        session.place_shared()?;
+        session.send_pending()?;
+        if session.reached.len() > 1 {
+            session.check_distances()?;
+        }
+        session.place_kept()?;
         session.send_pending()?;
         session.send_mirrors(0, usize::MAX)?;
 
@@ -276,11 +296,31 @@ impl Function {
             Ok(value)
         })?;
 
+        #[cfg(target_arch = "x86_64")]
+        let pair;
+        #[cfg(target_arch = "x86_64")]
+        let value = match value {
+            Value::Bytes(real) if expected.is_some_and(|result| result.is_x87_pair) => {
+                pair = [&real[..16], &session.domain().second_x87_result(), &[0; 6]].concat();
+                Value::Bytes(&pair)
+            }
+            other => other,
+        };
+        session.check_constants()?;
         session.fetch_mirrors(0, usize::MAX);
         if let Some(expected) = expected {
             expected.receive(session, value, arrival)?;
         }
-        session.write_back(session.base)
+        session.write_back(session.base)?;
+        if is_outermost {
+            let state = session.state();
+            state.has_changes = true;
+            if !state.originals.is_empty() {
+                state.originals = FxHashMap::default();
+            }
+            session.review_kept()?;
+        }
+        Ok(())
     }
 }
 

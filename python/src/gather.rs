@@ -1,11 +1,13 @@
 //! Finding the blocks that some arguments lead to, while Python code can still run.
 
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use pyo3::types::PySet;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use crate::block::{Lease, Role};
+use crate::block::{Block, Lease, Role};
 use crate::error::Result;
 use crate::layout::{Kind, Slot, word_at};
 use crate::{handle, imported, registry, text};
@@ -73,6 +75,20 @@ impl<'py> Gather<'py> {
         slots
             .iter()
             .try_for_each(|slot| self.follow(word_at(bytes, slot.offset), slot.kind, source))
+    }
+
+    /// Makes known what the host has pointed the fields of these blocks to.
+    #[cold]
+    pub fn discover(py: Python<'py>, holders: &[Arc<Block>]) -> Result<()> {
+        let mut gather = Self::default();
+        for Lease { block, memory } in holders.iter().filter_map(|block| block.lease(py)) {
+            let (bytes, owner) = (memory.bytes().to_vec(), memory.owner().bind(py));
+            // A field that is no longer in use may hold the address of an object that has died.
+            for slot in block.slots().iter().filter(|slot| slot.kind != Kind::Object) {
+                gather.follow(word_at(&bytes, slot.offset), slot.kind, owner)?;
+            }
+        }
+        gather.finish(py)
     }
 
     /// Adds all that the blocks so far point to, at any depth.

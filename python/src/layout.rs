@@ -154,6 +154,16 @@ impl Layout {
         Self::of(class)?.ok_or_else(|| unsupported(format!("{class} is not a ctypes type")).into())
     }
 
+    /// Whether this is `long double _Complex`, which x86-64 returns unlike any struct.
+    pub fn is_x87_pair(class: &Bound<'_, PyAny>) -> PyResult<bool> {
+        Ok(cfg!(target_arch = "x86_64") && Self::complex_code(class)? == Some('G'))
+    }
+
+    pub fn complex_code(class: &Bound<'_, PyAny>) -> PyResult<Option<char>> {
+        let code = class.getattr_opt("_type_")?.and_then(|code| code.extract().ok());
+        Ok(code.filter(|code| matches!(code, 'F' | 'D' | 'G')))
+    }
+
     /// How it is passed by value.
     pub fn passed_as(&self) -> Result<Type> {
         match self.code {

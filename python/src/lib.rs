@@ -26,7 +26,9 @@ mod error;
 mod function;
 mod gather;
 mod handle;
+mod immutable;
 mod incoming;
+mod kept;
 mod layout;
 mod library;
 mod locate;
@@ -34,7 +36,9 @@ mod mirror;
 mod pointers;
 mod region;
 mod registry;
+mod rooms;
 mod sandbox;
+mod search;
 mod session;
 mod sys;
 mod text;
@@ -54,7 +58,7 @@ mod native {
     #[pymodule_export]
     use crate::argument::address;
     #[pymodule_export]
-    use crate::block::{alias, expose, span};
+    use crate::block::{alias, expose, forget, span};
     #[pymodule_export]
     use crate::function::{Function, Signature};
     #[pymodule_export]
@@ -68,14 +72,19 @@ mod native {
     #[pymodule_export]
     use crate::registry::sweep_all;
     #[pymodule_export]
-    use crate::sandbox::{Sandbox, reinstall_signal_handlers, set_main_thread};
+    use crate::sandbox::{Sandbox, after_fork, reinstall_signal_handlers, set_main_thread};
     #[pymodule_export]
     use crate::sys::extend_class;
+    #[pymodule_export]
+    use crate::sys::strings::guard_strings;
     #[pymodule_export]
     use crate::vault::{Scope, Vault};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        cofferdam::__bindings::Interface::Python.adopt();
+        crate::sys::stray::explain_stray_handles();
+        crate::sys::at_exit(module.py(), crate::sandbox::wind_up)?;
         crate::sys::parameter::learn_layout(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

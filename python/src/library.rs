@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use cofferdam::dynamic::Prototype;
@@ -16,7 +16,7 @@ use crate::copies::Copies;
 use crate::handle::Handles;
 use crate::mirror::Mirror;
 use crate::sys::turn::Turns;
-use crate::transfer::Work;
+use crate::transfer::{Original, Work};
 use crate::{error, lock, sys};
 
 /// How often a long call looks for Ctrl-C.
@@ -24,6 +24,8 @@ const HEARTBEAT: Duration = Duration::from_millis(50);
 
 /// The only thread on which Python runs signal handlers.
 pub static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
+
+static ALL: Mutex<Vec<Weak<Library>>> = Mutex::new(Vec::new());
 
 pub struct Library {
     pub this: Weak<Self>,
@@ -33,6 +35,12 @@ pub struct Library {
     pub saved: Mutex<Saved>,
     /// The rights that the host has chosen for Regions, by block.
     pub rights: Mutex<FxHashMap<u64, Access>>,
+    /// The kept blocks that hold pointers.
+    pub holders: Mutex<Vec<Arc<Block>>>,
+    pub has_holders: AtomicBool,
+    /// Runs the `CDLL`'s `init` and takes a checkpoint, which a fault budget's reload calls for.
+    pub set_up: OnceLock<Py<PyAny>>,
+    pub needs_set_up: AtomicBool,
     /// Blocks that have died, and whose copies the next turn frees.
     released: Mutex<Vec<u64>>,
     has_released: AtomicBool,
@@ -42,6 +50,8 @@ pub struct Library {
 #[derive(Default)]
 pub struct Saved {
     pub checkpoint: Option<Checkpoint>,
+    /// It holds more than `init` has set up.
+    pub has_changes: bool,
     pub copies: Copies,
     pub cookies: Cookies,
     pub handles: Handles,
@@ -60,6 +70,14 @@ pub struct State {
     pub sent: usize,
     /// Blocks that are kept in step around every call and callback.
     pub shared: Vec<Arc<Block>>,
+    /// [`Library::holders`] is out of date.
+    pub holders_are_stale: bool,
+    /// The number of the latest outermost call, and what its callbacks have cost and been shown.
+    pub calls: u64,
+    pub callback_bytes: u64,
+    pub originals: FxHashMap<u64, Original>,
+    /// A rollback would undo a call, or a write of the host's.
+    pub has_changes: bool,
     pub mirrors: Vec<Mirror>,
     pub grants: Vec<Grant>,
     pub prototypes: FxHashMap<u64, Prototype>,
@@ -82,10 +100,40 @@ impl Library {
         let (domain, state) = start(&image, &Saved::default())?;
         let (saved, rights, released, has_released) = Default::default();
         let turns = Turns::new(domain, state);
-        Ok(Arc::new_cyclic(|this| {
-            let this = this.clone();
-            Self { this, image, uses_errno, turns, saved, rights, released, has_released }
+        let (holders, has_holders, set_up, needs_set_up) = Default::default();
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            image,
+            uses_errno,
+            turns,
+            saved,
+            rights,
+            holders,
+            has_holders,
+            set_up,
+            needs_set_up,
+            released,
+            has_released,
         }))
+    }
+
+    /// Makes it one of [`all`](Self::all).
+    pub fn enrol(&self, _: Python<'_>) {
+        let mut all = lock(&ALL);
+        all.retain(|other| other.strong_count() > 0);
+        all.push(self.this.clone());
+    }
+
+    pub fn all() -> Vec<Arc<Self>> {
+        lock(&ALL).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// If it fails, the next call tries again, and none runs on the library's defaults.
+    #[cold]
+    pub fn set_up_again(&self, py: Python<'_>) -> PyResult<()> {
+        self.needs_set_up.store(false, Relaxed);
+        let outcome = self.set_up.get().map(|set_up| set_up.call0(py)).transpose();
+        outcome.map(drop).inspect_err(|_| self.needs_set_up.store(true, Relaxed))
     }
 
     pub fn restart(&self) -> cofferdam::Result<(Domain, State)> {
@@ -126,7 +174,7 @@ impl State {
         self.copies.clone_from(&saved.copies);
         self.cookies.clone_from(&saved.cookies);
         (self.saved_handles, self.handles) = (saved.handles.clone(), Handles::default());
-        self.epoch = epoch_of(domain);
+        (self.epoch, self.has_changes, self.holders_are_stale) = (epoch_of(domain), false, true);
     }
 
     #[inline]

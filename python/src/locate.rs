@@ -126,13 +126,16 @@ fn moved(handle: u64, offset: i128) -> Result<u64> {
     Ok(handle >> 32 << 32 | u64::from(low))
 }
 
-/// In a callback, a block that the guest is working on is up to date only in the guest.
+/// In a callback, a large block that the guest is working on may be up to date only in the guest.
 fn copy_in_use(py: Python<'_>, block: &Block) -> Result<Option<u64>> {
     for library in callback::callers().iter().filter(|_| block.is_writable) {
         let handle = library.session(py, &[], |session| {
             let state = session.state();
             let is_shared = state.shared.iter().any(|shared| shared.id == block.id);
-            let copy = state.copies.get(block.id).filter(|copy| copy.is_in_use && !is_shared);
+            let copy = state
+                .copies
+                .get(block.id)
+                .filter(|copy| copy.is_in_use && !copy.is_in_step && !is_shared);
             let address = copy.map(|copy| copy.address);
             Ok(address.map(|address| session.handle_of(address)))
         })?;

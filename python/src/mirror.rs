@@ -35,8 +35,26 @@ fn with_room<R>(len: usize, body: impl FnOnce(&mut [u8]) -> R) -> R {
     if len <= 256 { body(&mut [0; 256]) } else { body(&mut vec![0; len.min(CHUNK)]) }
 }
 
-/// Carries the host's changes to the guest.
-pub fn send(domain: &mut Domain, address: u64, host: &[u8], agreed: &mut [u8]) -> Result<()> {
+/// Whether the guest has just these bytes at `address`.
+#[inline]
+pub fn holds(domain: &Domain, address: u64, bytes: &[u8]) -> Result<bool> {
+    with_room(bytes.len(), |room| {
+        for (index, expected) in bytes.chunks(CHUNK).enumerate() {
+            let guest = &mut room[..expected.len()];
+            domain.read_into(Ptr::at(address).add(index * CHUNK), guest)?;
+            if guest != expected {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    })
+}
+
+/// Carries the host's changes to the guest, and says whether there were any.
+pub fn send(domain: &mut Domain, address: u64, host: &[u8], agreed: &mut [u8]) -> Result<bool> {
+    if host == agreed {
+        return Ok(false);
+    }
     with_room(host.len(), |room| {
         for (index, (host, agreed)) in host.chunks(CHUNK).zip(agreed.chunks_mut(CHUNK)).enumerate()
         {
@@ -47,7 +65,7 @@ pub fn send(domain: &mut Domain, address: u64, host: &[u8], agreed: &mut [u8]) -
                 domain.write_slice(at, guest)?;
             }
         }
-        Ok(())
+        Ok(true)
     })
 }
 
@@ -88,7 +106,7 @@ impl Mirror {
         sys::references(self.memory.owner().bind(py)) == 2
     }
 
-    pub fn send(&mut self, domain: &mut Domain) -> Result<()> {
+    pub fn send(&mut self, domain: &mut Domain) -> Result<bool> {
         send(domain, self.address, self.memory.bytes(), &mut self.agreed)
     }
 

@@ -134,7 +134,7 @@ impl Session<'_, '_> {
     #[inline]
     pub fn reach(&mut self, address: u64) -> Result<u64> {
         if let Some((block, _)) = self.block_at(address)
-            && matches!(block.role, Role::Data)
+            && matches!(block.role, Role::Data | Role::Constant)
             && block.lease(self.py).is_some()
         {
             self.place(&block, InUse::Leave)?;

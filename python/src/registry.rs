@@ -52,13 +52,17 @@ pub fn add(py: Python<'_>, block: &Arc<Block>) {
     if is_large {
         HAS_LARGE.store(true, Relaxed);
     }
-    replaced.inspect(|block| block.bury());
+    // A slice may be in use after its object has died, and its `id` gone to another.
+    replaced.filter(|block| block.parent.is_none()).inspect(|block| block.bury());
 }
 
 #[inline]
 pub fn owned_by(object: &Bound<'_, PyAny>, is_identity: bool) -> Option<Lease> {
-    let block = lock(&REGISTRY).by_owner.get(&(object.as_ptr().addr(), is_identity)).cloned();
-    block?.lease(object.py())
+    let block = lock(&REGISTRY).by_owner.get(&(object.as_ptr().addr(), is_identity)).cloned()?;
+    if block.parent.is_some() && !block.owner(object.py())?.is(object) {
+        return None;
+    }
+    block.lease(object.py())
 }
 
 /// The block that stands for the object with this `id`.
@@ -74,7 +78,8 @@ pub fn containing(py: Python<'_>, address: u64) -> Option<Lease> {
     for class in (0..16).filter(|class| registry.classes >> class & 1 == 1) {
         let earliest = address.saturating_sub(1 << (4 * class));
         let near = registry.by_address.range((class, earliest, 0)..=(class, address, u64::MAX));
-        found.extend(near.map(|(_, block)| block).filter(|block| block.end() >= address).cloned());
+        let reaches = |block: &&Arc<Block>| block.end() >= address && block.is_named.load(Relaxed);
+        found.extend(near.map(|(_, block)| block).filter(reaches).cloned());
     }
     drop(registry);
     found.sort_unstable_by_key(|block| (block.end(), block.is_whole, block.start == address));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use cofferdam::{Access, Image, Policy};
+use cofferdam::{Access, Domain, Image, Policy};
 use pyo3::prelude::*;
 
 use crate::block::{Lease, Role};
@@ -17,7 +17,7 @@ use crate::library::{Library, MAIN_THREAD};
 use crate::region::Region;
 use crate::{argument, lock, sys};
 
-#[pyclass(frozen, weakref, module = "cofferdam._native")]
+#[pyclass(frozen, module = "cofferdam._native")]
 pub struct Sandbox(pub Arc<Library>);
 
 /// The fields of `cofferdam._library.Recipe`.
@@ -29,6 +29,9 @@ struct Recipe<'py> {
     memory: Option<Bound<'py, PyAny>>,
     read: Vec<PathBuf>,
     write: Vec<PathBuf>,
+    hide: Vec<PathBuf>,
+    presets: Vec<String>,
+    discard_output: bool,
     env: BTreeMap<OsString, OsString>,
     use_errno: bool,
     check_return_addresses: bool,
@@ -52,6 +55,13 @@ impl Recipe<'_> {
         if self.check_return_addresses {
             policy = policy.check_return_addresses();
         }
+        if self.discard_output {
+            policy = policy.discard_output();
+        }
+        for name in &self.presets {
+            policy = policy.preset(name.parse().map_err(|why| invalid(format!("presets: {why}")))?);
+        }
+        policy = self.hide.iter().fold(policy, Policy::hide);
         policy = self.read.iter().fold(policy, Policy::read);
         policy = self.write.iter().fold(policy, Policy::write);
         Ok(self.env.iter().fold(policy, |policy, (name, value)| policy.env(name, value)))
@@ -82,7 +92,15 @@ impl Sandbox {
     #[new]
     fn new(py: Python<'_>, recipe: Recipe) -> Result<Self> {
         let (policy, name, uses_errno) = (recipe.policy()?, &recipe.name, recipe.use_errno);
-        Ok(Self(py.detach(|| Library::new(Image::open_with(name, &policy)?, uses_errno))?))
+        let library = py.detach(|| Library::new(Image::open_with(name, &policy)?, uses_errno))?;
+        library.enrol(py);
+        Ok(Self(library))
+    }
+
+    /// Runs `function` now, and again whenever the library has been loaded afresh.
+    fn set_up(&self, function: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.0.set_up.get_or_init(|| function.clone().unbind());
+        self.0.set_up_again(function.py())
     }
 
     #[getter]
@@ -90,8 +108,9 @@ impl Sandbox {
         self.0.image.engine().name()
     }
 
-    fn checkpoint(&self, py: Python<'_>) -> Result<()> {
-        self.0.session(py, &[], |session| session.checkpoint())
+    #[pyo3(signature = (*, is_set_up = false))]
+    fn checkpoint(&self, py: Python<'_>, is_set_up: bool) -> Result<()> {
+        self.0.session(py, &[], |session| session.checkpoint(is_set_up))
     }
 
     fn rollback(&self, py: Python<'_>) -> Result<()> {
@@ -149,10 +168,18 @@ impl Sandbox {
             session.grant(&block, inner).map(drop)
         })
     }
+}
 
-    fn after_fork(&self) {
-        self.0.turns.forget_other_threads();
-    }
+#[pyfunction]
+pub fn after_fork() {
+    set_main_thread(None);
+    Library::all().iter().for_each(|library| library.turns.forget_other_threads());
+}
+
+/// Runs the guests' exit handlers when a native library's would run: once Python has finished, so
+/// that no `__del__` can come later.
+pub extern "C" fn wind_up() {
+    Library::all().iter().for_each(|library| library.turns.last_turn(Domain::wind_up));
 }
 
 #[pyfunction]

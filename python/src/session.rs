@@ -1,16 +1,18 @@
 //! One thread's turn with a library. No Python code runs during it, except in callbacks.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use cofferdam::{Access, Domain};
 use pyo3::prelude::*;
 
 use crate::block::{self, Lease, Role};
-use crate::error::Result;
+use crate::error::{Failure, Result};
 use crate::handle::{self, Handles};
 use crate::library::{Library, Saved, State, epoch_of};
-use crate::lock;
 use crate::mirror::Mirror;
 use crate::sys::turn::Turn;
 use crate::transfer::Work;
+use crate::{immutable, lock};
 
 pub struct Session<'a, 'py> {
     pub py: Python<'py>,
@@ -44,6 +46,9 @@ impl Library {
         reached: &[Lease],
         body: impl FnOnce(&mut Session) -> Result<R>,
     ) -> Result<R> {
+        if self.needs_set_up.load(Relaxed) {
+            self.set_up_again(py)?;
+        }
         let mut turn = self.turns.take(py, || self.restart())?;
         let base = turn.parts().1.working.len();
         let (hint, text_copied, afterwards) = Default::default();
@@ -51,8 +56,10 @@ impl Library {
             Session { py, library: self, turn, reached, base, hint, text_copied, afterwards };
         let mut result = session.run(body);
         if result.is_err() {
-            session.recover();
-            result = result.map_err(|failure| failure.with_hint(session.hint));
+            result = result.map_err(|failure| session.explain_and_recover(failure));
+        }
+        if session.state().holders_are_stale {
+            session.publish_holders();
         }
         let afterwards = session.afterwards.take();
         drop(session);
@@ -132,7 +139,7 @@ impl Session<'_, '_> {
         state.copies.free(domain, block)
     }
 
-    pub fn checkpoint(&mut self) -> Result<()> {
+    pub fn checkpoint(&mut self, is_set_up: bool) -> Result<()> {
         self.send_mirrors(0, usize::MAX)?;
         let (domain, state) = self.turn.parts();
         let checkpoint = Some(domain.checkpoint()?);
@@ -140,27 +147,44 @@ impl Session<'_, '_> {
         state.epoch = epoch_of(domain);
         let (copies, cookies) = (state.copies.clone(), state.cookies.clone());
         let handles = state.saved_handles.clone();
-        *lock(&self.library.saved) = Saved { checkpoint, copies, cookies, handles };
+        let mut saved = lock(&self.library.saved);
+        let has_changes =
+            (std::mem::take(&mut state.has_changes) | saved.has_changes) && !is_set_up;
+        *saved = Saved { checkpoint, has_changes, copies, cookies, handles };
         Ok(())
     }
 
-    /// Writes nothing back, and follows the domain if it has been rolled back.
     #[cold]
-    pub fn recover(&mut self) {
+    fn explain_and_recover(&mut self, failure: Failure) -> Failure {
+        let is_sealed = failure.written_address().is_some_and(|address| self.is_sealed(address));
+        let failure =
+            failure.with_hint(if is_sealed { Some(immutable::ADVICE) } else { self.hint });
+        if self.recover() { failure.with_lost_state() } else { failure }
+    }
+
+    /// Writes nothing back, and follows the domain if it has been rolled back. Says whether that has
+    /// undone anything that earlier calls did.
+    #[cold]
+    pub fn recover(&mut self) -> bool {
+        if !self.turn.is_nested() {
+            self.restore_originals();
+        }
         self.drop_work(self.base);
         let (py, library) = (self.py, self.library);
         let (domain, state) = self.turn.parts();
         if state.epoch == epoch_of(domain) {
-            return;
+            return false;
         }
-        let mut saved = lock(&library.saved);
+        let (mut saved, mut has_lost) = (lock(&library.saved), state.has_changes);
         let reloads = library.image.counters().reloads;
         if std::mem::replace(&mut state.reloads, reloads) != reloads {
+            has_lost |= saved.has_changes;
+            library.needs_set_up.store(true, Relaxed);
             (*saved, state.symbols) = (Saved::default(), Handles::default());
         }
         state.return_to(&saved, domain);
         drop(saved);
-        let dead = state.copies.blocks().filter(|block| block.is_dead(py));
+        let dead = state.copies.all().map(|copy| &copy.block).filter(|block| block.is_dead(py));
         dead.for_each(|block| library.release(block.id));
 
         let (good, stale) = std::mem::take(&mut state.mirrors)
@@ -169,6 +193,7 @@ impl Session<'_, '_> {
         state.mirrors = good;
         self.afterwards().mirrors.extend::<Vec<_>>(stale);
         self.fetch_mirrors(0, usize::MAX);
+        has_lost
     }
 
     /// Gives the guest what the host has written to mirrors of these bytes.
@@ -188,6 +213,10 @@ impl Session<'_, '_> {
                 Some(Err(error)) => {
                     outcome = Err(error);
                     true
+                }
+                Some(Ok(true)) => {
+                    state.has_changes = true;
+                    is_last
                 }
                 _ => is_last,
             }

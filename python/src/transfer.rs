@@ -4,19 +4,27 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cofferdam::{Access, Ptr};
+use rustc_hash::FxHashMap;
 
 use crate::block::{Block, Lease, Role};
-use crate::error::{Result, bad_pointer};
+use crate::error::{Result, bad_pointer, unsupported};
 use crate::layout::{Kind, Slot, set_word, word_at};
-use crate::library::Grant;
+use crate::library::{Grant, State};
 use crate::session::Session;
 use crate::{callback, lock, mirror, sys, text};
 
 /// A block that a call in progress uses.
 pub struct Work {
-    lease: Lease,
+    pub lease: Lease,
     /// It is listed earlier too, perhaps by a call around this one.
     pub is_repeat: bool,
+}
+
+/// What a block held before the guest's writes were shown to a callback.
+pub struct Original {
+    block: Arc<Block>,
+    bytes: Arc<Vec<u8>>,
+    is_changed: bool,
 }
 
 /// What to do with a block that a call in progress uses already.
@@ -31,10 +39,14 @@ impl Session<'_, '_> {
     #[inline]
     pub fn place(&mut self, block: &Arc<Block>, if_in_use: InUse) -> Result<u64> {
         let copy = self.state().copies.get(block.id);
-        match (&block.role, copy.map(|copy| (copy.address, copy.is_in_use))) {
-            (Role::Data, Some((address, true))) if if_in_use == InUse::Leave => Ok(address),
+        match (&block.role, copy.map(|copy| (copy.address, copy.is_in_use, copy.is_kept))) {
+            (Role::Data, Some((address, true, _))) if if_in_use == InUse::Leave => Ok(address),
             (Role::Data, _) => self.enlist(block),
-            (_, Some((address, _))) => Ok(address),
+            (Role::Constant, Some((address, _, false))) => {
+                self.keep(block);
+                Ok(address)
+            }
+            (_, Some((address, ..))) => Ok(address),
             (_, None) => self.place_anew(block),
         }
     }
@@ -58,7 +70,15 @@ impl Session<'_, '_> {
         let copy = state.copies.get(block.id).expect("it has been allocated");
         let is_repeat = std::mem::replace(&mut copy.is_in_use, true);
         state.working.push(Work { lease, is_repeat });
-        Ok(copy.address)
+        let address = copy.address;
+        if !copy.is_kept {
+            // Meanwhile, an overlapping slice may have changed the guest's bytes.
+            if !is_repeat && block.root().has_slices.load(Relaxed) && !block.has_slots() {
+                copy.agreed = None;
+            }
+            self.keep(block);
+        }
+        Ok(address)
     }
 
     fn place_anew(&mut self, block: &Arc<Block>) -> Result<u64> {
@@ -75,15 +95,36 @@ impl Session<'_, '_> {
                 let library = self.library;
                 let address = callback::register(self.domain(), library, block, signature)?;
                 block.add_holder(&library.this);
-                self.state().copies.add_callback(block, address);
+                self.state().copies.insert(block, address);
                 Ok(address)
             }
             Role::Constant | Role::Object | Role::Data => {
                 let (lease, address) = (self.lease(block)?, self.allocate(block)?);
                 self.domain().write_slice(Ptr::at(address), lease.memory.bytes())?;
+                if matches!(block.role, Role::Constant) {
+                    self.keep(block);
+                }
                 Ok(address)
             }
         }
+    }
+
+    /// Slices of a huge buffer can lie in different rooms, and so at the wrong distance.
+    pub fn check_distances(&mut self) -> Result<()> {
+        let mut shifts = FxHashMap::default();
+        for Lease { block, .. } in self.reached {
+            if block.root().has_slices.load(Relaxed)
+                && let Some(copy) = self.state().copies.get(block.id)
+                && let shift = copy.address.wrapping_sub(block.start)
+                && *shifts.entry(block.root().id).or_insert(shift) != shift
+            {
+                return Err(unsupported(
+                    "two slices of one buffer cannot keep their distance, since the library has no \
+                     room for what lies between them: pass a copy of one, or use a cofferdam.Region",
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Grants a Region with the rights that the host has chosen, or else all.
@@ -99,34 +140,38 @@ impl Session<'_, '_> {
         Ok(address)
     }
 
-    #[inline]
-    pub fn place_shared(&mut self) -> Result<()> {
-        let py = self.py;
-        if !self.state().shared.is_empty() {
-            self.state().shared.retain(|block| block.lease(py).is_some());
-            for block in self.state().shared.clone() {
-                self.place(&block, InUse::BringInStep)?;
-            }
-        }
-        Ok(())
-    }
-
-    pub fn share(&mut self, block: &Arc<Block>) {
-        let shared = &mut self.state().shared;
-        if matches!(block.role, Role::Data) && shared.iter().all(|other| other.id != block.id) {
-            shared.push(block.clone());
-        }
-    }
-
-    /// Brings mirrors and shared blocks in step, as a callback starts or ends.
+    /// Brings mirrors and blocks in step, as a callback starts or ends.
     pub fn meet(&mut self) -> Result<()> {
         self.send_pending()?;
         self.send_mirrors(0, usize::MAX)?;
         let base = self.state().working.len();
-        self.place_shared()?;
+        self.place_within_call()?;
+        self.send_pending()?;
+        let State { working, copies, originals, .. } = self.state();
+        for block in working[base..].iter().map(|work| &work.lease.block) {
+            // An old pointer might by then lead to an object that has died.
+            if !originals.contains_key(&block.id)
+                && !block.has_slots()
+                && let Some(bytes) = copies.get(block.id).and_then(|copy| copy.agreed.clone())
+            {
+                originals
+                    .insert(block.id, Original { block: block.clone(), bytes, is_changed: false });
+            }
+        }
         self.write_back(base)?;
         self.fetch_mirrors(0, usize::MAX);
         Ok(())
+    }
+
+    /// Takes back what a call that has failed wrote to the host's blocks for its callbacks.
+    #[cold]
+    pub fn restore_originals(&mut self) {
+        let (py, state) = (self.py, self.state());
+        for (_, Original { block, bytes, is_changed }) in state.originals.drain() {
+            if let Some(mut lease) = block.lease(py).filter(|_| is_changed && !block.has_slots()) {
+                lease.memory.bytes_mut().copy_from_slice(&bytes);
+            }
+        }
     }
 
     /// Sends the blocks that have been placed, and those that they point to.
@@ -161,12 +206,20 @@ impl Session<'_, '_> {
             translated = Some(bytes);
         }
         let (domain, state) = self.turn.parts();
+        // A constant's copy has the bytes of its slices already, and may be sealed.
+        let constant = block.parent.as_ref().filter(|it| matches!(it.role, Role::Constant));
+        let whole =
+            constant.and_then(|parent| Some((state.copies.get(parent.id)?.address, parent)));
+        let place = whole.map(|(address, parent)| address + (block.start - parent.start));
         let Some(copy) = state.copies.get(block.id) else { return Ok(()) };
         let bytes = translated.as_deref().unwrap_or(state.working[index].lease.memory.bytes());
         if let Some(agreed) = &mut copy.agreed {
-            return mirror::send(domain, copy.address, bytes, Arc::<Vec<u8>>::make_mut(agreed));
+            let agreed = Arc::<Vec<u8>>::make_mut(agreed);
+            return mirror::send(domain, copy.address, bytes, agreed).map(drop);
         }
-        domain.write_slice(Ptr::at(copy.address), bytes)?;
+        if place != Some(copy.address) {
+            domain.write_slice(Ptr::at(copy.address), bytes)?;
+        }
         copy.agreed = Some(Arc::new(bytes.to_vec()));
         Ok(())
     }
@@ -180,6 +233,11 @@ impl Session<'_, '_> {
             self.fetch(index)?;
             index += 1;
         }
+        for index in base..index {
+            if !self.state().working[index].lease.block.is_writable && !self.turn.is_nested() {
+                self.check_read_only(index)?;
+            }
+        }
         self.drop_work(base);
         Ok(())
     }
@@ -192,6 +250,7 @@ impl Session<'_, '_> {
             state.sent = state.sent.min(state.working.len());
             if let Some(copy) = state.copies.get(work.lease.block.id) {
                 copy.is_in_use &= work.is_repeat;
+                copy.is_in_step &= work.is_repeat;
             }
             // The last reference would run the object's `__del__`.
             if sys::references(work.lease.memory.owner().bind(self.py)) <= 2 {
@@ -216,6 +275,13 @@ impl Session<'_, '_> {
         };
         if !matches!(outcome, Ok(false)) {
             block.written_from.store(self.handle_of(address), Relaxed);
+            if let Some(parent) = &block.parent {
+                let start = address.wrapping_sub(block.start - parent.start);
+                parent.written_from.store(self.handle_of(start), Relaxed);
+            }
+            if let Some(original) = self.state().originals.get_mut(&block.id) {
+                original.is_changed = true;
+            }
         }
         outcome.map(drop)
     }

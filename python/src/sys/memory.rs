@@ -85,6 +85,14 @@ impl Memory {
         }
     }
 
+    /// Some of its bytes. `None` unless it has them all.
+    pub fn part(self, start: u64, len: usize, is_writable: bool) -> Option<Self> {
+        let offset = start.checked_sub(self.start())? as usize;
+        let (start, is_writable) =
+            (self.start.wrapping_add(offset), is_writable && self.is_writable);
+        (offset.checked_add(len)? <= self.len).then(|| Self { start, len, is_writable, ..self })
+    }
+
     pub fn owner(&self) -> &Py<PyAny> {
         &self.owner
     }

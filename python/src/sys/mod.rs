@@ -4,6 +4,8 @@
 pub mod held;
 pub mod memory;
 pub mod parameter;
+pub mod stray;
+pub mod strings;
 pub mod turn;
 
 use pyo3::prelude::*;
@@ -13,6 +15,17 @@ use pyo3::prelude::*;
 pub fn thread_id() -> usize {
     // SAFETY: it has no preconditions.
     unsafe { libc::pthread_self() as usize }
+}
+
+/// Has Python call `function` as the last step of its normal exit.
+pub fn at_exit(py: Python<'_>, function: extern "C" fn()) -> PyResult<()> {
+    // SAFETY: the GIL is held, and Python never unloads an extension module.
+    if unsafe { pyo3::ffi::Py_AtExit(Some(function)) } == 0 {
+        return Ok(());
+    }
+    let warning =
+        c"Python has no room for Cofferdam's exit handler: delete each CDLL before exiting";
+    PyErr::warn(py, &py.get_type::<pyo3::exceptions::PyRuntimeWarning>(), warning, 1)
 }
 
 /// Whether the host has anything mapped at `address`.

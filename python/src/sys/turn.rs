@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -135,6 +135,14 @@ impl<S> Turns<S> {
         self.lent.store(domain, Relaxed);
         let _loan = Loan(self);
         Some(body())
+    }
+
+    /// Runs `body` unless the domain is in use, and then lets no other thread have a turn.
+    pub fn last_turn(&self, body: impl FnOnce(&mut Domain)) {
+        if self.holder.compare_exchange(NOBODY, thread_id(), Acquire, Relaxed).is_ok() {
+            // SAFETY: this thread is the holder, and has no turn.
+            body(unsafe { &mut *self.domain.get() });
+        }
     }
 
     /// For a forked child, in which only this thread is left.

@@ -1,10 +1,14 @@
 //! What bindings to other languages need of a domain. It may change in any release.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Domain, Health};
-use crate::Ptr;
+use crate::arch::{RED_ZONE, reg};
+use crate::error::Interface;
+use crate::memory::{Backing, Denied, Mapping, PAGE, Rights, Space, page_up};
+use crate::{Access, Error, ErrorKind, Ptr, Result};
 
 pub(super) type Attachment = Arc<dyn Any + Send + Sync>;
 
@@ -52,5 +56,90 @@ impl Domain {
         (machine.return_address()..=machine.memory.usable().end).contains(&address)
             || self.regions.iter().any(|(it, _)| it.offset_of(Ptr::<u8>::at(address)).is_some())
             || self.library.policy.reads_host_memory
+    }
+
+    /// Where the guest may have stored an address: its writable memory, without the part of the
+    /// stack that no frame uses.
+    pub fn live_memory(&self) -> impl Iterator<Item = Range<u64>> {
+        let (machine, top) = (&self.monitor.machine, self.base.runtime.stack);
+        let lowest_frame = match self.depth {
+            0 => top,
+            _ => machine.cpu().general[reg::SP].wrapping_sub(RED_ZONE),
+        };
+        let mappings = machine.memory.table().all().iter();
+        mappings.filter(|it| it.rights.contains(Rights::WRITE)).map(move |it| {
+            let is_stack = it.range.contains(&top) && it.range.contains(&lowest_frame);
+            (if is_stack { lowest_frame } else { it.range.start })..it.range.end
+        })
+    }
+
+    /// The registers in which the guest may be holding an address.
+    pub fn live_registers(&self) -> impl Iterator<Item = u64> {
+        (self.depth > 0).then(|| self.monitor.machine.cpu().general).into_iter().flatten()
+    }
+
+    /// After a call that has returned a `long double`: the x87 register below that one, which holds
+    /// the imaginary part of a `long double _Complex`.
+    #[cfg(target_arch = "x86_64")]
+    pub fn second_x87_result(&self) -> [u8; 10] {
+        // As `fnsave` writes them: 28 bytes of control words, and then the stack from its top.
+        std::array::from_fn(|byte| self.monitor.machine.cpu().extended.x87[28 + 10 + byte])
+    }
+
+    /// Sets aside pages with no rights, which the memory limit does not count.
+    pub fn reserve_pages(&mut self, length: u64) -> Result<u64> {
+        self.changing_pages(|domain| {
+            let range = domain.monitor.find_room(0, page_up(length), u64::MAX)?;
+            domain.monitor.machine.memory.map(Mapping::zeros(range.clone(), Rights::empty()))?;
+            Ok(range.start)
+        })
+    }
+
+    /// Sets the guest's rights to anonymous pages. Those that lose all rights lose their contents.
+    pub fn protect_pages(&mut self, pages: Range<u64>, access: Access) -> Result<()> {
+        self.changing_pages(|domain| {
+            let memory = domain.anonymous(&pages)?;
+            match access {
+                Access::None => memory.map(Mapping::zeros(pages, Rights::empty())),
+                Access::Read => memory.protect(pages, Rights::READ),
+                Access::ReadWrite => memory.protect(pages, Rights::READ | Rights::WRITE),
+            }
+        })
+    }
+
+    pub fn release_pages(&mut self, pages: Range<u64>) -> Result<()> {
+        self.changing_pages(|domain| domain.anonymous(&pages)?.unmap(pages))
+    }
+
+    /// The guest may have put a file in their place, and must not gain a right to that.
+    fn anonymous(&mut self, pages: &Range<u64>) -> Result<&mut Space, Denied> {
+        let memory = &mut self.monitor.machine.memory;
+        let is_whole = pages.start < pages.end && (pages.start | pages.end).is_multiple_of(PAGE);
+        let is_anonymous = |mapping: &Mapping| matches!(mapping.backing, Backing::Zeros);
+        if is_whole && memory.mapped_parts(pages)?.iter().all(is_anonymous) {
+            return Ok(memory);
+        }
+        Err(rustix::io::Errno::INVAL.into())
+    }
+
+    fn changing_pages<T>(
+        &mut self,
+        change: impl FnOnce(&mut Self) -> Result<T, Denied>,
+    ) -> Result<T> {
+        self.make_ready()?;
+        self.monitor.notice_fork()?;
+        self.monitor.machine.wake()?;
+        let outcome = change(self);
+        self.rest();
+        outcome.map_err(|denied| {
+            let raise = |limit| format!("raise {}", Interface::current().option(limit));
+            let fix = match denied {
+                Denied::System(errno) => return Error::system("change a guest's pages", errno),
+                Denied::MemoryLimit => raise("memory"),
+                Denied::MappingLimit => raise("max_mappings"),
+                Denied::Full => "free some of its 4 GiB, or work in pieces".into(),
+            };
+            Error::new(ErrorKind::OutOfMemory, format!("the guest has no room for a buffer: {fix}"))
+        })
     }
 }

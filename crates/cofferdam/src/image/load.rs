@@ -13,7 +13,7 @@ use crate::loader::{self, Binary, Launch};
 use crate::memory::{GuestMemory, SealedFile};
 use crate::monitor::Monitor;
 use crate::policy::{HostState, Inherited};
-use crate::sys::linker;
+use crate::sys::{linker, loaded};
 use crate::{Error, ErrorKind, Policy, Refusal, Result};
 
 const MAX_NAME: usize = 4095;
@@ -69,25 +69,58 @@ fn open(monitor: &mut Monitor, library: &Library, hosts: &Inherited) -> Result<R
     if let Some(file) = &library.host_file {
         monitor.offer_to_loader(file.copy.clone());
     }
-    let mut call = |import, args: &[Argument]| {
-        let called = runtime.call(monitor, import, args);
-        called.map_err(|error| library.while_loading(library.explain(error, &runtime)))
-    };
-    let flags = Argument::Word((libc::RTLD_NOW | libc::RTLD_GLOBAL) as u64);
-    let handle = call(Import::Dlopen, &[Argument::Text(library.name.as_bytes()), flags])?;
-    if handle == 0 {
-        let message = call(Import::Dlerror, &[])?;
-        let message = monitor.machine.memory.read_c_string(message, MAX_MESSAGE).ok().flatten();
-        return Err(explain(
-            library,
-            &String::from_utf8_lossy(&message.unwrap_or_default()),
-            monitor,
-        ));
-    }
+    let handle = open_with_the_hosts(monitor, library, &runtime)?;
     runtime.handle = handle;
     // A handle points to a `link_map`, which starts with the bias.
     runtime.own_bias = monitor.machine.memory.read_value(handle).map_err(|_| broken_loader())?;
     Ok(runtime)
+}
+
+/// A library may count on others that the host has loaded, as many count on `libm`. The loader's
+/// complaints show which, and each is loaded first.
+fn open_with_the_hosts(monitor: &mut Monitor, library: &Library, runtime: &Runtime) -> Result<u64> {
+    let (mut wanted, mut tried) = (vec![library.name.clone()], Vec::new());
+    let (mut handle, mut own_complaint) = (0, String::new());
+    while let Some(name) = wanted.last() {
+        let mut call = |import, args: &[Argument]| {
+            let called = runtime.call(monitor, import, args);
+            called.map_err(|error| library.while_loading(library.explain(error, runtime)))
+        };
+        let flags = Argument::Word((libc::RTLD_NOW | libc::RTLD_GLOBAL) as u64);
+        handle = call(Import::Dlopen, &[Argument::Text(name.as_bytes()), flags])?;
+        if handle != 0 {
+            wanted.pop();
+            continue;
+        }
+        let message = call(Import::Dlerror, &[])?;
+        let message = monitor.machine.memory.read_c_string(message, MAX_MESSAGE).ok().flatten();
+        let complaint = String::from_utf8_lossy(&message.unwrap_or_default()).into_owned();
+        let supplier = hosts_supplier(&complaint).filter(|path| !tried.contains(path));
+        if wanted.len() == 1 {
+            own_complaint = complaint;
+        }
+        let supplier = supplier.ok_or_else(|| explain(library, &own_complaint, monitor))?;
+        tried.push(supplier.clone());
+        wanted.push(supplier);
+    }
+    Ok(handle)
+}
+
+/// The shared object in which the host has the symbol or the library that `dlerror` misses.
+fn hosts_supplier(complaint: &str) -> Option<OsString> {
+    let find = |is_it: &dyn Fn(&loaded::Object<'_>) -> bool| {
+        loaded::find(|it| (!it.is_executable && is_it(it)).then(|| it.name.as_os_str().to_owned()))
+    };
+    if let Some((_, rest)) = complaint.rsplit_once("undefined symbol: ") {
+        let symbol = rest.split(',').next()?.as_bytes();
+        let address = loaded::found_outside("libc.so.6".as_ref(), &[symbol])?.pop()??;
+        return find(&|object| object.span().contains(&address));
+    }
+    let (missing, _) = complaint.split_once(": cannot open shared object file: No such file")?;
+    find(&|object| {
+        let file = object.name.file_name().unwrap_or_default().as_bytes();
+        file.strip_prefix(missing.as_bytes()).is_some_and(|rest| matches!(rest, [] | [b'.', ..]))
+    })
 }
 
 fn start_stub(monitor: &mut Monitor, library: &Library, policy: &Policy) -> Result<Runtime> {

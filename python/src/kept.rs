@@ -1,0 +1,216 @@
+//! The buffers that a guest may have kept the address of.
+//!
+//! Each buffer that it has been given is kept in step around every later call. That would make calls
+//! ever slower. So once the work has cost as much as a [`search`] of the guest's memory, one is made,
+//! and the buffers that nothing there points to are left alone until they are passed again.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::block::{Block, Role};
+use crate::error::Result;
+use crate::session::Session;
+use crate::transfer::{InUse, Work};
+use crate::{lock, search};
+
+/// Costs are counted in bytes compared. This is what it takes to attend to a block at all.
+const OVERHEAD: u64 = 1 << 10;
+
+/// No search is cheaper than this, so until then its price is not worked out.
+const CHEAPEST_SEARCH: u64 = 256 << 10;
+
+/// Around callbacks, an argument up to this size is always kept in step, and larger ones are until
+/// that has taken this many bytes in one call.
+const ALWAYS_IN_STEP: u64 = 4 << 10;
+const CALLBACK_BYTES: u64 = 256 << 20;
+
+#[derive(Clone)]
+pub struct Entry {
+    pub block: Arc<Block>,
+    /// Keeps a slice known after its object has died.
+    _keeper: Arc<()>,
+    /// The number of the last outermost call that it was passed to.
+    pub passed_in: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Kept {
+    pub entries: Vec<Entry>,
+    /// The cost, since the last search, of blocks that calls did not ask for.
+    debt: u64,
+    /// The debt at which to think of a search again.
+    price: u64,
+}
+
+impl Session<'_, '_> {
+    /// Notes that the guest has the address of `block`, which has a copy.
+    #[cold]
+    pub fn keep(&mut self, block: &Arc<Block>) {
+        let (is_nested, state) = (self.turn.is_nested(), self.state());
+        let (copies, passed_in) = (&mut state.copies, if is_nested { 0 } else { state.calls });
+        state.holders_are_stale = true;
+        let Some(copy) = copies.get(block.id).filter(|copy| !copy.is_kept) else { return };
+        copy.is_kept = true;
+        if let Some(parent) = &block.parent {
+            // A slice that is made again for each call takes the place of the last.
+            let is_covered = |Entry { block: other, .. }: &mut Entry| {
+                other.parent.as_ref().is_some_and(|it| it.id == parent.id)
+                    && (block.start <= other.start && other.end() <= block.end())
+                    && block.is_writable >= other.is_writable
+            };
+            let covered: Vec<_> = copies.kept.entries.extract_if(.., is_covered).collect();
+            covered.iter().for_each(|entry| self.unkeep(entry));
+            // Only a search lets its copy be freed, so that must not wait for long.
+            self.state().copies.kept.debt += 2 * block.len as u64;
+        }
+        let (block, _keeper) = (block.clone(), block.keepers.clone());
+        let entry = Entry { block, _keeper, passed_in };
+        self.state().copies.kept.entries.push(entry);
+    }
+
+    fn unkeep(&mut self, entry: &Entry) {
+        self.state().holders_are_stale = true;
+        if let Some(copy) = self.state().copies.get(entry.block.id) {
+            (copy.is_kept, copy.is_in_step) = (false, false);
+        }
+    }
+
+    /// Keeps `block` in step for as long as it lives, whatever a search finds.
+    pub fn share(&mut self, block: &Arc<Block>) {
+        let shared = &mut self.state().shared;
+        if matches!(block.role, Role::Data) && shared.iter().all(|other| other.id != block.id) {
+            shared.push(block.clone());
+        }
+    }
+
+    /// Has the shared and the kept blocks join those that a call's arguments lead to.
+    #[inline]
+    pub fn place_kept(&mut self) -> Result<()> {
+        if self.turn.is_nested() {
+            return self.place_within_call();
+        }
+        let mut index = 0;
+        while index < self.state().copies.kept.entries.len() {
+            let (reached, state) = (self.reached, self.state());
+            let block = &state.copies.kept.entries[index].block;
+            let is_passed = match block.role {
+                Role::Constant => reached.iter().take(8).any(|it| Arc::ptr_eq(&it.block, block)),
+                _ => state.copies.is_in_use(block.id),
+            };
+            if is_passed {
+                state.copies.kept.entries[index].passed_in = state.calls;
+            }
+            index += usize::from(is_passed || self.place_entry(index)?);
+        }
+        self.place_shared()
+    }
+
+    /// The same for a callback, or a call that one makes. The large arguments of a call with many
+    /// callbacks fall behind, or sorting an array would take quadratic time.
+    pub fn place_within_call(&mut self) -> Result<()> {
+        let mut index = 0;
+        while let Some(entry) = self.state().copies.kept.entries.get(index).cloned() {
+            let (state, len) = (self.state(), entry.block.len as u64);
+            let is_passed = entry.passed_in == state.calls;
+            let is_data = matches!(entry.block.role, Role::Data);
+            let is_rationed = is_passed && is_data && len > ALWAYS_IN_STEP;
+            state.callback_bytes += if is_rationed { len } else { 0 };
+            let is_in_step = !is_rationed || state.callback_bytes <= CALLBACK_BYTES;
+            if let Some(copy) = state.copies.get(entry.block.id) {
+                copy.is_in_step = is_in_step;
+            }
+            if is_passed && is_in_step && is_data && entry.block.lease(self.py).is_some() {
+                self.place(&entry.block, InUse::BringInStep)?;
+            }
+            index += usize::from(is_passed || self.place_entry(index)?);
+        }
+        self.place_shared()
+    }
+
+    /// Places a block that the call has not asked for. Removes it instead, if it has died.
+    fn place_entry(&mut self, index: usize) -> Result<bool> {
+        let (py, copies) = (self.py, &mut self.state().copies);
+        let block = copies.kept.entries[index].block.clone();
+        let is_alive = !block.is_dead(py) && block.lease(py).is_some();
+        let Some(copy) = copies.get(block.id).filter(|_| is_alive) else {
+            let entry = copies.kept.entries.swap_remove(index);
+            self.unkeep(&entry);
+            return Ok(false);
+        };
+        let compared = block.len as u64 - (copy.sealed.end - copy.sealed.start);
+        copies.kept.debt += OVERHEAD * (1 + block.slots().len() as u64) + compared;
+        self.place(&block, InUse::BringInStep).and(Ok(true))
+    }
+
+    #[inline]
+    fn place_shared(&mut self) -> Result<()> {
+        let py = self.py;
+        if !self.state().shared.is_empty() {
+            self.state().shared.retain(|block| block.lease(py).is_some());
+            for block in self.state().shared.clone() {
+                self.place(&block, InUse::BringInStep)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Comes when the guest has returned, or has just called back.
+    #[inline]
+    pub fn review_kept(&mut self) -> Result<()> {
+        let kept = &self.state().copies.kept;
+        if kept.debt > kept.price.max(CHEAPEST_SEARCH) {
+            self.search_if_due()?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn search_if_due(&mut self) -> Result<()> {
+        let is_nested = self.turn.is_nested();
+        let (domain, state) = self.turn.parts();
+        let places = search::places(domain, &state.copies);
+        state.copies.kept.price = search::price(&places, &state.copies);
+        if state.copies.kept.debt < state.copies.kept.price {
+            return Ok(());
+        }
+        let mut entries = std::mem::take(&mut state.copies.kept).entries;
+        let extents = entries.iter().map(|entry| {
+            let copy = state.copies.get(entry.block.id);
+            copy.map_or(0..0, |it| it.address..it.address.saturating_add(it.block.len as u64))
+        });
+        let extents: Vec<_> = extents.collect();
+        let mut found = search::pointed_to(domain, &state.copies, &places, &extents).into_iter();
+        let is_unneeded = |entry: &mut Entry| {
+            // Within a call, arguments and constants still have to be attended to at its end.
+            let is_awaited = entry.passed_in == state.calls || !entry.block.is_writable;
+            !(found.next() == Some(true) || (is_nested && is_awaited))
+        };
+        let unneeded: Vec<_> = entries.extract_if(.., is_unneeded).collect();
+        state.copies.kept.entries = entries;
+        unneeded.iter().for_each(|entry| self.unkeep(entry));
+        // The guest may have written to them before it let go.
+        if is_nested {
+            let (py, state) = (self.py, self.state());
+            let base = state.working.len();
+            for lease in unneeded.iter().filter_map(|entry| entry.block.lease(py)) {
+                if let Some(copy) = state.copies.get(lease.block.id) {
+                    let is_repeat = std::mem::replace(&mut copy.is_in_use, true);
+                    state.working.push(Work { lease, is_repeat });
+                }
+            }
+            self.write_back(base)?;
+        }
+        Ok(())
+    }
+
+    /// Tells the next call which kept blocks hold pointers, which it must follow before its turn.
+    #[cold]
+    pub fn publish_holders(&mut self) {
+        let (library, state) = (self.library, self.state());
+        let blocks = state.copies.kept.entries.iter().map(|entry| &entry.block);
+        let holders: Vec<_> = blocks.filter(|block| block.has_slots()).cloned().collect();
+        library.has_holders.store(!holders.is_empty(), Relaxed);
+        *lock(&library.holders) = holders;
+        state.holders_are_stale = false;
+    }
+}
