@@ -149,11 +149,12 @@ def _memset(native: Any, target: object, byte: Any, count: object) -> Any:
 
 def from_address(cls: Any, address: Any, /) -> Any:
     """Accesses a C instance at the specified address."""
+    instance = type(cls).from_address(cls, address)
     if isinstance(address, int):
         handle = _native.locate(_address(address), 0, ctypes.sizeof(cls), cls, None)
         if handle:
             return _views.view(handle, cls)
-    return type(cls).from_address(cls, address)
+    return instance
 
 
 def from_buffer(cls: Any, buffer: Any, offset: int = 0, /) -> Any:

@@ -104,7 +104,9 @@ class CDLL:
         policy: Path | None = None,
     ) -> None:
         if handle is not None:
-            raise Unsupported("a library that Python has loaded cannot be confined: give only its name")
+            raise Unsupported(
+                "a library that Python has loaded cannot be confined: give only its name"
+            )
         if init is not None and not callable(init):
             raise InvalidInput(f"init={init!r}: give a function, which is called with the CDLL")
         if not name:
@@ -176,7 +178,9 @@ cdll = ctypes.LibraryLoader(CDLL)  # type: ignore[type-var]
 
 def _set_up(reference: "weakref.ref[CDLL]") -> None:
     if (lib := reference()) is None:
-        raise Unavailable("the library must be set up again, and its CDLL is gone: keep a reference")
+        raise Unavailable(
+            "the library must be set up again, and its CDLL is gone: keep a reference"
+        )
     # An earlier attempt may have stopped halfway.
     lib._sandbox.rollback()
     if lib._recipe.init:

@@ -30,7 +30,9 @@ def call(
         elif default:
             args.append(default[0])
         else:
-            raise TypeError(f"required argument '{name}' missing" if name else "not enough arguments")
+            raise TypeError(
+                f"required argument '{name}' missing" if name else "not enough arguments"
+            )
     if unused or named:
         count = len(given) + len(keywords)
         taken = count - len(unused) - len(named)

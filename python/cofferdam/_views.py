@@ -26,7 +26,7 @@ from ._owners import keep
 WIDE = ctypes.sizeof(ctypes.c_wchar)
 _PLACE = "_cofferdam_place_"
 
-# ctypes never unloads a library, so what leads to one of its symbols holds the CDLL under this name.
+# ctypes never unloads a library, so what leads to its symbols holds the CDLL under this name.
 LIBRARY = "_cofferdam_library_"
 
 

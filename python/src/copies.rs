@@ -24,6 +24,8 @@ pub struct GuestCopy {
     pub is_in_step: bool,
     /// It is in [`Copies::kept`].
     pub is_kept: bool,
+    /// It was made before the last checkpoint.
+    pub is_saved: bool,
     /// For a constant, how often it has been checked, and which of its pages are read-only.
     pub checks: u32,
     pub sealed: Range<u64>,
@@ -47,6 +49,10 @@ impl Copies {
     #[inline]
     pub fn is_in_use(&self, block: u64) -> bool {
         self.by_block.get(&block).is_some_and(|copy| copy.is_in_use)
+    }
+
+    pub fn note_checkpoint(&mut self) {
+        self.by_block.values_mut().for_each(|copy| copy.is_saved = true);
     }
 
     pub fn all(&self) -> impl Iterator<Item = &GuestCopy> {
@@ -82,10 +88,19 @@ impl Copies {
 
     /// A callback's address is never mapped back, since the host would call it with any signature.
     pub fn insert(&mut self, block: &Arc<Block>, address: u64) {
-        let (agreed, is_in_use, is_in_step, is_kept, checks, sealed) = Default::default();
+        let (agreed, is_in_use, is_in_step, is_kept, is_saved, checks, sealed) = Default::default();
         let block = block.clone();
-        let copy =
-            GuestCopy { block, address, agreed, is_in_use, is_in_step, is_kept, checks, sealed };
+        let copy = GuestCopy {
+            block,
+            address,
+            agreed,
+            is_in_use,
+            is_in_step,
+            is_kept,
+            is_saved,
+            checks,
+            sealed,
+        };
         self.by_block.insert(copy.block.id, copy);
     }
 

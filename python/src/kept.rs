@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::block::{Block, Role};
 use crate::error::Result;
+use crate::search::Target;
 use crate::session::Session;
 use crate::transfer::{InUse, Work};
 use crate::{lock, search};
@@ -174,12 +175,9 @@ impl Session<'_, '_> {
             return Ok(());
         }
         let mut entries = std::mem::take(&mut state.copies.kept).entries;
-        let extents = entries.iter().map(|entry| {
-            let copy = state.copies.get(entry.block.id);
-            copy.map_or(0..0, |it| it.address..it.address.saturating_add(it.block.len as u64))
-        });
-        let extents: Vec<_> = extents.collect();
-        let mut found = search::pointed_to(domain, &state.copies, &places, &extents).into_iter();
+        let targets = entries.iter().map(|it| state.copies.get(it.block.id).map(Target::of));
+        let targets = targets.collect();
+        let mut found = search::pointed_to(domain, &state.copies, &places, targets).into_iter();
         let is_unneeded = |entry: &mut Entry| {
             // Within a call, arguments and constants still have to be attended to at its end.
             let is_awaited = entry.passed_in == state.calls || !entry.block.is_writable;

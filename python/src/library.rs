@@ -156,9 +156,14 @@ impl Library {
     }
 }
 
-fn start(image: &Image, saved: &Saved) -> cofferdam::Result<(Domain, State)> {
-    let mut domain = saved.checkpoint.as_ref().map_or_else(|| image.spawn(), Checkpoint::spawn)?;
+pub fn spawn(image: &Image, checkpoint: Option<&Checkpoint>) -> cofferdam::Result<Domain> {
+    let mut domain = checkpoint.map_or_else(|| image.spawn(), Checkpoint::spawn)?;
     domain.set_heartbeat(HEARTBEAT, run_signal_handlers)?;
+    Ok(domain)
+}
+
+fn start(image: &Image, saved: &Saved) -> cofferdam::Result<(Domain, State)> {
+    let domain = spawn(image, saved.checkpoint.as_ref())?;
     let mut state = State { reloads: image.counters().reloads, ..State::default() };
     state.return_to(saved, &domain);
     Ok((domain, state))

@@ -1,7 +1,8 @@
 //! Looking through a guest's memory for the addresses of its copies, as a conservative collector does.
 //!
-//! Any eight bytes count, aligned or not, and with any tag in their upper two. A guest that hides an
-//! address or invents one can change only which of its own buffers are kept in step.
+//! An aligned word counts if it points anywhere into a copy. Guests' addresses are small numbers, so
+//! one that is unaligned, or has a tag in its upper two bytes, counts only if it points to the start.
+//! A guest that hides an address or invents one changes only which of its buffers are kept in step.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,27 +10,30 @@ use std::sync::atomic::Ordering::Relaxed;
 use cofferdam::{Domain, Ptr};
 
 use crate::block::Role;
-use crate::copies::Copies;
+use crate::copies::{Copies, GuestCopy};
 use crate::layout::{WORD, word_at};
 
 const ADDRESS_BITS: u64 = (1 << 48) - 1;
-const CHUNK: usize = 64 << 10;
-const LINE: usize = 64;
+const CHUNK: usize = 16 << 10;
+const LINE: usize = 128;
 
 /// Code that counts from 1 keeps the address of the element before the first.
 const LEEWAY: u64 = 8;
 
-/// Copies from this size up are left out, if the guest has never written to them.
-const WORTH_SKIPPING: usize = 16 << 10;
+const LARGE: usize = 16 << 10;
 
-/// The memory to look through, in ascending order.
+/// The memory to look through, in ascending order. Large copies that the guest has never written to
+/// are left out.
 pub fn places(domain: &Domain, copies: &Copies) -> Vec<Range<u64>> {
     let untouched = copies.all().filter(|copy| {
         let is_written = copy.is_in_use || copy.block.root().written_from.load(Relaxed) != 0;
-        copy.block.len >= WORTH_SKIPPING && !is_written
+        copy.block.len >= LARGE && !is_written
     });
     let mut holes: Vec<_> =
         untouched.map(|it| it.address..it.address.saturating_add(it.block.len as u64)).collect();
+    for hole in &mut holes {
+        *hole = hole.start.saturating_add(15) & !7..hole.end.saturating_sub(8) & !7;
+    }
     holes.sort_unstable_by_key(|hole| hole.start);
     let (mut places, mut holes) = (Vec::new(), holes.into_iter().peekable());
     let mut covered = 0;
@@ -47,48 +51,105 @@ pub fn places(domain: &Domain, copies: &Copies) -> Vec<Range<u64>> {
 /// What a search would cost, in bytes compared.
 pub fn price(places: &[Range<u64>], copies: &Copies) -> u64 {
     let bytes: u64 = places.iter().map(|place| place.end - place.start).sum();
-    2 * bytes + 256 * copies.all().count() as u64
+    3 * bytes + 256 * copies.all().count() as u64
 }
 
-/// For each of `extents`, whether the guest has an address in it or at its end.
+/// A copy to look for.
+pub struct Target {
+    start: u64,
+    end: u64,
+    /// Its size makes it likely that some number looks like a pointer into it. Those that are older
+    /// than it can be told apart.
+    is_large_and_new: bool,
+}
+
+impl Target {
+    pub fn of(copy: &mut GuestCopy) -> Self {
+        let (start, len) = (copy.address, copy.block.len);
+        let is_large_and_new = len >= LARGE && !copy.is_saved;
+        Self { start, end: start.saturating_add(len as u64), is_large_and_new }
+    }
+}
+
+/// For each target, whether the guest has an address in it or at its end.
 pub fn pointed_to(
     domain: &Domain,
     copies: &Copies,
     places: &[Range<u64>],
-    extents: &[Range<u64>],
+    targets: Vec<Option<Target>>,
 ) -> Vec<bool> {
-    let mut targets = Targets::new(extents);
-    domain.live_registers().for_each(|word| targets.mark(word, || true));
-    // Every address that matters has one of few values in its fifth byte, and data seldom does.
-    let (lowest, highest) = (targets.bounds.start >> 32, targets.bounds.end >> 32);
-    let (first, spread) = (lowest as u8, highest.saturating_sub(lowest).min(255) as u8);
-    let may_hold_one = |line: &[u8]| {
-        let fold = |(fifth, any): (bool, u8), byte: &u8| {
-            (fifth | (byte.wrapping_sub(first) <= spread), any | byte)
-        };
-        matches!(line.iter().fold((false, 0), fold), (true, 1..))
-    };
-    let mut room = vec![0; CHUNK + WORD - 1];
+    let mut search = Search::new(domain, copies, targets);
+    domain.live_registers().for_each(|word| search.mark(word, None));
+    let mut room = vec![0; CHUNK + WORD];
     for place in places {
-        for start in place.clone().step_by(CHUNK) {
-            let bytes = &mut room[..((place.end - start) as usize).min(CHUNK + WORD - 1)];
-            // The guest cannot read it either, as with a mapping past the end of its file.
-            if domain.read_into(Ptr::at(start), bytes).is_err() {
-                return vec![true; extents.len()];
+        for start in (place.start & !7..place.end).step_by(CHUNK) {
+            // The word after the chunk holds the rest of any that starts at its end.
+            let len = ((place.end - start) as usize).min(room.len());
+            room[len..].fill(0);
+            // A file that has been cut short hides the rest of the chunk too.
+            if domain.read_into(Ptr::at(start), &mut room[..len]).is_err() {
+                return vec![true; search.found.len()];
             }
-            for offset in (0..bytes.len().min(CHUNK)).step_by(LINE) {
-                let line = &bytes[offset..bytes.len().min(offset + LINE + WORD - 1)];
-                if !may_hold_one(line) {
-                    continue;
-                }
-                for (index, word) in line.windows(WORD).enumerate() {
-                    let at = start + (offset + index) as u64;
-                    targets.mark(word_at(word, 0), || !is_declared(copies, at));
+            for line in (0..len.min(CHUNK)).step_by(LINE) {
+                let bytes = &room[line..line + LINE + WORD];
+                if *bytes != [0; LINE + WORD] {
+                    search.mark_line(bytes, start + line as u64);
                 }
             }
         }
     }
-    targets.found
+    search.found
+}
+
+struct Search<'a> {
+    domain: &'a Domain,
+    copies: &'a Copies,
+    /// By start: each target, the furthest end so far, and its index.
+    sorted: Vec<(Target, u64, usize)>,
+    bounds: Range<u64>,
+    found: Vec<bool>,
+}
+
+impl<'a> Search<'a> {
+    fn new(domain: &'a Domain, copies: &'a Copies, targets: Vec<Option<Target>>) -> Self {
+        let found = vec![false; targets.len()];
+        let each = targets.into_iter().enumerate();
+        let mut sorted: Vec<_> = each.filter_map(|(index, it)| Some((it?, 0, index))).collect();
+        sorted.sort_unstable_by_key(|(target, ..)| target.start);
+        let mut furthest = 0;
+        for (target, so_far, _) in &mut sorted {
+            furthest = furthest.max(target.end);
+            *so_far = furthest;
+        }
+        let lowest = sorted.first().map_or(0, |(first, ..)| first.start.saturating_sub(LEEWAY));
+        Self { domain, copies, sorted, bounds: lowest..furthest.saturating_add(1), found }
+    }
+
+    fn mark_line(&mut self, bytes: &[u8], address: u64) {
+        let (lowest, span) = (self.bounds.start, self.bounds.end - self.bounds.start);
+        for at in 0..LINE {
+            let word = word_at(bytes, at);
+            if (word & ADDRESS_BITS).wrapping_sub(lowest) < span {
+                self.mark(word, Some(address + at as u64));
+            }
+        }
+    }
+
+    /// `place` is where the word is, unless that is a register.
+    fn mark(&mut self, word: u64, place: Option<u64>) {
+        let address = word & ADDRESS_BITS;
+        let is_plain = word == address && place.is_none_or(|it| it.is_multiple_of(WORD as u64));
+        let is_old = || place.and_then(|it| self.domain.word_at_checkpoint(it)) == Some(word);
+        let count = self.sorted.partition_point(|(it, ..)| it.start <= address + LEEWAY);
+        let near = self.sorted[..count].iter().rev().take_while(|(_, end, _)| *end >= address);
+        for (target, _, index) in near {
+            let is_inside =
+                || is_plain && address <= target.end && !(target.is_large_and_new && is_old());
+            self.found[*index] = self.found[*index]
+                || ((address == target.start || is_inside())
+                    && !place.is_some_and(|it| is_declared(self.copies, it)));
+        }
+    }
 }
 
 /// A pointer field of the host's own is followed whenever its holder is sent, so it need not count.
@@ -97,39 +158,4 @@ fn is_declared(copies: &Copies, address: u64) -> bool {
         matches!(block.role, Role::Data)
             && block.slots().binary_search_by_key(&offset, |slot| slot.offset).is_ok()
     })
-}
-
-struct Targets {
-    /// By start: each one's start and end, the furthest end so far, and its index.
-    sorted: Vec<(u64, u64, u64, usize)>,
-    bounds: Range<u64>,
-    found: Vec<bool>,
-}
-
-impl Targets {
-    fn new(extents: &[Range<u64>]) -> Self {
-        let each = extents.iter().enumerate().filter(|(_, extent)| extent.end != 0);
-        let mut sorted: Vec<_> =
-            each.map(|(index, it)| (it.start.saturating_sub(LEEWAY), it.end, 0, index)).collect();
-        sorted.sort_unstable();
-        let mut furthest = 0;
-        for (_, end, so_far, _) in &mut sorted {
-            furthest = furthest.max(*end);
-            *so_far = furthest;
-        }
-        let bounds = sorted.first().map_or(0, |first| first.0)..furthest.saturating_add(1);
-        Self { sorted, bounds, found: vec![false; extents.len()] }
-    }
-
-    #[inline]
-    fn mark(&mut self, word: u64, counts: impl Fn() -> bool) {
-        let address = word & ADDRESS_BITS;
-        if !self.bounds.contains(&address) {
-            return;
-        }
-        let below = &self.sorted[..self.sorted.partition_point(|target| target.0 <= address)];
-        for &(_, end, _, index) in below.iter().rev().take_while(|target| target.2 >= address) {
-            self.found[index] = self.found[index] || (address <= end && counts());
-        }
-    }
 }

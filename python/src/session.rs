@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use crate::block::{self, Lease, Role};
 use crate::error::{Failure, Result};
 use crate::handle::{self, Handles};
-use crate::library::{Library, Saved, State, epoch_of};
+use crate::library::{self, Library, Saved, State, epoch_of};
 use crate::mirror::Mirror;
 use crate::sys::turn::Turn;
 use crate::transfer::Work;
@@ -145,6 +145,7 @@ impl Session<'_, '_> {
         let checkpoint = Some(domain.checkpoint()?);
         state.saved_handles.absorb(&mut state.handles);
         state.epoch = epoch_of(domain);
+        state.copies.note_checkpoint();
         let (copies, cookies) = (state.copies.clone(), state.cookies.clone());
         let handles = state.saved_handles.clone();
         let mut saved = lock(&self.library.saved);
@@ -166,17 +167,26 @@ impl Session<'_, '_> {
     /// undone anything that earlier calls did.
     #[cold]
     pub fn recover(&mut self) -> bool {
-        if !self.turn.is_nested() {
+        let is_nested = self.turn.is_nested();
+        if !is_nested {
             self.restore_originals();
         }
         self.drop_work(self.base);
         let (py, library) = (self.py, self.library);
         let (domain, state) = self.turn.parts();
-        if state.epoch == epoch_of(domain) {
+        let reloads = library.image.counters().reloads;
+        // A checkpoint does not survive a reload, but `init` can make it again in a new domain.
+        if reloads != state.reloads
+            && !is_nested
+            && library.set_up.get().is_some()
+            && let Ok(fresh) = library::spawn(&library.image, None)
+        {
+            *domain = fresh;
+            state.grants.clear();
+        } else if state.epoch == epoch_of(domain) {
             return false;
         }
         let (mut saved, mut has_lost) = (lock(&library.saved), state.has_changes);
-        let reloads = library.image.counters().reloads;
         if std::mem::replace(&mut state.reloads, reloads) != reloads {
             has_lost |= saved.has_changes;
             library.needs_set_up.store(true, Relaxed);

@@ -15,7 +15,7 @@ ENGINE = os.environ.get("COFFERDAM_TEST_ENGINE", "auto")
 @pytest.fixture(scope="session")
 def guest(tmp_path_factory):
     output = tmp_path_factory.mktemp("guest") / "guest.so"
-    flags = ["-O1", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
+    flags = ["-O1", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread"]
     subprocess.run(["cc", *flags, "-o", output, Path(__file__).with_name("guest.c")], check=True)
     return str(output)
 
@@ -31,12 +31,23 @@ def lib(load, guest):
 
 
 @pytest.fixture
+def compile_library(tmp_path):
+    def compile_library(name, source, *flags):
+        command = ["cc", "-shared", "-fPIC", "-o", tmp_path / name, "-xc", "-", "-xnone", *flags]
+        subprocess.run(command, input=source, text=True, check=True)
+        return str(tmp_path / name)
+
+    return compile_library
+
+
+@pytest.fixture
 def script(guest, tmp_path):
     """Runs code in a new interpreter, where `load()` opens the test library."""
 
     def run(code, *options):
         preamble = (
-            f"import cofferdam\ndef load(): return cofferdam.CDLL({guest!r}, engine={ENGINE!r})"
+            "import cofferdam\n"
+            f"def load(**options): return cofferdam.CDLL({guest!r}, engine={ENGINE!r}, **options)"
         )
         (file := tmp_path / "script.py").write_text(f"{preamble}\n{textwrap.dedent(code)}")
         command = [sys.executable, *options, file]

@@ -1,6 +1,8 @@
 /* Each way of passing data that ctypes has, and each way to die. */
 #include <errno.h>
+#include <pthread.h>
 #include <stdarg.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -58,6 +60,52 @@ int (*counter_function(void))(void) { return count; }
 static char *kept;
 void keep(char *buffer) { kept = buffer; }
 void write_kept(int byte) { kept[0] = (char)byte; }
+int read_kept(void) { return kept[0]; }
+int read_through_kept(void) { return **(char **)kept; }
+int around(int (*callback)(void)) {
+    kept[0]++;
+    int answer = callback();
+    return 100 * answer + kept[0];
+}
+int repeat(unsigned char *bytes, int times, void (*callback)(void)) {
+    while (times--)
+        bytes[0]++, callback();
+    return bytes[1];
+}
+
+/* Other places in which to keep a pointer. */
+static struct __attribute__((packed)) { char before; uintptr_t tagged; } odd;
+static uintptr_t disguised;
+void keep_oddly(char *buffer) { odd.tagged = (uintptr_t)buffer | (uintptr_t)0xfff9 << 48; }
+void write_oddly(int byte) { *(char *)(odd.tagged << 16 >> 16) = (char)byte; }
+void keep_disguised(char *buffer) { disguised = ~(uintptr_t)buffer; }
+void write_disguised(int byte) { *(char *)~disguised = (char)byte; }
+void keep_in(char **state, char *buffer) { *state = buffer; }
+void write_in(char **state, int byte) { **state = (char)byte; }
+
+static pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+static pthread_t worker;
+static void *work(void *buffer) {
+    pthread_mutex_lock(&gate), *(char *)buffer = 'w', pthread_mutex_unlock(&gate);
+    return NULL;
+}
+void start_worker(char *buffer) { pthread_mutex_lock(&gate), pthread_create(&worker, NULL, work, buffer); }
+void finish_worker(void) { pthread_mutex_unlock(&gate), pthread_join(worker, NULL); }
+
+static unsigned char *slots[4];
+void hold(int slot, unsigned char *bytes) { slots[slot] = bytes; }
+int bump(int slot, int index) { return ++slots[slot][index]; }
+long between(char *first, char *second) { return second - first; }
+int byte_at(unsigned char *bytes, long index) { return bytes[index]; }
+void put_byte(unsigned char *bytes, long index, int byte) { bytes[index] = (unsigned char)byte; }
+void accumulate(unsigned char *in, unsigned char *out, int length) {
+    for (int i = 0; i < length; i++)
+        out[i] += in[i];
+}
+
+int errno_around(int before, void (*callback)(void)) { return errno = before, callback(), errno; }
+static void farewell(void) { printf("counted %d\n", counter); }
+void greet(void) { printf("hello, "), atexit(farewell); }
 
 int visit(int (*visitor)(const char *, const struct point *)) {
     struct point point = {1.5, 2};

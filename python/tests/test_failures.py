@@ -3,7 +3,7 @@
 import ctypes
 import pickle
 import signal
-from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_void_p
 
 import pytest
 
@@ -56,6 +56,51 @@ def test_checkpoint_and_rollback(lib):
     assert lib.count() == 2
 
 
+def crash(lib):
+    with pytest.raises(cofferdam.Fault) as caught:
+        lib.crash(None)
+    assert ("init=" in str(caught.value)) == caught.value.lost_state
+    return caught.value
+
+
+def test_an_error_says_when_state_was_lost(lib):
+    assert not crash(lib).lost_state
+    lib.count()
+    assert [crash(lib).lost_state, crash(lib).lost_state] == [True, False]
+    c_int.in_dll(lib, "counter").value = 5
+    assert crash(lib).lost_state
+    lib.count()
+    cofferdam.checkpoint(lib)
+    assert not crash(lib).lost_state
+    lib.count()
+    with pytest.raises(ZeroDivisionError) as caught:
+        lib.visit(CFUNCTYPE(c_int)(lambda: 1 // 0))
+    assert "init=" in caught.value.__notes__[0]
+
+
+def count_twice(lib):
+    lib.count(), lib.count()
+
+
+def test_init_leaves_the_state_that_failures_return_to(load, guest):
+    lib = load(guest, init=count_twice)
+    assert (crash(lib).lost_state, lib.count()) == (False, 3)
+    assert (crash(lib).lost_state, lib.count()) == (True, 3)
+    assert pickle.loads(pickle.dumps(lib)).count() == 3
+    with pytest.raises(cofferdam.Exited):
+        load(guest, init=lambda lib: lib.leave(1))
+
+
+def test_init_runs_again_after_a_reload_until_it_succeeds(load, guest, tmp_path):
+    policy, divisors = tmp_path / "policy.toml", [1, 1, 1, 0, 1]
+    policy.write_text('fault_budget = { faults = 1, period = "1h", then = "reload" }')
+    lib = load(guest, policy=policy, init=lambda lib: lib.count() / divisors.pop())
+    with pytest.raises(ZeroDivisionError):
+        for _ in range(3):
+            crash(lib)
+    assert lib.count() == 2
+
+
 def test_a_callbacks_exception_ends_the_call(lib):
     with pytest.raises(ZeroDivisionError):
         lib.visit(CFUNCTYPE(c_int, c_void_p, c_void_p)(lambda *_: 1 // 0))
@@ -100,29 +145,6 @@ def test_what_cannot_cross_names_the_alternative(lib):
         _ = lib._handle
 
 
-def test_a_buffer_that_the_library_keeps_must_be_shared(lib):
-    buffer = ctypes.create_string_buffer(2)
-    lib.keep(buffer)
-    cofferdam.share(lib, buffer)
-    lib.write_kept(ord("x"))
-    assert buffer.value == b"x"
-
-
-def test_files_and_environment_need_grants(load, tmp_path):
-    (readable := tmp_path / "a file").write_text("text")
-    closed = load("libc.so.6")
-    assert closed.open(bytes(readable), 0) == -1
-    assert "CDLL(read=...)" in cofferdam.refusals(closed)[-1]
-
-    (output := tmp_path / "out").mkdir()
-    libc = load("libc.so.6", read=readable, write=[output], env={"COLOUR": "blue"})
-    libc.getenv.restype = c_char_p
-    assert (libc.getenv(b"COLOUR"), libc.getenv(b"PATH")) == (b"blue", None)
-    size = c_size_t()
-    assert libc.read(libc.open(bytes(readable), 0), byref(size), 8) == 4
-    assert libc.creat(bytes(output / "made"), 0o600) >= 0 and (output / "made").exists()
-
-
 @pytest.mark.once
 def test_a_policy_file(load, guest, tmp_path):
     (policy := tmp_path / "policy.toml").write_bytes(b'\xef\xbb\xbftimeout = "500ms"\r\n')
@@ -138,6 +160,9 @@ def test_a_policy_file(load, guest, tmp_path):
         (None, {}, ValueError, "name a library"),
         ("libz.so.1", {"engine": "fast"}, ValueError, "translate"),
         ("libz.so.1", {"memory": "lots"}, ValueError, "memory='lots'"),
+        ("libz.so.1", {"presets": "printers"}, ValueError, "certificates"),
+        ("libz.so.1", {"init": "inflateInit"}, ValueError, "give a function"),
+        ("libz.so.1", {"handle": 1}, TypeError, "only its name"),
         ("libz.so.1", {"timeout": -1}, ValueError, "timeout=-1"),
     ],
 )

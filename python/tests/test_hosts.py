@@ -94,3 +94,71 @@ def test_it_pickles_as_its_recipe_with_its_declarations(load, guest):
     assert cofferdam.engine(copy) == cofferdam.engine(lib)
     with pytest.raises(cofferdam.Timeout):
         copy.spin()
+
+
+def test_a_library_may_count_on_what_python_has_loaded(load, compile_library):
+    rounding = "long lround(double); volatile double x = 2.6; long f(void) { return lround(x); }"
+    assert load(compile_library("rounding.so", rounding, "-fno-builtin")).f() == 3
+
+    # Neither of these two is where the loader would look.
+    linked = compile_library(
+        "libfar.so.1", "int far(void) { return 4; }", "-Wl,-soname,libfar.so.1"
+    )
+    unlinked = compile_library("wide.so", "int wide(void) { return 5; }")
+    both = "int far(void), wide(void); int f(void) { return far() * wide(); }"
+    user = compile_library("user.so", both, linked)
+    ctypes.CDLL(linked)
+    with pytest.raises(cofferdam.MissingSymbol, match="wide"):
+        load(user)
+    ctypes.CDLL(unlinked, ctypes.RTLD_GLOBAL)
+    assert load(user).f() == 20
+
+
+@pytest.mark.parametrize(("pointer", "is_explained"), [("lib.make_list(1)", True), ("8", False)])
+def test_a_crash_on_a_handle_in_python_itself_is_explained(script, pointer, is_explained):
+    ended = script(f"""
+        import ctypes
+        lib = load()
+        lib.make_list.restype = ctypes.c_void_p
+        ctypes.CDLL(None).strlen(ctypes.c_void_p({pointer}))
+    """)
+    assert (ended.returncode, "cofferdam.CDLL's memory" in ended.stderr) == (-11, is_explained)
+
+
+@pytest.mark.once
+def test_other_users_of_ctypes_and_numpy_see_no_change(script):
+    ended = script("""
+        import ctypes, numpy
+
+        def outcome(code):
+            try:
+                return repr(eval(code))
+            except Exception as error:
+                return repr(error)
+
+        def resized(**options):
+            array = numpy.arange(2)
+            array.ctypes.data
+            array.resize(3, **options)
+            return array
+
+        codes = [
+            "ctypes.Union.from_buffer_copy(b'')",
+            "ctypes.Structure.from_address(8)",
+            "ctypes.c_char_p.from_buffer_copy(bytearray(3))",
+            "ctypes.c_char_p.from_buffer_copy(None)",
+            "ctypes.string_at(b'text', ctypes.c_int(2))",
+            "ctypes.string_at(b'text', 'two')",
+            "ctypes.wstring_at('text', numpy.int8(2))",
+            "ctypes.memmove(None, None, 1.5)",
+            "ctypes.CFUNCTYPE(None)(1, 2, 3)",
+            "(ctypes.c_wchar_p * 2)('text')[:]",
+            "resized()",
+            "resized(refcheck=False)",
+            "numpy.ndarray.resize",
+        ]
+        before = list(map(outcome, codes))
+        lib = load()
+        print([pair for pair in zip(before, map(outcome, codes)) if len(set(pair)) > 1])
+    """)
+    assert ended.stdout == "[]\n", ended.stderr

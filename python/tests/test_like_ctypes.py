@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import zlib
 from ctypes import (
     CFUNCTYPE,
@@ -195,6 +196,62 @@ def test_errcheck_and_errno(load, guest):
     ctypes.set_errno(1)
     with pytest.raises(FileNotFoundError, match=r"fail_with\(1,\) gave -1"):
         lib.fail_with(errno.ENOENT - 1)
+
+
+def test_a_prototype_can_name_its_function(load, guest):
+    fail_with = CFUNCTYPE(c_int, c_int, use_errno=True)(
+        ("fail_with", load(guest, ctypes.RTLD_LOCAL))
+    )
+    count = cast(load(guest).count, CFUNCTYPE(c_int))
+    counter = c_int.in_dll(load(guest), "counter")
+    gc.collect()
+    ctypes.set_errno(2)
+    assert (fail_with(3), ctypes.get_errno()) == (-1, 5)
+    assert count() > 0 and counter.value >= 0
+
+
+def test_paramflags(lib):
+    prototype = CFUNCTYPE(None, c_int, c_int, POINTER(c_int), POINTER(c_int))
+    divide = prototype(("divide", lib), ((1, "a"), (1, "b", 10), (2, "quotient"), (2, "remainder")))
+    assert [divide(17, 5), divide(b=4, a=9), divide(42)] == [(3, 2), (2, 1), (4, 2)]
+    with pytest.raises(TypeError, match="required argument 'a' missing"):
+        divide()
+    with pytest.raises(TypeError, match=r"exactly 2 arguments \(3 given"):
+        divide(1, 2, 3)
+    with pytest.raises(ValueError, match="same length"):
+        prototype(("divide", lib), ((1, "a"),))
+    divide.errcheck = lambda result, function, args: args[3].value
+    assert divide(17, 5) == 2
+
+
+def test_a_callback_has_the_librarys_errno(lib):
+    double = CFUNCTYPE(None, use_errno=True)(lambda: ctypes.set_errno(2 * ctypes.get_errno()))
+    ctypes.set_errno(1)
+    assert (lib.errno_around(21, double), ctypes.get_errno()) == (42, 1)
+
+
+def test_the_librarys_strings_can_be_stored_and_read(load):
+    libc = load("libc.so.6")
+    narrow = declare(libc.strdup, c_void_p, c_char_p)(b"weir")
+    wide = declare(libc.wcsdup, c_void_p, ctypes.c_wchar_p)("\u6c34")
+    large, array = Large(name=narrow), (c_char_p * 2)(None, cast(narrow, c_char_p))
+    ctypes.memset(narrow, np.uint8(ord("h")), np.int64(1))
+    assert (large.name, array[:], (ctypes.c_wchar_p * 1)(wide)[0]) == (
+        b"heir",
+        [None, b"heir"],
+        "\u6c34",
+    )
+    assert ctypes.string_at(narrow, c_int(2)) == b"he"
+
+
+@pytest.mark.skipif(not hasattr(ctypes, "c_double_complex"), reason="it needs Python 3.14")
+@pytest.mark.parametrize(
+    ("name", "kind"), [("conjf", "float"), ("conj", "double"), ("conjl", "longdouble")]
+)
+def test_complex_numbers(load, name, kind):
+    ctype = getattr(ctypes, f"c_{kind}_complex")
+    conjugate = declare(load("libm.so.6")[name], ctype, ctype)
+    assert [conjugate(1.5 + 2j), conjugate(3), conjugate(ctype(-1j))] == [1.5 - 2j, 3, 1j]
 
 
 def test_a_streaming_z_stream(load):

@@ -55,7 +55,7 @@ def outcomes_of(file: Path, source: Path | None, mode: str) -> Outcomes:
             "SUITE_LOG": str(log),
         }
         options = ["-p", "replace_cdll", "-p", "no:cacheprovider", "-c", os.devnull, "--rootdir=/"]
-        pytest = [sys.executable, "-B", "-m", "pytest", *options, str(file)]
+        pytest = [sys.executable, "-B", "-m", "pytest", "--tb=native", *options, str(file)]
         ended = subprocess.run(
             ["timeout", "--kill-after=5", "600", *pytest],
             cwd=source or scratch,
@@ -85,10 +85,15 @@ def main(names: list[str]) -> None:
     for name in names or ["cpython", *PACKAGES]:
         if name == "cpython":
             library = Path(os.__file__).parent
-            files = [*library.glob("ctypes/test/test_*.py"), *library.glob("test/test_ctypes/test_*")]
+            files = [
+                *library.glob("ctypes/test/test_*.py"),
+                *library.glob("test/test_ctypes/test_*"),
+            ]
             if not files:
                 sys.exit("this Python has no tests: install them, as libpython3.11-testsuite does")
-            compare(f"CPython {sys.version.split()[0]}", sorted(files), None, ["beside", "confined"])
+            compare(
+                f"CPython {sys.version.split()[0]}", sorted(files), None, ["beside", "confined"]
+            )
         elif name in PACKAGES:
             version, tests = PACKAGES[name]
             source = source_of(name)

@@ -1,7 +1,7 @@
 """A pytest plugin for `bindings.py`, which logs each outcome.
 
-SUITE_MODE is "native", "confined" to replace `ctypes.CDLL`, or "beside" to leave that as it is while
-Cofferdam is in use for another library.
+SUITE_MODE is "native", "confined" to replace `ctypes.CDLL`, or "beside" to leave that as it is
+while Cofferdam is in use for another library.
 """
 
 import ctypes
@@ -18,7 +18,8 @@ if os.environ["SUITE_MODE"] != "native":
         def __init__(self, *args: Any, **keywords: Any) -> None:
             engine = os.environ.get("COFFERDAM_TEST_ENGINE")
             folders = [os.getcwd(), os.environ["TMPDIR"]]
-            super().__init__(*args, **keywords, engine=engine, write=folders)
+            presets = ["certificates", "fonts"]
+            super().__init__(*args, **keywords, engine=engine, write=folders, presets=presets)
 
     if os.environ["SUITE_MODE"] == "confined":
         vars(ctypes).update(CDLL=Confined, cdll=ctypes.LibraryLoader(Confined))  # type: ignore[type-var]
@@ -27,8 +28,8 @@ if os.environ["SUITE_MODE"] != "native":
 
 
 def log(name: str, report: pytest.TestReport | pytest.CollectReport) -> None:
-    lines = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
-    why = "" if report.passed else " ".join(lines) or report.longreprtext or report.outcome
+    lines = [line for line in report.longreprtext.splitlines() if line[:1].strip()]
+    why = "" if report.passed else "".join(lines[-1:]) or report.outcome
     with open(os.environ["SUITE_LOG"], "a") as file:
         print(json.dumps([name, why]), file=file)
 

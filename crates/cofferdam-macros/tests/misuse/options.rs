@@ -33,4 +33,10 @@ fn quoted() {}
 #[sandbox(calls = [main])]
 fn bare() {}
 
+#[sandbox(presets = ["fonts", "printers"])]
+fn preset() {}
+
+#[sandbox(hide = 1)]
+fn numbered() {}
+
 fn main() {}

@@ -73,6 +73,17 @@ impl Domain {
         })
     }
 
+    /// What an aligned word held at the checkpoint, if that is known.
+    #[cfg(target_arch = "x86_64")]
+    pub fn word_at_checkpoint(&self, address: u64) -> Option<u64> {
+        self.monitor.machine.memory.saved_word(address)
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn word_at_checkpoint(&self, _: u64) -> Option<u64> {
+        None
+    }
+
     /// The registers in which the guest may be holding an address.
     pub fn live_registers(&self) -> impl Iterator<Item = u64> {
         (self.depth > 0).then(|| self.monitor.machine.cpu().general).into_iter().flatten()

@@ -47,11 +47,11 @@ pub trait Otherwise<T: ?Sized> {
     }
 
     fn shared(&self) -> Boxed<T> {
-        Boxed(Choose::NEW)
+        Boxed { is_written_back: false, _type: Choose::NEW }
     }
 
     fn mutable(&self) -> Boxed<T> {
-        Boxed(Choose::NEW)
+        Boxed { is_written_back: true, _type: Choose::NEW }
     }
 
     fn outcome(&self) -> Infallible<T> {
@@ -66,7 +66,10 @@ pub struct Plain<T: ?Sized>(Choose<T>);
 /// Through serde, for a body that owns it.
 pub struct Serialised<T: ?Sized>(Choose<T>);
 /// Through serde, for a body that borrows it.
-pub struct Boxed<T: ?Sized>(Choose<T>);
+pub struct Boxed<T: ?Sized> {
+    is_written_back: bool,
+    _type: Choose<T>,
+}
 
 /// A way in.
 #[diagnostic::on_unimplemented(
@@ -193,7 +196,12 @@ where
     }
 
     fn hold(self, arguments: &mut Arguments<'de>) -> Box<T> {
-        deserialise(arguments)
+        if !self.is_written_back {
+            return deserialise(arguments);
+        }
+        Decoder::only_whole(arguments.next()).unwrap_or_else(|why| {
+            crate::guest::fail(format_args!("a `&mut` argument cannot be used: {why}"))
+        })
     }
 }
 

@@ -136,23 +136,46 @@ fn an_init_that_fails_fails_each_call_until_it_works() {
 
 #[test]
 fn a_function_has_only_the_grants_that_it_asks_for() {
-    const MANIFEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
-    fn probe() -> (bool, bool) {
-        (std::fs::read(MANIFEST).is_ok(), std::env::var("MODE").is_ok())
+    fn probe(path: &str) -> Result<(bool, bool)> {
+        Ok((std::fs::read(path).is_ok(), std::env::var("MODE").is_ok()))
     }
     fn with_mode(policy: Policy) -> Policy {
         policy.env("MODE", "1")
     }
     #[sandbox]
-    fn bare() -> (bool, bool) {
-        probe()
+    fn bare(path: &str) -> Result<(bool, bool)> {
+        probe(path)
     }
-    #[sandbox(read = ["src", "Cargo.toml"], policy = with_mode)]
-    fn trusted() -> (bool, bool) {
-        probe()
+    #[sandbox(read = ["src", "Cargo.toml"], hide = ["src/lib.rs", "tests"], policy = with_mode)]
+    fn trusted(path: &str) -> Result<(bool, bool)> {
+        probe(path)
     }
     start();
-    assert_eq!([bare(), trusted()], [(false, false), (true, true)]);
+    assert_eq!(fails(bare("Cargo.toml"), Refused, "Policy::read(").missing_grants().len(), 1);
+    assert_eq!(bare("absent.toml").unwrap(), (false, false));
+    for (path, is_there) in [
+        ("Cargo.toml", true),
+        ("src/guest.rs", true),
+        ("src/lib.rs", false),
+        ("tests/sandbox/main.rs", false),
+    ] {
+        assert_eq!(trusted(path).unwrap(), (is_there, true), "{path}");
+    }
+}
+
+#[test]
+fn a_preset_grants_its_files() {
+    #[sandbox(presets = ["dns", "users"])]
+    fn users() -> Result<Vec<u8>> {
+        Ok(std::fs::read("/etc/passwd").unwrap_or_default())
+    }
+    #[sandbox(presets = "fonts")]
+    fn fonts() -> Result<Vec<u8>> {
+        Ok(std::fs::read("/etc/passwd").unwrap_or_default())
+    }
+    start();
+    assert_eq!(users().unwrap(), std::fs::read("/etc/passwd").unwrap());
+    fails(fonts(), Refused, "Preset::Users");
 }
 
 #[test]

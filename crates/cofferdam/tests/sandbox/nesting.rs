@@ -1,12 +1,14 @@
 //! Sandboxed functions that call each other.
 
 use std::hint::black_box;
+use std::io::Write;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
 use cofferdam::ErrorKind::*;
-use cofferdam::{Result, sandbox};
+use cofferdam::sandbox::configure;
+use cofferdam::{Policy, Result, sandbox};
 
 use crate::{crash, fails, start};
 
@@ -92,6 +94,32 @@ fn state_and_grants_are_reached_only_by_callers_that_list_them() {
     fails(stranger(1), InvalidInput, "add `calls = \"source\"`");
     fails(stranger(2), InvalidInput, "may call functions that the caller may not");
     assert_eq!([friend(0), friend(1), friend(2), superior()].map(Result::unwrap), [0, 1, 1, 1]);
+}
+
+#[test]
+fn only_the_host_hears_of_a_nested_refusal() {
+    #[sandbox]
+    fn exists(path: &str) -> Result<bool> {
+        Ok(std::fs::read(path).is_ok())
+    }
+    #[sandbox]
+    fn relay(path: &str) -> Result<bool> {
+        exists(path)
+    }
+    #[sandbox]
+    fn curious(path: &str, is_direct: bool) -> Result<()> {
+        let answer = if is_direct { exists(path) } else { relay(path) };
+        assert!(matches!(answer, Ok(false)), "{answer:?}");
+        std::io::stderr().write_all(b"it read as missing").unwrap();
+        Ok(())
+    }
+    start();
+    configure("curious", Policy::discard_output).unwrap();
+    for is_direct in [true, false] {
+        let error = fails(curious("Cargo.toml", is_direct), Refused, "Cargo.toml");
+        assert_eq!(error.stderr(), b"it read as missing");
+        curious("absent.toml", is_direct).unwrap();
+    }
 }
 
 #[test]

@@ -237,3 +237,69 @@ fn it_goes_on_associated_recursive_and_generated_functions() {
     start();
     assert_eq!((Maths::depth(500, 1, 2), length(b"abc")), (503, 4));
 }
+
+#[test]
+fn an_argument_is_refused_if_writing_it_back_would_reset_a_field() {
+    #[derive(Default, Serialize, Deserialize)]
+    struct Session {
+        count: u32,
+        #[serde(skip)]
+        token: String,
+    }
+    #[derive(Default, Serialize, Deserialize)]
+    struct Pair(u8, u8, #[serde(skip)] u8);
+    #[sandbox]
+    fn count(session: &mut Session) -> Result<()> {
+        session.count += 1;
+        Ok(())
+    }
+    #[sandbox]
+    fn deep(_: &mut BTreeMap<u8, Vec<Option<Box<Session>>>>, _: &mut [Pair]) -> Result<()> {
+        Ok(())
+    }
+    #[sandbox]
+    fn look(session: &Session) -> Result<(u32, usize)> {
+        Ok((session.count, session.token.len()))
+    }
+    start();
+    let mut session = Session { count: 1, token: "kept".into() };
+    fails(count(&mut session), ErrorKind::Failed, "`Session` has a field that serde skips");
+    assert_eq!((session.count, &*session.token, look(&session).unwrap()), (1, "kept", (1, 0)));
+    let (mut sessions, mut pairs) = ([(0, vec![Some(session.into())])].into(), [Pair(1, 2, 3)]);
+    fails(deep(&mut sessions, &mut []), ErrorKind::Failed, "`Session`");
+    fails(deep(&mut [].into(), &mut pairs), ErrorKind::Failed, "`Pair`");
+    assert_eq!(pairs[0].2, 3);
+}
+
+#[test]
+fn padding_is_not_taken_for_a_skipped_field() {
+    #[derive(Serialize, Deserialize)]
+    #[repr(C, align(64))]
+    struct Padded(u8, u64, u8, Duration);
+    #[derive(Serialize, Deserialize)]
+    struct Sparse {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        note: Option<String>,
+        padded: Padded,
+    }
+    #[derive(Serialize, Deserialize)]
+    enum Either {
+        Small { only: u8 },
+        Narrow(u8, u8),
+        Large(Box<Sparse>, [u64; 9]),
+    }
+    #[sandbox]
+    fn rotate(all: &mut Vec<Either>) -> Result<()> {
+        all.rotate_left(1);
+        Ok(())
+    }
+    start();
+    let sparse = Sparse { note: None, padded: Padded(1, 2, 3, Duration::ZERO) };
+    let mut all =
+        vec![Either::Small { only: 1 }, Either::Narrow(2, 3), Either::Large(sparse.into(), [0; 9])];
+    rotate(&mut all).unwrap();
+    assert!(matches!(
+        all[..],
+        [Either::Narrow(2, 3), Either::Large(..), Either::Small { only: 1 }]
+    ));
+}

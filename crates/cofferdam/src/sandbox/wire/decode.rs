@@ -8,6 +8,7 @@ use serde_core::de::value::BorrowedStrDeserializer;
 use serde_core::de::{self, Deserialize, DeserializeSeed, Deserializer, IntoDeserializer, Visitor};
 
 use super::run::Run;
+use super::skipped::Fields;
 use super::{Element, Error, LONG, Parcel, Result, tag};
 use crate::sys::{guest, thread};
 
@@ -32,12 +33,21 @@ pub struct Decoder<'de> {
     /// The size of the place that the present value goes to. A larger one is in a `Box`.
     room: usize,
     depth: u32,
+    /// The value will replace the one that it is a copy of, so it must be all of that.
+    must_be_whole: bool,
 }
 
 impl<'de> Decoder<'de> {
     #[inline]
     pub(in crate::sandbox) fn new(bytes: &'de [u8], parcels: Vec<Parcel>, budget: usize) -> Self {
-        Self { rest: bytes, parcels: parcels.into_iter(), budget, room: 0, depth: 0 }
+        Self {
+            rest: bytes,
+            parcels: parcels.into_iter(),
+            budget,
+            room: 0,
+            depth: 0,
+            must_be_whole: false,
+        }
     }
 
     /// Reads all of a message that is one value.
@@ -45,8 +55,17 @@ impl<'de> Decoder<'de> {
         bytes: &'de [u8],
         budget: usize,
     ) -> Result<T> {
-        let mut decoder = Self::new(bytes, Vec::new(), budget);
-        decoder.value().and_then(|value| decoder.finish().and(Ok(value)))
+        Self::new(bytes, Vec::new(), budget).into_value()
+    }
+
+    /// The same for an argument that will be written back.
+    pub(in crate::sandbox) fn only_whole<T: Deserialize<'de>>(bytes: &'de [u8]) -> Result<T> {
+        Self { must_be_whole: true, ..Self::new(bytes, Vec::new(), usize::MAX) }.into_value()
+    }
+
+    #[inline(always)]
+    fn into_value<T: Deserialize<'de>>(mut self) -> Result<T> {
+        self.value().and_then(|value| self.finish().and(Ok(value)))
     }
 
     #[inline(always)]
@@ -165,7 +184,7 @@ impl<'de> Decoder<'de> {
     ) -> Result<T> {
         let left = self.number::<u32>()? as usize;
         self.within(|decoder| {
-            let mut items = Items { decoder, left, is_inline };
+            let mut items = Items { decoder, left, is_inline, fields: Fields::default() };
             let value = visit(&mut items)?;
             all_taken(items.left).and(Ok(value))
         })
@@ -291,21 +310,30 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 
     fn deserialize_tuple_struct<V: Visitor<'de>>(
         self,
-        _: &str,
+        name: &str,
         length: usize,
         visitor: V,
     ) -> Result<V::Value> {
-        self.deserialize_tuple(length, visitor)
+        match self.skip(tag::SEQUENCE) {
+            true => self.items(true, |items| {
+                let value = visitor.visit_seq(&mut *items)?;
+                items.check_whole::<V>(name, length).and(Ok(value))
+            }),
+            false => self.within(|decoder| decoder.deserialize_any(visitor)),
+        }
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
         self,
-        _: &str,
-        _: &[&str],
+        name: &str,
+        fields: &[&str],
         visitor: V,
     ) -> Result<V::Value> {
         match self.skip(tag::MAP) {
-            true => self.items(true, |items| visitor.visit_map(items)),
+            true => self.items(true, |items| {
+                let value = visitor.visit_map(&mut *items)?;
+                items.check_whole::<V>(name, fields.len()).and(Ok(value))
+            }),
             false => self.deserialize_tuple(0, visitor),
         }
     }
@@ -345,9 +373,18 @@ struct Items<'a, 'de> {
     left: usize,
     /// They are the fields of a value that has been charged for, and not a collection's.
     is_inline: bool,
+    fields: Fields,
 }
 
 impl<'de> Items<'_, 'de> {
+    #[inline(always)]
+    fn check_whole<V: Visitor<'de>>(&self, name: &str, expected: usize) -> Result<()> {
+        match self.decoder.must_be_whole {
+            true => self.fields.check::<V, V::Value>(name, expected),
+            false => Ok(()),
+        }
+    }
+
     #[inline(always)]
     fn read<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value> {
         if !self.is_inline {
@@ -374,6 +411,9 @@ impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
 
     #[inline]
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>> {
+        if self.is_inline && self.left > 0 {
+            self.fields.add::<S::Value>();
+        }
         self.next(seed)
     }
 
@@ -392,6 +432,9 @@ impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
 
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value> {
+        if self.is_inline {
+            self.fields.add::<S::Value>();
+        }
         self.read(seed)
     }
 

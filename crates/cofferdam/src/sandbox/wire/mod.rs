@@ -19,6 +19,7 @@
 mod decode;
 mod encode;
 mod run;
+mod skipped;
 
 use std::cell::Cell;
 use std::fmt::{self, Display};
