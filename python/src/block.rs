@@ -382,5 +382,6 @@ pub fn span(buffer: &Bound<'_, PyAny>) -> PyResult<(u64, u64)> {
 /// Lets go of an object that is about to move its bytes.
 #[pyfunction]
 pub fn forget(object: &Bound<'_, PyAny>) {
-    registry::owned_by(object, false).inspect(|lease| lease.block.bury());
+    let known = registry::owned_by(object, false);
+    known.filter(|it| matches!(it.block.role, Role::Data)).inspect(|it| it.block.bury());
 }

@@ -159,6 +159,8 @@ pub struct Function {
     /// To find it again, if a fault budget has had the library reloaded.
     name: Option<String>,
     handle: AtomicU64,
+    /// Its address in the guest, and the domain's epoch when that was looked up.
+    last_seen: [AtomicU64; 2],
     signature: Held<Signature>,
 }
 
@@ -172,7 +174,8 @@ impl Function {
             Ok(sandbox) => (sandbox.get().0.clone(), 0),
             Err(_) => (handle::library_of(source.extract()?)?, source.extract()?),
         };
-        let function = Self { library, name, handle: handle.into(), signature: Held::nothing() };
+        let (handle, last_seen) = (handle.into(), Default::default());
+        let function = Self { library, name, handle, last_seen, signature: Held::nothing() };
         function._handle(source.py()).and(Ok(function))
     }
 
@@ -247,6 +250,16 @@ impl Function {
 
     #[inline]
     fn address(&self, session: &mut Session) -> Result<u64> {
+        let [address, epoch] = &self.last_seen;
+        if address.load(Relaxed) == 0 || epoch.load(Relaxed) != session.state().epoch {
+            address.store(self.look_up(session)?, Relaxed);
+            epoch.store(session.state().epoch, Relaxed);
+        }
+        Ok(address.load(Relaxed))
+    }
+
+    #[cold]
+    fn look_up(&self, session: &mut Session) -> Result<u64> {
         let handle = self.handle.load(Relaxed);
         if let Some(address) = session.state().address_of(handle) {
             return Ok(address);
@@ -258,7 +271,7 @@ impl Function {
         Ok(address)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(
         &self,
         session: &mut Session,
@@ -280,8 +293,11 @@ impl Function {
         if session.reached.len() > 1 {
             session.check_distances()?;
         }
+        // Holding a buffer would stop callbacks and other threads from resizing it.
+        let passed = session.state().working.len();
         session.place_kept()?;
         session.send_pending()?;
+        session.drop_work(passed);
         session.send_mirrors(0, usize::MAX)?;
 
         let prototype = signature.prototype(session, arguments)?;
@@ -306,7 +322,9 @@ impl Function {
             }
             other => other,
         };
+        session.has_run = true;
         session.check_constants()?;
+        session.place_kept()?;
         session.fetch_mirrors(0, usize::MAX);
         if let Some(expected) = expected {
             expected.receive(session, value, arrival)?;

@@ -44,8 +44,12 @@ impl GuestCopy {
 
 impl Session<'_, '_> {
     /// Comes after a call, before anything is written back.
-    #[inline]
+    #[inline(always)]
     pub fn check_constants(&mut self) -> Result<()> {
+        if self.state().copies.kept.entries.is_empty() { Ok(()) } else { self.check_kept() }
+    }
+
+    fn check_kept(&mut self) -> Result<()> {
         let (py, reached) = (self.py, self.reached);
         let (domain, state) = self.turn.parts();
         for index in 0..state.copies.kept.entries.len() {

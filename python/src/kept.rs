@@ -59,7 +59,8 @@ impl Session<'_, '_> {
                     && (block.start <= other.start && other.end() <= block.end())
                     && block.is_writable >= other.is_writable
             };
-            let covered: Vec<_> = copies.kept.entries.extract_if(.., is_covered).collect();
+            let recent = copies.kept.entries.len().saturating_sub(64)..;
+            let covered: Vec<_> = copies.kept.entries.extract_if(recent, is_covered).collect();
             covered.iter().for_each(|entry| self.unkeep(entry));
             // Only a search lets its copy be freed, so that must not wait for long.
             self.state().copies.kept.debt += 2 * block.len as u64;
@@ -85,8 +86,16 @@ impl Session<'_, '_> {
     }
 
     /// Has the shared and the kept blocks join those that a call's arguments lead to.
-    #[inline]
+    #[inline(always)]
     pub fn place_kept(&mut self) -> Result<()> {
+        let state = self.state();
+        if state.copies.kept.entries.is_empty() && state.shared.is_empty() {
+            return Ok(());
+        }
+        self.place_all_kept()
+    }
+
+    fn place_all_kept(&mut self) -> Result<()> {
         if self.turn.is_nested() {
             return self.place_within_call();
         }

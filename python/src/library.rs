@@ -41,6 +41,8 @@ pub struct Library {
     /// Runs the `CDLL`'s `init` and takes a checkpoint, which a fault budget's reload calls for.
     pub set_up: OnceLock<Py<PyAny>>,
     pub needs_set_up: AtomicBool,
+    /// The thread that is running it, or zero.
+    setting_up: AtomicUsize,
     /// Blocks that have died, and whose copies the next turn frees.
     released: Mutex<Vec<u64>>,
     has_released: AtomicBool,
@@ -100,7 +102,7 @@ impl Library {
         let (domain, state) = start(&image, &Saved::default())?;
         let (saved, rights, released, has_released) = Default::default();
         let turns = Turns::new(domain, state);
-        let (holders, has_holders, set_up, needs_set_up) = Default::default();
+        let (holders, has_holders, set_up, needs_set_up, setting_up) = Default::default();
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             image,
@@ -112,6 +114,7 @@ impl Library {
             has_holders,
             set_up,
             needs_set_up,
+            setting_up,
             released,
             has_released,
         }))
@@ -128,12 +131,30 @@ impl Library {
         lock(&ALL).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// If it fails, the next call tries again, and none runs on the library's defaults.
+    /// No call runs on the library's defaults: other threads wait, and if it fails, the next call
+    /// tries again.
     #[cold]
     pub fn set_up_again(&self, py: Python<'_>) -> PyResult<()> {
-        self.needs_set_up.store(false, Relaxed);
+        let me = sys::thread_id();
+        while ![0, me].contains(&self.setting_up.load(Relaxed)) {
+            py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+            py.check_signals()?;
+        }
+        if !self.needs_set_up.load(Relaxed) || self.setting_up.swap(me, Relaxed) == me {
+            return Ok(());
+        }
         let outcome = self.set_up.get().map(|set_up| set_up.call0(py)).transpose();
-        outcome.map(drop).inspect_err(|_| self.needs_set_up.store(true, Relaxed))
+        self.needs_set_up.store(outcome.is_err(), Relaxed);
+        self.setting_up.store(0, Relaxed);
+        outcome.map(drop)
+    }
+
+    /// For a forked child.
+    pub fn forget_other_threads(&self) {
+        self.turns.forget_other_threads();
+        if self.setting_up.load(Relaxed) != sys::thread_id() {
+            self.setting_up.store(0, Relaxed);
+        }
     }
 
     pub fn restart(&self) -> cofferdam::Result<(Domain, State)> {

@@ -38,6 +38,10 @@ fn with_room<R>(len: usize, body: impl FnOnce(&mut [u8]) -> R) -> R {
 /// Whether the guest has just these bytes at `address`.
 #[inline]
 pub fn holds(domain: &Domain, address: u64, bytes: &[u8]) -> Result<bool> {
+    if let Some(guest) = [0; 64].get_mut(..bytes.len()) {
+        domain.read_into(Ptr::at(address), guest)?;
+        return Ok(guest == bytes);
+    }
     with_room(bytes.len(), |room| {
         for (index, expected) in bytes.chunks(CHUNK).enumerate() {
             let guest = &mut room[..expected.len()];

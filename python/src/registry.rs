@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::block::{Block, Lease, Role};
-use crate::lock;
+use crate::sys::held::Shared;
+use crate::sys::memory::Memory;
 
 /// Blocks from this size up are worth looking at on every call.
 const LARGE: usize = 64 << 10;
@@ -27,7 +28,7 @@ struct Registry {
     rounds: [VecDeque<Arc<Block>>; 2],
 }
 
-static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(Mutex::default);
+static REGISTRY: LazyLock<Shared<Registry>> = LazyLock::new(Shared::default);
 static HAS_LARGE: AtomicBool = AtomicBool::new(false);
 
 fn owner_key(block: &Block) -> (usize, bool) {
@@ -43,7 +44,7 @@ pub fn add(py: Python<'_>, block: &Arc<Block>) {
     let is_large = block.len >= LARGE || matches!(block.role, Role::Region(_));
     // Looking at two for each that is added keeps the dead from outnumbering the living.
     sweep(py, is_large, if is_large { usize::MAX } else { 2 });
-    let mut registry = lock(&REGISTRY);
+    let mut registry = REGISTRY.borrow(py);
     let replaced = registry.by_owner.insert(owner_key(block), block.clone());
     registry.by_address.insert(address_key(block), block.clone());
     registry.classes |= 1 << address_key(block).0;
@@ -58,23 +59,27 @@ pub fn add(py: Python<'_>, block: &Arc<Block>) {
 
 #[inline]
 pub fn owned_by(object: &Bound<'_, PyAny>, is_identity: bool) -> Option<Lease> {
-    let block = lock(&REGISTRY).by_owner.get(&(object.as_ptr().addr(), is_identity)).cloned()?;
-    if block.parent.is_some() && !block.owner(object.py())?.is(object) {
+    let (py, key) = (object.py(), (object.as_ptr().addr(), is_identity));
+    let block = REGISTRY.borrow(py).by_owner.get(&key).cloned()?;
+    if matches!(block.role, Role::Constant) {
+        // It is pinned, so no other object can have its `id`, and its bytes cannot have moved.
+        return Some(Lease { block, memory: Memory::of(object).ok()? });
+    } else if block.parent.is_some() && !block.owner(py)?.is(object) {
         return None;
     }
-    block.lease(object.py())
+    block.lease(py)
 }
 
 /// The block that stands for the object with this `id`.
 pub fn with_identity(py: Python<'_>, id: u64) -> Option<Lease> {
-    let block = lock(&REGISTRY).by_owner.get(&(id as usize, true)).cloned();
+    let block = REGISTRY.borrow(py).by_owner.get(&(id as usize, true)).cloned();
     block?.lease(py)
 }
 
 /// The block that reaches furthest beyond `address`. One that ends there counts too.
 pub fn containing(py: Python<'_>, address: u64) -> Option<Lease> {
     let mut found = SmallVec::<[Arc<Block>; 4]>::new();
-    let registry = lock(&REGISTRY);
+    let registry = REGISTRY.borrow(py);
     for class in (0..16).filter(|class| registry.classes >> class & 1 == 1) {
         let earliest = address.saturating_sub(1 << (4 * class));
         let near = registry.by_address.range((class, earliest, 0)..=(class, address, u64::MAX));
@@ -102,7 +107,7 @@ pub fn sweep_all(py: Python<'_>) {
 
 pub fn sweep(py: Python<'_>, large: bool, count: usize) {
     let mut dead = SmallVec::<[Arc<Block>; 4]>::new();
-    let mut guard = lock(&REGISTRY);
+    let mut guard = REGISTRY.borrow(py);
     let Registry { by_owner, by_address, rounds, .. } = &mut *guard;
     let round = &mut rounds[usize::from(large)];
     for _ in 0..count.min(round.len()) {

@@ -100,6 +100,7 @@ impl Sandbox {
     /// Runs `function` now, and again whenever the library has been loaded afresh.
     fn set_up(&self, function: &Bound<'_, PyAny>) -> PyResult<()> {
         self.0.set_up.get_or_init(|| function.clone().unbind());
+        self.0.needs_set_up.store(true, Relaxed);
         self.0.set_up_again(function.py())
     }
 
@@ -173,7 +174,7 @@ impl Sandbox {
 #[pyfunction]
 pub fn after_fork() {
     set_main_thread(None);
-    Library::all().iter().for_each(|library| library.turns.forget_other_threads());
+    Library::all().iter().for_each(|library| library.forget_other_threads());
 }
 
 /// Runs the guests' exit handlers when a native library's would run: once Python has finished, so

@@ -26,6 +26,8 @@ pub struct Session<'a, 'py> {
     pub hint: Option<&'static str>,
     /// The bytes of strings that it has copied out.
     pub text_copied: usize,
+    /// The guest may have written to its copies since they were last fetched.
+    pub has_run: bool,
     afterwards: Option<Box<Afterwards>>,
 }
 
@@ -38,8 +40,16 @@ pub struct Afterwards {
     pub mirrors: Vec<Mirror>,
 }
 
+impl Afterwards {
+    #[inline(never)]
+    fn finish(self: Box<Self>, py: Python<'_>) -> Result<()> {
+        let mut keeps = self.keeps.into_iter();
+        keeps.try_for_each(|(holder, offset, target)| block::keep(holder.bind(py), offset, target))
+    }
+}
+
 impl Library {
-    #[inline]
+    #[inline(always)]
     pub fn session<R>(
         &self,
         py: Python<'_>,
@@ -52,8 +62,18 @@ impl Library {
         let mut turn = self.turns.take(py, || self.restart())?;
         let base = turn.parts().1.working.len();
         let (hint, text_copied, afterwards) = Default::default();
-        let mut session =
-            Session { py, library: self, turn, reached, base, hint, text_copied, afterwards };
+        let has_run = turn.is_nested();
+        let mut session = Session {
+            py,
+            library: self,
+            turn,
+            reached,
+            base,
+            hint,
+            text_copied,
+            has_run,
+            afterwards,
+        };
         let mut result = session.run(body);
         if result.is_err() {
             result = result.map_err(|failure| session.explain_and_recover(failure));
@@ -63,15 +83,15 @@ impl Library {
         }
         let afterwards = session.afterwards.take();
         drop(session);
-        for (holder, offset, target) in afterwards.into_iter().flat_map(|rest| rest.keeps) {
-            block::keep(holder.bind(py), offset, target)?;
+        if let Some(afterwards) = afterwards {
+            afterwards.finish(py)?;
         }
         result
     }
 }
 
 impl Session<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn run<R>(&mut self, body: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         while let Some(block) = self.library.next_released() {
             self.free(block)?;

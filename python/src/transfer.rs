@@ -175,7 +175,7 @@ impl Session<'_, '_> {
     }
 
     /// Sends the blocks that have been placed, and those that they point to.
-    #[inline]
+    #[inline(always)]
     pub fn send_pending(&mut self) -> Result<()> {
         loop {
             let state = self.state();
@@ -190,6 +190,9 @@ impl Session<'_, '_> {
 
     fn send(&mut self, index: usize) -> Result<()> {
         let block = self.state().working[index].lease.block.clone();
+        if self.has_run && block.root().has_slices.load(Relaxed) {
+            self.fetch_overlapping(&block)?;
+        }
         let (slots, mut translated) = (block.slots(), None);
         if !slots.is_empty() {
             let mut bytes = self.state().working[index].lease.memory.bytes().to_vec();
@@ -224,9 +227,27 @@ impl Session<'_, '_> {
         Ok(())
     }
 
+    /// A block that is sent whole must not undo what the guest has written through another slice.
+    #[cold]
+    fn fetch_overlapping(&mut self, block: &Block) -> Result<()> {
+        if self.state().copies.get(block.id).is_some_and(|copy| copy.agreed.is_none()) {
+            for index in 0..self.state().working.len() {
+                let other = &self.state().working[index].lease.block;
+                if other.start < block.end() && block.start < other.end() {
+                    self.fetch(index)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Writes back the blocks from `base` on, and any that the guest has pointed them to.
-    #[inline]
+    #[inline(always)]
     pub fn write_back(&mut self, base: usize) -> Result<()> {
+        if self.state().working.len() > base { self.fetch_all(base) } else { Ok(()) }
+    }
+
+    fn fetch_all(&mut self, base: usize) -> Result<()> {
         let mut index = base;
         while index < self.state().working.len() {
             self.send_pending()?;
@@ -242,8 +263,14 @@ impl Session<'_, '_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn drop_work(&mut self, base: usize) {
+        if self.state().working.len() > base {
+            self.drop_some_work(base);
+        }
+    }
+
+    fn drop_some_work(&mut self, base: usize) {
         while self.state().working.len() > base {
             let state = self.state();
             let Some(work) = state.working.pop() else { break };

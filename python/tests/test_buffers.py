@@ -180,6 +180,24 @@ def test_slices_too_far_apart_are_an_error(lib):
         lib.between(first, far)
 
 
+def test_a_result_that_points_into_an_old_slice_undoes_no_write(load):
+    libc, array = load("libc.so.6"), np.zeros(8, np.uint8)
+    libc.mempcpy.restype, old = c_void_p, array[2:]
+    libc.strlen(pointer(old))
+    libc.strlen(large := create_string_buffer(8 << 20))
+    for _ in range(12):
+        libc.abs(len(large))
+    assert libc.mempcpy(pointer(array[1:5]), b"abcd", 4) == old.ctypes.data + 3
+    assert bytes(array) == b"\0abcd\0\0\0"
+
+
+def test_a_buffer_from_an_earlier_call_can_be_resized_during_this_one(either):
+    data = bytearray(4)
+    either.byte_at((c_char * 4).from_buffer(data), c_long(0))
+    either.repeat(create_string_buffer(2), 2, CFUNCTYPE(None)(lambda: data.extend(bytes(5000))))
+    assert len(data) == 10_004
+
+
 @pytest.mark.parametrize("size", [40, 300_000])
 def test_any_use_of_slices_gives_the_native_answer(lib, guest, size):
     def play(lib):

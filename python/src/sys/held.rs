@@ -1,6 +1,6 @@
 //! A reference that threads share under the GIL, which costs less than a mutex.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell, RefMut};
 
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
@@ -35,5 +35,20 @@ impl<T> Held<T> {
         let seen = look(&held);
         self.0.set(held);
         seen
+    }
+}
+
+/// A value that threads share in the same way.
+#[derive(Default)]
+pub struct Shared<T>(RefCell<T>);
+
+// SAFETY: the cell is reached only under the GIL, and a borrow lasts no longer than the proof of that.
+// It is not `Send`, so it cannot be taken into code that runs without the GIL.
+unsafe impl<T: Send> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    #[inline]
+    pub fn borrow<'a>(&'a self, _: Python<'a>) -> RefMut<'a, T> {
+        self.0.borrow_mut()
     }
 }
