@@ -66,7 +66,8 @@ def _cast(source: object, kept: object, ctype: Any) -> Any:
         if issubclass(ctype, ctypes.py_object) and (is_handle or role in ("data", "callback")):
             raise BadPointer("that pointer does not lead to a Python object that is still alive")
         target = getattr(ctype, "_type_", None) if issubclass(ctype, Pointer) else None
-        if is_handle or role or (isinstance(target, type) and has_pointers(target)):
+        may_be_guests = is_handle or role or (target and 0 < address < 1 << 32)
+        if may_be_guests or (isinstance(target, type) and has_pointers(target)):
             guard_class(ctype)
     if is_handle or isinstance(source, _native.Region):
         result = _native_cast(address, None, ctype)
@@ -206,7 +207,8 @@ class _Prototypes(dict[object, Any]):
 
 
 def _new_function_pointer(cls: Any, *args: Any, **keywords: object) -> Any:
-    library, flags = None, []
+    library = None
+    flags: list[Any] = []
     match args:
         case ((str() | bytes() as name, library), *flags) if sandbox := _sandbox_of(library):
             # ctypes checks the flags as it makes a function of its own.

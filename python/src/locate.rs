@@ -1,7 +1,9 @@
 //! Deciding whether ctypes may follow a pointer, or whether the guest's memory is meant.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use cofferdam::Ptr;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
@@ -9,8 +11,9 @@ use crate::block::{self, Block, Lease, Role};
 use crate::error::{Result, bad_pointer, unsupported};
 use crate::gather::Gather;
 use crate::layout::Layout;
+use crate::library::Library;
 use crate::pointers::text_length;
-use crate::{callback, handle, registry, text};
+use crate::{callback, handle, registry, sys, text};
 
 /// Where the `size` bytes at `offset` from `address` are: a handle, or zero if they are the host's
 /// and ctypes may use them as a `class`. `source` is the pointer object, if there is one.
@@ -114,10 +117,34 @@ fn target_of(address: u64, source: &Bound<'_, PyAny>) -> Result<Target> {
     if found.as_ref().is_some_and(|lease| !lease.block.is_whole || address == lease.block.end()) {
         found = Gather::default().find(address, source)?;
     }
-    Ok(found.map_or(Target::Unknown, |lease| match lease.block.role {
+    let Some(lease) = found else { return of_integer(source.py(), address) };
+    Ok(match lease.block.role {
         Role::Alias(handle) => Target::Guest(handle + (address - lease.block.start)),
         _ => Target::Host(lease),
-    }))
+    })
+}
+
+/// Some bindings declare a pointer as `c_long` or `c_size_t`, and so hold the guest's own address.
+fn of_integer(py: Python<'_>, address: u64) -> Result<Target> {
+    if address > u32::MAX.into() || sys::is_mapped(address) {
+        return Ok(Target::Unknown);
+    }
+    let handle_in = |library: &Arc<Library>| {
+        let handle = library.session(py, &[], |session| {
+            session.domain().read(Ptr::<u8>::at(address))?;
+            session.reach(address)?;
+            Ok(session.handle_of(address))
+        });
+        handle.ok()
+    };
+    match Library::all().iter().filter_map(handle_in).collect::<Vec<_>>()[..] {
+        [] => Ok(Target::Unknown),
+        [handle] => Ok(Target::Guest(handle)),
+        _ => Err(bad_pointer(format!(
+            "more than one CDLL has memory at {address:#x}: declare the result or the field that it \
+             came from as a pointer, such as c_void_p"
+        ))),
+    }
 }
 
 fn moved(handle: u64, offset: i128) -> Result<u64> {

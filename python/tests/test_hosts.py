@@ -162,3 +162,15 @@ def test_other_users_of_ctypes_and_numpy_see_no_change(script):
         print([pair for pair in zip(before, map(outcome, codes)) if len(set(pair)) > 1])
     """)
     assert ended.stdout == "[]\n", ended.stderr
+
+
+def test_a_pointer_that_was_declared_as_an_integer_can_be_followed(script):
+    ended = script("""
+        import ctypes
+        lib = load()
+        lib.make_list.restype = ctypes.c_size_t
+        address = lib.make_list(3)
+        number = ctypes.cast(address, ctypes.POINTER(ctypes.c_int))
+        print(ctypes.c_int.from_address(address).value, number[0])
+    """)
+    assert ended.stdout == "3 3\n", ended.stderr
