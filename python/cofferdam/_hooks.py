@@ -189,7 +189,9 @@ def in_dll(cls: Any, library: object, name: str, /) -> Any:
     """Accesses a C instance in a library."""
     if sandbox := _sandbox_of(library):
         view = _views.view(sandbox.variable(name), cls)
-        getattr(view, "__dict__", {})[_views.LIBRARY] = library
+        # The library holds its mirrors, so one that held it in turn would never be collected.
+        if _views.place_of(view):
+            vars(view)[_views.LIBRARY] = library
         return view
     return type(cls).in_dll(cls, library, name)
 

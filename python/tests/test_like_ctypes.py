@@ -203,11 +203,11 @@ def test_a_prototype_can_name_its_function(load, guest):
         ("fail_with", load(guest, ctypes.RTLD_LOCAL))
     )
     count = cast(load(guest).count, CFUNCTYPE(c_int))
-    counter = c_int.in_dll(load(guest), "counter")
+    greeting = c_char_p.in_dll(load(guest), "greeting")
     gc.collect()
     ctypes.set_errno(2)
     assert (fail_with(3), ctypes.get_errno()) == (-1, 5)
-    assert count() > 0 and counter.value >= 0
+    assert count() > 0 and greeting.value == b"hello"
 
 
 def test_paramflags(lib):
