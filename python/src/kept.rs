@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::block::{Block, Role};
 use crate::error::Result;
+use crate::library::State;
 use crate::search::Target;
 use crate::session::Session;
 use crate::transfer::{InUse, Work};
-use crate::{lock, search};
+use crate::{lock, mirror, search};
 
 /// Costs are counted in bytes compared. This is what it takes to attend to a block at all.
 const OVERHEAD: u64 = 1 << 10;
@@ -139,17 +140,33 @@ impl Session<'_, '_> {
 
     /// Places a block that the call has not asked for. Removes it instead, if it has died.
     fn place_entry(&mut self, index: usize) -> Result<bool> {
-        let (py, copies) = (self.py, &mut self.state().copies);
+        let (py, has_run, is_nested) = (self.py, self.has_run, self.turn.is_nested());
+        let (domain, State { copies, .. }) = self.turn.parts();
         let block = copies.kept.entries[index].block.clone();
-        let is_alive = !block.is_dead(py) && block.lease(py).is_some();
-        let Some(copy) = copies.get(block.id).filter(|_| is_alive) else {
+        let (is_constant, slots) = (matches!(block.role, Role::Constant), block.slots().len());
+        let copy = copies.get(block.id).map(|copy| &*copy);
+        let cost = copy.map_or(0, |it| block.len as u64 - (it.sealed.end - it.sealed.start));
+        // Most have not changed, and around an outermost call only one side can have.
+        let agreed = copy.and_then(|it| it.agreed.as_ref()).filter(|_| slots == 0 && !is_nested);
+        let mut is_unchanged = is_constant;
+        if let (true, Some(copy), Some(agreed)) = (has_run, copy, agreed) {
+            is_unchanged = mirror::holds(domain, copy.address, agreed)?;
+        }
+        if has_run && !is_nested && is_unchanged {
+            return Ok(true);
+        }
+        let Some(lease) = (copy.is_some() && !block.is_dead(py)).then(|| block.lease(py)).flatten()
+        else {
             let entry = copies.kept.entries.swap_remove(index);
             self.unkeep(&entry);
             return Ok(false);
         };
-        let compared = block.len as u64 - (copy.sealed.end - copy.sealed.start);
-        copies.kept.debt += OVERHEAD * (1 + block.slots().len() as u64) + compared;
-        self.place(&block, InUse::BringInStep).and(Ok(true))
+        is_unchanged |= !has_run && agreed.is_some_and(|agreed| **agreed == lease.memory.bytes());
+        copies.kept.debt += OVERHEAD * (1 + slots as u64) + cost;
+        if !is_unchanged {
+            self.place(&block, InUse::BringInStep)?;
+        }
+        Ok(true)
     }
 
     #[inline]

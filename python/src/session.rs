@@ -42,7 +42,7 @@ pub struct Afterwards {
 
 impl Afterwards {
     #[inline(never)]
-    fn finish(self: Box<Self>, py: Python<'_>) -> Result<()> {
+    fn finish(self, py: Python<'_>) -> Result<()> {
         let mut keeps = self.keeps.into_iter();
         keeps.try_for_each(|(holder, offset, target)| block::keep(holder.bind(py), offset, target))
     }

@@ -289,14 +289,14 @@ fn padding_is_not_taken_for_a_skipped_field() {
         Large(Box<Sparse>, [u64; 9]),
     }
     #[sandbox]
-    fn rotate(all: &mut Vec<Either>) -> Result<()> {
+    fn rotate(all: &mut [Either]) -> Result<()> {
         all.rotate_left(1);
         Ok(())
     }
     start();
     let sparse = Sparse { note: None, padded: Padded(1, 2, 3, Duration::ZERO) };
     let mut all =
-        vec![Either::Small { only: 1 }, Either::Narrow(2, 3), Either::Large(sparse.into(), [0; 9])];
+        [Either::Small { only: 1 }, Either::Narrow(2, 3), Either::Large(sparse.into(), [0; 9])];
     rotate(&mut all).unwrap();
     assert!(matches!(
         all[..],
