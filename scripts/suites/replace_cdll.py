@@ -28,8 +28,10 @@ if os.environ["SUITE_MODE"] != "native":
 
 
 def log(name: str, report: pytest.TestReport | pytest.CollectReport) -> None:
-    lines = [line for line in report.longreprtext.splitlines() if line[:1].strip()]
-    why = "" if report.passed else "".join(lines[-1:]) or report.outcome
+    # The first exception is the cause. Those of cleaning up after a rollback follow it.
+    lines = (line for line in report.longreprtext.splitlines() if line[:1].strip())
+    causes = (line for line in lines if not line.startswith("Traceback"))
+    why = "" if report.passed else next(causes, report.outcome)
     with open(os.environ["SUITE_LOG"], "a") as file:
         print(json.dumps([name, why]), file=file)
 
