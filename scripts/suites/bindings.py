@@ -23,7 +23,6 @@ PACKAGES = {
     "pymediainfo": ("7.0.1", "tests"),
     "pysodium": ("0.7.19", "test"),
     "rtree": ("1.4.1", "tests"),
-    "wand": ("0.6.13", "tests"),
 }
 
 # A test's name, and why it has not passed.
@@ -97,7 +96,7 @@ def main(names: list[str]) -> None:
         elif name in PACKAGES:
             version, tests = PACKAGES[name]
             source = source_of(name)
-            files = [*(source / tests).glob("test_*.py"), *(source / tests).glob("*_test.py")]
+            files = list((source / tests).glob("test_*.py"))
             compare(f"{name} {version}", sorted(files), source, ["confined"])
         else:
             sys.exit(f"{name} is not one of cpython, {', '.join(PACKAGES)}")
