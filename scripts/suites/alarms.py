@@ -20,8 +20,10 @@ mkdir -p in/tree; cd in
 printf 'pear 3\nfig 10\nçagla 7\n' | tee text >tree/leaf
 echo '<a><b n="1">x</b></a>' >doc.xml; echo '{"a": [1, 2]}' >doc.json
 echo '<stylesheet version="1.0" xmlns="http://www.w3.org/1999/XSL/Transform"/>' >empty.xsl
-convert -size 60x40 gradient:red-blue image.png; convert image.png image.jpg; cwebp -quiet image.png -o image.webp
-tar -cf tree.tar tree; zip -qr tree.zip tree; gzip -k text; sqlite3 items.db 'create table t as select 6 n'
+convert -size 60x40 gradient:red-blue image.png; convert image.png image.jpg
+cwebp -quiet image.png -o image.webp
+tar -cf tree.tar tree; zip -qr tree.zip tree; gzip -k text
+sqlite3 items.db 'create table t as select 6 n'
 echo '%PDF-1.4
 1 0 obj <</Type/Catalog/Pages 2 0 R>> endobj 2 0 obj <</Type/Pages/Kids[3 0 R]/Count 1>> endobj
 3 0 obj <</Type/Page/Parent 2 0 R/MediaBox[0 0 99 40]/Contents 4 0 R
@@ -146,37 +148,57 @@ def yaml(lib: Any) -> object:
 ONE, SIZE = c_size_t(1), c_size_t(64)
 LIBRARIES: dict[str, Callable[[Any], object]] = {
     "libarchive.so.13": archive,
-    "libbrotlienc.so.1": lambda lib: filled(lambda to: lib.BrotliEncoderCompress(5, 22, 0, ONE, b"x", byref(c_size_t(64)), to)),
-    "libbz2.so.1.0": lambda lib: filled(lambda to: lib.BZ2_bzBuffToBuffCompress(to, byref(c_int(64)), b"x", 1, 9, 0, 0)),
+    "libbrotlienc.so.1": lambda lib: filled(
+        lambda to: lib.BrotliEncoderCompress(5, 22, 0, ONE, b"x", byref(c_size_t(64)), to)
+    ),
+    "libbz2.so.1.0": lambda lib: filled(
+        lambda to: lib.BZ2_bzBuffToBuffCompress(to, byref(c_int(64)), b"x", 1, 9, 0, 0)
+    ),
     "libc.so.6": lambda lib: typed(lib.ctime, c_char_p)(byref(c_long(10**9))),
     "libcrypto.so.3": lambda lib: filled(lambda to: made(lib.SHA256, b"x", ONE, to).value is None),
     "libexpat.so.1": lambda lib: lib.XML_Parse(made(lib.XML_ParserCreate, None), b"<a/>", 4, 1),
-    "libfontconfig.so.1": lambda lib: made(lib.FcFontMatch, None, made(lib.FcNameParse, b"serif"), byref(c_int())).value is None,
+    "libfontconfig.so.1": lambda lib: (
+        made(lib.FcFontMatch, None, made(lib.FcNameParse, b"serif"), byref(c_int())).value is None
+    ),
     "libfreetype.so.6": freetype,
-    "libgcrypt.so.20": lambda lib: filled(lambda to: typed(lib.gcry_md_hash_buffer, None)(8, to, b"x", ONE)),
-    "libglib-2.0.so.0": lambda lib: lib.g_date_time_get_hour(made(lib.g_date_time_new_from_unix_local, c_long(10**9))),
-    "libicui18n.so.72": lambda lib: filled(lambda to: lib.ucal_getDefaultTimeZone_72(to, 32, byref(c_int()))),
+    "libgcrypt.so.20": lambda lib: filled(
+        lambda to: typed(lib.gcry_md_hash_buffer, None)(8, to, b"x", ONE)
+    ),
+    "libglib-2.0.so.0": lambda lib: lib.g_date_time_get_hour(
+        made(lib.g_date_time_new_from_unix_local, c_long(10**9))
+    ),
+    "libicui18n.so.72": lambda lib: filled(
+        lambda to: lib.ucal_getDefaultTimeZone_72(to, 32, byref(c_int()))
+    ),
     "libidn2.so.0": lambda lib: lib.idn2_lookup_u8("é.example".encode(), byref(c_void_p()), 0),
     "liblua5.4.so.0": lua,
     "liblz4.so.1": lambda lib: filled(lambda to: lib.LZ4_compress_default(b"x", to, 1, 64)),
-    "liblzma.so.5": lambda lib: filled(lambda to: lib.lzma_easy_buffer_encode(1, 1, None, b"x", ONE, to, byref(c_size_t()), SIZE)),
+    "liblzma.so.5": lambda lib: filled(
+        lambda to: lib.lzma_easy_buffer_encode(1, 1, None, b"x", ONE, to, byref(c_size_t()), SIZE)
+    ),
     "libm.so.6": lambda lib: typed(lib.tgamma, c_double)(c_double(4.5)),
     "libmagic.so.1": magic,
-    "libpcre2-8.so.0": lambda lib: lib.pcre2_jit_compile_8(made(lib.pcre2_compile_8, b"a", ONE, 0, room(4), room(8), None), 1),
+    "libpcre2-8.so.0": lambda lib: lib.pcre2_jit_compile_8(
+        made(lib.pcre2_compile_8, b"a", ONE, 0, room(4), room(8), None), 1
+    ),
     "libsodium.so.23": lambda lib: (lib.sodium_init(), made(lib.sodium_malloc, SIZE).value is None),
     "libsqlite3.so.0": sqlite,
     "libtiff.so.6": lambda lib: made(lib.TIFFOpen, b"in/text", b"r").value,
     "libxml2.so.2": lambda lib: made(lib.xmlReadFile, b"in/doc.xml", None, 0).value is None,
     "libyaml-0.so.2": yaml,
-    "libz.so.1": lambda lib: filled(lambda to: lib.gzread(made(lib.gzopen, b"in/text.gz", b"r"), to, 64)),
+    "libz.so.1": lambda lib: filled(
+        lambda to: lib.gzread(made(lib.gzopen, b"in/text.gz", b"r"), to, 64)
+    ),
     "libzstd.so.1": lambda lib: filled(lambda to: lib.ZSTD_compress(to, SIZE, b"x", ONE, 3)),
-}  # fmt: skip
+}
 
 
 def use_library(name: str, how: str) -> None:
     import cofferdam
 
-    print(LIBRARIES[name](cofferdam.CDLL(name, read="in") if how == "confined" else ctypes.CDLL(name)))
+    print(
+        LIBRARIES[name](cofferdam.CDLL(name, read="in") if how == "confined" else ctypes.CDLL(name))
+    )
 
 
 def is_the_machines_own(path: str) -> bool:
@@ -190,10 +212,16 @@ def is_the_machines_own(path: str) -> bool:
 
 def compare(folder: str, native: list[str], confined: list[str]) -> str:
     expected, got = (
-        subprocess.run(command, cwd=folder, env=ENVIRONMENT, input=b"1\n2\n", capture_output=True, timeout=300)
+        subprocess.run(
+            command, cwd=folder, env=ENVIRONMENT, input=b"1\n2\n", capture_output=True, timeout=300
+        )
         for command in (native, confined)
     )
-    if (got.returncode, got.stdout, got.stderr) == (expected.returncode, expected.stdout, expected.stderr):
+    if (got.returncode, got.stdout, got.stderr) == (
+        expected.returncode,
+        expected.stdout,
+        expected.stderr,
+    ):
         return "the native answer" if expected.returncode == 0 else "FAILS NATIVELY"
     refused = re.findall(r"refused \w+ (/\S+):", got.stderr.decode(errors="replace"))
     if refused and all(map(is_the_machines_own, refused)):
@@ -210,10 +238,15 @@ def main(cofferdam: str) -> int:
         run, use = [cofferdam, "run", "--read", "in", "--"], [sys.executable, "-B", __file__]
         tallies = {
             "commands": Counter(compare(folder, it, run + it) for it in commands),
-            "libraries": Counter(compare(folder, [*use, it, "native"], [*use, it, "confined"]) for it in LIBRARIES),
+            "libraries": Counter(
+                compare(folder, [*use, it, "native"], [*use, it, "confined"]) for it in LIBRARIES
+            ),
         }
     for kind, tally in tallies.items():
-        print(f"{tally.total()} {kind}:", ", ".join(f"{count} {what}" for what, count in tally.items()))
+        print(
+            f"{tally.total()} {kind}:",
+            ", ".join(f"{count} {what}" for what, count in tally.items()),
+        )
     return any(what.isupper() for tally in tallies.values() for what in tally)
 
 

@@ -86,7 +86,8 @@ impl Domain {
 
     /// The registers in which the guest may be holding an address.
     pub fn live_registers(&self) -> impl Iterator<Item = u64> {
-        (self.depth > 0).then(|| self.monitor.machine.cpu().general).into_iter().flatten()
+        let running = (self.depth > 0).then(|| self.monitor.machine.cpu());
+        running.into_iter().chain(self.monitor.stopped_threads()).flat_map(|cpu| cpu.general)
     }
 
     /// After a call that has returned a `long double`: the x87 register below that one, which holds

@@ -121,6 +121,11 @@ impl Threads {
 }
 
 impl Monitor {
+    /// The registers of the threads that are not in the machine.
+    pub fn stopped_threads(&self) -> impl Iterator<Item = &Cpu> {
+        self.process.threads.all.iter().filter_map(|thread| thread.cpu.as_deref())
+    }
+
     pub(super) fn thread_mut(&mut self) -> &mut Thread {
         self.touched = true;
         &mut self.process.threads.all[self.process.threads.current]

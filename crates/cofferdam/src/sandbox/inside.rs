@@ -58,6 +58,8 @@ pub fn serve(
     if let Err(payload) = panic::catch_unwind(run) {
         end_in_panic(&*payload);
     }
+    // A rollback would lose an unfinished line. Natively, too, nobody hears if this fails at exit.
+    let _ = std::io::Write::flush(&mut std::io::stdout());
     let (address, length) = (reply.bytes.as_ptr().expose_provenance(), reply.bytes.len());
     if length > 0 {
         Spare::Outgoing.keep(reply.bytes);

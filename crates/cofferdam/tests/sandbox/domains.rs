@@ -23,6 +23,23 @@ fn start_at_ten() {
 }
 
 #[test]
+fn an_unfinished_line_is_not_lost_to_the_rollback() {
+    #[sandbox]
+    fn say(word: &str) -> Result<()> {
+        print!("<{word}>");
+        Ok(())
+    }
+    if std::env::var_os("COFFERDAM_TEST_CHILD").is_some() {
+        return ["one", "two"].into_iter().try_for_each(say).unwrap();
+    }
+    let output = std::process::Command::new(std::env::current_exe().unwrap())
+        .args(["domains::an_unfinished_line_is_not_lost_to_the_rollback", "--exact"])
+        .env("COFFERDAM_TEST_CHILD", "1")
+        .output();
+    assert!(String::from_utf8(output.unwrap().stdout).unwrap().contains("<one><two>"));
+}
+
+#[test]
 fn statics_are_the_domains_own_and_a_transient_one_forgets_them() {
     #[sandbox]
     fn forgetful() -> Result<u32> {

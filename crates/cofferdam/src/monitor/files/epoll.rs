@@ -81,7 +81,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let file = open.behind()?.ok_or(Errno::PERM)?.fd;
         let own = match open.watched_as.len() {
             0 => file,
-            ..MAX_DUPLICATES => Arc::new(rustix::io::fcntl_dupfd_cloexec(file, 0)?),
+            1..MAX_DUPLICATES => Arc::new(rustix::io::fcntl_dupfd_cloexec(file, 0)?),
             _ => {
                 return Err(
                     self.unsupported("watching over 16 duplicates of a descriptor", Errno::NOSPC)

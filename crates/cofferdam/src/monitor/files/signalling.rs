@@ -54,8 +54,8 @@ impl Files {
 
     /// What a sleeping guest must also be woken for.
     pub(in crate::monitor) fn signalling_descriptors(&self) -> Option<Wait> {
-        let descriptors = vec![(self.asynchronous.clone()?, PollFlags::IN)];
-        Some(Wait { descriptors, ..Wait::default() })
+        let epoll = self.asynchronous.clone()?;
+        Some(Wait { descriptors: vec![(epoll, PollFlags::IN)], ..Wait::default() })
     }
 
     /// Sends the signals that descriptors have to send, and readies each `signalfd` that has some.
