@@ -236,7 +236,7 @@ cofferdam_status cofferdam_policy_max_descriptors(cofferdam_policy *policy, size
 cofferdam_status cofferdam_policy_max_threads(cofferdam_policy *policy, size_t count);
 
 typedef enum cofferdam_over_budget {
-    COFFERDAM_RELOAD = 1, /* load the image again, with a new layout and new canaries */
+    COFFERDAM_RELOAD = 1, /* load the image again, with a new layout */
     COFFERDAM_REFUSE = 2  /* refuse calls until the period has passed */
 } cofferdam_over_budget;
 

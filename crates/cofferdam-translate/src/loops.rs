@@ -9,6 +9,9 @@ use crate::region::Region;
 /// Compilers move a loop's rare paths out of line, so the rest counts for this much more.
 const IN_LINE_WEIGHT: u32 = 8;
 
+/// Each loop takes time in proportion to the region. Compilers' code has far fewer in one.
+const MAX_LOOPS: usize = 256;
+
 /// An edge of the control-flow graph, by node.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Edge {
@@ -26,7 +29,7 @@ pub(crate) fn choose_holders(region: &mut Region) {
         so_far = std::array::from_fn(|at| so_far[at] + u32::from(node.evicted.has(HOLDERS[at])));
         evictions_before.push(so_far);
     }
-    let by_header = back_edges.chunk_by(|a, b| a.to == b.to);
+    let by_header = back_edges.chunk_by(|a, b| a.to == b.to).take(MAX_LOOPS);
     let mut loops: Vec<_> = by_header.map(|back| (back[0], body(region, back, &edges))).collect();
     loops.sort_by_cached_key(|(_, body)| Reverse(body.iter().map(Range::len).sum::<usize>()));
     for (Edge { to: header, from: latch }, body) in loops {

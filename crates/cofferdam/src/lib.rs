@@ -103,6 +103,7 @@ pub mod __bindings {
     pub use crate::domain::panic_message;
     pub use crate::error::Interface;
     pub use crate::sys::fork::Mutex;
+    pub use crate::sys::thread::Frame;
 
     pub fn error(kind: crate::ErrorKind, message: String) -> crate::Error {
         crate::Error::new(kind, message)
@@ -131,9 +132,9 @@ struct PolicyGuide;
 
 /// Puts Cofferdam's signal handlers back in front of any that were installed since.
 ///
-/// Cofferdam handles `SIGSEGV`, `SIGBUS`, `SIGILL`, `SIGFPE`, `SIGTRAP` and `SIGURG`, and passes on
-/// what no guest caused. A handler that is installed later must pass on what it does not know,
-/// with all three arguments. If it does not, call this after installing it.
+/// Cofferdam handles `SIGSEGV`, `SIGBUS`, `SIGILL`, `SIGFPE` and `SIGTRAP`, and passes on what no
+/// guest caused. Calls put it back in front by themselves, but a thread that makes thousands a second
+/// does not look at each. Call this if you install a handler that does not chain while one does.
 pub fn reinstall_signal_handlers() -> Result<()> {
     sys::signals::put_in_front().map_err(|cause| Error::system("install signal handlers", cause))
 }

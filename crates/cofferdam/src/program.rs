@@ -53,8 +53,7 @@ impl Program {
 
     /// A handle through which other threads can send the program signals.
     pub fn signaller(&mut self) -> Result<Signaller> {
-        let alarm = self.alarm.take().map_or_else(Alarm::new, Ok)?;
-        Ok(Signaller(self.alarm.insert(alarm).clone()))
+        Ok(Signaller(self.alarm.get_or_insert_with(Alarm::new).clone()))
     }
 
     /// Runs the program until it exits. Any other ending is an error, and so is an exit after a

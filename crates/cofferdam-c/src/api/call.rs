@@ -92,7 +92,9 @@ fn room_for_result(
 #[cold]
 fn failed(failure: Failure, escalates: bool) -> Failure {
     if escalates && failure.error.kind().ends_call() {
-        loan::find(|_| true, |around| around.map(|around| around.doom(failure.clone())));
+        loan::find(loan::Loan::encloses_caller, |around| {
+            around.map(|around| around.doom(failure.clone()))
+        });
     }
     failure
 }

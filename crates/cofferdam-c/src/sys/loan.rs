@@ -1,12 +1,14 @@
 //! The domains whose callbacks this thread is in.
 //!
 //! A domain is borrowed for the whole of a call, and a callback borrows it in turn. C code has only
-//! the handle, so the callback leaves its borrow here, where the handle finds it.
+//! the handle, so the callback leaves its borrow here, where the handle finds it. Callbacks that
+//! switch coroutines end in any order.
 
 use std::cell::Cell;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use cofferdam::__bindings::Frame;
 use cofferdam::Domain;
 
 use crate::nesting::Record;
@@ -23,7 +25,8 @@ pub struct Loan {
     domain: Cell<Option<NonNull<Domain>>>,
     /// A failure that ends the call, whatever the borrower returns.
     doom: Cell<Option<Failure>>,
-    outer: *const Loan,
+    frame: Frame,
+    outer: Cell<*const Loan>,
 }
 
 /// Lends `domain` for as long as `body` runs.
@@ -33,21 +36,14 @@ pub fn lend<R>(
     record: &Arc<Record>,
     body: impl FnOnce(&Loan) -> Result<R>,
 ) -> Result<R> {
-    struct Restore(*const Loan);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            INNERMOST.set(self.0);
-        }
-    }
-
-    let outer = INNERMOST.get();
     let loan = Loan {
         record: record.into(),
         domain: Some(domain.into()).into(),
         doom: None.into(),
-        outer,
+        frame: Frame::here(),
+        outer: INNERMOST.get().into(),
     };
-    let _restore = Restore(INNERMOST.replace(&raw const loan));
+    INNERMOST.set(&raw const loan);
     let outcome = body(&loan);
     loan.doom.take().map_or(outcome, Err)
 }
@@ -55,9 +51,36 @@ pub fn lend<R>(
 /// Shows `body` the innermost loan that passes `test`.
 #[inline]
 pub fn find<R>(test: impl Fn(&Loan) -> bool, body: impl FnOnce(Option<&Loan>) -> R) -> R {
-    // SAFETY: each loan in the chain is in a frame of this thread's that outlasts this one.
+    body(chain().find(|loan| test(loan)))
+}
+
+/// Innermost first.
+#[inline]
+fn chain<'a>() -> impl Iterator<Item = &'a Loan> {
+    // SAFETY: a loan leaves the chain before its frame ends, which it cannot do while borrowed.
     let at = |loan: *const Loan| unsafe { loan.as_ref() };
-    body(std::iter::successors(at(INNERMOST.get()), |loan| at(loan.outer)).find(|loan| test(loan)))
+    std::iter::successors(at(INNERMOST.get()), move |loan| at(loan.outer.get()))
+}
+
+impl Drop for Loan {
+    #[inline]
+    fn drop(&mut self) {
+        if ptr::eq(INNERMOST.get(), self) && self.domain.get().is_some() {
+            return INNERMOST.set(self.outer.get());
+        }
+        let inner = chain().find(|loan| ptr::eq(loan.outer.get(), self));
+        match inner.filter(|_| self.domain.get().is_some()) {
+            Some(inner) => inner.outer.set(self.outer.get()),
+            None if std::thread::panicking() => INNERMOST.set(self.outer.get()),
+            None => {
+                eprintln!(
+                    "cofferdam: a callback must return on the thread that it began on, and after \
+                     the calls that it has made in its own domain"
+                );
+                std::process::abort();
+            }
+        }
+    }
 }
 
 impl Loan {
@@ -65,6 +88,11 @@ impl Loan {
     pub fn record(&self) -> &Arc<Record> {
         // SAFETY: `lend` holds the borrow.
         unsafe { self.record.as_ref() }
+    }
+
+    /// Whether the caller is within its callback, and not in another coroutine.
+    pub fn encloses_caller(&self) -> bool {
+        self.frame.encloses_caller()
     }
 
     #[inline]

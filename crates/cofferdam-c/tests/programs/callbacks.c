@@ -1,6 +1,8 @@
 /* Callbacks, and failures in and around them. */
 #include "check.h"
 
+#include <ucontext.h>
+
 static cofferdam_status compare(cofferdam_domain *domain, const cofferdam_value *args,
                                 cofferdam_value *result, void *expected_domain) {
     int a, b;
@@ -27,6 +29,51 @@ TEST(qsort_compares_in_the_host) {
     OK(cofferdam_callback_free(domain, &ascending));
     FAILS(cofferdam_callback_free(domain, &ascending), COFFERDAM_BAD_POINTER, "not one of");
     CHECK(cofferdam_call(domain, &sort, args, 4, NULL) == COFFERDAM_BAD_JUMP);
+}
+
+static ucontext_t scheduler, tasks[2];
+static int running, sorted;
+
+static cofferdam_status yield(cofferdam_domain *domain, const cofferdam_value *args,
+                              cofferdam_value *result, void *unused) {
+    (void)result, (void)unused;
+    int first;
+    swapcontext(&tasks[running], &scheduler);
+    return cofferdam_read(domain, args[0].ptr, &first, sizeof first);
+}
+
+/* The first task's deadline passes while it waits, and the second has none. */
+static void sort_in_task(void) {
+    cofferdam_image *libc = library("libc.so.6");
+    cofferdam_domain *domain = spawn(libc, 0);
+    cofferdam_function sort = find(libc, "qsort", "void (void *, size_t, size_t, void *)"), order;
+    cofferdam_ptr pair;
+    int has_deadline = running == 0;
+    OK(cofferdam_callback_new(domain, "int (const void *, const void *)", yield, NULL, &order));
+    OK(cofferdam_alloc(domain, 8, &pair));
+    if (has_deadline) OK(cofferdam_domain_set_timeout(domain, 0.5));
+    cofferdam_value args[] = {cofferdam_pointer(pair), cofferdam_int(2), cofferdam_int(4), cofferdam_pointer(order.code)};
+    cofferdam_status status = cofferdam_call(domain, &sort, args, 4, NULL);
+    CHECK(status == COFFERDAM_OK || (has_deadline && status == COFFERDAM_TIMEOUT));
+    sorted++;
+}
+
+TEST(callbacks_can_switch_coroutines_and_end_in_any_order) {
+    enum { STACK = 1 << 20 };
+    char *stacks = malloc(2 * STACK);
+    for (running = 0; running < 2; running++) {
+        getcontext(&tasks[running]);
+        tasks[running].uc_stack = (stack_t){.ss_sp = stacks + (1 - running) * STACK, .ss_size = STACK};
+        tasks[running].uc_link = &scheduler;
+        makecontext(&tasks[running], sort_in_task, 0);
+        swapcontext(&scheduler, &tasks[running]);
+        if (running == 0) usleep(600000);
+    }
+    for (running = 0; sorted < 2; running++) swapcontext(&scheduler, &tasks[running]);
+    free(stacks);
+    cofferdam_image *libc = library("libc.so.6");
+    cofferdam_function absolute = find(libc, "abs", "int (int)");
+    OK(cofferdam_call(spawn(libc, 0), &absolute, ARGS(cofferdam_int(-1)), NULL));
 }
 
 struct odd { char bytes[3]; };

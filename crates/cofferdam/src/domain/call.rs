@@ -172,8 +172,9 @@ impl Domain {
         x87: bool,
     ) -> Result<Returned> {
         self.monitor.begin(Deadline::after(self.timeout))?;
+        self.monitor.notice_fork()?;
         if self.monitor.has_chores() {
-            self.monitor.prepare_call()?;
+            self.prepare_call(sp)?;
         }
         self.run(address, registers, sp)?;
         let returned = self.monitor.machine.returned(x87);
@@ -181,6 +182,26 @@ impl Domain {
             self.finish_chores(sp)?;
         }
         Ok(returned)
+    }
+
+    #[cold]
+    fn prepare_call(&mut self, sp: u64) -> Result<()> {
+        self.monitor.prepare_call()?;
+        let mut handlers = self.monitor.take_fork_handlers().into_iter();
+        handlers.try_for_each(|handler| self.run(handler, &Registers::default(), sp))
+    }
+
+    /// Tells the guest of a `fork` in the callback that it is about to return from.
+    #[cold]
+    pub(super) fn run_fork_handlers_in_callback(&mut self) -> Result<()> {
+        let answer = self.monitor.machine.cpu().clone();
+        let top = answer.general[reg::SP].wrapping_sub(RED_ZONE) & !15;
+        for handler in self.monitor.take_fork_handlers() {
+            let sp = top.wrapping_sub(RETURN_ADDRESS_BYTES);
+            self.run_nested(handler, &Registers::default(), sp, false)?;
+            self.monitor.machine.cpu_mut().clone_from(&answer);
+        }
+        Ok(())
     }
 
     /// A call from a callback, which goes below the frames of the guest thread that called back.

@@ -12,7 +12,7 @@ use crate::arch::{RETURN_ADDRESS_BYTES, reg};
 use crate::engine::Machine;
 use crate::memory::Space;
 use crate::monitor::{ForGuest, Stop, ThreadId};
-use crate::sys::thread;
+use crate::sys::{signal_check, thread};
 use crate::value::{Provenance, Returned};
 use crate::{Error, ErrorKind, Function, Ptr, Result, Signature};
 
@@ -176,6 +176,10 @@ impl Domain {
                 Err(panic) => return Err(self.callback_panicked(&*panic)),
             }
             self.check_health()?;
+            signal_check::when_due();
+            if self.monitor.is_fresh_copy()? {
+                self.run_fork_handlers_in_callback()?;
+            }
             match self.monitor.answer(caller)? {
                 Stop::Returned => return Ok(()),
                 Stop::Callback(next) => index = next,

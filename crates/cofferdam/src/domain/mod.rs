@@ -26,6 +26,7 @@ use crate::monitor::Monitor;
 use crate::monitor::alarm::Alarm;
 use crate::policy::HostState;
 use crate::sys::shared::Claim;
+use crate::sys::signal_check;
 use crate::value::{Epoch, Provenance};
 use crate::{Access, Error, ErrorKind, Refusal, Region, RegionMut, Result};
 
@@ -149,7 +150,7 @@ impl Domain {
         self.timeout = timeout;
     }
 
-    /// Sets the limit on writable mappings, in place of the policy's.
+    /// Sets the limit on memory, in place of the policy's.
     pub fn set_memory_limit(&mut self, bytes: u64) {
         self.monitor.machine.memory.memory_limit = bytes;
     }
@@ -175,7 +176,7 @@ impl Domain {
     /// A handle through which another thread can end a call.
     pub fn canceller(&mut self) -> Result<Canceller> {
         self.has_given_canceller = true;
-        Ok(Canceller(self.monitor.alarm()?.clone()))
+        Ok(Canceller(self.monitor.alarm().clone()))
     }
 
     /// Has calls stop about once a `period` to run `goes_on`, on the calling thread. If it returns
@@ -189,10 +190,10 @@ impl Domain {
     /// Readies the domain for another user, whom the last one's [`Canceller`]s cannot reach.
     pub(crate) fn hand_over(&mut self) -> Result<()> {
         if self.has_given_canceller {
-            let alarm = self.monitor.alarm()?;
+            let alarm = self.monitor.alarm();
             match Arc::strong_count(alarm) {
                 1 => alarm.forget_cancellation(),
-                _ => self.monitor.adopt_alarm(Alarm::new()?),
+                _ => self.monitor.adopt_alarm(Alarm::new()),
             }
             self.has_given_canceller = false;
         }
@@ -270,6 +271,7 @@ impl Domain {
     /// Comes before anything that starts a transient domain's next request.
     #[inline(always)]
     pub(crate) fn make_ready(&mut self) -> Result<()> {
+        signal_check::when_due();
         match self.health {
             Health::Ready => Ok(()),
             Health::Spent => self.reset(),

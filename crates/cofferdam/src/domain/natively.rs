@@ -53,6 +53,7 @@ impl Domain {
             return;
         }
         self.health = Health::Spent;
+        crate::sys::signal_check::now();
         let (monitor, runtime) = (&mut self.monitor, self.base.runtime);
         // It ends as an exit, and nobody is left to hear of any other ending.
         let _ = monitor.machine.wake().and_then(|()| {

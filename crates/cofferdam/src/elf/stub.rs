@@ -45,12 +45,13 @@ pub(crate) enum Import {
     Setlocale,
     Fflush,
     Exit,
+    RegisterAtfork,
     /// The head of the list of open streams.
     Streams,
 }
 
 impl Import {
-    pub(crate) const ALL: [Self; 16] = [
+    pub(crate) const ALL: [Self; 17] = [
         Self::Dlopen,
         Self::Dlsym,
         Self::Dlvsym,
@@ -66,6 +67,7 @@ impl Import {
         Self::Setlocale,
         Self::Fflush,
         Self::Exit,
+        Self::RegisterAtfork,
         Self::Streams,
     ];
 
@@ -91,6 +93,7 @@ impl Import {
             Self::Setlocale => "setlocale",
             Self::Fflush => "fflush",
             Self::Exit => "exit",
+            Self::RegisterAtfork => "__register_atfork",
             Self::Streams => "_IO_list_all",
         }
     }

@@ -29,7 +29,7 @@ use self::spares::Spares;
 use self::translate::{SharedCode, Translator};
 use crate::arch::Cpu;
 use crate::error::{Interface, Module};
-use crate::memory::{Mirror, Slot, Snapshot, Space};
+use crate::memory::{Mirror, Room, Slot, Snapshot, Space};
 use crate::value::{Registers, Returned};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
 
@@ -97,6 +97,11 @@ trait Runner {
     /// A clock that runs while the guest does. All of its threads are on the caller's.
     fn cpu_time(&mut self, _: &mut Space) -> Duration {
         clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    }
+
+    /// The time since it was last asked that has gone into readying the code of files to run.
+    fn take_preparation_time(&mut self) -> Duration {
+        Duration::ZERO
     }
 
     /// The bytes of the guest's that do not count as the host's resident memory.
@@ -216,6 +221,7 @@ impl Machine {
                            that engine, or pass the data in a Region";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        check_room("load a library")?;
         let (runner, slot) = match policy.engine {
             Engine::Auto if policy.is_private => AnyRunner::private(policy)?,
             Engine::Translate if policy.is_private => {
@@ -263,6 +269,7 @@ impl Machine {
     }
 
     fn in_new_slot(frozen: &Arc<Frozen>, policy: &Policy) -> Result<Self> {
+        check_room("map a domain")?;
         let (runner, slot) = match &frozen.kept {
             Kept::Translate(code) => AnyRunner::translate(Some(code), policy)?,
             Kept::Keys(place) => AnyRunner::keys(Some(place), policy)?,
@@ -274,8 +281,10 @@ impl Machine {
     }
 
     /// Freezes the present state, leaving out the `dead` part of the stack.
-    pub fn freeze(&mut self, dead: Range<u64>) -> Result<Frozen> {
-        let memory = Snapshot::take(&mut self.memory, dead);
+    /// `visit` sees each page that is saved, unless it is all zeros.
+    pub fn freeze(&mut self, dead: Range<u64>, visit: impl FnMut(u64, &[u8])) -> Result<Frozen> {
+        check_room("take a checkpoint")?;
+        let memory = Snapshot::take(&mut self.memory, dead, visit);
         let memory = Arc::new(memory.map_err(|cause| Error::system("take a checkpoint", cause))?);
         let kept = match &mut self.runner {
             AnyRunner::Translate(translator) => {
@@ -347,6 +356,10 @@ impl Machine {
 
     pub fn cpu_time(&mut self) -> Duration {
         each!(&mut self.runner, runner => runner.cpu_time(&mut self.memory))
+    }
+
+    pub fn take_preparation_time(&mut self) -> Duration {
+        each!(&mut self.runner, runner => runner.take_preparation_time())
     }
 
     pub fn memory_elsewhere(&mut self) -> u64 {
@@ -469,6 +482,14 @@ impl Machine {
     /// Goes on from the state in the [`Cpu`].
     pub fn resume(&mut self) -> Exit {
         each!(&mut self.runner, runner => runner.resume(&mut self.memory))
+    }
+}
+
+/// Leaves the host its reserve of mappings.
+fn check_room(action: &str) -> Result<()> {
+    match Room::now() {
+        Room::Gone => Err(no_room(action, std::io::ErrorKind::OutOfMemory)),
+        _ => Ok(()),
     }
 }
 

@@ -23,18 +23,16 @@ use rustix::io::Errno;
 
 use super::{AnyRunner, Frozen, Kept, Machine, Translator, no_room};
 use crate::arch::Cpu;
-use crate::memory::{GuestMemory, Mapping, Mirror, Parked, Rights, Slot, Space};
+use crate::memory::{
+    GuestMemory, MAX_MAP_COUNT, Mapping, Mirror, Parked, Rights, Room, Slot, Space,
+};
 use crate::sys::fork::{self, Mutex};
 use crate::sys::process::USABLE;
 use crate::{Error, ErrorKind, Policy, Result};
 
 /// The number of seats, and also of the slots that tenants share. It leaves each slot 80 mappings
 /// and the host a quarter of the kernel's limit.
-static SLOTS: LazyLock<usize> = LazyLock::new(|| {
-    let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").ok();
-    let limit: usize = limit.and_then(|text| text.trim().parse().ok()).unwrap_or(65_530);
-    (limit / 4 * 3 / 80 / 2).clamp(1, 4096)
-});
+static SLOTS: LazyLock<usize> = LazyLock::new(|| (*MAX_MAP_COUNT / 4 * 3 / 80 / 2).clamp(1, 4096));
 
 static SEATED: AtomicUsize = AtomicUsize::new(0);
 
@@ -46,9 +44,8 @@ pub(super) struct Seat(());
 
 impl Seat {
     pub fn take() -> Option<Self> {
-        SEATED
-            .fetch_update(Relaxed, Relaxed, |seated| (seated < *SLOTS).then_some(seated + 1))
-            .ok()?;
+        let admit = |seated| (seated < *SLOTS && Room::now() > Room::Scarce).then_some(seated + 1);
+        SEATED.fetch_update(Relaxed, Relaxed, admit).ok()?;
         Some(Self(()))
     }
 }
@@ -150,8 +147,8 @@ impl Machine {
     #[cold]
     fn put_on_shelf(&mut self) {
         let Lodging::Awake(shelf, mut other) = std::mem::take(&mut self.lodging) else { return };
-        if self.memory.slot.runs_natively() || self.memory.table().locked().next().is_some() {
-            // It has fallen back to another engine, or parking would unlock its pages.
+        if self.memory.slot.runs_natively() || self.memory.table().has_secrets() {
+            // It has fallen back to another engine, or parking would expose its pages.
             return;
         }
         other.memory.copy_books(&self.memory);
@@ -244,11 +241,13 @@ fn unpark(
     Ok(machine)
 }
 
-/// Evicts a tenant if they have all their slots. Each that was used lately gets a second chance.
+/// Evicts a tenant if they have all their slots, or mappings are scarce. Each that was used lately
+/// gets a second chance.
 fn make_room() -> Option<(Box<Machine>, Option<Arc<Frozen>>)> {
+    let slots = if Room::now() > Room::Scarce { *SLOTS } else { 0 };
     for _ in 0..2 * *SLOTS + 1 {
         let mut resident = RESIDENT.lock();
-        let oldest = if resident.len() < *SLOTS { None } else { resident.pop_front() }?;
+        let oldest = if resident.len() < slots { None } else { resident.pop_front() }?;
         drop(resident);
         let Some(shelf) = oldest.upgrade() else { continue };
         match shelf.evict() {

@@ -63,6 +63,7 @@ impl Error {
         let cause = cause.into();
         let fix = match cause.raw_os_error() {
             Some(libc::EMFILE) => ": raise `ulimit -n`",
+            Some(libc::EBADF) => ": if the host has closed its descriptors, make this again",
             Some(libc::EFBIG) => ": lift `ulimit -f`, which also covers files in memory",
             _ => "",
         };

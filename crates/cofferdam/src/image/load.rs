@@ -49,6 +49,7 @@ pub(super) fn library(library: &Library, monitor: &mut Monitor) -> Result<Start>
     let runtime =
         runtime.map_err(|error| monitor.machine.cause_of_failed_load(error.or_refused()))?;
     monitor.loader = None;
+    runtime.find_fork_handlers(monitor).map_err(|error| library.while_loading(error))?;
     let saved = runtime.flush(monitor, runtime.stack).and_then(|has_streams| {
         monitor.finish_chores(has_streams)?;
         monitor.save(runtime.stack)

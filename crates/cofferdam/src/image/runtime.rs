@@ -5,11 +5,12 @@ use std::os::unix::ffi::OsStrExt;
 use super::load::broken_loader;
 use crate::arch::RETURN_ADDRESS_BYTES;
 use crate::elf::Import;
+use crate::error::Module;
 use crate::memory::GuestMemory;
-use crate::monitor::{Monitor, Stop};
+use crate::monitor::{FORK_MARKER, Monitor, Stop};
 use crate::policy::Inherited;
 use crate::value::Registers;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// More streams than a guest can have descriptors by default. A damaged list may have a cycle.
 const MAX_STREAMS: usize = 4096;
@@ -93,6 +94,23 @@ impl Runtime {
 
     pub fn call(&self, monitor: &mut Monitor, import: Import, args: &[Argument]) -> Result<u64> {
         Self::call_below(monitor, self.stack, self.import(import), args)
+    }
+
+    /// Has the monitor find the list of `pthread_atfork` handlers.
+    pub(super) fn find_fork_handlers(&self, monitor: &mut Monitor) -> Result<()> {
+        self.call(monitor, Import::RegisterAtfork, &[0, 0, 0, FORK_MARKER].map(Argument::Word))?;
+        if monitor.find_fork_handlers(self.import(Import::Streams)) {
+            return Ok(());
+        }
+        let name = Import::RegisterAtfork.name().as_bytes();
+        let names_it = |it: &&Module| memchr::memmem::find((*it.bytes).as_ref(), name).is_some();
+        // The C library has the name too.
+        if monitor.machine.modules().iter().filter(names_it).count() <= 1 {
+            return Ok(());
+        }
+        let message = "its fork handlers cannot be found in this C library, so copies of it could \
+                       repeat their random numbers: use a version of Cofferdam that is newer than glibc";
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 
     /// Makes the changes to the guest's time zone and locale that the host has made to its own.

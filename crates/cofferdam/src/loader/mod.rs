@@ -253,6 +253,10 @@ fn no_memory(denied: Denied) -> Error {
         Denied::MappingLimit => {
             (ErrorKind::InvalidInput, "max_mappings is too low to start a program: raise it")
         }
+        Denied::HostsReserve => (
+            ErrorKind::System,
+            "few mappings are left: raise vm.max_map_count, or drop some domains",
+        ),
         Denied::Full => {
             (ErrorKind::InvalidInput, "the program and its stack do not fit in a domain's 4 GiB")
         }

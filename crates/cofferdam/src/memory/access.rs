@@ -23,6 +23,11 @@ pub(crate) trait GuestMemory {
     /// The policy's limit on memory.
     fn limit(&self) -> u64;
 
+    /// What the mappings leave of that, or of a slot's size if there is no limit.
+    fn room(&self) -> u64 {
+        self.limit().min(1 << 32).saturating_sub(self.mappings().iter().map(Mapping::charge).sum())
+    }
+
     fn read_value<T: Pod>(&self, address: u64) -> Result<T, BadAddress> {
         let mut value = T::zeroed();
         self.read(address, bytemuck::bytes_of_mut(&mut value))?;

@@ -20,6 +20,7 @@ mod sealed_file;
 mod slot;
 mod snapshot;
 mod space;
+mod splits;
 mod table;
 
 pub(crate) use access::{BadAddress, GuestMemory};
@@ -30,6 +31,7 @@ pub(crate) use sealed_file::SealedFile;
 pub(crate) use slot::{Mirror, Slot};
 pub(crate) use snapshot::Snapshot;
 pub(crate) use space::{Denied, Space};
+pub(crate) use splits::{MAX_MAP_COUNT, Room};
 pub(crate) use table::{Backing, Mapping, Rights, Table};
 
 /// The guest's page size.

@@ -6,24 +6,34 @@ use rustix::io::Errno;
 
 use super::snapshot::{ZEROS, for_each_page};
 use super::table::Table;
-use super::{Backing, Mapping, Mirror, PAGE, Rights, Slot, Snapshot, Space};
+use super::{Backing, Mapping, Mirror, PAGE, Rights, Slot, Snapshot, Space, page_down};
 use crate::Policy;
 
 #[derive(Default)]
 pub(crate) struct Parked {
     /// The ranges to map afresh from the table.
     loose: Vec<Range<u64>>,
-    addresses: Vec<u64>,
-    /// The contents of those pages.
-    pages: Vec<u8>,
+    /// Each lies within one page.
+    spans: Vec<Range<u64>>,
+    /// Their contents, one after another.
+    bytes: Vec<u8>,
 }
 
 impl Parked {
-    fn keep(&mut self, page: u64, bytes: &[u8]) -> Result<(), Errno> {
-        self.pages.try_reserve(bytes.len()).map_err(|_| Errno::NOMEM)?;
-        self.addresses.push(page);
-        self.pages.extend_from_slice(bytes);
+    fn keep(&mut self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+        self.bytes.try_reserve(bytes.len()).map_err(|_| Errno::NOMEM)?;
+        self.spans.push(address..address + bytes.len() as u64);
+        self.bytes.extend_from_slice(bytes);
         Ok(())
+    }
+
+    /// Keeps the part of a page from its first changed line to its last.
+    fn keep_changes(&mut self, page: u64, bytes: &[u8], before: &[u8]) -> Result<(), Errno> {
+        const LINE: usize = 256;
+        let lines = bytes.chunks(LINE).zip(before.chunks(LINE)).enumerate();
+        let mut changed = lines.filter(|(_, (new, old))| new != old).map(|(line, _)| line * LINE);
+        let Some(first) = changed.next() else { return Ok(()) };
+        self.keep(page + first as u64, &bytes[first..changed.next_back().unwrap_or(first) + LINE])
     }
 }
 
@@ -35,9 +45,7 @@ impl Space {
         let mut contents = [0; PAGE as usize];
         for &page in self.hot.iter().filter(|&&page| !self.loose.overlaps(&(page..page + PAGE))) {
             self.slot.read(page, &mut contents).then_some(()).ok_or(Errno::FAULT)?;
-            if contents != snapshot.page(page) {
-                parked.keep(page, &contents)?;
-            }
+            parked.keep_changes(page, &contents, snapshot.page(page))?;
         }
         let parts = self.loose.all().iter().flat_map(|range| self.table.parts(range));
         for part in parts.filter(|part| !part.pristine && !part.backing.is_shared()) {
@@ -46,7 +54,7 @@ impl Space {
                 if starts_zeroed && bytes == ZEROS { Ok(()) } else { parked.keep(page, bytes) }
             })?;
         }
-        parked.pages.shrink_to_fit();
+        parked.bytes.shrink_to_fit();
         Ok(parked)
     }
 
@@ -58,11 +66,17 @@ impl Space {
         for range in &parked.loose {
             self.loosen(range.clone());
             self.slot.place(&Mapping::zeros(range.clone(), Rights::empty()))?;
-            table.parts(range).iter().try_for_each(|part| self.slot.place(part))?;
+            self.splits.join(range);
+            for part in table.parts(range) {
+                self.splits.cut(&part.range);
+                self.slot.place(&part)?;
+            }
         }
         self.regions.iter().try_for_each(|region| self.slot.place(region))?;
-        for (&page, bytes) in parked.addresses.iter().zip(parked.pages.chunks(PAGE as usize)) {
-            self.refill(&table, page, bytes)?;
+        let mut rest = &parked.bytes[..];
+        for span in &parked.spans {
+            let bytes = rest.split_off(..(span.end - span.start) as usize).ok_or(Errno::INVAL)?;
+            self.refill(&table, span.start, bytes)?;
         }
         Ok(())
     }
@@ -87,24 +101,26 @@ impl Space {
     pub fn copy_books(&mut self, other: &Self) {
         self.table = other.table.clone();
         self.regions.clone_from(&other.regions);
-        (self.charged, self.memory_limit) = (other.charged, other.memory_limit);
+        (self.charged, self.held, self.memory_limit) =
+            (other.charged, other.held, other.memory_limit);
     }
 
     pub fn has_regions(&self) -> bool {
         !self.regions.is_empty()
     }
 
-    /// Writes a page, whatever the guest's own rights to it are now.
-    fn refill(&mut self, table: &Table, page: u64, bytes: &[u8]) -> Result<(), Errno> {
+    /// Writes in a page, whatever the guest's own rights to it are now.
+    fn refill(&mut self, table: &Table, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+        let page = page_down(address);
         let (range, rights) = (page..page + PAGE, table.at(page).ok_or(Errno::FAULT)?.rights);
         if !rights.contains(Rights::WRITE) {
             self.slot.protect(range.clone(), Rights::READ | Rights::WRITE)?;
         } else if !self.loose.overlaps(&range) && self.hot.binary_search(&page).is_err() {
             self.open(range.clone())?;
         }
-        if !self.slot.write(page, bytes) {
+        if !self.slot.write(address, bytes) {
             self.open(range.clone())?;
-            self.slot.write(page, bytes).then_some(()).ok_or(Errno::FAULT)?;
+            self.slot.write(address, bytes).then_some(()).ok_or(Errno::FAULT)?;
         }
         if rights.contains(Rights::WRITE) { Ok(()) } else { self.slot.protect(range, rights) }
     }

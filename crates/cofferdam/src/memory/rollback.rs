@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::ranges::overlap;
-use super::{Mapping, Mirror, PAGE, Ranges, Rights, Snapshot, Space, page_down, page_up};
+use super::{Bounce, Mapping, Mirror, PAGE, Ranges, Rights, Room, Snapshot, Space, page_down};
 
 /// Past this many, copying pages back costs more than it is likely to save.
 const MAX_HOT: usize = 256;
@@ -32,6 +32,10 @@ impl Space {
             match self.hot.binary_search(&page) {
                 _ if mapping.backing.is_shared() => {}
                 Ok(_) => {}
+                Err(_) if self.splits.room() < Room::Ample => {
+                    opened = mapping.range.clone();
+                    self.loose.insert(opened.clone());
+                }
                 Err(index) if !is_loose && self.hot.len() < MAX_HOT => self.hot.insert(index, page),
                 Err(_) => {
                     let chunk = page - page % CHUNK;
@@ -40,6 +44,7 @@ impl Space {
                 }
             }
             self.will_change(&opened);
+            self.splits.cut(&opened);
             page = opened.end;
             self.slot.protect(opened, rights)?;
         }
@@ -49,14 +54,24 @@ impl Space {
     /// Asks to hear, through `code_changes`, of the next change to the code in `range`, or to which
     /// parts of it are code.
     pub fn watch(&mut self, range: Range<u64>) -> Result<(), Errno> {
-        let range = page_down(range.start)..page_up(range.end);
+        let unit = match self.splits.room() {
+            Room::Gone | Room::Scarce => 1 << 32,
+            Room::Ample if !self.splits.are_many() => PAGE,
+            _ => CHUNK,
+        };
+        let is_tracked = |it: &&Mapping| it.rights.contains(Rights::WRITE | Rights::EXEC);
+        let unit = if self.table.overlapping(&range).iter().any(|it| is_tracked(&it)) {
+            unit
+        } else {
+            PAGE
+        };
+        let range = range.start - range.start % unit..range.end.next_multiple_of(unit);
         self.watched.insert(range.clone());
-        let mappings = self.table.overlapping(&range).iter();
-        mappings
-            .filter(|mapping| mapping.rights.contains(Rights::WRITE | Rights::EXEC))
-            .try_for_each(|mapping| {
-                self.slot.protect(overlap(&mapping.range, &range), Rights::READ)
-            })
+        self.table.overlapping(&range).iter().filter(is_tracked).try_for_each(|mapping| {
+            let part = overlap(&mapping.range, &range);
+            self.splits.cut(&part);
+            self.slot.protect(part, Rights::READ)
+        })
     }
 
     /// The pages that are no longer watched, since they may have changed.
@@ -73,6 +88,7 @@ impl Space {
     pub fn restore(&mut self, snapshot: Arc<Snapshot>) -> Result<(), Errno> {
         if self.table.all().is_empty() && self.loose.is_empty() {
             // A new slot holds inaccessible zeros already.
+            snapshot.contents.all().iter().for_each(|piece| self.splits.cut(&piece.range));
             let mut pieces = snapshot.contents.all().iter();
             pieces.try_for_each(|piece| snapshot.place(piece, &mut self.slot))?;
         } else {
@@ -142,6 +158,8 @@ impl Space {
             self.will_change(&range);
             self.hot.retain(|page| !range.contains(page));
             let pieces = snapshot.contents.parts(&range);
+            self.splits.join(&range);
+            pieces.iter().for_each(|piece| self.splits.cut(&piece.range));
             if pieces.iter().map(Mapping::len).sum::<u64>() < range.end - range.start {
                 self.slot.place(&Mapping::zeros(range.clone(), Rights::empty()))?;
             }
@@ -157,11 +175,11 @@ impl Space {
     #[cold]
     fn cool(&mut self) {
         let Some(snapshot) = &self.snapshot else { return };
-        let mut contents = [0; PAGE as usize];
+        let mut contents = Bounce::new(PAGE as usize);
         self.hot.retain(|&page| {
             let rights = self.table.at(page).map_or(Rights::READ, |mapping| mapping.rights);
             let is_unchanged =
-                self.slot.read(page, &mut contents) && contents == snapshot.page(page);
+                self.slot.read(page, &mut contents) && *contents == *snapshot.page(page);
             !(is_unchanged && self.slot.protect(page..page + PAGE, rights - Rights::WRITE).is_ok())
         });
     }

@@ -23,6 +23,12 @@ pub(crate) trait Mirror {
     /// Keeps pages out of swap until they are replaced, or lets them go there again.
     fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno>;
 
+    /// Keeps pages out of core dumps until they are replaced, or lets them in again. No core holds
+    /// the pages of a child process.
+    fn set_undumped(&mut self, _: Range<u64>, _is_undumped: bool) -> Result<(), Errno> {
+        Ok(())
+    }
+
     /// Copies from pages that are mapped. `false` if they turn out not to be readable.
     #[must_use]
     fn read(&self, address: u64, into: &mut [u8]) -> bool;
@@ -104,7 +110,15 @@ impl Mirror for Slot {
     }
 
     fn place(&mut self, mapping: &Mapping) -> Result<(), Errno> {
-        each!(self, slot => slot.place(mapping))
+        each!(self, slot => slot.place(mapping))?;
+        match mapping.traits.is_undumped {
+            true => self.set_undumped(mapping.range.clone(), true),
+            false => Ok(()),
+        }
+    }
+
+    fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Errno> {
+        each!(self, slot => Mirror::set_undumped(slot, range, is_undumped))
     }
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
@@ -159,6 +173,10 @@ impl Mirror for slot::Slot {
 
     fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
         self.set_locked(range, is_locked)
+    }
+
+    fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Errno> {
+        self.set_undumped(range, is_undumped)
     }
 
     #[inline]

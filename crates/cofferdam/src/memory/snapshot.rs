@@ -33,7 +33,11 @@ impl Snapshot {
     /// Copies all that `space` has written, except in `dead`, which is taken to hold zeros.
     ///
     /// Each page that needs saving goes into one sparse file, at its own offset in the slot.
-    pub fn take(space: &mut Space, dead: Range<u64>) -> io::Result<Self> {
+    pub fn take(
+        space: &mut Space,
+        dead: Range<u64>,
+        mut visit: impl FnMut(u64, &[u8]),
+    ) -> io::Result<Self> {
         let mut table = (*space.table).clone();
         space.regions.iter().for_each(|region| table.replace(&region.range, []));
         let (file, origin) = (memory_file("snapshot")?, space.usable().start);
@@ -45,17 +49,21 @@ impl Snapshot {
                     [0..dead.start, dead.end..u64::MAX].map(|side| overlap(&mapping.range, &side));
                 for range in live.into_iter().filter(|range| !range.is_empty()) {
                     check_file_size(range.end - origin)?;
-                    save(&mut space.slot, &mapping.part(&range), &file, &mut saved)?;
+                    save(&mut space.slot, &mapping.part(&range), &file, &mut saved, &mut visit)?;
                 }
             }
         }
         file.set_len(saved.last().map_or(0, |last| last.end - origin))?;
         let contents = if space.is_private { Sealed::unseen(file) } else { Sealed::new(file) }?;
+        contents.keep_out_of_core_dumps()?;
         let file = Backing::Sealed(SealedFile::around(contents, "snapshot".as_ref()));
 
         let clean = |mapping: &Mapping, backing: &Backing, offset| {
             let kept = if backing.is_shared() { Rights::all() } else { Rights::READ };
-            Mapping::new(mapping.range.clone(), mapping.rights & kept, backing.clone(), offset)
+            let mut piece =
+                Mapping::new(mapping.range.clone(), mapping.rights & kept, backing.clone(), offset);
+            piece.traits.is_undumped = mapping.traits.is_undumped;
+            piece
         };
         let mut contents = Table::default();
         table.all().iter().for_each(|each| contents.push(clean(each, &each.backing, each.offset)));
@@ -82,6 +90,11 @@ impl Snapshot {
         })
     }
 
+    /// Whether any of `range` is mapped from the snapshot's own file, or from a library.
+    pub(super) fn has_file_in(&self, range: &Range<u64>) -> bool {
+        self.contents.overlapping(range).iter().any(|it| matches!(it.backing, Backing::Sealed(_)))
+    }
+
     /// What a writable page held.
     #[inline]
     pub(super) fn page(&self, page: u64) -> &[u8] {
@@ -103,6 +116,7 @@ fn save(
     mapping: &Mapping,
     file: &File,
     saved: &mut Vec<Range<u64>>,
+    visit: &mut impl FnMut(u64, &[u8]),
 ) -> io::Result<()> {
     let is_sparse = matches!(mapping.backing, Backing::Zeros) && mapping.len() > WORTHWHILE_GAP;
     let (first, origin) = (saved.len(), slot.usable().start);
@@ -111,6 +125,7 @@ fn save(
     }
     for_each_page(slot, mapping, |page, bytes| {
         if bytes != ZEROS {
+            visit(page, bytes);
             file.write_all_at(bytes, page - origin)?;
             match saved[first..].last_mut() {
                 Some(last) if page < last.end + WORTHWHILE_GAP => {

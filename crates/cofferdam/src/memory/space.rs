@@ -6,17 +6,24 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::ranges::{Ranges, overlap};
+use super::snapshot::ZEROS;
+use super::splits::Splits;
 use super::table::{Guesses, Table};
 use super::{Backing, BadAddress, GuestMemory, Mapping, Mirror, Rights, Slot, Snapshot};
 use crate::Policy;
 use crate::error::Module;
 use crate::sys::fork;
 
+/// So few of a slot's pages are in pieces larger than this that those need no bound.
+const LARGE: u64 = 1 << 20;
+
 /// Why a mapping was not changed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Denied {
     MemoryLimit,
     MappingLimit,
+    /// The process has few mappings left, and they are the host's.
+    HostsReserve,
     /// There is no such room in the slot.
     Full,
     System(Errno),
@@ -49,11 +56,14 @@ pub(crate) struct Space {
     pub(super) watched: Ranges,
     /// Pages that were watched until something was about to change them.
     pub(super) disturbed: Ranges,
+    pub(super) splits: Splits,
     pub(super) regions: Vec<Mapping>,
     /// In which the Regions were mapped. A forked child has its own copies of them.
     pub(super) fork_generation: u32,
     pub(super) rollbacks: u32,
     pub(super) charged: u64,
+    /// What else the host holds for the guest, which counts toward the limit too.
+    pub held: u64,
     pub code_changes: CodeChanges,
     /// The kernel has had no room for some change.
     pub ran_short: bool,
@@ -70,6 +80,8 @@ impl Space {
 
     pub(super) fn with_limits(slot: Slot, memory_limit: u64, mapping_limit: usize) -> Self {
         Self {
+            splits: Splits::of(&slot),
+            held: 0,
             slot,
             table: Arc::default(),
             guesses: Guesses::default(),
@@ -129,7 +141,9 @@ impl Space {
         let is_fresh = self.table.overlapping(&range).is_empty();
         self.change(&range, vec![mapping], |slot, new| match new[0].backing {
             // What is not mapped holds inaccessible zeros already.
-            Backing::Zeros if is_fresh => slot.protect(range.clone(), new[0].rights),
+            Backing::Zeros if is_fresh && !new[0].traits.is_undumped => {
+                slot.protect(range.clone(), new[0].rights)
+            }
             _ => slot.place(&new[0]),
         })?;
         self.lock_within(&range)
@@ -137,7 +151,9 @@ impl Space {
 
     pub fn unmap(&mut self, range: Range<u64>) -> Result<(), Denied> {
         let nothing = Mapping::zeros(range.clone(), Rights::empty());
-        self.change(&range, Vec::new(), |slot, _| slot.place(&nothing))
+        self.change(&range, Vec::new(), |slot, _| slot.place(&nothing))?;
+        self.splits.join(&range);
+        Ok(())
     }
 
     pub fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Denied> {
@@ -149,7 +165,20 @@ impl Space {
 
     /// Forgets what was written to the private pages in `range`.
     pub fn discard(&mut self, range: Range<u64>) -> Result<(), Denied> {
-        let parts = self.mapped_parts(&range)?;
+        let mut parts = self.mapped_parts(&range)?;
+        let is_anonymous = |part: &Mapping| matches!(part.backing, Backing::Zeros);
+        // Fresh pages in the midst of a snapshot's would each be a mapping of the kernel's.
+        if self.splits.are_many()
+            && range.end - range.start < LARGE
+            && parts.iter().all(|part| is_anonymous(part) && part.rights.contains(Rights::WRITE))
+            && self.snapshot.as_ref().is_some_and(|snapshot| snapshot.has_file_in(&range))
+        {
+            let zero = |page| self.write(page, &ZEROS).map_err(|_| Errno::FAULT.into());
+            return range.step_by(ZEROS.len()).try_for_each(zero);
+        }
+        for part in parts.iter_mut().filter(|part| is_anonymous(part)) {
+            part.pristine = !part.rights.contains(Rights::WRITE);
+        }
         self.change(&range, parts, |slot, parts| {
             parts.iter().try_for_each(|part| slot.place(part))
         })?;
@@ -161,6 +190,12 @@ impl Space {
         parts.iter_mut().for_each(|part| part.traits.is_locked = is_locked);
         self.change(&range, parts, |slot, _| slot.set_locked(range.clone(), is_locked))?;
         self.lock_within(&range)
+    }
+
+    pub fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Denied> {
+        let mut parts = self.mapped_parts(&range)?;
+        parts.iter_mut().for_each(|part| part.traits.is_undumped = is_undumped);
+        self.change(&range, parts, |slot, _| slot.set_undumped(range.clone(), is_undumped))
     }
 
     /// Locks what the table says is locked, after a rollback or a fork has undone that.
@@ -199,6 +234,7 @@ impl Space {
         let kept = Some(region).filter(|region| !region.rights.is_empty());
         self.slot
             .place(kept.as_ref().unwrap_or(&Mapping::zeros(range.clone(), Rights::empty())))?;
+        self.splits.cut(&range);
         Arc::make_mut(&mut self.table).replace(&range, kept.clone());
         self.regions.retain(|other| other.range != range);
         self.regions.extend(kept);
@@ -254,7 +290,7 @@ impl Space {
         }
         let charge = |mappings: &[Mapping]| mappings.iter().map(Mapping::charge).sum::<u64>();
         let charged = self.charged + charge(&new) - charge(&old);
-        if charged > self.charged.max(self.memory_limit) {
+        if charged > self.charged.max(self.memory_limit.min(1 << 32).saturating_sub(self.held)) {
             return Err(Denied::MemoryLimit);
         }
         // At the limit, only a change that splits nothing is sure to add no mapping.
@@ -263,8 +299,13 @@ impl Space {
         if added > old.len() && self.table.all().len() + added - old.len() > self.mapping_limit {
             return Err(Denied::MappingLimit);
         }
+        if added > old.len() && !self.splits.may_grow() {
+            self.ran_short = true;
+            return Err(Denied::HostsReserve);
+        }
 
         self.loosen(range.clone());
+        self.splits.cut(range);
         apply(&mut self.slot, &new)
             .inspect_err(|&errno| self.ran_short |= errno == Errno::NOMEM)?;
         self.code_changes.layout |=
@@ -288,6 +329,10 @@ impl GuestMemory for Space {
 
     fn limit(&self) -> u64 {
         self.memory_limit
+    }
+
+    fn room(&self) -> u64 {
+        self.memory_limit.min(1 << 32).saturating_sub(self.charged)
     }
 
     #[inline]

@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::ranges::overlap;
 use super::{BadAddress, SealedFile};
 use crate::sys::Source;
+use crate::sys::descriptor::Descriptor;
 use crate::sys::shared::SharedMemory;
 
 /// What may be done with a page. Any right implies reading, as on the hardware.
@@ -19,9 +20,9 @@ pub(crate) enum Backing {
     Zeros,
     Sealed(Arc<SealedFile>),
     /// A private mapping of a file that can change.
-    File(Arc<OwnedFd>),
+    File(Arc<Descriptor>),
     SharedFile {
-        file: Arc<OwnedFd>,
+        file: Arc<Descriptor>,
         may_write: bool,
     },
     Region(Arc<SharedMemory>),
@@ -71,6 +72,8 @@ pub(crate) struct Traits {
     pub wiped_in_copies: bool,
     /// It is kept out of swap.
     pub is_locked: bool,
+    /// It is kept out of core dumps.
+    pub is_undumped: bool,
     /// Anonymous memory has nobody to be shared with, but takes advice as if it had.
     pub was_mapped_shared: bool,
 }
@@ -110,13 +113,9 @@ impl Mapping {
         matches!(self.backing, Backing::Zeros) && !self.looks_shared()
     }
 
-    /// The bytes that count toward the memory limit.
+    /// The bytes that count toward the memory limit: all that may have been written.
     pub fn charge(&self) -> u64 {
-        if self.rights.contains(Rights::WRITE) && !self.backing.is_shared() {
-            self.len()
-        } else {
-            0
-        }
+        if self.pristine || self.backing.is_shared() { 0 } else { self.len() }
     }
 
     pub fn source(&self) -> Source<'_> {
@@ -181,6 +180,11 @@ impl Table {
 
     pub fn locked(&self) -> impl Iterator<Item = Range<u64>> {
         self.0.iter().filter(|mapping| mapping.traits.is_locked).map(|it| it.range.clone())
+    }
+
+    /// Whether it has pages that must not be copied to the host's heap.
+    pub fn has_secrets(&self) -> bool {
+        self.0.iter().any(|mapping| mapping.traits.is_locked || mapping.traits.is_undumped)
     }
 
     pub(super) fn charge(&self) -> u64 {

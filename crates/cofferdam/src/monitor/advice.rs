@@ -75,9 +75,12 @@ impl Monitor {
             }
             libc::MADV_POPULATE_READ => Ok(all(|part| part.rights.contains(Rights::READ))?),
             libc::MADV_POPULATE_WRITE => Ok(all(|part| part.rights.contains(Rights::WRITE))?),
-            // Hints, which change no contents, and advice about forks and core dumps.
+            libc::MADV_DONTDUMP | libc::MADV_DODUMP => {
+                memory.set_undumped(range, advice == libc::MADV_DONTDUMP)
+            }
+            // Hints, which change no contents, and advice about forks.
             libc::MADV_NORMAL..=libc::MADV_WILLNEED
-            | libc::MADV_DONTFORK..=libc::MADV_DODUMP
+            | libc::MADV_DONTFORK..=libc::MADV_NOHUGEPAGE
             | libc::MADV_COLD
             | libc::MADV_PAGEOUT => Ok(()),
             _ => Err(self.unsupported_mapping("that advice of madvise", Errno::INVAL)),

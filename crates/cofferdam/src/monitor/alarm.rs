@@ -2,6 +2,7 @@
 //!
 //! A domain with a deadline publishes the time and the thread that it runs on. One watchdog
 //! thread sleeps until the earliest such time, then interrupts that thread until it has noticed.
+//! In a process that may not start the watchdog, each call has a timer of the kernel's instead.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
@@ -12,7 +13,9 @@ use rustix::thread::futex;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::sys::fork::{self, Mutex};
+use crate::sys::signals::Interrupter;
 use crate::sys::thread;
+use crate::sys::timer::Ticker;
 use crate::{Error, Result};
 
 /// Nanoseconds on the monotonic clock.
@@ -23,14 +26,28 @@ pub(crate) const NEVER: Time = Time::MAX;
 /// An interrupt is lost if it lands just before the guest runs or the monitor sleeps.
 const RETRY: Time = 1_000_000;
 
+/// An interrupt has long been delivered by this time after it was sent.
+const SETTLED: Time = 20_000_000;
+
+/// Between tries to start the watchdog.
+const RESTART: Time = 1_000_000_000;
+
 /// In [`Alarm::thread`], above any thread id: an interrupt is being sent, or has been.
 const RINGING: i32 = 1 << 30;
 const RUNG: i32 = 1 << 29;
 
-/// Every alarm, and the fork generation in which the watchdog was started.
-static WATCHED: Mutex<(Vec<Weak<Alarm>>, Option<u32>)> = Mutex::new((Vec::new(), None));
+static WATCHED: Mutex<Watched> =
+    Mutex::new(Watched { alarms: Vec::new(), generation: None, next_try: 0 });
+static HAS_WATCHDOG: AtomicBool = AtomicBool::new(false);
 static NEXT_ROUND: AtomicU64 = AtomicU64::new(NEVER);
 static NUDGES: AtomicU32 = AtomicU32::new(0);
+
+struct Watched {
+    alarms: Vec<Weak<Alarm>>,
+    /// The fork generation that `HAS_WATCHDOG` and `next_try` speak of.
+    generation: Option<u32>,
+    next_try: Time,
+}
 
 /// The coarse clock is behind by up to a tick, and Linux ticks at least a hundred times a second.
 const LONGEST_TICK: Time = 10_000_000;
@@ -69,21 +86,23 @@ pub(crate) struct Alarm {
     lasting: AtomicBool,
     /// Signals for the guest from outside, a bit each.
     signals: AtomicU64,
+    /// While the guest runs with no watchdog.
+    ticker: Mutex<Option<std::io::Result<Ticker>>>,
 }
 
 impl Alarm {
-    pub fn new() -> Result<Arc<Self>> {
-        let (thread, attention, cancelled, lasting, signals) = Default::default();
-        let alarm =
-            Arc::new(Self { due: NEVER.into(), thread, attention, cancelled, lasting, signals });
-        start_watchdog()?;
-        let alarms = &mut WATCHED.lock().0;
+    pub fn new() -> Arc<Self> {
+        let (thread, attention, cancelled, lasting, signals, ticker) = Default::default();
+        let due = NEVER.into();
+        let alarm = Arc::new(Self { due, thread, attention, cancelled, lasting, signals, ticker });
+        start_watchdog();
+        let alarms = &mut WATCHED.lock().alarms;
         if alarms.len() == alarms.capacity() {
             alarms.retain(|alarm| alarm.strong_count() > 0);
             alarms.reserve(alarms.len());
         }
         alarms.push(Arc::downgrade(&alarm));
-        Ok(alarm)
+        alarm
     }
 
     /// Says that this thread is about to run the guest, and when to interrupt it.
@@ -94,6 +113,28 @@ impl Alarm {
         if due < NEXT_ROUND.load(SeqCst) {
             nudge();
         }
+        if !HAS_WATCHDOG.load(Relaxed) {
+            self.start_ticking();
+        }
+    }
+
+    /// Nobody else reads the clock for this alarm, so it wants attention at every tick.
+    #[cold]
+    fn start_ticking(&self) {
+        start_watchdog();
+        self.ticker.lock().get_or_insert_with(|| Ticker::start(Duration::from_nanos(RETRY)));
+        self.thread.fetch_or(RUNG, SeqCst);
+        self.attention.store(true, SeqCst);
+    }
+
+    /// Fails if nothing would interrupt the guest.
+    pub fn check_enforced(&self) -> Result<()> {
+        let action =
+            "enforce a deadline with either a thread or a timer (raise `ulimit -u` or `-i`)";
+        match self.ticker.lock().take_if(|ticker| ticker.is_err()) {
+            Some(Err(cause)) => Err(Error::system(action, cause)),
+            _ => Ok(()),
+        }
     }
 
     /// After this, no interrupt reaches the thread, so none can end a system call of the host's.
@@ -103,6 +144,13 @@ impl Alarm {
     pub fn disarm(&self) {
         let leave = |thread| (thread & RINGING == 0).then_some(0);
         while !self.thread.fetch_update(SeqCst, SeqCst, leave).is_ok_and(|was| was & RUNG == 0) {
+            self.await_interrupt();
+        }
+    }
+
+    #[cold]
+    fn await_interrupt(&self) {
+        if self.ticker.lock().take().is_none() {
             // Returning from any system call delivers a signal that is on its way. Sleeping, unlike
             // yielding, also lets a watchdog of lower priority finish sending it.
             std::thread::sleep(Duration::from_nanos(1));
@@ -152,7 +200,7 @@ impl Alarm {
     }
 
     /// Interrupts the thread if it is time, and says when to look again.
-    fn check(&self, now: Time) -> Time {
+    fn check(&self, now: Time, interrupt: &mut impl FnMut(i32)) -> Time {
         // This pairs with `arm`: either we see its time, or it sees that no round is planned.
         self.thread.load(SeqCst);
         let due = self.due.load(SeqCst);
@@ -163,7 +211,7 @@ impl Alarm {
         if self.wants_attention()
             && let Ok(thread) = self.thread.fetch_update(SeqCst, SeqCst, ring)
         {
-            thread::interrupt(thread & !RUNG);
+            interrupt(thread & !RUNG);
             self.thread.fetch_update(SeqCst, SeqCst, |thread| Some(thread & !RINGING | RUNG)).ok();
             return now + RETRY;
         }
@@ -172,17 +220,19 @@ impl Alarm {
 }
 
 /// Starts the watchdog if this process has none, as a fork's child does not.
-pub(crate) fn start_watchdog() -> Result<()> {
-    let (alarms, started) = &mut *WATCHED.lock();
-    if *started != Some(fork::generation()) {
+pub(crate) fn start_watchdog() {
+    let Watched { alarms, generation, next_try } = &mut *WATCHED.lock();
+    if generation.replace(fork::generation()) != Some(fork::generation()) {
         // The threads that were in calls are not in this process.
         alarms.iter().filter_map(Weak::upgrade).for_each(|alarm| alarm.thread.store(0, SeqCst));
-        let builder = std::thread::Builder::new().name("cofferdam-watch".into());
-        thread::without_signals(|| builder.spawn(watch))
-            .map_err(|cause| Error::system("start the thread that enforces deadlines", cause))?;
-        *started = Some(fork::generation());
+        *next_try = 0;
     }
-    Ok(())
+    if *next_try <= now() {
+        let builder = std::thread::Builder::new().name("cofferdam-watch".into());
+        let has_started = thread::without_signals(|| builder.spawn(watch)).is_ok();
+        *next_try = if has_started { NEVER } else { now() + RESTART };
+        HAS_WATCHDOG.store(has_started, Relaxed);
+    }
 }
 
 #[cold]
@@ -192,13 +242,20 @@ fn nudge() {
 }
 
 fn watch() {
+    let mut interrupter = None;
     loop {
         let nudges = NUDGES.load(SeqCst);
         NEXT_ROUND.store(NEVER, SeqCst);
         let start = now();
-        let next =
-            WATCHED.lock().0.iter().filter_map(Weak::upgrade).map(|alarm| alarm.check(start)).min();
-        let next = next.unwrap_or(NEVER);
+        let mut interrupt = |thread| {
+            // A new one, since the host may have installed a handler since the last.
+            interrupter = Some((Interrupter::new(), start + SETTLED));
+            thread::interrupt(thread);
+        };
+        let check = |alarm: Arc<Alarm>| alarm.check(start, &mut interrupt);
+        let next = WATCHED.lock().alarms.iter().filter_map(Weak::upgrade).map(check).min();
+        interrupter.take_if(|(_, until)| *until <= start);
+        let next = next.unwrap_or(NEVER).min(interrupter.as_ref().map_or(NEVER, |it| it.1));
         NEXT_ROUND.store(next, SeqCst);
         let sleep = Timespec::try_from(Duration::from_nanos(next.saturating_sub(now()))).ok();
         let _ = futex::wait(

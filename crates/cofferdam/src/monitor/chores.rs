@@ -14,9 +14,24 @@ impl Monitor {
         self.has_chores
     }
 
+    /// Whether [`take_fork_handlers`](Self::take_fork_handlers) may have any.
+    #[inline(always)]
+    pub fn is_fresh_copy(&mut self) -> Result<bool> {
+        self.notice_fork().and(Ok(self.is_fresh_copy))
+    }
+
+    /// The functions that must run before any other.
+    #[cold]
+    pub fn take_fork_handlers(&mut self) -> Vec<u64> {
+        if std::mem::take(&mut self.is_fresh_copy) { self.fork_handlers() } else { Vec::new() }
+    }
+
     /// Puts back what a snapshot cannot hold.
     #[cold]
     pub fn prepare_call(&mut self) -> Result<()> {
+        if let Some(copies) = self.stale_canary.take() {
+            self.renew_canary(&copies)?;
+        }
         if self.shares_memory {
             self.claim_thread_id();
         }

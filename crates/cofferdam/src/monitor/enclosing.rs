@@ -1,76 +1,115 @@
 //! The calls, in any domain, whose callbacks this thread is in. Their deadlines and cancellations
 //! end the calls within them too.
+//!
+//! A callback may switch to another coroutine. So calls can end in any order, and one that is in
+//! progress need not enclose the next.
 
 use std::cell::{Cell, RefCell};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::alarm::{self, Alarm};
 use super::{Deadline, Monitor};
 use crate::ErrorKind;
+use crate::sys::thread::Frame;
 
 thread_local! {
-    static DEADLINE: Cell<Deadline> = const { Cell::new(Deadline::NONE) };
-    static CANCELLABLE: RefCell<Vec<Arc<Alarm>>> = const { RefCell::new(Vec::new()) };
+    /// Oldest first.
+    static CALLS: RefCell<Vec<Weak<Call>>> = const { RefCell::new(Vec::new()) };
+    static HAS_CALLS: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Call {
+    frame: Frame,
+    /// With none, it sets the calls around it aside.
+    deadline: Deadline,
+    /// If it can be cancelled.
+    alarm: Option<Arc<Alarm>>,
 }
 
 /// Makes a call an enclosing one for as long as it lives.
-pub(crate) struct Enclosure {
-    outer: Deadline,
-    is_cancellable: bool,
-}
+pub(crate) struct Enclosure(Option<Arc<Call>>);
 
 #[inline(always)]
+pub(super) fn is_possible() -> bool {
+    HAS_CALLS.get()
+}
+
+/// The soonest of the enclosing calls'.
+#[cold]
 pub(super) fn deadline() -> Deadline {
-    DEADLINE.get()
+    find(|call| Some(call.deadline)).unwrap_or(Deadline::NONE)
 }
 
 /// Whether `test` holds for an enclosing call that can be cancelled, other than `own`.
 pub(super) fn any_alarm(own: &Arc<Alarm>, test: impl Fn(&Alarm) -> bool) -> bool {
-    let matches = |alarm: &Arc<Alarm>| !Arc::ptr_eq(alarm, own) && test(alarm);
-    DEADLINE.get().is_set()
-        && CANCELLABLE.try_with(|alarms| alarms.borrow().iter().any(matches)) == Ok(true)
+    let matches = |alarm: &&Arc<Alarm>| !Arc::ptr_eq(alarm, own) && test(alarm);
+    is_possible() && find(|call| call.alarm.as_ref().filter(matches).map(drop)).is_some()
+}
+
+/// Looks from the innermost call outwards.
+fn find<T>(pick: impl Fn(&Call) -> Option<T>) -> Option<T> {
+    update(|calls| {
+        let calls = calls.iter().rev().filter_map(Weak::upgrade);
+        let enclosing = calls.filter(|call| call.frame.encloses_caller());
+        enclosing.take_while(|call| call.deadline.is_set()).find_map(|call| pick(&call))
+    })?
+}
+
+/// It is not inlined, since a coroutine may have moved to another thread since its last use.
+#[inline(never)]
+fn update<T>(body: impl FnOnce(&mut Vec<Weak<Call>>) -> T) -> Option<T> {
+    let update = |calls: &RefCell<Vec<Weak<Call>>>| {
+        let mut calls = calls.borrow_mut();
+        calls.retain(|call| call.strong_count() > 0);
+        let result = body(&mut calls);
+        HAS_CALLS.set(!calls.is_empty());
+        result
+    };
+    CALLS.try_with(update).ok()
 }
 
 impl Monitor {
+    #[inline(always)]
     pub fn enclose(&self) -> Enclosure {
-        let alarm = self.alarm.as_ref().filter(|alarm| Arc::strong_count(alarm) > 1);
-        let push = |alarm: &Arc<Alarm>| {
-            CANCELLABLE.try_with(|alarms| alarms.borrow_mut().push(alarm.clone()))
-        };
-        let is_cancellable = alarm.is_some_and(|alarm| push(alarm).is_ok());
+        let alarm = self.alarm.as_ref().filter(|alarm| Arc::strong_count(alarm) > 1).cloned();
         // A call with any deadline has an alarm, through which it can look for the cancellation.
-        let deadline = self.deadline.or_sooner(if is_cancellable {
-            Deadline::DISTANT
-        } else {
-            Deadline::NONE
-        });
-        Enclosure { outer: DEADLINE.replace(deadline), is_cancellable }
+        let latest = if alarm.is_some() { Deadline::DISTANT } else { Deadline::NONE };
+        match self.deadline.or_sooner(latest) {
+            deadline if deadline.is_set() => Enclosure::of(Frame::here(), deadline, alarm),
+            _ => Enclosure(None),
+        }
     }
 }
 
 impl Enclosure {
+    fn of(frame: Frame, deadline: Deadline, alarm: Option<Arc<Alarm>>) -> Self {
+        let call = Arc::new(Call { frame, deadline, alarm });
+        update(|calls| calls.push(Arc::downgrade(&call)));
+        Self(Some(call))
+    }
+
     /// How the enclosing calls are about to end, if they are.
     pub fn ending() -> Option<ErrorKind> {
-        let is_cancelled =
-            |alarms: &RefCell<Vec<Arc<Alarm>>>| alarms.borrow().iter().any(|it| it.is_cancelled());
-        match DEADLINE.get() {
-            deadline if !deadline.is_set() => None,
-            deadline if deadline.at <= alarm::now() => Some(ErrorKind::Timeout),
-            _ => (CANCELLABLE.try_with(is_cancelled) == Ok(true)).then_some(ErrorKind::Cancelled),
-        }
+        let ending = |call: &Call| match &call.alarm {
+            _ if call.deadline.at <= alarm::now() => Some(ErrorKind::Timeout),
+            Some(alarm) if alarm.is_cancelled() => Some(ErrorKind::Cancelled),
+            _ => None,
+        };
+        if is_possible() { find(ending) } else { None }
     }
 
     /// Sets the enclosing calls aside, for work that is not theirs.
+    #[inline(always)]
     pub fn none() -> Self {
-        Self { outer: DEADLINE.replace(Deadline::NONE), is_cancellable: false }
+        if is_possible() { Self::of(Frame::here(), Deadline::NONE, None) } else { Self(None) }
     }
 }
 
 impl Drop for Enclosure {
+    #[inline(always)]
     fn drop(&mut self) {
-        DEADLINE.set(self.outer);
-        if self.is_cancellable {
-            CANCELLABLE.with_borrow_mut(Vec::pop);
+        if self.0.take().is_some() {
+            update(|_| ());
         }
     }
 }

@@ -22,7 +22,7 @@ impl Heartbeat {
 
 impl Monitor {
     pub fn set_heartbeat(&mut self, period: Duration, goes_on: fn() -> bool) -> Result<()> {
-        self.alarm()?;
+        self.alarm();
         let period = period.max(SHORTEST_PERIOD);
         self.heartbeat = Heartbeat { due: alarm::after(period), period, goes_on };
         Ok(())
@@ -31,8 +31,9 @@ impl Monitor {
     /// Leaves the alarm disarmed, since host code is never interrupted.
     #[cold]
     pub(super) fn beat(&mut self) -> Result<()> {
-        self.alarm()?.disarm();
+        self.alarm().disarm();
         let goes_on = (self.heartbeat.goes_on)();
+        drop(crate::sys::descriptor::Scope::enter());
         self.heartbeat.due = alarm::after(self.heartbeat.period);
         self.notice_fork()?;
         if goes_on { Ok(()) } else { Err(self.cancelled()) }

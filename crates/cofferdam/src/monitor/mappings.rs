@@ -1,25 +1,26 @@
 //! `mmap` and its kin. They act on the slot alone.
 
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::Monitor;
-use super::files::Mappable;
+use super::files::{Mappable, is_system_library};
 use super::syscall::{Reply, Stall, Syscall};
+use super::{Monitor, Role};
 use crate::arch::linux;
 use crate::memory::{
     Backing, Bounce, Denied, GuestMemory, Mapping, PAGE, Rights, SealedFile, page_down, page_up,
 };
+use crate::sys::descriptor::Descriptor;
 use crate::{Refusal, elf};
 
 const COPY_BYTES: u64 = 256 << 10;
 
 /// Sealed copies live in the host's memory, so a guest may have only so many bytes of them.
-const MAX_SEALED_BYTES: usize = 4 << 30;
+const MAX_SEALED_BYTES: u64 = 4 << 30;
 
 /// The flags that `MAP_SHARED_VALIDATE` accepts for an ordinary file.
 const VALIDATED: i32 = libc::MAP_SHARED_VALIDATE
@@ -51,16 +52,25 @@ fn rights(protection: u64) -> Rights {
 
 impl Monitor {
     pub(super) fn serve_mappings(&mut self, call: &Syscall) -> Option<Reply> {
+        let mut result = self.change_mappings(call)?;
+        if matches!(result, Err(Denied::MemoryLimit)) && self.machine.memory.held > 0 {
+            self.machine.memory.held = self.files.measure();
+            result = self.change_mappings(call)?;
+        }
+        Some(result.map_err(|denied| self.note(denied)))
+    }
+
+    fn change_mappings(&mut self, call: &Syscall) -> Option<Result<u64, Denied>> {
         let [address, length, c, ..] = call.args;
-        let result = match call.number {
+        self.machine.memory.held = self.files.held();
+        Some(match call.number {
             linux::SYS_brk => Ok(self.brk(address)),
             linux::SYS_mmap => self.mmap(call.args),
             linux::SYS_munmap => self.munmap(address, length).and(Ok(0)),
             linux::SYS_mprotect => self.mprotect(address, length, c).and(Ok(0)),
             linux::SYS_mremap => self.mremap(call.args),
             _ => return None,
-        };
-        Some(result.map_err(|denied| self.note(denied)))
+        })
     }
 
     pub(super) fn unsupported_mapping(&mut self, what: &'static str, errno: Errno) -> Denied {
@@ -72,6 +82,9 @@ impl Monitor {
         match denied {
             Denied::MemoryLimit => self.record.refuse(Refusal::Limit("memory")),
             Denied::MappingLimit => self.record.refuse(Refusal::Limit("max_mappings")),
+            Denied::HostsReserve => self.record.refuse(Refusal::Unsupported(
+                "the last mappings that vm.max_map_count allows, which are the host's".into(),
+            )),
             Denied::Full => {
                 self.record.refuse(Refusal::Unsupported("more than a domain's 4 GiB".into()))
             }
@@ -154,14 +167,9 @@ impl Monitor {
         Ok(range.start)
     }
 
-    /// A sealed copy if the file is a library, and otherwise the file itself.
-    fn sealed(&self, file: Arc<OwnedFd>, path: &Path) -> Result<Backing, Denied> {
-        if elf::check_library(file.as_fd()).is_err() {
-            return Ok(Backing::File(file));
-        }
-        let copy = SealedFile::copy_of(file.as_fd(), path);
-        let copy = copy.map_err(|cause| Errno::from_io_error(&cause).unwrap_or(Errno::IO))?;
-        let mut copies = vec![&copy];
+    /// A sealed copy if the file is a library that there is room for, and otherwise the file itself.
+    fn sealed(&self, file: Arc<Descriptor>, path: &Path) -> Result<Backing, Denied> {
+        let mut copies: Vec<&Arc<SealedFile>> = Vec::new();
         for mapping in self.machine.memory.table().all() {
             match &mapping.backing {
                 Backing::Sealed(other) if !copies.iter().any(|known| Arc::ptr_eq(known, other)) => {
@@ -170,8 +178,28 @@ impl Monitor {
                 _ => {}
             }
         }
-        let total: usize = copies.iter().map(|copy| copy.bytes().len()).sum();
-        if total > MAX_SEALED_BYTES { Err(Denied::Full) } else { Ok(Backing::Sealed(copy)) }
+        if let Some(&copy) = copies.iter().find(|copy| copy.is_copy_of(file.as_fd())) {
+            return Ok(Backing::Sealed(copy.clone()));
+        }
+        // The host chose an image's files, and the system's are the same for every guest.
+        let is_loading = self.loader.is_some() && self.process.role == Role::Library;
+        let is_guests_choice = |path: &Path| !is_loading && !is_system_library(path);
+        let size = rustix::fs::fstat(&file)?.st_size as u64;
+        let sizes = copies.iter().map(|copy| (&*copy.path, copy.bytes().len() as u64));
+        let sizes = sizes.chain([(path, size)]);
+        let chosen: u64 = sizes.clone().filter(|it| is_guests_choice(it.0)).map(|it| it.1).sum();
+        if elf::check_library(file.as_fd()).is_err()
+            || (is_guests_choice(path) && chosen > self.machine.memory.memory_limit)
+        {
+            return Ok(Backing::File(file));
+        }
+        if sizes.map(|it| it.1).sum::<u64>() > MAX_SEALED_BYTES {
+            return Err(Denied::Full);
+        }
+        let copy = SealedFile::copy_of(file.as_fd(), path);
+        Ok(Backing::Sealed(
+            copy.map_err(|cause| Errno::from_io_error(&cause).unwrap_or(Errno::IO))?,
+        ))
     }
 
     fn check_rights(&mut self, mapping: &Mapping, rights: Rights) -> Result<(), Errno> {
@@ -285,14 +313,30 @@ impl Monitor {
         let mapped = memory.map(Mapping { range: new.clone(), ..old.clone() });
         memory.memory_limit = limit;
         mapped?;
-        let mut buffer = Bounce::new(if must_copy { COPY_BYTES as usize } else { 0 });
-        for done in (0..old.len()).step_by(COPY_BYTES as usize).take_while(|_| must_copy) {
-            let buffer = &mut buffer[..COPY_BYTES.min(old.len() - done) as usize];
-            let copied = memory.read(old.range.start + done, buffer);
-            if copied.and_then(|()| memory.write(new.start + done, buffer)).is_err() {
-                return memory.unmap(new).and(Err(Errno::FAULT.into()));
+        let copied = if must_copy { self.copy_pages(old, new.start) } else { Ok(()) };
+        let memory = &mut self.machine.memory;
+        copied
+            .and_then(|()| memory.unmap(old.range.clone()))
+            .or_else(|denied| memory.unmap(new).and(Err(denied)))
+    }
+
+    fn copy_pages(&mut self, from: &Mapping, to: u64) -> Result<(), Denied> {
+        let mut buffer = Bounce::new(COPY_BYTES as usize);
+        for done in (0..from.len()).step_by(COPY_BYTES as usize) {
+            if self.is_about_to_end() {
+                // The guest does not run again to see this.
+                return Err(Errno::NOMEM.into());
+            }
+            let memory = &mut self.machine.memory;
+            let buffer = &mut buffer[..COPY_BYTES.min(from.len() - done) as usize];
+            memory.read(from.range.start + done, buffer).map_err(|_| Errno::FAULT)?;
+            // Writing zeros would only make untouched pages real.
+            if !matches!(from.backing, Backing::Zeros)
+                || buffer.chunks(PAGE as usize).any(|page| page != [0; PAGE as usize])
+            {
+                memory.write(to + done, buffer).map_err(|_| Errno::FAULT)?;
             }
         }
-        memory.unmap(old.range.clone()).or_else(|denied| memory.unmap(new).and(Err(denied)))
+        Ok(())
     }
 }

@@ -6,6 +6,7 @@
 
 mod advice;
 pub(crate) mod alarm;
+mod canary;
 mod chores;
 mod clocks;
 mod dispatch;
@@ -14,6 +15,7 @@ mod enclosing;
 mod ending;
 mod faults;
 mod files;
+mod fork_handlers;
 mod futex;
 mod heartbeat;
 mod mappings;
@@ -38,6 +40,7 @@ pub(crate) use self::enclosing::Enclosure;
 use self::faults::Faults;
 pub(crate) use self::files::Blueprint;
 use self::files::{Files, Record};
+pub(crate) use self::fork_handlers::MARKER as FORK_MARKER;
 use self::heartbeat::Heartbeat;
 use self::process::Process;
 pub(crate) use self::process::{Layout, Role};
@@ -67,6 +70,11 @@ pub(crate) struct Monitor {
     own_thread_id: Option<ThreadId>,
     /// The checkpoint has locked pages, which a rollback may have mapped afresh.
     must_lock_memory: bool,
+    /// Where the stack canary is, if it has yet to be renewed for this life.
+    stale_canary: Option<Arc<[u64]>>,
+    fork_handlers: Option<fork_handlers::List>,
+    /// The guest is a copy, and its fork handlers have yet to run.
+    is_fresh_copy: bool,
     faults: Faults,
     /// `files` or `process` may differ from the checkpoint's.
     touched: bool,
@@ -74,6 +82,8 @@ pub(crate) struct Monitor {
     starved: bool,
     alarm: Option<Arc<Alarm>>,
     deadline: Deadline,
+    /// By how much the deadline has been moved.
+    excused: alarm::Time,
     /// When the running guest thread has had its turn.
     turn_ends: alarm::Time,
     heartbeat: Heartbeat,
@@ -86,6 +96,9 @@ pub(crate) struct Saved {
     files: Files,
     process: Process,
     has_chores: bool,
+    canary: Arc<[u64]>,
+    fork_handlers: Option<fork_handlers::List>,
+    has_fork_handlers: bool,
     /// Those that a guest's request has led to, and that have not failed a call yet.
     missing_grants: Vec<Refusal>,
 }
@@ -110,6 +123,7 @@ impl Monitor {
     }
 
     fn empty(files: Files, policy: Arc<Policy>, role: Role) -> Result<Self> {
+        crate::sys::signal_check::now();
         let process = Process::new(role, &policy);
         Ok(Self::assemble(Machine::new(&policy)?, files, process, policy))
     }
@@ -119,8 +133,10 @@ impl Monitor {
         let mut monitor =
             Self::assemble(machine, saved.files.instantiate(), saved.process.clone(), policy);
         monitor.start_life(saved);
+        // That would take a slot, which a domain may never need.
+        (monitor.stale_canary, monitor.has_chores) = (Some(saved.canary.clone()), true);
         if monitor.process.needs_alarm() {
-            monitor.alarm()?;
+            monitor.alarm();
         }
         Ok(monitor)
     }
@@ -137,11 +153,15 @@ impl Monitor {
             policy,
             own_thread_id: None,
             must_lock_memory: false,
+            stale_canary: None,
+            fork_handlers: None,
+            is_fresh_copy: false,
             faults: Faults::default(),
             touched: false,
             starved: false,
             alarm: None,
             deadline: Deadline::NONE,
+            excused: 0,
             turn_ends: alarm::NEVER,
             heartbeat: Heartbeat::NONE,
             fork_generation: fork::generation(),
@@ -161,12 +181,17 @@ impl Monitor {
             self.machine.cover_tracks(false);
         }
         self.machine.cpu_mut().general[reg::SP] = sp;
-        let machine = self.machine.freeze(self.process.layout.stack.start..page_down(sp))?;
+        let (dead, mut search) =
+            (self.process.layout.stack.start..page_down(sp), self.search_for_canary());
+        let machine = self.machine.freeze(dead, |page, bytes| search.visit(page, bytes))?;
         Ok(Saved {
             machine: Arc::new(machine),
             files,
             process: self.process.clone(),
             has_chores: self.has_chores,
+            canary: self.copies_of_canary(search),
+            fork_handlers: self.fork_handlers,
+            has_fork_handlers: !self.fork_handlers().is_empty(),
             missing_grants: self.record.missing_grants().to_vec(),
         })
     }
@@ -178,9 +203,10 @@ impl Monitor {
         self.touched = true;
         self.reset_process(saved);
         if self.process.needs_alarm() {
-            self.alarm()?;
+            self.alarm();
         }
-        Ok(())
+        self.stale_canary = None;
+        self.renew_canary(&saved.canary)
     }
 
     /// Returns to the checkpoint that was last thawed or restored.
@@ -192,13 +218,15 @@ impl Monitor {
             self.has_chores = true;
         }
         self.reset_process(saved);
-        self.machine.roll_back(&saved.machine)
+        self.machine.roll_back(&saved.machine)?;
+        self.renew_canary(&saved.canary)
     }
 
     #[inline]
     fn reset_process(&mut self, saved: &Saved) {
-        if std::mem::take(&mut self.touched) {
-            self.files = saved.files.instantiate();
+        if std::mem::take(&mut self.touched) || saved.has_fork_handlers {
+            self.files.roll_back(&saved.files);
+            self.machine.memory.held = 0;
             self.process.clone_from(&saved.process);
             self.record.clear();
             self.start_life(saved);
@@ -209,7 +237,12 @@ impl Monitor {
         saved.missing_grants.iter().for_each(|refusal| self.record.miss_grant(refusal.clone()));
         (self.process.chosen_id, self.faults) = (None, Faults::default());
         self.must_lock_memory = saved.machine.has_locked_memory();
-        self.has_chores = saved.has_chores || self.shares_memory || self.must_lock_memory;
+        (self.fork_handlers, self.is_fresh_copy) = (saved.fork_handlers, saved.has_fork_handlers);
+        self.has_chores = saved.has_chores
+            || self.shares_memory
+            || self.must_lock_memory
+            || self.is_fresh_copy
+            || self.stale_canary.is_some();
     }
 
     /// Leaves what can be reused for the next guest that starts from `saved`. This one is over.
@@ -221,9 +254,8 @@ impl Monitor {
     }
 
     /// The way to reach this guest from another thread.
-    pub fn alarm(&mut self) -> Result<&Arc<Alarm>> {
-        let alarm = self.alarm.take().map_or_else(Alarm::new, Ok)?;
-        Ok(self.alarm.insert(alarm))
+    pub fn alarm(&mut self) -> &Arc<Alarm> {
+        self.alarm.get_or_insert_with(Alarm::new)
     }
 
     pub fn adopt_alarm(&mut self, alarm: Arc<Alarm>) {
@@ -263,11 +295,12 @@ impl Monitor {
         self.machine.adopt_after_fork()?;
 
         if self.alarm.is_some() {
-            alarm::start_watchdog()?;
+            alarm::start_watchdog();
         }
         (self.process.chosen_id, self.fork_generation) = (None, fork::generation());
         // The parent's locks are not the child's: neither its mutexes nor those on its memory.
         (self.own_thread_id, self.must_lock_memory, self.has_chores) = (None, true, true);
+        self.is_fresh_copy = true;
         Ok(())
     }
 }

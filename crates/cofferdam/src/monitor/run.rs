@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::alarm::{self, Alarm, NEVER, Time};
 use super::syscall::Syscall;
 use super::threads::{State, ThreadId};
-use super::{Monitor, enclosing};
+use super::{Monitor, Role, enclosing};
 use crate::Result;
 use crate::engine::Exit;
 use crate::sys::fork;
@@ -14,6 +14,9 @@ use crate::value::Registers;
 
 /// How long a guest thread computes before another gets a turn.
 const TURN: Duration = Duration::from_millis(5);
+
+/// How much translating of files' code a library's deadline does not count, in each call.
+const MAX_EXCUSED: Time = 1_000_000_000;
 
 /// Why the guest needs the host.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,10 +64,14 @@ impl Monitor {
     /// Starts the clock for a call that no other call in this domain encloses.
     #[inline(always)]
     pub fn begin(&mut self, deadline: Deadline) -> Result<()> {
-        let deadline = deadline.or_sooner(enclosing::deadline());
-        (self.deadline, self.starved) = (deadline, false);
+        let deadline = if enclosing::is_possible() {
+            deadline.or_sooner(enclosing::deadline())
+        } else {
+            deadline
+        };
+        (self.deadline, self.starved, self.excused) = (deadline, false, 0);
         if deadline.is_set() && self.alarm.is_none() {
-            self.alarm()?;
+            self.alarm();
         }
         Ok(())
     }
@@ -90,7 +97,7 @@ impl Monitor {
     pub fn is_plain(&self) -> bool {
         self.alarm.is_none()
             && !self.has_chores
-            && !enclosing::deadline().is_set()
+            && !enclosing::is_possible()
             && self.fork_generation == fork::generation()
             && self.machine.is_plain()
     }
@@ -154,6 +161,7 @@ impl Monitor {
 
     #[cold]
     fn serve_until_stop(&mut self, mut exit: Exit, caller: ThreadId) -> Result<Stop> {
+        let _no_host_code = crate::sys::descriptor::Scope::enter();
         loop {
             match exit {
                 Exit::Returned if self.thread() == caller => return Ok(Stop::Returned),
@@ -161,7 +169,7 @@ impl Monitor {
                 Exit::Returned => self.thread_mut().state = State::Returned,
                 Exit::Callback(index) => return Ok(Stop::Callback(index)),
                 Exit::Syscall => self.system_call()?,
-                Exit::Paused => {}
+                Exit::Paused => self.excuse_preparation(),
                 Exit::Fault(fault) => self.fault(*fault)?,
                 Exit::Failed(error) => return Err(error),
             }
@@ -169,6 +177,17 @@ impl Monitor {
             let goes_on = self.schedule(caller)?;
             self.wipe_if_private();
             exit = if goes_on { self.machine.resume() } else { Exit::Returned };
+        }
+    }
+
+    /// Moves the deadline, since natively the guest would not have waited for the engine.
+    fn excuse_preparation(&mut self) {
+        let time = self.machine.take_preparation_time().as_nanos() as Time;
+        if self.process.role == Role::Library
+            && self.deadline.at < Deadline::DISTANT.at - MAX_EXCUSED
+        {
+            let time = time.min(MAX_EXCUSED - self.excused);
+            (self.deadline.at, self.excused) = (self.deadline.at + time, self.excused + time);
         }
     }
 
@@ -206,15 +225,28 @@ impl Monitor {
         self.deadline.at.min(timer).min(poll).min(self.heartbeat.due)
     }
 
+    /// For long work of the monitor's: whether [`attend`](Self::attend) is sure to end the call.
+    pub(super) fn is_about_to_end(&mut self) -> bool {
+        self.excuse_preparation();
+        self.alarm.as_ref().is_some_and(|alarm| {
+            alarm.wants_attention()
+                && (alarm.is_cancelled()
+                    || enclosing::any_alarm(alarm, Alarm::is_cancelled)
+                    || alarm::now() >= self.deadline.at)
+        })
+    }
+
     /// Acts on whatever has fallen due or has been asked for from outside.
     pub(super) fn attend(&mut self) -> Result<()> {
         let Some(alarm) = self.alarm.as_ref().filter(|alarm| alarm.wants_attention()) else {
             return Ok(());
         };
+        alarm.check_enforced()?;
         let ((cancelled, signals), now) = (alarm.take_requests(), alarm::now());
         if cancelled || enclosing::any_alarm(alarm, Alarm::is_cancelled) {
             return Err(self.cancelled());
         }
+        self.excuse_preparation();
         if now >= self.deadline.at {
             return Err(self.timed_out());
         }

@@ -19,7 +19,7 @@ impl Monitor {
         loop {
             self.attend()?;
             if self.files.has_signal_descriptors() {
-                self.alarm()?;
+                self.alarm();
                 self.files.exchange_signals(&mut self.process);
                 self.arm();
             }

@@ -1,6 +1,5 @@
 //! A guest's system call, and the ways to answer it.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,6 +7,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use crate::memory::{BadAddress, GuestMemory};
+use crate::sys::descriptor::Descriptor;
 
 /// One request. A call that must wait is made again, with this same value, when the wait is over.
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub(crate) struct Syscall {
     /// Messages that earlier attempts of `sendmmsg` or `recvmmsg` transferred.
     pub messages: u32,
     /// What an earlier attempt opened, and must stay open meanwhile.
-    pub opened: Option<Arc<OwnedFd>>,
+    pub opened: Option<Arc<Descriptor>>,
     /// When its relative timeout ends.
     pub deadline: Option<Option<Instant>>,
 }
@@ -62,7 +62,7 @@ pub(crate) enum Stall {
 /// What a blocked thread waits for. Any one part ends the wait, and so may nothing at all.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Wait {
-    pub descriptors: Vec<(Arc<OwnedFd>, PollFlags)>,
+    pub descriptors: Vec<(Arc<Descriptor>, PollFlags)>,
     pub until: Option<Instant>,
     /// The address of a futex, and the bits that a wake must match.
     pub futex: Option<(u64, u32)>,

@@ -169,7 +169,7 @@ impl Monitor {
         {
             return Err(Errno::AGAIN.into());
         }
-        self.alarm().map_err(|_| Errno::AGAIN)?;
+        self.alarm();
         let id = loop {
             let id = fresh_id();
             if self.process.threads.find(id).is_none() {

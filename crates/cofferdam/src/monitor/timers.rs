@@ -299,7 +299,7 @@ impl Monitor {
         since: Duration,
     ) -> Result<[Duration; 2], Stall> {
         if !first.is_zero() {
-            self.alarm().map_err(|_| Errno::AGAIN)?;
+            self.alarm();
         }
         let timer = self.timer(index);
         let before = timer.setting();

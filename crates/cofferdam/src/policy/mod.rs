@@ -19,6 +19,7 @@ pub(crate) use self::inherited::{HostState, Inherited};
 pub use self::preset::Preset;
 pub(crate) use self::recorder::Use;
 pub use self::recorder::{Needs, Recorder};
+use crate::sys::descriptor::Descriptor;
 use crate::{Error, ErrorKind};
 
 /// How guest code is confined.
@@ -108,7 +109,7 @@ pub struct Policy {
     pub(crate) write: Vec<PathBuf>,
     pub(crate) hide: BTreeSet<PathBuf>,
     pub(crate) presets: BTreeSet<Preset>,
-    pub(crate) descriptors: BTreeMap<u16, Arc<OwnedFd>>,
+    pub(crate) descriptors: BTreeMap<u16, Arc<Descriptor>>,
     pub(crate) discards_output: bool,
     pub(crate) scratch: bool,
     pub(crate) network: bool,
@@ -245,7 +246,7 @@ impl Policy {
     /// Unless they are given, standard input is empty, and standard output and error lead to the
     /// host's. The file and its position are shared, and not rolled back.
     pub fn descriptor(mut self, number: u16, file: impl Into<OwnedFd>) -> Self {
-        self.descriptors.insert(number, Arc::new(file.into()));
+        self.descriptors.insert(number, Descriptor::shared(file.into()));
         self
     }
 

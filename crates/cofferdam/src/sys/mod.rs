@@ -13,6 +13,8 @@ pub(crate) mod context;
 mod copy;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod cpu;
+mod deferred;
+pub(crate) mod descriptor;
 pub(crate) mod environment;
 pub(crate) mod fork;
 pub(crate) mod futex;
@@ -29,6 +31,7 @@ pub(crate) mod pkey;
 pub(crate) mod process;
 pub(crate) mod sealed;
 pub(crate) mod shared;
+pub(crate) mod signal_check;
 pub(crate) mod signals;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod slot;
@@ -36,6 +39,7 @@ pub(crate) mod socket;
 pub(crate) mod spot;
 pub(crate) mod terminal;
 pub(crate) mod thread;
+pub(crate) mod timer;
 pub(crate) mod vault;
 
 pub(crate) use pages::{LockedPages, Source};

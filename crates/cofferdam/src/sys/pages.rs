@@ -164,10 +164,13 @@ impl Pages {
     }
 
     pub fn keep_part_out_of_core_dumps(&self, range: Range<usize>) -> Result<()> {
+        self.set_undumped(range, true)
+    }
+
+    pub fn set_undumped(&self, range: Range<usize>, is_undumped: bool) -> Result<()> {
+        let advice = if is_undumped { Advice::LinuxDontDump } else { Advice::LinuxDoDump };
         // SAFETY: the advice changes nothing in this process.
-        unsafe {
-            mm::madvise(self.pointer(range.clone()).cast(), range.len(), Advice::LinuxDontDump)
-        }
+        unsafe { mm::madvise(self.pointer(range.clone()).cast(), range.len(), advice) }
     }
 
     /// # Safety

@@ -1,6 +1,7 @@
 //! The signal handler. It claims what a guest caused, and passes everything else on.
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering};
 use std::{io, mem, ptr};
 
@@ -21,6 +22,14 @@ pub(super) const INTERRUPT_TAG: usize = 0xc0ff_e2da;
 pub(super) const HANDLED: [c_int; 6] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, INTERRUPT];
 
+type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+
+/// Our handler has an entry for each time that it is put in front. So a host that has saved one, to
+/// chain to or to put back, reaches the handlers that were behind it then.
+const ENTRIES: [Handler; 8] = [
+    enter::<0>, enter::<1>, enter::<2>, enter::<3>, enter::<4>, enter::<5>, enter::<6>, enter::<7>,
+];
+
 /// A handler that ours was put in front of. Never freed.
 struct Displaced {
     action: sigaction,
@@ -28,60 +37,154 @@ struct Displaced {
     spent: AtomicBool,
     /// The thread that it is handling a fault on, or zero.
     busy_on: AtomicI32,
-    older: *mut Displaced,
 }
 
-static DISPLACED: [AtomicPtr<Displaced>; HANDLED.len()] =
-    [const { AtomicPtr::new(ptr::null_mut()) }; HANDLED.len()];
+/// For each signal, what is behind each entry.
+static DISPLACED: [[AtomicPtr<Displaced>; ENTRIES.len()]; HANDLED.len()] =
+    [const { [const { AtomicPtr::new(ptr::null_mut()) }; ENTRIES.len()] }; HANDLED.len()];
 
 /// Held while actions are changed.
-static ONE_AT_A_TIME: fork::Mutex<()> = fork::Mutex::new(());
+static STATE: fork::Mutex<State> =
+    fork::Mutex::new(State { next_entry: [0; HANDLED.len()], interrupters: 0 });
 
+struct State {
+    next_entry: [usize; HANDLED.len()],
+    interrupters: usize,
+}
+
+static INSTALLED: AtomicBool = AtomicBool::new(false);
 static PREFERS_ALTERNATE_STACK: AtomicBool = AtomicBool::new(false);
 
+/// The signals that are ours all the time, and the place of [`INTERRUPT`] after them.
+const FAULTS: Range<usize> = 0..HANDLED.len() - 1;
+const INTERRUPTS: usize = FAULTS.end;
+
 pub(crate) fn install() -> io::Result<()> {
-    static INSTALLED: AtomicBool = AtomicBool::new(false);
-    if !INSTALLED.load(Ordering::Acquire) {
+    if !is_installed() {
         put_in_front()?;
         INSTALLED.store(true, Ordering::Release);
     }
     Ok(())
 }
 
+pub(super) fn is_installed() -> bool {
+    INSTALLED.load(Ordering::Acquire)
+}
+
 pub(crate) fn put_in_front() -> io::Result<()> {
-    let _guard = ONE_AT_A_TIME.lock();
-    for (signal, displaced) in HANDLED.into_iter().zip(&DISPLACED) {
-        let action = set_action(signal, None)?;
-        if keys::unwrapped(action.sa_sigaction) != handle as *const () as usize {
-            let older = displaced.load(Ordering::Acquire);
-            let node =
-                Box::new(Displaced { action, spent: false.into(), busy_on: 0.into(), older });
-            displaced.store(Box::into_raw(node), Ordering::Release);
-            set_action(signal, Some(&our_action(&action)))?;
+    let mut state = STATE.lock();
+    FAULTS.into_iter().try_for_each(|index| state.put_in_front(index))?;
+    keys::wrap_handlers().map(drop)
+}
+
+pub(super) fn is_in_front() -> bool {
+    let is_ours = |&signal| set_action(signal, None).is_ok_and(|it| entry_of(&it).is_some());
+    HANDLED[FAULTS].iter().all(is_ours)
+}
+
+/// Our handler has [`INTERRUPT`] only while one of these lives. Any handler would have the host's
+/// own, which is otherwise ignored, end its system calls with `EINTR`.
+#[derive(Debug)]
+pub(crate) struct Interrupter(());
+
+impl Interrupter {
+    pub fn new() -> io::Result<Self> {
+        let mut state = STATE.lock();
+        state.put_in_front(INTERRUPTS)?;
+        state.interrupters += 1;
+        Ok(Self(()))
+    }
+}
+
+impl Drop for Interrupter {
+    fn drop(&mut self) {
+        let mut state = STATE.lock();
+        state.interrupters -= 1;
+        if state.interrupters == 0 {
+            let _ours_passes_it_on = state.withdraw(INTERRUPTS);
         }
     }
-    keys::wrap_handlers().map(drop)
+}
+
+impl State {
+    fn put_in_front(&mut self, index: usize) -> io::Result<()> {
+        let mut action = set_action(HANDLED[index], None)?;
+        loop {
+            if let Some(entry) = entry_of(&action) {
+                self.next_entry[index] = entry + 1;
+                return Ok(());
+            }
+            let entry = self.next_entry[index].min(ENTRIES.len() - 1);
+            let is_known = displaced(index, entry).is_some_and(|known| {
+                is_same(&known.action, &action) && !known.spent.load(Ordering::Relaxed)
+            });
+            if !is_known {
+                let new = Box::new(Displaced { action, spent: false.into(), busy_on: 0.into() });
+                DISPLACED[index][entry].store(Box::into_raw(new), Ordering::Release);
+            }
+            let ours = our_action(&action, entry);
+            let replaced = set_action(HANDLED[index], Some(&ours))?;
+            // Another thread of the host's may have changed it meanwhile.
+            let is_settled = is_same(&replaced, &action) || entry_of(&replaced).is_some();
+            action = if is_settled { ours } else { replaced };
+        }
+    }
+
+    fn withdraw(&mut self, index: usize) -> io::Result<()> {
+        let Some(entry) = entry_of(&set_action(HANDLED[index], None)?) else { return Ok(()) };
+        let Some(Displaced { action, spent, .. }) = displaced(index, entry) else { return Ok(()) };
+        let handler =
+            if spent.load(Ordering::Relaxed) { libc::SIG_DFL } else { action.sa_sigaction };
+        let mut hosts = sigaction { sa_sigaction: handler, ..*action };
+        keys::wrap(&mut hosts);
+        let replaced = set_action(HANDLED[index], Some(&hosts))?;
+        match entry_of(&replaced) {
+            Some(_) => self.next_entry[index] = entry,
+            None => _ = set_action(HANDLED[index], Some(&replaced))?,
+        }
+        Ok(())
+    }
+}
+
+fn entry_of(action: &sigaction) -> Option<usize> {
+    ENTRIES.iter().position(|&entry| entry as usize == keys::unwrapped(action.sa_sigaction))
+}
+
+fn is_same(a: &sigaction, b: &sigaction) -> bool {
+    let parts = |it: &sigaction| (it.sa_sigaction, it.sa_flags, first_word(&it.sa_mask));
+    parts(a) == parts(b)
+}
+
+/// Linux uses only this much of a set.
+fn first_word(set: &libc::sigset_t) -> u64 {
+    // SAFETY: a set is an array of words.
+    unsafe { *ptr::from_ref(set).cast() }
+}
+
+fn displaced(index: usize, entry: usize) -> Option<&'static Displaced> {
+    // SAFETY: they are never freed.
+    unsafe { DISPLACED[index][entry].load(Ordering::Acquire).as_ref() }
 }
 
 /// From now on, our handler runs on a thread's alternate stack if it has one.
 pub(super) fn prefer_alternate_stack() -> io::Result<()> {
-    let _guard = ONE_AT_A_TIME.lock();
+    let _guard = STATE.lock();
     if PREFERS_ALTERNATE_STACK.swap(true, Ordering::Relaxed) {
         return Ok(());
     }
     for signal in HANDLED {
         let action = set_action(signal, None)?;
-        if keys::unwrapped(action.sa_sigaction) == handle as *const () as usize {
-            set_action(signal, Some(&our_action(&action)))?;
+        if let Some(entry) = entry_of(&action) {
+            set_action(signal, Some(&our_action(&action, entry)))?;
         }
     }
     Ok(())
 }
 
-fn our_action(displaced: &sigaction) -> sigaction {
+fn our_action(displaced: &sigaction, entry: usize) -> sigaction {
     // SAFETY: zeros are a valid `sigaction`.
     let mut ours: sigaction = unsafe { mem::zeroed() };
-    ours.sa_sigaction = handle as *const () as usize;
+    ours.sa_sigaction = ENTRIES[entry] as usize;
     // The displaced handler is to run on the stack that it would have had.
     ours.sa_flags = libc::SA_SIGINFO | displaced.sa_flags & libc::SA_ONSTACK;
     if PREFERS_ALTERNATE_STACK.load(Ordering::Relaxed) {
@@ -95,7 +198,7 @@ fn our_action(displaced: &sigaction) -> sigaction {
 }
 
 fn set_action(signal: c_int, new: Option<&sigaction>) -> io::Result<sigaction> {
-    // SAFETY: zeros are a valid `sigaction`; the only handler that we ever set is `handle`.
+    // SAFETY: zeros are a valid `sigaction`; we set only our own handler, or the host's again.
     unsafe {
         let mut old = mem::zeroed();
         match sigaction(signal, new.map_or(ptr::null(), ptr::from_ref), &mut old) {
@@ -105,7 +208,16 @@ fn set_action(signal: c_int, new: Option<&sigaction>) -> io::Result<sigaction> {
     }
 }
 
-unsafe extern "C" fn handle(signal: c_int, info: *mut siginfo_t, frame: *mut c_void) {
+unsafe extern "C" fn enter<const ENTRY: usize>(
+    signal: c_int,
+    info: *mut siginfo_t,
+    frame: *mut c_void,
+) {
+    // SAFETY: it is called as a handler.
+    unsafe { handle(signal, info, frame, ENTRY) }
+}
+
+unsafe fn handle(signal: c_int, info: *mut siginfo_t, frame: *mut c_void, entry: usize) {
     // SAFETY: the kernel, or a handler that chains to ours, passes a signal's details and frame.
     unsafe {
         let frame = frame.cast::<ucontext_t>();
@@ -113,18 +225,18 @@ unsafe extern "C" fn handle(signal: c_int, info: *mut siginfo_t, frame: *mut c_v
             // One of ours loses its tag if it cannot be queued, or merges with one of the host's.
             // So each stops the guest, which does no harm.
             if !is_tagged(&*info) {
-                pass_on(signal, info, frame);
+                pass_on(signal, info, frame, entry);
             }
             claim(signal, &*info, &mut (*frame).uc_mcontext);
         } else if signal == libc::SIGSEGV && pkey::let_read(info, frame) {
             // The read is tried again.
         } else if (*info).si_code <= 0 {
-            pass_on(signal, info, frame);
+            pass_on(signal, info, frame, entry);
         } else if !claim(signal, &*info, &mut (*frame).uc_mcontext) {
             match signal == libc::SIGSEGV && vault::report_touch((*info).si_addr().addr()) {
                 // No other handler may let the process go on, nor may a scope that opens meanwhile.
                 true => die(signal, true),
-                false => pass_on(signal, info, frame),
+                false => pass_on(signal, info, frame, entry),
             }
         }
     }
@@ -167,7 +279,8 @@ unsafe fn claim(signal: c_int, info: &siginfo_t, state: &mut libc::mcontext_t) -
 
 pub(super) fn is_tagged(info: &siginfo_t) -> bool {
     // SAFETY: it is a plain word, whichever variant the kernel filled in.
-    info.si_code == libc::SI_QUEUE && unsafe { info.si_value() }.sival_ptr.addr() == INTERRUPT_TAG
+    matches!(info.si_code, libc::SI_QUEUE | libc::SI_TIMER)
+        && unsafe { info.si_value() }.sival_ptr.addr() == INTERRUPT_TAG
 }
 
 /// No guest runs in the host's own process.
@@ -180,25 +293,27 @@ unsafe fn claim(_: c_int, _: &siginfo_t, _: &mut libc::mcontext_t) -> bool {
 ///
 /// # Safety
 /// The arguments are those of a signal handler.
-unsafe fn pass_on(signal: c_int, info: *mut siginfo_t, frame: *mut ucontext_t) {
+unsafe fn pass_on(signal: c_int, info: *mut siginfo_t, frame: *mut ucontext_t, entry: usize) {
     let Some(index) = HANDLED.iter().position(|&handled| handled == signal) else { return };
-    // SAFETY: the nodes are never freed, and the handlers are called as their flags say.
+    // SAFETY: the handlers are called as their flags say.
     unsafe {
         // A handler that we displaced may chain back to us. The frame's `uc_link`, which the
         // kernel clears and ignores, remembers how far down the chain this signal has come.
-        let tried = (*frame).uc_link.cast::<Displaced>();
-        let mut next =
-            tried.as_ref().map_or(DISPLACED[index].load(Ordering::Acquire), |node| node.older);
+        let tried = (*frame).uc_link;
+        let mut next = match tried.addr().checked_sub(1) {
+            None => Some(entry),
+            Some(tried) => tried.checked_sub(1).map(|older| older.min(entry)),
+        };
         // One that came after ours may instead put ours back, and raise the signal again.
         let thread = rustix::thread::gettid().as_raw_nonzero().get();
-        while let Some(node) = next.as_ref()
+        while let Some(entry @ 1..) = next
             && (*info).si_code == libc::SI_TKILL
-            && !node.older.is_null()
-            && node.busy_on.load(Ordering::Relaxed) == thread
+            && displaced(index, entry)
+                .is_some_and(|it| it.busy_on.load(Ordering::Relaxed) == thread)
         {
-            next = node.older;
+            next = Some(entry - 1);
         }
-        let node = next.as_ref().filter(|node| {
+        let node = next.and_then(|entry| displaced(index, entry)).filter(|node| {
             !node.spent.fetch_or(node.action.sa_flags & libc::SA_RESETHAND != 0, Ordering::Relaxed)
         });
         let was_sent = (*info).si_code <= 0;
@@ -208,16 +323,16 @@ unsafe fn pass_on(signal: c_int, info: *mut siginfo_t, frame: *mut ucontext_t) {
             None | Some((_, libc::SIG_DFL | libc::SIG_IGN)) => die(signal, was_sent),
             Some((node, handler)) => {
                 let mask = set_mask(mask_for(&node.action, signal, frame));
-                (*frame).uc_link = next.cast();
+                (*frame).uc_link = ptr::without_provenance_mut(next.map_or(0, |entry| entry + 1));
                 // One without `SA_SIGINFO` ignores the other two arguments.
                 let handler: unsafe extern "C" fn(c_int, *mut siginfo_t, *mut ucontext_t) =
                     mem::transmute(handler);
                 node.busy_on.store(if was_sent { 0 } else { thread }, Ordering::Relaxed);
                 handler(signal, info, frame);
                 node.busy_on.store(0, Ordering::Relaxed);
-                (*frame).uc_link = tried.cast();
+                (*frame).uc_link = tried;
                 if was_sent {
-                    stay_in_front(signal, node);
+                    stay_in_front(signal, node, entry);
                 }
                 set_mask(mask);
             }
@@ -241,24 +356,21 @@ fn die(signal: c_int, was_sent: bool) {
 
 /// A handler that resets the action expects a fault to come again, and a sent signal will not.
 #[inline(never)]
-fn stay_in_front(signal: c_int, handler: &Displaced) {
+fn stay_in_front(signal: c_int, handler: &Displaced, entry: usize) {
     if set_action(signal, None).is_ok_and(|now| now.sa_sigaction == libc::SIG_DFL) {
         handler.spent.store(true, Ordering::Relaxed);
-        let _ = set_action(signal, Some(&our_action(&handler.action)));
+        let _ = set_action(signal, Some(&our_action(&handler.action, entry)));
     }
 }
 
-/// The mask that the kernel would have given a handler. Linux uses only a set's first word.
+/// The mask that the kernel would have given a handler.
 ///
 /// # Safety
 /// `frame` is a signal's.
 unsafe fn mask_for(action: &sigaction, signal: c_int, frame: *const ucontext_t) -> u64 {
     let own = u64::from(action.sa_flags & libc::SA_NODEFER == 0) << (signal - 1);
-    // SAFETY: both sets are at least a word long.
-    unsafe {
-        own | *(&raw const action.sa_mask).cast::<u64>()
-            | *(&raw const (*frame).uc_sigmask).cast::<u64>()
-    }
+    // SAFETY: the frame's set is at least a word long.
+    own | first_word(&action.sa_mask) | unsafe { *(&raw const (*frame).uc_sigmask).cast::<u64>() }
 }
 
 /// Returns the mask before.

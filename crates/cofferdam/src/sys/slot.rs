@@ -331,6 +331,10 @@ impl Slot {
         self.pages.set_locked(offsets(range), is_locked)
     }
 
+    pub fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Errno> {
+        self.pages.set_undumped(offsets(range), is_undumped)
+    }
+
     #[must_use]
     #[inline]
     pub fn read(&self, address: u64, into: &mut [u8]) -> bool {

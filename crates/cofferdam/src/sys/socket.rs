@@ -134,6 +134,16 @@ impl SocketOption {
     }
 }
 
+/// The bytes that the kernel holds for a socket, with its overhead.
+pub(crate) fn memory_in_use(socket: BorrowedFd) -> u64 {
+    let mut figures = [0u32; 8];
+    let (socket, into, mut length) = (socket.as_raw_fd(), figures.as_mut_ptr().cast(), 32);
+    // SAFETY: the kernel writes at most `length` bytes. A failure leaves zeros.
+    unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, into, &mut length) };
+    let [received, _, sent, _, _, queued, options, _] = figures.map(u64::from);
+    received + sent.max(queued) + options
+}
+
 /// The `struct sockaddr`.
 pub(crate) fn address_bytes(address: &SocketAddrAny) -> &[u8] {
     // SAFETY: that many bytes of an address are initialised.

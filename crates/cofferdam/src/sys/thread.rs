@@ -17,21 +17,22 @@ thread_local! {
 /// Unblocks our signals, once: a fault whose signal is blocked kills the process.
 #[inline(always)]
 pub(crate) fn prepare() {
-    #[cold]
-    fn unblock() {
-        // SAFETY: the set is initialised before use.
-        unsafe {
-            let mut set = mem::zeroed();
-            HANDLED.into_iter().for_each(|signal| _ = libc::sigaddset(&mut set, signal));
-            libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
-        }
-        // The first thread's bounds come from /proc, which a `chroot` may take away.
-        stack_left();
-        PREPARED.set(true);
-    }
     if !PREPARED.get() {
         unblock();
     }
+}
+
+#[cold]
+pub(super) fn unblock() {
+    // SAFETY: the set is initialised before use.
+    unsafe {
+        let mut set = mem::zeroed();
+        HANDLED.into_iter().for_each(|signal| _ = libc::sigaddset(&mut set, signal));
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
+    }
+    // The first thread's bounds come from /proc, which a `chroot` may take away.
+    stack_left();
+    PREPARED.set(true);
 }
 
 /// Runs `spawn` with every signal blocked, so that the new thread takes none of the host's.
@@ -86,11 +87,47 @@ pub(crate) fn group_and_session() -> [u64; 2] {
 
 /// The room left on this thread's stack. `None` on a coroutine's stack, whose size is unknown.
 pub(crate) fn stack_left() -> Option<usize> {
+    let (stack, here) = (own_stack(), stack_pointer());
+    stack.contains(&here).then(|| here - stack.start)
+}
+
+/// A place on a stack, which may be a coroutine's.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame(usize);
+
+impl Frame {
+    /// No more than this lies between a callback and the calls that it makes on a coroutine's stack.
+    const NEAR: usize = 128 << 10;
+
+    /// The caller's.
+    #[inline(always)]
+    pub fn here() -> Self {
+        Self(stack_pointer())
+    }
+
+    /// Whether the caller runs within this frame, and not in another coroutine while that waits.
+    #[inline(never)]
+    pub fn encloses_caller(self) -> bool {
+        let (stack, here) = (own_stack(), stack_pointer());
+        match (stack.contains(&self.0), stack.contains(&here)) {
+            (true, true) => here < self.0,
+            (is_on_own_stack, true) | (is_on_own_stack @ true, false) => is_on_own_stack,
+            (false, false) => stack.is_empty() || self.0.wrapping_sub(here) < Self::NEAR,
+        }
+    }
+}
+
+fn own_stack() -> Range<usize> {
     let (start, end) = STACK.get().unwrap_or_else(|| {
         let Range { start, end } = stack_bounds();
         STACK.set(Some((start, end)));
         (start, end)
     });
+    start..end
+}
+
+#[inline(always)]
+fn stack_pointer() -> usize {
     let here: usize;
     // SAFETY: it only reads a register.
     unsafe {
@@ -99,7 +136,7 @@ pub(crate) fn stack_left() -> Option<usize> {
         #[cfg(target_arch = "aarch64")]
         std::arch::asm!("mov {}, sp", out(reg) here, options(nomem, nostack, preserves_flags));
     };
-    (start..end).contains(&here).then(|| here - start)
+    here
 }
 
 fn stack_bounds() -> Range<usize> {

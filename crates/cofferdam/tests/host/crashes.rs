@@ -4,12 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use cofferdam::Engine;
 use libc::{SA_NODEFER, SA_ONSTACK, SA_SIGINFO, SIGSEGV, siginfo_t};
 
+use crate::child;
 use crate::handlers::{self, Handler, install, no_signals};
 use crate::tenant::{Tenant, Unary};
-use crate::{child, common};
 
 /// Where the host crashes. The guest does so elsewhere.
 const HOST_ADDRESS: usize = 0x18;
@@ -105,18 +104,42 @@ fn a_later_handler_can_chain() {
         let tenant = Tenant::load();
         install_chain();
         survive_the_guest(&tenant);
-        assert_eq!(SEEN.load(SeqCst) == 0, common::engine() == Engine::Process);
+        assert_eq!(SEEN.load(SeqCst), 0);
         crash();
     });
     ended.assert_exit(REPORTED);
 }
 
 #[test]
-fn a_later_handler_that_does_not_chain_can_be_put_behind() {
+fn a_later_handler_that_is_taken_away_again_gets_nothing() {
+    let ended = after_containment(|| {
+        install_reporter();
+        let tenant = Tenant::load();
+        for _ in 0..20 {
+            extern "C" fn stale(_: c_int, _: *mut siginfo_t, _: *mut c_void) {
+                child::exit(1);
+            }
+            let ours = install(SIGSEGV, stale, SA_SIGINFO, no_signals());
+            tenant.count(&mut tenant.spawn());
+            // SAFETY: it was the handler, and takes three arguments.
+            install(
+                SIGSEGV,
+                unsafe { std::mem::transmute::<usize, Handler>(ours) },
+                SA_SIGINFO,
+                no_signals(),
+            );
+        }
+        survive_the_guest(&tenant);
+        crash();
+    });
+    ended.assert_exit(REPORTED);
+}
+
+#[test]
+fn a_later_handler_need_not_chain() {
     let ended = after_containment(|| {
         let tenant = Tenant::load();
         install_reporter();
-        cofferdam::reinstall_signal_handlers().unwrap();
         survive_the_guest(&tenant);
         crash();
     });

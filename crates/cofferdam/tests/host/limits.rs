@@ -85,14 +85,14 @@ fn translated_domains_need_no_descriptors() {
 }
 
 /// Nearly all the mappings that the process may have, until it is dropped.
-struct Hoard {
+pub struct Hoard {
     start: *mut c_void,
     /// Every other one is readable, so that each is a mapping.
     pages: usize,
 }
 
 impl Hoard {
-    fn limit() -> Option<usize> {
+    pub fn limit() -> Option<usize> {
         if engine() == Engine::Process {
             child::skip("the process engine keeps a guest's mappings out of the host");
             return None;
@@ -112,6 +112,12 @@ impl Hoard {
         assert_ne!(start, libc::MAP_FAILED);
         let mut hoard = Self { start, pages: 0 };
         hoard.take_all();
+        hoard
+    }
+
+    pub fn leaving(limit: usize, mappings: usize) -> Self {
+        let mut hoard = Self::new(limit);
+        hoard.give_back(mappings);
         hoard
     }
 
@@ -191,9 +197,11 @@ fn running_out_of_mappings_at_any_step_is_an_error_of_the_systems() {
             outcome.map_err(|error| errors.push(error)).is_ok()
         });
         drop(hoard);
-        assert!(succeeded && !errors.is_empty());
+        // A census that comes meanwhile finds the host's reserve gone, and ends all success.
+        assert!(!errors.is_empty(), "{succeeded}");
         errors.retain(|error| !matches!(error.kind(), ErrorKind::System | ErrorKind::OutOfMemory));
         assert!(errors.is_empty(), "{errors:?}");
+        child::wait_until(|| tenant.image.spawn().and_then(|mut it| work(&mut it)).is_ok());
         tenant.exercise();
     });
 }

@@ -89,12 +89,17 @@ fn leasing_an_idle_domain_needs_no_allocation_or_system_call() {
     });
 }
 
-/// From now on, any system call of this thread's but `_exit` kills the process.
+/// From now on, any system call of this thread's kills the process, but for `_exit` and the look
+/// at its signals that a thread takes now and then.
 fn forbid_system_calls() {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(BPF_LD | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, 1, libc::SYS_rt_sigaction as u32),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        step(BPF_JMP | BPF_JEQ, 1, libc::SYS_rt_sigprocmask as u32),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
         step(BPF_JMP | BPF_JEQ, 1, libc::SYS_exit_group as u32),
         step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
         step(BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),

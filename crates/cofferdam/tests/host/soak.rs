@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use cofferdam::{Domain, ErrorKind};
 
-use crate::child;
+use crate::limits::Hoard;
 use crate::tenant::{FAILURES, Tenant, Unary, triangle};
+use crate::{child, common, daemons, handlers};
 
 const THREADS: u64 = 4;
 const STEPS: u64 = 5000;
@@ -37,9 +38,9 @@ impl Usage {
 }
 
 /// Takes random steps, and checks the guest's counter against a model of it after each.
-fn churn(tenant: &Tenant, domain: &mut Domain, mut seed: u64) {
+fn churn(tenant: &Tenant, domain: &mut Domain, mut seed: u64, steps: u64) {
     let mut count = 0;
-    for _ in 0..STEPS {
+    for _ in 0..steps {
         seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         let (choice, value) = ((seed >> 33) % 200, (seed >> 50) % 40);
         match choice {
@@ -68,6 +69,29 @@ fn churn(tenant: &Tenant, domain: &mut Domain, mut seed: u64) {
 }
 
 #[test]
+fn results_stay_right_in_a_daemon_with_little_to_spare() {
+    child::passes(|| {
+        extern "C" fn give_up(_: i32, _: *mut libc::siginfo_t, _: *mut std::ffi::c_void) {
+            child::exit(1);
+        }
+        let tenant = Tenant::load();
+        tenant.exercise();
+        child::passes_in_fork(|| {
+            let files = daemons::replace_descriptors();
+            handlers::block_all();
+            handlers::install(libc::SIGSEGV, give_up, 0, handlers::all_signals());
+            child::set_limit(libc::RLIMIT_NOFILE, child::descriptors() as u64 + 40);
+            let _hoard = Hoard::limit().map(|limit| Hoard::leaving(limit, limit / 8 + 500));
+            if common::engine() != cofferdam::Engine::Process {
+                daemons::forbid_threads();
+            }
+            churn(&tenant, &mut tenant.spawn(), 7, STEPS / 5);
+            daemons::assert_untouched(files);
+        });
+    });
+}
+
+#[test]
 fn results_stay_right_and_nothing_grows() {
     child::passes(|| {
         // A thread that failed would leave the others waiting.
@@ -81,7 +105,7 @@ fn results_stay_right_and_nothing_grows() {
             for thread in 0..THREADS {
                 scope.spawn(move || {
                     for round in 0..2 {
-                        churn(tenant, &mut tenant.spawn(), 2 * thread + round);
+                        churn(tenant, &mut tenant.spawn(), 2 * thread + round, STEPS);
                         pause.wait();
                         pause.wait();
                     }

@@ -22,3 +22,6 @@ pub(crate) const ELF_MACHINE: u16 = object::elf::EM_AARCH64;
 pub(crate) const GLOB_DAT: u32 = object::elf::R_AARCH64_GLOB_DAT;
 
 pub(crate) const INTERPRETER: &str = "/lib/ld-linux-aarch64.so.1";
+
+/// The stack canary is not a thread's here, but a read-only variable of the dynamic loader's.
+pub(crate) const CANARY_OFFSET: Option<u64> = None;

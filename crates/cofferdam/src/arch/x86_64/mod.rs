@@ -22,3 +22,6 @@ pub(crate) const ELF_MACHINE: u16 = object::elf::EM_X86_64;
 pub(crate) const GLOB_DAT: u32 = object::elf::R_X86_64_GLOB_DAT;
 
 pub(crate) const INTERPRETER: &str = "/lib64/ld-linux-x86-64.so.2";
+
+/// Where the stack canary is, from the thread pointer.
+pub(crate) const CANARY_OFFSET: Option<u64> = Some(0x28);

@@ -176,6 +176,10 @@ impl Mirror for KeyedSlot {
         self.raw.set_locked(range, is_locked)
     }
 
+    fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Errno> {
+        self.raw.set_undumped(range, is_undumped)
+    }
+
     #[inline]
     fn read(&self, address: u64, into: &mut [u8]) -> bool {
         self.raw.read(address, into)

@@ -20,6 +20,9 @@ use crate::{Error, ErrorKind, Result};
 const MAX_TABLE_PAGES: usize = CODE_BYTES / PAGE as usize;
 const ENTRIES_PER_PAGE: u32 = PAGE as u32 / 8;
 
+/// A record in one of the index's maps, with its share of a map that has just doubled.
+const RECORD_BYTES: usize = 80;
+
 /// So many forgotten entries take about a megabyte.
 const SMALL_WASTE: usize = 1024;
 
@@ -37,6 +40,8 @@ pub(super) struct Original<'a> {
     /// See [`Surroundings::likely_target`].
     pub likely_target: &'a dyn Fn(u32) -> Option<u32>,
     pub checks_returns: bool,
+    /// The cache is full once it takes this much of the host's memory.
+    pub room: u64,
 }
 
 pub(super) struct Cache {
@@ -125,6 +130,7 @@ impl Cache {
         let index = &mut *self.index.lock();
         if !index.entries.contains_key(&address)
             && let Some(original) = original
+            && index.footprint(self.memory.end()) < original.room
             && let Some(translation) = self.translate(address, &Known { index, original })?
         {
             let (bytes, original_bytes) = (translation.bytes.len(), translation.original_bytes);
@@ -228,6 +234,14 @@ impl Cache {
 }
 
 impl Index {
+    /// About the bytes that a cache with this much code takes, with its tables at their emptiest.
+    fn footprint(&self, code_bytes: u32) -> u64 {
+        let records =
+            self.blocks.len() + self.entries.len() + self.waiting.len() + self.linked.len();
+        let tables = 2 * size_of_val(&*self.marks) + RECORD_BYTES * records;
+        2 * u64::from(code_bytes) + tables as u64 + self.table_pages.0.len() as u64 * PAGE
+    }
+
     fn add(&mut self, address: u32, translation: Translation) {
         self.marks.extend(translation.marks);
         self.blocks.extend(translation.blocks);

@@ -199,6 +199,15 @@ impl Code {
         Err(Error::new(ErrorKind::System, "the code cache is full"))
     }
 
+    pub fn is_from_file(&self, address: u32) -> bool {
+        module_at(&self.modules, address).is_some()
+    }
+
+    /// Whether the guest is in the midst of a write to its own code.
+    pub fn is_stepping(&self) -> bool {
+        self.unwatched != Unwatched::No
+    }
+
     pub fn mark(&self, host_address: usize) -> Option<(Mark, u32)> {
         self.fixed.mark(host_address).or_else(|| self.own.as_ref()?.cache.mark(host_address))
     }
@@ -233,6 +242,7 @@ impl Code {
             unit: 0..u64::MAX,
             is_linkable: &is_linkable,
             likely_target: &likely_target,
+            room: room_for(modules, space),
             checks_returns: space.slot.checks_returns(),
         };
         self.fixed.entry(address, publish, Some(&original))
@@ -274,6 +284,7 @@ impl Code {
             unit: module.map_or(page..page + PAGE, |module| module.range.clone()),
             is_linkable: &is_linkable,
             likely_target: &|_| None,
+            room: room_for(&self.modules, space).min(space.memory_limit.saturating_mul(2)),
             checks_returns: space.slot.checks_returns(),
         };
         let Some(entry) = cache.entry(address, publish, Some(&original))? else { return Ok(None) };
@@ -342,6 +353,14 @@ impl Code {
         let top = self.own.as_ref().map_or(&*self.fixed, |own| &own.cache);
         space.slot.translate().attach(&top.memory);
     }
+}
+
+/// What a cache may take of the host's memory: enough for the files' code, and half of the guest's
+/// limit for what it makes of that.
+fn room_for(modules: &[Module], space: &Space) -> u64 {
+    const EXPANSION: u64 = 16;
+    let code: u64 = modules.iter().map(|module| module.range.end - module.range.start).sum();
+    EXPANSION * code + space.memory_limit.min(1 << 32) / 2
 }
 
 fn cannot_watch(cause: Errno) -> Error {

@@ -8,6 +8,7 @@ mod returns;
 mod sources;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cofferdam_translate::{Frame, Reason};
 use rustc_hash::FxHashMap;
@@ -27,8 +28,15 @@ use crate::{Error, ErrorKind, Policy, Result};
 
 const _: () = assert!((PORTALS.end - PORTALS.start) as u64 == PORTAL_BYTES);
 
+/// An interrupt that comes during a translation is lost, so the monitor gets a turn this often.
+const PAUSE_AFTER: Duration = Duration::from_millis(2);
+
 pub(super) struct Translator {
     code: Code,
+    /// The time spent translating since the last pause.
+    busy: Duration,
+    /// The time spent on the code of files, which the monitor has yet to hear of.
+    unreported: Duration,
 }
 
 impl Translator {
@@ -49,12 +57,16 @@ impl Translator {
         if policy.checks_returns {
             renew_shadow(&mut slot)?;
         }
-        Ok((Self { code }, memory::Slot::Translate(slot)))
+        Ok((Self::around(code), memory::Slot::Translate(slot)))
     }
 
     /// For a machine that has no slot.
     pub fn idle(shared: &Arc<SharedCode>) -> Result<Self> {
-        Ok(Self { code: Code::shared(shared)? })
+        Code::shared(shared).map(Self::around)
+    }
+
+    fn around(code: Code) -> Self {
+        Self { code, busy: Duration::ZERO, unreported: Duration::ZERO }
     }
 
     /// The code of a checkpoint of `memory`.
@@ -132,7 +144,18 @@ impl Translator {
         publish: bool,
     ) -> Result<Option<Exit>> {
         leave_standard_frame(memory.slot.translate(), address);
-        let Some((code, entry)) = self.code.entry(address, publish, memory)? else {
+        if self.busy > PAUSE_AFTER && !self.code.is_stepping() {
+            self.busy = Duration::ZERO;
+            return Ok(Some(Exit::Paused));
+        }
+        let start = Instant::now();
+        let found = self.code.entry(address, publish, memory)?;
+        let time = start.elapsed();
+        self.busy += time;
+        if self.code.is_from_file(address) {
+            self.unreported += time;
+        }
+        let Some((code, entry)) = found else {
             return Ok(Some(Fault::jump(address.into()).into()));
         };
         let slot = memory.slot.translate();
@@ -199,6 +222,10 @@ impl Runner for Translator {
 
     fn modules(&mut self, memory: &mut Space) -> Arc<[Module]> {
         if memory.code_changes.layout { memory.modules() } else { self.code.modules() }
+    }
+
+    fn take_preparation_time(&mut self) -> Duration {
+        std::mem::take(&mut self.unreported)
     }
 
     fn switched_stack(&mut self, memory: &mut Space) {

@@ -1,7 +1,7 @@
 //! The kernel's half of confinement: opening below a directory, through no link, off procfs.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, Stat};
 use rustix::io::Errno;
@@ -21,13 +21,39 @@ pub(super) fn open(
         flags |= OFlags::NOCTTY | OFlags::NONBLOCK;
     }
     let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    let file = rustix::fs::openat2(directory, path, flags, mode, confined)?;
+    let file = match rustix::fs::openat2(&directory, path, flags, mode, confined) {
+        // A filter that cannot see the call's flags forbids it whole. An error of the file's own
+        // comes again.
+        Err(Errno::NOSYS | Errno::PERM) => open_by_steps(directory.as_fd(), path, flags, mode),
+        result => result,
+    }?;
     match rustix::fs::fstatfs(&file) {
         Ok(system) if system.f_type == PROC_SUPER_MAGIC => Err(ON_PROCFS),
         // A 9p server opens the file to answer, which it cannot do to a link. procfs always answers.
         Ok(_) | Err(Errno::LOOP) => Ok(file),
         Err(errno) => Err(errno),
     }
+}
+
+/// Opens one name at a time, and follows none that is a link or leads upwards.
+fn open_by_steps(
+    directory: BorrowedFd<'_>,
+    path: &Path,
+    flags: OFlags,
+    mode: Mode,
+) -> Result<OwnedFd, Errno> {
+    let mut names = path.components().map(|name| match name {
+        Component::Normal(_) | Component::CurDir => Ok(name.as_os_str()),
+        _ => Err(Errno::XDEV),
+    });
+    let last = names.next_back().ok_or(Errno::NOENT)??;
+    let passing = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut reached: Option<OwnedFd> = None;
+    for name in names {
+        let from = reached.as_ref().map_or(directory, AsFd::as_fd);
+        reached = Some(rustix::fs::openat(from, name?, passing, Mode::empty())?);
+    }
+    rustix::fs::openat(reached.as_ref().map_or(directory, AsFd::as_fd), last, flags, mode)
 }
 
 /// A handle on a directory, for use as the start of other calls.

@@ -18,6 +18,7 @@ use super::request::{At, Request};
 use crate::memory::{GuestMemory, SealedFile};
 use crate::monitor::syscall::{Reply, Stall};
 use crate::policy::HostState;
+use crate::sys::descriptor::Descriptor;
 use crate::sys::fork::Mutex;
 
 /// All that the first load took from outside. Later ones take it from here.
@@ -91,7 +92,7 @@ impl<M: GuestMemory> Request<'_, M> {
     }
 
     pub fn open_copy(&mut self, copy: &SealedFile, flags: i32) -> Reply {
-        let fd = Arc::new(rustix::io::fcntl_dupfd_cloexec(copy, 0)?);
+        let fd = Descriptor::shared(rustix::io::fcntl_dupfd_cloexec(copy, 0)?);
         let origin = Origin::Named(Name { path: copy.path.clone(), reach: Reach::Read });
         let object = Object::Host(Host { fd, kind: Kind::File, origin });
         self.install(Description::new(object, OFlags::RDONLY), flags)

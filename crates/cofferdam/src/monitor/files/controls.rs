@@ -1,7 +1,6 @@
 //! Control messages, and the descriptors that pass in them.
 
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
 
 use rustix::fs::{OFlags, SeekFrom};
 use rustix::io::Errno;
@@ -11,6 +10,7 @@ use super::description::{Description, Host, Kind};
 use super::request::Request;
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::Stall;
+use crate::sys::descriptor::Descriptor;
 use crate::sys::socket::{Control, Received};
 
 /// Linux's default limit on the control messages of one call.
@@ -138,7 +138,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let (wanted, sent) = (key(&file), &mut self.files.in_flight);
         match sent.iter().position(|open| open.host().is_some_and(|host| key(&host.fd) == wanted)) {
             Some(index) => Ok(sent.remove(index)),
-            None => Description::given(0, &Arc::new(file)),
+            None => Description::given(0, &Descriptor::shared(file)),
         }
     }
 }

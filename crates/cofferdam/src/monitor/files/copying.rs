@@ -160,14 +160,16 @@ impl<M: GuestMemory> Request<'_, M> {
                 ready => ready.map_err(|errno| self.stall(&end.open, events, errno))?,
             }
         }
+        self.hold_for(&to.host, MAX_STEP)?;
         let count = without_signals(|| copy(from, to, flags | SpliceFlags::NONBLOCK));
         Ok(count.map_err(|errno| self.stall(&to.open, PollFlags::OUT, errno))? as u64)
     }
 
     fn advance(&mut self, ends: [End; 2]) -> Result<(), Stall> {
-        for End { fd, address, offset, .. } in ends {
+        for (End { fd, address, offset, .. }, is_written) in ends.into_iter().zip([false, true]) {
             match (offset, address) {
                 (None, _) => {}
+                (Some(offset), 0) if is_written => self.files.advance_past_write(fd, offset)?,
                 (Some(offset), 0) => self.table_mut().get_mut(fd)?.offset = offset,
                 (Some(offset), _) => self.memory.write_value(address, &offset)?,
             }

@@ -11,6 +11,7 @@ use super::grants::Reach;
 use super::procfs::Generated;
 use super::signalling::Notice;
 use super::walk::Place;
+use crate::sys::descriptor::Descriptor;
 
 #[derive(Clone)]
 pub(super) struct Description {
@@ -28,7 +29,7 @@ pub(super) struct Description {
     /// The seconds for which closing a socket waits for its data to leave.
     pub linger: u32,
     /// The guest's numbers that `epoll` has been given for it, each with a host descriptor.
-    pub watched_as: Vec<(i32, Arc<OwnedFd>)>,
+    pub watched_as: Vec<(i32, Arc<Descriptor>)>,
 }
 
 #[derive(Clone)]
@@ -60,7 +61,7 @@ pub(super) enum Device {
 
 #[derive(Clone)]
 pub(super) struct Host {
-    pub fd: Arc<OwnedFd>,
+    pub fd: Arc<Descriptor>,
     pub kind: Kind,
     pub origin: Origin,
 }
@@ -109,7 +110,10 @@ impl Description {
     }
 
     pub fn made(fd: OwnedFd, kind: Kind, flags: OFlags) -> Self {
-        Self::new(Object::Host(Host { fd: Arc::new(fd), kind, origin: Origin::Made }), flags)
+        Self::new(
+            Object::Host(Host { fd: Descriptor::shared(fd), kind, origin: Origin::Made }),
+            flags,
+        )
     }
 
     /// A standard stream that the policy did not give.
@@ -123,7 +127,7 @@ impl Description {
         Self { is_stderr: number == 2, ..Self::new(object, flags) }
     }
 
-    pub fn given(number: u16, fd: &Arc<OwnedFd>) -> Result<Self, Errno> {
+    pub fn given(number: u16, fd: &Arc<Descriptor>) -> Result<Self, Errno> {
         let flags = rustix::fs::fcntl_getfl(fd)?;
         let kind = match FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode) {
             FileType::Socket => match rustix::net::sockopt::socket_type(fd)? {
@@ -147,7 +151,7 @@ impl Description {
     pub fn behind(&self) -> Result<Option<Host>, Errno> {
         let Object::Standard(stream) = self.object else { return Ok(self.host().cloned()) };
         let fd = rustix::io::fcntl_dupfd_cloexec(stream.fd()?, 3)?;
-        Ok(Self::given(0, &Arc::new(fd))?.host().cloned())
+        Ok(Self::given(0, &Descriptor::shared(fd))?.host().cloned())
     }
 
     pub fn readable(&self) -> bool {
@@ -215,7 +219,7 @@ impl Device {
 }
 
 impl Host {
-    pub fn named(fd: Arc<OwnedFd>, kind: Kind, place: &Place) -> Self {
+    pub fn named(fd: Arc<Descriptor>, kind: Kind, place: &Place) -> Self {
         Self {
             fd,
             kind,

@@ -1,6 +1,5 @@
 //! `epoll`, on an instance of the host's that only this guest uses.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -14,6 +13,7 @@ use super::request::{Request, only};
 use crate::arch::linux::GuestEvent;
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::{Reply, Wait};
+use crate::sys::descriptor::Descriptor;
 
 /// The most that one call reports. The others stay ready for the next.
 const MAX_EVENTS: usize = 1024;
@@ -73,7 +73,7 @@ impl<M: GuestMemory> Request<'_, M> {
     }
 
     /// The kernel tells duplicates apart by their numbers, so each needs its own in the host too.
-    fn watched_as(&mut self, fd: i32) -> Result<Arc<OwnedFd>, Errno> {
+    fn watched_as(&mut self, fd: i32) -> Result<Arc<Descriptor>, Errno> {
         let open = self.table().usable(fd)?;
         if let Some((_, known)) = open.watched_as.iter().find(|(number, _)| *number == fd) {
             return Ok(Arc::clone(known));
@@ -81,7 +81,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let file = open.behind()?.ok_or(Errno::PERM)?.fd;
         let own = match open.watched_as.len() {
             0 => file,
-            1..MAX_DUPLICATES => Arc::new(rustix::io::fcntl_dupfd_cloexec(file, 0)?),
+            1..MAX_DUPLICATES => Descriptor::shared(rustix::io::fcntl_dupfd_cloexec(file, 0)?),
             _ => {
                 return Err(
                     self.unsupported("watching over 16 duplicates of a descriptor", Errno::NOSPC)

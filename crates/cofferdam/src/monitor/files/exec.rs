@@ -33,7 +33,7 @@ impl Files {
         }
         let (file, _) = request.open_existing(&place, OFlags::RDONLY, 0)?;
         check_access(file.as_fd(), Access::EXEC_OK)?;
-        Ok((file.into(), place.path))
+        Ok((rustix::io::fcntl_dupfd_cloexec(file, 0)?.into(), place.path))
     }
 
     /// Closes the descriptors that are marked for it, and points `/proc/self/exe` at `path`.

@@ -12,6 +12,7 @@ use super::beneath::{self, relative};
 use super::distribution::Distribution;
 use crate::monitor::Role;
 use crate::policy::spellings;
+use crate::sys::descriptor::Descriptor;
 use crate::{Error, ErrorKind, Policy, Result};
 
 /// Where the guest sees its scratch directory.
@@ -51,14 +52,14 @@ struct Grant {
     path: PathBuf,
     reach: Reach,
     /// The granted directory, or the one that holds the granted file.
-    directory: Arc<OwnedFd>,
+    directory: Arc<Descriptor>,
     single_file: bool,
 }
 
 /// How to get to a path: the kernel resolves `rest` beneath `base`.
 pub(super) struct Route<'a> {
     pub reach: Reach,
-    pub base: Arc<OwnedFd>,
+    pub base: Arc<Descriptor>,
     /// Empty for `base` itself.
     pub rest: &'a Path,
     pub single_file: bool,
@@ -66,7 +67,7 @@ pub(super) struct Route<'a> {
 
 /// Where scratch directories are made.
 pub(super) struct ScratchParent {
-    pub directory: Arc<OwnedFd>,
+    pub directory: Arc<Descriptor>,
     /// The policy asked for an empty `/tmp`. Otherwise it only takes a program's temporary files.
     pub replaces_tmp: bool,
 }
@@ -78,7 +79,7 @@ pub(super) struct Grants {
     /// These directories and their ancestors are passages.
     landmarks: Vec<PathBuf>,
     /// The host's root as it was at first, so that links still lead to grants after a `chroot`.
-    pub host_root: Arc<OwnedFd>,
+    pub host_root: Arc<Descriptor>,
     pub first_directory: Arc<Path>,
     pub scratch_parent: Option<ScratchParent>,
     pub role: Role,
@@ -132,7 +133,7 @@ impl Grants {
             grants,
             hidden,
             landmarks,
-            host_root: Arc::new(host_root),
+            host_root,
             first_directory: std::env::current_dir().unwrap_or_else(|_| "/".into()).into(),
             scratch_parent: None,
             role,
@@ -203,7 +204,7 @@ impl Grants {
         self.grants.iter().any(|grant| grant.path == path && grant.reach >= reach)
     }
 
-    pub fn writable_directories(&self) -> impl Iterator<Item = &Arc<OwnedFd>> {
+    pub fn writable_directories(&self) -> impl Iterator<Item = &Arc<Descriptor>> {
         self.grants.iter().filter(|grant| grant.reach == Reach::Write).map(|grant| &grant.directory)
     }
 
@@ -245,22 +246,28 @@ impl Grant {
     }
 }
 
-fn open_directory(host_root: &OwnedFd, canonical: &Path) -> io::Result<Arc<OwnedFd>> {
+fn open_directory(host_root: &OwnedFd, canonical: &Path) -> io::Result<Arc<Descriptor>> {
     match beneath::directory(host_root, &relative(canonical)) {
         Err(beneath::ON_PROCFS) => Err(io::Error::other("procfs would show the host's own memory")),
-        result => Ok(Arc::new(result?)),
+        result => Ok(hold(result?, canonical)?),
     }
 }
 
-fn open_host_root() -> Result<OwnedFd> {
-    let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-        .map_err(|cause| Error::system("open the root directory", cause))?;
-    beneath::directory(&root, Path::new(".")).map_err(|cause| match cause {
-        Errno::NOSYS | Errno::PERM => Error::new(
-            ErrorKind::Unsupported,
-            "cannot confine paths without openat2: use Linux 5.8 or later, and allow that call in \
-             any seccomp filter",
-        ),
-        _ => Error::system("open the root directory", cause),
-    })
+fn open_host_root() -> Result<Arc<Descriptor>> {
+    let root = open_by_path("/".as_ref()).and_then(|root| hold(root, "/".as_ref()));
+    root.map_err(|cause| Error::system("open the root directory", cause))
+}
+
+/// If the host closes the handle, the directory is found again by its path.
+fn hold(directory: OwnedFd, path: &Path) -> Result<Arc<Descriptor>, Errno> {
+    let identity = |fd: &OwnedFd| rustix::fs::fstat(fd).map(|it| beneath::identity(&it));
+    let (wanted, path) = (identity(&directory)?, path.to_owned());
+    let reopen = move || {
+        open_by_path(&path).ok().filter(|found| identity(found) == Ok(wanted)).ok_or(Errno::BADF)
+    };
+    Descriptor::lasting(directory, reopen).map(Arc::new)
+}
+
+fn open_by_path(path: &Path) -> Result<OwnedFd, Errno> {
+    rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
 }

@@ -19,6 +19,7 @@ use super::walk::{Last, Stop, Walk};
 use crate::Refusal;
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::Reply;
+use crate::sys::descriptor::Descriptor;
 use crate::sys::io::read_directory;
 
 // In a `linux_dirent64`, after the inode and the next entry's position.
@@ -67,7 +68,7 @@ impl<M: GuestMemory> Request<'_, M> {
             // Listing has no form that takes a position, so it needs a descriptor of our own.
             if Arc::strong_count(&host.fd) > 1 {
                 let own = beneath::open(&host.fd, Path::new("."), OFlags::DIRECTORY, Mode::empty());
-                host.fd = Arc::new(own?);
+                host.fd = Descriptor::shared(own?);
             }
             rustix::fs::seek(&host.fd, SeekFrom::Start(open.offset))?;
         }

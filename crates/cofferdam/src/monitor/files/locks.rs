@@ -7,26 +7,28 @@
 //! A program that has the process to itself takes the process's own record locks, for which the
 //! kernel detects deadlocks. And a lock on a given description stays with that description.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{FlockOperation, Mode, OFlags};
+use rustix::fs::{FlockOperation, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, getpid};
 
 use super::beneath::{identity, magic_link};
 use super::description::{Description, Host, Kind};
-use super::open::reopen;
+use super::open::{reopen, reopen_by_link};
 use super::request::{Request, again_soon};
 use super::table::{DescriptionId, Table};
 use crate::memory::GuestMemory;
 use crate::monitor::Role;
 use crate::monitor::syscall::Reply;
+use crate::sys::descriptor::Descriptor;
 use crate::sys::io::lock;
 
-/// Each range takes kernel memory, which nothing else limits.
+/// The kernel walks a file's ranges for each lock that anybody takes on it.
 const MAX_RANGES: usize = 1024;
+const RANGE_BYTES: u64 = 256;
 const UNLOCK: i16 = libc::F_UNLCK as i16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,7 +50,7 @@ struct Holder {
     owner: Owner,
     path: Arc<Path>,
     /// The guest's own descriptor has to serve where the file has no name to open it by.
-    file: Arc<OwnedFd>,
+    file: Arc<Descriptor>,
     /// Who releases the locks in the end: not a forked child, and nobody for a given description.
     process: Option<Pid>,
     held: Vec<Range>,
@@ -72,6 +74,11 @@ pub(super) struct GuestLock {
 impl Locks {
     pub fn any_held(&self) -> Option<&Path> {
         self.0.iter().find(|holder| holder.must_release()).map(|holder| &*holder.path)
+    }
+
+    /// About what the kernel holds for them.
+    pub fn kernel_bytes(&self) -> u64 {
+        self.0.iter().map(|holder| holder.held.len() as u64 * RANGE_BYTES).sum()
     }
 
     pub fn release_on_close(&mut self, closed: &Description, table: &Table) {
@@ -198,6 +205,9 @@ impl<M: GuestMemory> Request<'_, M> {
             }
             _ => {}
         }
+        if lock.kind != UNLOCK {
+            self.hold(2 * RANGE_BYTES).map_err(|_| Errno::NOLCK)?;
+        }
         let waits = command == libc::F_SETLKW && self.process.may_wait_in_kernel();
         match self.holder(owner, fd, host).set(range, waits) {
             Err(Errno::AGAIN) if matches!(command, libc::F_SETLKW | libc::F_OFD_SETLKW) => {
@@ -242,7 +252,7 @@ impl<M: GuestMemory> Request<'_, M> {
     }
 
     /// Opens with all the access that is allowed, since a later lock may be of either type.
-    fn open_again(&mut self, host: &Host, read_only: bool) -> Option<OwnedFd> {
+    fn open_again(&mut self, host: &Host, read_only: bool) -> Option<Descriptor> {
         Some(host.kind).filter(|kind| matches!(kind, Kind::File | Kind::Directory))?;
         let wanted = identity(&rustix::fs::fstat(&host.fd).ok()?);
         let place = host.name().and_then(|name| self.files.locate(&name.path).ok());
@@ -252,8 +262,7 @@ impl<M: GuestMemory> Request<'_, M> {
             Some(place) => Some(reopen(place, access).ok()??.0),
             None => {
                 let link = magic_link(&self.files.grants.host_root, &host.fd).ok()?;
-                rustix::fs::open(link, access | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())
-                    .ok()
+                reopen_by_link(host, &link, access).ok()
             }
         };
         let may_write = host.name().is_some_and(|name| name.reach.allows_writing());

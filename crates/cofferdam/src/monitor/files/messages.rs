@@ -109,6 +109,7 @@ impl<M: GuestMemory> Request<'_, M> {
         }
         let flags = with.flags & SEND_FLAGS | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
         self.drain(open, buffers, |request, bytes| {
+            request.hold_for(socket, bytes.len() as u64)?;
             let to = with.to.as_ref().map(|to| &to.address);
             let count = socket::send(socket.fd.as_fd(), bytes, to, &with.controls.bytes, flags)
                 .map_err(|errno| request.stall(open, PollFlags::OUT, errno))?;

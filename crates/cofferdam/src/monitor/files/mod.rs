@@ -16,6 +16,7 @@ mod addresses;
 mod attributes;
 mod beneath;
 mod blueprint;
+mod buffering;
 mod buffers;
 mod control;
 mod controls;
@@ -37,6 +38,7 @@ mod nscd;
 mod open;
 mod places;
 mod poll;
+mod positions;
 mod procfs;
 mod record;
 mod refusing;
@@ -55,7 +57,7 @@ mod umask;
 mod walk;
 mod xattrs;
 
-use std::os::fd::OwnedFd;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
@@ -72,32 +74,38 @@ use self::procfs::Generated;
 pub(crate) use self::record::Record;
 use self::request::Request;
 use self::scratch::Scratch;
-use self::table::Table;
+use self::table::{DescriptionId, Table};
 use self::umask::OwnMask;
 use super::syscall::{Reply, Stall, Syscall};
 use super::{Process, Role};
 use crate::memory::{GuestMemory, SealedFile};
+use crate::sys::descriptor::Descriptor;
 use crate::{Error, ErrorKind, Policy, Result};
 
 /// One domain's view of the file system and the network.
 pub(crate) struct Files {
     grants: Arc<Grants>,
     state: Arc<State>,
+    /// The checkpoint's state, and how far each of its files has been written since.
+    origin: Arc<State>,
+    written: BTreeMap<DescriptionId, u64>,
+    /// See `buffering`.
+    held: u64,
     locks: Locks,
     scratch: Option<Scratch>,
     /// Those of `memfd_create`, which a mapping can keep alive.
-    memory_files: Vec<Weak<OwnedFd>>,
+    memory_files: Vec<Weak<Descriptor>>,
     /// Descriptors that the guest has sent to itself, and not yet received.
     in_flight: Vec<Description>,
     /// An `epoll` instance for the descriptors that have `O_ASYNC`.
-    asynchronous: Option<Arc<OwnedFd>>,
+    asynchronous: Option<Arc<Descriptor>>,
     has_signalfd: bool,
     /// How many `inotify` watches the guest has added, and not removed.
     watches: u32,
     /// The generated file that was read last, and its text.
     last_generated: Option<(Arc<Generated>, Vec<u8>)>,
     /// The duplicates of the process's own standard streams, if those are the guest's to close.
-    taken_over: Vec<Weak<OwnedFd>>,
+    taken_over: Vec<Weak<Descriptor>>,
     /// What the dynamic loader gets in place of whatever is at this file's path now.
     pub offered: Option<Arc<SealedFile>>,
     /// While an image is loaded that will have to be loaded again. No checkpoint holds it.
@@ -121,7 +129,7 @@ pub(crate) enum Mappable {
     Zero,
     /// `path` is the file's name as the guest knows it. It is for reports, not for opening.
     File {
-        file: Arc<OwnedFd>,
+        file: Arc<Descriptor>,
         path: PathBuf,
         writable: bool,
     },
@@ -136,7 +144,7 @@ impl Files {
             let reaches_host = !policy.discards_output && !policy.is_private;
             table.install(number, Description::standard(number, reaches_host), false);
         }
-        let mut give = |number: u16, file: &Arc<OwnedFd>| -> Result<()> {
+        let mut give = |number: u16, file: &Arc<Descriptor>| -> Result<()> {
             let description = Description::given(number, file)
                 .map_err(|cause| Error::system(&format!("inspect descriptor {number}"), cause))?;
             table.remove(number.into());
@@ -156,7 +164,7 @@ impl Files {
             let file = fd
                 .try_clone_to_owned()
                 .map_err(|cause| Error::system("pass on a standard stream", cause));
-            let file = Arc::new(file?);
+            let file = Descriptor::shared(file?);
             give(number, &file)?;
             taken_over.push(Arc::downgrade(&file));
         }
@@ -168,6 +176,9 @@ impl Files {
     fn around(grants: Arc<Grants>, state: Arc<State>) -> Self {
         Self {
             grants,
+            origin: state.clone(),
+            written: BTreeMap::new(),
+            held: 0,
             state,
             locks: Locks::default(),
             scratch: None,
@@ -281,11 +292,9 @@ impl Files {
         drop(watched_as);
         let stream = self.taken_over.iter().position(|it| it.as_ptr() == Arc::as_ptr(&fd));
         let closed = match Arc::try_unwrap(fd) {
-            Ok(last) => crate::sys::io::close(last),
-            // A file system reports failed writes when any duplicate is closed.
+            Ok(last) => last.close(),
             Err(shared) if was_written && kind == Kind::File => {
-                return rustix::io::fcntl_dupfd_cloexec(shared, 0)
-                    .map_or(Ok(()), crate::sys::io::close);
+                return shared.report_failed_writes();
             }
             Err(_) => return Ok(()),
         };

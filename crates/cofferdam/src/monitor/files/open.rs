@@ -1,6 +1,7 @@
 //! Opening files.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::Arc;
 
 use rustix::event::PollFlags;
@@ -20,6 +21,7 @@ use crate::Refusal;
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::{Reply, Stall};
 use crate::policy::Use;
+use crate::sys::descriptor::Descriptor;
 
 /// The flags that the host's descriptor gets too. The monitor applies the others.
 const PASSED_ON: OFlags = OFlags::RWMODE
@@ -188,11 +190,10 @@ impl<M: GuestMemory> Request<'_, M> {
             }
             let given = if host.is_given() { OFlags::APPEND } else { OFlags::empty() };
             let passed = flags & (PASSED_ON | OFlags::TRUNC | OFlags::PATH | given);
-            let fd = Arc::new(rustix::fs::open(
-                link,
-                passed | OFlags::CLOEXEC | OFlags::NONBLOCK,
-                Mode::empty(),
-            )?);
+            let fd = Arc::new(reopen_by_link(host, &link, passed - OFlags::TRUNC)?);
+            if passed.contains(OFlags::TRUNC) && host.kind == Kind::File {
+                rustix::fs::ftruncate(reopen_by_link(host, &link, OFlags::WRONLY)?, 0)?;
+            }
             self.files.memory_files.extend(host.is_made().then(|| Arc::downgrade(&fd)));
             let object = Object::Host(Host { fd, ..host.clone() });
             return self.install(
@@ -212,7 +213,7 @@ impl<M: GuestMemory> Request<'_, M> {
         place: &Place,
         flags: OFlags,
         mode: u32,
-    ) -> Result<(OwnedFd, Stat), Stall> {
+    ) -> Result<(Descriptor, Stat), Stall> {
         let found = place.found.as_ref().ok_or(Errno::NOENT)?;
         let (changes, is_unnamed) = (flags.intersects(CHANGES), is_unnamed(flags));
         let needed = if changes { Reach::Write } else { Reach::Public };
@@ -269,7 +270,7 @@ impl<M: GuestMemory> Request<'_, M> {
         place: &Place,
         flags: OFlags,
         mode: u32,
-    ) -> Result<(OwnedFd, Stat), Stall> {
+    ) -> Result<(Descriptor, Stat), Stall> {
         if !flags.contains(OFlags::CREATE) {
             return Err(Errno::NOENT.into());
         }
@@ -291,19 +292,20 @@ impl<M: GuestMemory> Request<'_, M> {
         place: &Place,
         flags: OFlags,
         mode: u32,
-    ) -> Result<(OwnedFd, Stat), Errno> {
+    ) -> Result<(Descriptor, Stat), Errno> {
         self.check_not_set_id(mode)?;
         // A file with no name is made in the directory that was found.
         let mode =
             self.new_mode(place.found.as_ref().map_or(&place.parent, |found| &found.fd), mode);
-        let fd = beneath::open(&place.parent, &place.name, flags, mode.mode)?;
+        let open = || beneath::open(&place.parent, &place.name, flags, mode.mode);
+        let fd = Descriptor::for_guest(None, flags - OFlags::CREATE - OFlags::EXCL, open)?;
         let status = rustix::fs::fstat(&fd)?;
         self.settle_mode(&fd, status.st_mode, mode);
         Ok((fd, status))
     }
 
     /// Anything that is not a library is passed over, so that the loader's search goes on.
-    fn open_for_loader(&mut self, place: &Place, text: &[u8]) -> Result<(OwnedFd, Stat), Stall> {
+    fn open_for_loader(&mut self, place: &Place, text: &[u8]) -> Result<(Descriptor, Stat), Stall> {
         let reason = match place.file_type() {
             None => return Err(Errno::NOENT.into()),
             _ if text == b"/etc/ld.so.preload" => return Err(Errno::NOENT.into()),
@@ -326,15 +328,22 @@ impl<M: GuestMemory> Request<'_, M> {
 }
 
 /// Opens the file that the walk found. `None` if another has taken its place since.
-pub(super) fn reopen(place: &Place, flags: OFlags) -> Result<Option<(OwnedFd, Stat)>, Errno> {
+pub(super) fn reopen(place: &Place, flags: OFlags) -> Result<Option<(Descriptor, Stat)>, Errno> {
     let found = place.found.as_ref().ok_or(Errno::NOENT)?;
-    let fd = match beneath::open(&place.parent, &place.name, flags, Mode::empty()) {
+    let open = || beneath::open(&place.parent, &place.name, flags, Mode::empty());
+    let fd = match Descriptor::for_guest(Some(found.identity), flags, open) {
         Err(ON_PROCFS) => return Err(Errno::ACCESS),
         Err(Errno::NOENT | Errno::LOOP) => return Ok(None),
         fd => fd?,
     };
     let status = rustix::fs::fstat(&fd)?;
     Ok((beneath::identity(&status) == found.identity).then_some((fd, status)))
+}
+
+/// Opens the file that `host` is on once more, through its magic link.
+pub(super) fn reopen_by_link(host: &Host, link: &Path, flags: OFlags) -> Result<Descriptor, Errno> {
+    let open = || rustix::fs::open(link, flags | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
+    Descriptor::for_guest(Some(beneath::identity(&rustix::fs::fstat(&host.fd)?)), flags, open)
 }
 
 /// Databases are opened to read, write and create, even by those who will only read them.

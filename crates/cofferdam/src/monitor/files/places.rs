@@ -14,6 +14,7 @@ use super::nscd;
 use super::scratch::Scratch;
 use super::walk::Place;
 use crate::monitor::Role;
+use crate::sys::descriptor::Descriptor;
 
 /// A directory that the guest has entered, and where its host was at the time.
 #[derive(Clone)]
@@ -143,7 +144,7 @@ impl Files {
 impl Place {
     pub fn on(Route { reach, base, rest, single_file }: Route, path: &Path) -> Result<Self, Errno> {
         let parent = match rest.parent().filter(|parent| !parent.as_os_str().is_empty()) {
-            Some(parent) => Arc::new(beneath::directory(&base, parent)?),
+            Some(parent) => Descriptor::shared(beneath::directory(&base, parent)?),
             None => base,
         };
         let name = PathBuf::from(rest.file_name().unwrap_or(".".as_ref()));

@@ -143,6 +143,11 @@ impl<M: GuestMemory> Request<'_, M> {
                 Err(Errno::NOENT)
             }
             Err(Stop::Failed(errno @ (Errno::MFILE | Errno::NFILE | Errno::INTR))) => Err(errno),
+            Err(Stop::Failed(Errno::BADF)) => {
+                let what = "a grant that the host has closed, and that has moved since: load again";
+                self.record.miss_grant(crate::Refusal::Unsupported(what.into()));
+                Err(Errno::BADF)
+            }
             Err(Stop::Failed(_)) if is_guests_search => Err(Errno::NOENT),
             Err(Stop::Failed(errno)) => Err(errno),
         }

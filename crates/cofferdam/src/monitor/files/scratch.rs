@@ -11,25 +11,26 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 use super::beneath;
+use crate::sys::descriptor::Descriptor;
 
 pub(super) struct Scratch {
-    pub directory: Arc<OwnedFd>,
-    parent: Arc<OwnedFd>,
+    pub directory: Arc<Descriptor>,
+    parent: Arc<Descriptor>,
     name: String,
-    host_root: Arc<OwnedFd>,
+    host_root: Arc<Descriptor>,
     /// A forked child must not remove the directory from under its parent.
     owner: Pid,
 }
 
 impl Scratch {
-    pub fn create(parent: &Arc<OwnedFd>, host_root: &Arc<OwnedFd>) -> Result<Self, Errno> {
+    pub fn create(parent: &Arc<Descriptor>, host_root: &Arc<Descriptor>) -> Result<Self, Errno> {
         let name = fresh_name()?;
         rustix::fs::mkdirat(parent, &name, Mode::RWXU)?;
         let directory = beneath::directory(parent, Path::new(&name)).inspect_err(|_| {
             let _ = rustix::fs::unlinkat(parent, &name, AtFlags::REMOVEDIR);
         })?;
         Ok(Self {
-            directory: Arc::new(directory),
+            directory: Descriptor::shared(directory),
             parent: Arc::clone(parent),
             name,
             host_root: Arc::clone(host_root),

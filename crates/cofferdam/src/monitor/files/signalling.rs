@@ -3,8 +3,6 @@
 //! The kernel would send such signals to the host. So the monitor watches those descriptors in an
 //! `epoll` instance, and the scheduler has it look there at every turn.
 
-use std::sync::Arc;
-
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFlags, Timespec};
 use rustix::fs::OFlags;
@@ -20,6 +18,7 @@ use crate::monitor::Process;
 use crate::monitor::signal_frame::Cause;
 use crate::monitor::signals::{UNSTOPPABLE, valid};
 use crate::monitor::syscall::{Reply, Wait};
+use crate::sys::descriptor::Descriptor;
 
 const F_SETSIG: i32 = 10;
 const F_GETSIG: i32 = 11;
@@ -117,7 +116,7 @@ impl<M: GuestMemory> Request<'_, M> {
             None => self
                 .files
                 .asynchronous
-                .insert(Arc::new(epoll::create(CreateFlags::CLOEXEC)?))
+                .insert(Descriptor::shared(epoll::create(CreateFlags::CLOEXEC)?))
                 .clone(),
         };
         let events =

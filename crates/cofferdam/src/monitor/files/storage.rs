@@ -1,8 +1,7 @@
 //! How large a file may grow, and getting its contents to the disk.
 
-use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use rustix::fs::{Advice, FallocateFlags, MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
@@ -15,6 +14,7 @@ use crate::Refusal;
 use crate::memory::GuestMemory;
 use crate::monitor::syscall::Reply;
 use crate::monitor::system::memory_figures;
+use crate::sys::descriptor::Descriptor;
 use crate::sys::io::without_signals;
 
 /// Linux's limit.
@@ -58,15 +58,13 @@ impl<M: GuestMemory> Request<'_, M> {
             return Ok(limit);
         }
         // Files in memory get what the guest's mappings have left of its memory limit.
-        let length =
-            |file: &Arc<OwnedFd>| rustix::fs::fstat(file).map_or(0, |it| it.st_size as u64);
-        let all: u64 =
-            self.files.memory_files.iter().filter_map(Weak::upgrade).map(|it| length(&it)).sum();
-        let room = memory_figures(self.memory)[1].saturating_sub(all) + length(&file.fd);
+        let length = rustix::fs::fstat(&file.fd)?.st_size as u64;
+        let room = memory_figures(self.memory)[1].saturating_sub(self.files.measure()) + length;
         if size > room {
             self.record.refuse(Refusal::Limit("memory"));
             return Err(Errno::NOSPC);
         }
+        self.files.held += room - length;
         Ok(room.min(limit))
     }
 
@@ -122,7 +120,7 @@ impl<M: GuestMemory> Request<'_, M> {
         self.size_limit(host, if_longer)
     }
 
-    pub fn synchronise(&mut self, fd: i32, how: fn(Arc<OwnedFd>) -> Result<(), Errno>) -> Reply {
+    pub fn synchronise(&mut self, fd: i32, how: fn(Arc<Descriptor>) -> Result<(), Errno>) -> Reply {
         how(self.table().usable(fd)?.behind()?.ok_or(Errno::INVAL)?.fd)?;
         Ok(0)
     }

@@ -67,6 +67,10 @@ impl Table {
         self.descriptions.values_mut().map(|counted| &mut counted.description)
     }
 
+    pub fn description_mut(&mut self, id: DescriptionId) -> Option<&mut Description> {
+        self.descriptions.get_mut(&id).map(|counted| &mut counted.description)
+    }
+
     pub fn is_open(&self, id: DescriptionId) -> bool {
         self.descriptions.contains_key(&id)
     }

@@ -138,6 +138,7 @@ impl<M: GuestMemory> Request<'_, M> {
         bytes: &[u8],
         position: Option<u64>,
     ) -> Result<usize, Stall> {
+        open.host().map_or(Ok(()), |host| self.hold_for(host, bytes.len() as u64))?;
         let count = match &open.object {
             Object::Host(host) if host.kind == Kind::File => {
                 self.put_in_file(fd, open, host, bytes, position)?
@@ -185,8 +186,7 @@ impl<M: GuestMemory> Request<'_, M> {
             )
         })?;
         if let (None, Some(own)) = (position, own) {
-            self.table_mut().get_mut(fd)?.offset =
-                if appends { end()? } else { own + count as u64 };
+            self.files.advance_past_write(fd, if appends { end()? } else { own + count as u64 })?;
         }
         Ok(count)
     }

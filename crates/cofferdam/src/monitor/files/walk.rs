@@ -8,7 +8,6 @@
 //! exists. So `/secret/../usr` says nothing about `/secret`.
 
 use std::ffi::OsStr;
-use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,6 +21,7 @@ use super::description::{Device, Host, Name, Origin};
 use super::grants::Reach;
 use super::procfs::{self, Generated, Node};
 use crate::monitor::Process;
+use crate::sys::descriptor::Descriptor;
 
 pub(super) const MAX_PATH: usize = 4095;
 const MAX_LINKS: usize = 40;
@@ -49,7 +49,7 @@ pub(super) enum Target {
 pub(super) struct Place {
     pub path: PathBuf,
     pub reach: Reach,
-    pub parent: Arc<OwnedFd>,
+    pub parent: Arc<Descriptor>,
     /// One component. It is `.` at the top of a grant, where the real parent is out of reach.
     pub name: PathBuf,
     pub found: Option<Pinned>,
@@ -69,7 +69,7 @@ impl Place {
     pub fn into_handle(self) -> Result<Host, Errno> {
         let found = self.found.ok_or(Errno::NOENT)?;
         let origin = Origin::Named(Name { path: self.path.into(), reach: self.reach });
-        Ok(Host { kind: found.file_type().into(), fd: Arc::new(found.fd), origin })
+        Ok(Host { kind: found.file_type().into(), fd: Descriptor::shared(found.fd), origin })
     }
 }
 
@@ -296,7 +296,7 @@ impl<'a> Walk<'a> {
         match errno {
             ON_PROCFS => Stop::NotGenerated(self.path.clone()),
             // These are about the host, and a grant would not help.
-            Errno::MFILE | Errno::NFILE | Errno::INTR => Stop::Failed(errno),
+            Errno::MFILE | Errno::NFILE | Errno::INTR | Errno::BADF => Stop::Failed(errno),
             _ if self.is_unseen() => Stop::Unseen(self.path.clone(), None),
             _ => Stop::Failed(errno),
         }

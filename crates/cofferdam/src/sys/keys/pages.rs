@@ -86,6 +86,11 @@ impl KeyedPages {
         self.pages.set_locked(self.offsets(&range), is_locked)
     }
 
+    /// Pages that are all kept out of core dumps stay so.
+    pub fn set_undumped(&self, range: Range<usize>, is_undumped: bool) -> Result<()> {
+        self.pages.set_undumped(self.offsets(&range), is_undumped || !self.layout.lock().is_dumped)
+    }
+
     pub fn map(&self, range: Range<usize>, protection: ProtFlags, source: Source) -> Result<()> {
         let mut layout = self.layout.lock();
         // SAFETY: no reference points into the pages.

@@ -354,6 +354,10 @@ impl Slot {
         self.place.tenant.pages.set_locked(self.own(range)?, is_locked)
     }
 
+    pub fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Errno> {
+        self.place.tenant.pages.set_undumped(self.own(range)?, is_undumped)
+    }
+
     #[must_use]
     #[inline]
     pub fn read(&self, address: u64, into: &mut [u8]) -> bool {

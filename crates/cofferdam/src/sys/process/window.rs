@@ -63,7 +63,9 @@ impl Windows {
         if fits && index.is_none() && windows.len() < self.most {
             let (rights, source) =
                 (ProtFlags::READ | ProtFlags::WRITE, Source::Shared(file, start));
-            windows.push((start, Pages::new(WINDOW_BYTES as usize, rights, source).ok()?));
+            let window = Pages::new(WINDOW_BYTES as usize, rights, source).ok()?;
+            window.keep_out_of_core_dumps().ok()?;
+            windows.push((start, window));
             return Some(windows.last()?.1.pointer(within..within + length));
         }
         Some(windows[index.filter(|_| fits)?].1.pointer(within..within + length))

@@ -1,0 +1,70 @@
+//! What the kernel holds for a guest outside its mappings, which counts toward its memory limit.
+//!
+//! Measuring takes system calls for each descriptor. So writes add to an estimate, which is never
+//! too low, and the truth is sought only when that reaches the limit.
+
+use std::collections::BTreeSet;
+use std::os::fd::AsFd;
+use std::sync::Weak;
+
+use rustix::io::{Errno, ioctl_fionread};
+
+use super::Files;
+use super::description::{Description, Host, Kind};
+use super::request::Request;
+use crate::Refusal;
+use crate::memory::{GuestMemory, PAGE};
+
+impl Files {
+    /// At least as much as the kernel holds.
+    pub fn held(&self) -> u64 {
+        self.held
+    }
+
+    /// Makes [`held`](Self::held) exact.
+    pub fn measure(&mut self) -> u64 {
+        let open = self.state.table.iter().map(|(_, open)| open).chain(&self.in_flight);
+        let mut seen = BTreeSet::new();
+        let buffers = open.filter_map(Description::host).filter(|host| has_buffer(host));
+        let buffers =
+            buffers.filter(|it| rustix::fs::fstat(&it.fd).is_ok_and(|it| seen.insert(it.st_ino)));
+        let files = self.memory_files.iter().filter_map(Weak::upgrade);
+        let files = files.flat_map(rustix::fs::fstat).map(|status| status.st_size as u64);
+        self.held = buffers.map(buffered).chain(files).sum::<u64>() + self.locks.kernel_bytes();
+        self.held
+    }
+}
+
+fn has_buffer(host: &Host) -> bool {
+    !host.is_given() && (host.kind == Kind::Pipe || host.is_socket())
+}
+
+fn buffered(host: &Host) -> u64 {
+    let unread = ioctl_fionread(&host.fd).unwrap_or(0);
+    match host.kind {
+        // Each byte in a pipe can have a page to itself.
+        Kind::Pipe => {
+            (rustix::pipe::fcntl_getpipe_size(&host.fd).unwrap_or(0) as u64).min(unread * PAGE)
+        }
+        _ => crate::sys::socket::memory_in_use(host.fd.as_fd()).max(unread),
+    }
+}
+
+impl<M: GuestMemory> Request<'_, M> {
+    /// Comes before `bytes` are written to `to`.
+    pub fn hold_for(&mut self, to: &Host, bytes: u64) -> Result<(), Errno> {
+        // A write that has no room in the buffer waits, however long it is.
+        if has_buffer(to) { self.hold(bytes.min(8 << 20) + PAGE) } else { Ok(()) }
+    }
+
+    /// Comes before the kernel takes up to `bytes` more. It refuses once the limit has been passed.
+    pub fn hold(&mut self, bytes: u64) -> Result<(), Errno> {
+        let room = self.memory.room();
+        if self.files.held > room && self.files.measure() > room {
+            self.record.refuse(Refusal::Limit("memory"));
+            return Err(Errno::NOMEM);
+        }
+        self.files.held += bytes;
+        Ok(())
+    }
+}

@@ -1,0 +1,31 @@
+//! The positions of files that have been written, which a rollback leaves where they are.
+//!
+//! What was written stays in the file, and the checkpoint's position would lead over it.
+
+use std::sync::Arc;
+
+use super::Files;
+
+impl Files {
+    /// Sets the position of a descriptor that has just been written up to there.
+    pub(super) fn advance_past_write(&mut self, fd: i32, offset: u64) -> rustix::io::Result<()> {
+        self.state_mut().table.get_mut(fd)?.offset = offset;
+        let id = self.state.table.slot(fd)?.id;
+        if self.origin.table.is_open(id) {
+            self.written.entry(id).and_modify(|end| *end = offset.max(*end)).or_insert(offset);
+        }
+        Ok(())
+    }
+
+    pub fn roll_back(&mut self, checkpoint: &Self) {
+        let old = std::mem::replace(self, checkpoint.instantiate());
+        if Arc::ptr_eq(&old.origin, &self.origin) {
+            for (&id, &end) in &old.written {
+                let Some(open) = self.state_mut().table.description_mut(id) else { continue };
+                let status = open.host().and_then(|host| rustix::fs::fstat(&host.fd).ok());
+                open.offset = status.map_or(end, |status| end.min(status.st_size as u64));
+            }
+            self.written = old.written;
+        }
+    }
+}
