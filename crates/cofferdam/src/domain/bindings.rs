@@ -24,7 +24,7 @@ impl Domain {
         self.attachment.as_ref()
     }
 
-    /// Its writable mappings in bytes, as its memory limit counts them.
+    /// Its mappings in bytes, as its memory limit counts them.
     #[inline]
     pub fn memory(&self) -> u64 {
         self.monitor.machine.memory.charged()
@@ -149,6 +149,7 @@ impl Domain {
                 Denied::System(errno) => return Error::system("change a guest's pages", errno),
                 Denied::MemoryLimit => raise("memory"),
                 Denied::MappingLimit => raise("max_mappings"),
+                Denied::HostsReserve => "raise vm.max_map_count, or drop some domains".into(),
                 Denied::Full => "free some of its 4 GiB, or work in pieces".into(),
             };
             Error::new(ErrorKind::OutOfMemory, format!("the guest has no room for a buffer: {fix}"))

@@ -21,7 +21,7 @@ pub struct Counters {
     pub reloads: u64,
     /// Domains that exist now.
     pub domains: u64,
-    /// Their writable mappings in bytes, as [`Policy::memory`](crate::Policy::memory) counts them.
+    /// Their mappings in bytes, as [`Policy::memory`](crate::Policy::memory) counts them.
     pub memory: u64,
 }
 

@@ -48,7 +48,7 @@ impl Monitor {
         let place = CANARY_OFFSET.map(|at| self.machine.cpu().thread_pointer.wrapping_add(at));
         let canary = place.and_then(|at| self.machine.memory.read_value::<u64>(at).ok());
         // A thread may have been stopped between loading the canary and using it.
-        let mut stopped = self.process.threads.all.iter().filter_map(|thread| thread.cpu.as_ref());
+        let mut stopped = self.stopped_threads();
         let canary = canary.filter(|it| *it != 0 && !stopped.any(|cpu| cpu.general.contains(it)));
         Search {
             canary: canary.map(|it| Finder::new(&it.to_ne_bytes()).into_owned()),

@@ -282,7 +282,8 @@ impl Policy {
         self
     }
 
-    /// Limits the guest's writable mappings, its stack included, to this many bytes.
+    /// Limits the memory that the guest may have written, its stack and its pipes included, to this
+    /// many bytes.
     pub fn memory(mut self, bytes: u64) -> Self {
         self.memory = bytes;
         self
