@@ -18,8 +18,10 @@ pub(super) struct Opening {
     pub fork_generation: u32,
 }
 
-/// Each with its device and inode.
-static KEPT: Mutex<Vec<((u64, u64), Opening, Descriptor)>> = Mutex::new(Vec::new());
+/// A device and an inode.
+type Identity = (u64, u64);
+
+static KEPT: Mutex<Vec<(Identity, Opening, Descriptor)>> = Mutex::new(Vec::new());
 
 /// Gives the descriptor back if it can be closed.
 pub(super) fn keep_if_locked(fd: OwnedFd, opening: Opening) -> Option<OwnedFd> {
@@ -33,7 +35,7 @@ pub(super) fn keep_if_locked(fd: OwnedFd, opening: Opening) -> Option<OwnedFd> {
     None
 }
 
-pub(super) fn take(identity: (u64, u64), opening: Opening) -> Option<Descriptor> {
+pub(super) fn take(identity: Identity, opening: Opening) -> Option<Descriptor> {
     let mut kept = KEPT.lock();
     let is_alike = |it: &(_, _, _)| (it.0, it.1) == (identity, opening) && is_locked(&it.2);
     kept.iter().position(is_alike).map(|index| kept.swap_remove(index).2)

@@ -100,7 +100,7 @@ fn scratch_is_removed_however_deep_and_closed_it_is() {
         guest.call(SYS_rename, &[&"/tmp/b", &"/tmp/a"]).unwrap();
     }
     let directory =
-        std::os::fd::AsRawFd::as_raw_fd(&guest.files.scratch.as_ref().unwrap().directory);
+        std::os::fd::AsRawFd::as_raw_fd(&**guest.files.scratch.as_ref().unwrap().directory);
     let path = std::fs::read_link(format!("/proc/self/fd/{directory}")).unwrap();
     assert!(path.exists());
     drop(guest);
