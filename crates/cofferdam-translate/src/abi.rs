@@ -20,6 +20,9 @@ pub struct Cells {
     pub reason: u32,
     /// Set once the guest has read or written MXCSR, which the gate then keeps for it.
     pub uses_mxcsr: u32,
+    /// The guest's [`ALIGNMENT_CHECK`] flag. The CPU's stays clear, since the host's signal
+    /// handlers would inherit it.
+    pub alignment_check: u32,
     /// Routine that leaves for the host with `reason`.
     pub exit: u64,
     /// Routine that leaves for the host, to have `target` translated.
@@ -62,6 +65,9 @@ impl Reason {
         known.into_iter().find(|&reason| reason as u32 == value).unwrap_or(Self::Trap)
     }
 }
+
+/// The AC bit of the flags.
+pub const ALIGNMENT_CHECK: u32 = 1 << 18;
 
 /// The length of the prologue through which look-ups enter: it reloads `rcx` from `[rsp - 8]`.
 pub const TABLE_ENTRY_BYTES: u32 = 5;

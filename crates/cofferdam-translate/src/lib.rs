@@ -30,7 +30,7 @@ mod frame;
 mod loops;
 mod region;
 
-pub use abi::{Cells, Reason, STACK_RESERVE, TABLE_ENTRY_BYTES, XSAVE_COMPONENTS};
+pub use abi::{ALIGNMENT_CHECK, Cells, Reason, STACK_RESERVE, TABLE_ENTRY_BYTES, XSAVE_COMPONENTS};
 pub use code::{Code, Trap};
 pub use cpuid::filter_cpuid;
 pub use frame::{Frame, Mark};

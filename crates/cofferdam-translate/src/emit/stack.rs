@@ -1,20 +1,24 @@
 //! The guest's stack, which is memory like any other.
 
+use std::mem::offset_of;
+
 use iced_x86::{Code as Opcode, Instruction, Register};
 
 use super::Emitter;
 use super::operand::{qword, with_address};
-use crate::Frame;
 use crate::assembler::{Place, Unencodable, Width};
 use crate::flags::{self, Origin};
 use crate::frame::{RBP, RSP, Reg, Stretch};
 use crate::region::number;
+use crate::{ALIGNMENT_CHECK, Cells, Frame};
 
 /// Larger adjustments are carried out, so that no sum of deltas can overflow.
 const MAX_DELTA: i64 = 1 << 24;
 
 /// What `popf` may change: the status flags, direction, and the bit that detects `cpuid`.
 const POPPED_FLAGS: u32 = 0x20_0cd5;
+
+const GUEST_AC: Place = Place::Cell(offset_of!(Cells, alignment_check));
 
 pub(super) const PUSHF: u8 = 0x9c;
 pub(super) const POPF: u8 = 0x9d;
@@ -52,16 +56,21 @@ impl Emitter<'_> {
                 self.confined(with_address(Opcode::Mov_rm64_r64, 1, qword(value), instruction))?;
             }
             (Opcode::Pushfq, _) => {
-                let value = self.borrow_spare();
+                let (value, ac) = (self.borrow_spare(), self.borrow_spare());
                 // Stepping stops here, so the guest never sees the trap flag.
                 self.mark(Stretch::Start);
                 self.asm.raw(&[PUSHF]);
                 self.asm.pop(value);
+                self.asm.load(Width::Dword, ac, GUEST_AC);
+                self.asm.lea(Width::Dword, value, Place::Indexed(value, ac, 0));
                 self.push(value);
             }
             (Opcode::Popfq, _) => {
-                let value = self.borrow_spare();
+                let (value, ac) = (self.borrow_spare(), self.borrow_spare());
                 self.pop(value);
+                self.asm.load(Width::Dword, ac, Place::Register(value));
+                self.asm.and(ac, ALIGNMENT_CHECK);
+                self.asm.store(Width::Dword, GUEST_AC, ac);
                 self.asm.and(value, POPPED_FLAGS);
                 self.asm.push(value);
                 self.asm.raw(&[POPF]);

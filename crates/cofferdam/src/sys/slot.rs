@@ -17,7 +17,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cofferdam_translate::{Cells, Reason};
+use cofferdam_translate::{ALIGNMENT_CHECK, Cells, Reason};
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 
@@ -221,6 +221,7 @@ impl Slot {
         self.select();
         let context = self.context_mut();
         (context.x87_claimed, context.cells.displaced[reg::R11]) = (0, 0);
+        context.cells.alignment_check = 0;
         // SAFETY: as in `enter`.
         unsafe { gate::call(self.context_pointer(), target, arguments, sp) }
     }
@@ -250,7 +251,8 @@ impl Slot {
 
     /// Goes on at the very instruction that a signal stopped, and for only that one if `step`.
     pub fn retry(&mut self, step: bool) {
-        let flags = &mut self.cpu_mut().flags;
+        let Context { cells, cpu: Cpu { flags, .. }, .. } = self.context_mut();
+        cells.alignment_check = *flags as u32 & ALIGNMENT_CHECK;
         *flags = *flags & GUEST_FLAGS | if step { gate::TRAP_FLAG } else { 0 };
         self.enter(gate::cofferdam_resume);
     }
@@ -283,6 +285,7 @@ impl Slot {
     pub fn left(&mut self) -> Left {
         let context = self.context_mut();
         let target = context.cells.target;
+        context.cpu.flags |= u64::from(context.cells.alignment_check & ALIGNMENT_CHECK);
         if context.caught.signal != 0 {
             context.resume_ip = context.caught.ip;
             return Left::Signal(std::mem::take(&mut context.caught));
