@@ -14,6 +14,10 @@ pub struct Cells {
     pub slot: u64,
     /// The look-up table: for each guest address, a host address or zero.
     pub table: u64,
+    /// `u32::MAX`, which no comparison of 64 bits can have as its constant.
+    pub last_address: u64,
+    /// [`FAR_OFFSET`], for the same reason.
+    pub far_offset: u64,
     /// The guest address that an exit or a look-up is about.
     pub target: u32,
     /// The [`Reason`] for an exit.
@@ -65,6 +69,9 @@ impl Reason {
         known.into_iter().find(|&reason| reason as u32 == value).unwrap_or(Self::Trap)
     }
 }
+
+/// No pointer lies above this, and a 32-bit index that has gone a little below zero does.
+pub const FAR_OFFSET: u64 = (1 << 32) - (1 << 20);
 
 /// The AC bit of the flags.
 pub const ALIGNMENT_CHECK: u32 = 1 << 18;

@@ -23,6 +23,8 @@ pub(crate) enum Place {
     Sum(Reg, i32),
     /// `[base + index << shift]`.
     Indexed(Reg, Reg, u8),
+    /// Any base, shifted index and displacement, for `lea`.
+    Any(Option<Reg>, Option<(Reg, u8)>, i32),
     Register(Reg),
 }
 
@@ -181,6 +183,15 @@ impl Assembler {
         self.raw(&value.to_le_bytes());
     }
 
+    pub fn compare_wide(&mut self, register: Reg, with: Place) {
+        self.operation(Width::Qword, 0x3b, register, with);
+    }
+
+    pub fn compare_wide_constant(&mut self, register: Reg, value: i32) {
+        self.operation(Width::Qword, 0x81, 7, Place::Register(register));
+        self.raw(&value.to_le_bytes());
+    }
+
     pub fn test(&mut self, register: Reg) {
         self.operation(Width::Qword, 0x85, register, Place::Register(register));
     }
@@ -226,6 +237,7 @@ impl Assembler {
             Place::Private(by) => (&[], Some(RSP), None, by),
             Place::Sum(base, by) => (&[], Some(base), None, by),
             Place::Indexed(base, index, shift) => (&[], Some(base), Some((index, shift)), 0),
+            Place::Any(base, index, by) => (&[], base, index, by),
             Place::Register(other) => (&[], Some(other), None, 0),
         };
         let (index, shift) = index.unwrap_or((RSP, 0));

@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
-use iced_x86::{Code as Opcode, Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic};
+use iced_x86::{
+    Code as Opcode, Decoder, DecoderError, DecoderOptions, Instruction, InstructionInfoFactory,
+    Mnemonic, OpAccess,
+};
 
 use crate::Reason;
-use crate::region::Flow;
+use crate::region::{Flow, number};
 
 pub(crate) const MAX_INSTRUCTION_BYTES: usize = 15;
 
@@ -29,7 +32,29 @@ pub enum Trap {
     Refused(String),
 }
 
+/// An access beyond the guest's 4 GiB.
+#[derive(Clone, Copy, Debug)]
+pub struct WildAccess {
+    /// All 64 bits of its address.
+    pub address: u64,
+    /// Whether it would change the memory.
+    pub is_write: bool,
+}
+
 impl<'a> Code<'a> {
+    /// Explains a fault at a [wild](crate::Mark::is_wild) mark for the instruction at `address`.
+    pub fn wild_access(self, address: u32, registers: &[u64; 16]) -> Option<WildAccess> {
+        let value =
+            |register, _, _| Some(number(register).map_or(0, |it| registers[usize::from(it)]));
+        let mut factory = InstructionInfoFactory::new();
+        let all = factory.info(&self.decoder(address).decode()).used_memory().iter();
+        let mut all = all.filter_map(|used| {
+            let is_write = !matches!(used.access(), OpAccess::Read | OpAccess::CondRead);
+            Some(WildAccess { address: used.virtual_address(0, value)?, is_write })
+        });
+        all.find(|access| access.address > u32::MAX.into())
+    }
+
     /// Explains a [`Reason::Trap`] at `address`.
     pub fn trap(self, address: u32) -> Trap {
         let mut decoder = self.decoder(address);

@@ -105,9 +105,16 @@ pub(crate) enum Stretch {
     Start,
     /// Lies inside one guest instruction. The state is right for a fault, and only then.
     Inside,
+    /// Faults in place of a guest instruction whose address lies outside the slot.
+    Wild,
 }
 
 impl Mark {
+    /// Whether a fault here stands for [`Code::wild_access`](crate::Code::wild_access).
+    pub fn is_wild(&self) -> bool {
+        self.kind == Stretch::Wild
+    }
+
     /// Whether a guest that was interrupted at offset `host` can go on from its recovered state.
     /// After a fault it always can.
     pub fn is_exact_at(&self, host: u32) -> bool {

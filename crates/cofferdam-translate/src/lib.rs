@@ -16,12 +16,16 @@
 //!    of the host's routines in [`Cells`].
 //! 4. An instruction that is not on the allow-list becomes an exit to the host.
 //!
+//! Apart from those rules, it checks most addresses before they are cut, so that a wild one faults.
+//!
 //! The output holds no host address, so it runs in any slot, from any place.
 #![forbid(unsafe_code)]
 
 mod abi;
+mod access;
 mod allow;
 mod assembler;
+mod checks;
 mod code;
 mod cpuid;
 mod emit;
@@ -29,9 +33,12 @@ mod flags;
 mod frame;
 mod loops;
 mod region;
+mod vetted;
 
-pub use abi::{ALIGNMENT_CHECK, Cells, Reason, STACK_RESERVE, TABLE_ENTRY_BYTES, XSAVE_COMPONENTS};
-pub use code::{Code, Trap};
+pub use abi::{
+    ALIGNMENT_CHECK, Cells, FAR_OFFSET, Reason, STACK_RESERVE, TABLE_ENTRY_BYTES, XSAVE_COMPONENTS,
+};
+pub use code::{Code, Trap, WildAccess};
 pub use cpuid::filter_cpuid;
 pub use frame::{Frame, Mark};
 

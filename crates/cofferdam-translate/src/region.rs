@@ -7,6 +7,7 @@ use std::ops::Range;
 use iced_x86::{Code as Opcode, FlowControl, Instruction, Mnemonic, Register};
 use rustc_hash::FxHashMap;
 
+use crate::access::Access;
 use crate::code::{MAX_INSTRUCTION_BYTES, fixed_slot};
 use crate::frame::{R11, Reg, Regs};
 use crate::{Code, Reason, Surroundings, allow, loops};
@@ -229,6 +230,12 @@ impl Node {
             starts_loop: false,
             best_holder: None,
         }
+    }
+
+    pub fn accesses(&self) -> impl Iterator<Item = Access> {
+        let operands =
+            if matches!(self.flow, Flow::Exit(_)) { 0 } else { self.instruction.op_count() };
+        (0..operands).filter_map(|operand| Access::of(&self.instruction, operand))
     }
 
     pub fn address(&self) -> u32 {

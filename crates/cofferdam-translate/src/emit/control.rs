@@ -18,8 +18,8 @@ use crate::frame::{R11, RCX, RSP, Reg, Regs, Stretch, spill_offset};
 use crate::region::number;
 use crate::{Cells, Frame, Reason};
 
-const RET: u8 = 0xc3;
-const JRCXZ: Branch = Branch::Short(0xe3);
+pub(super) const RET: u8 = 0xc3;
+pub(super) const JRCXZ: Branch = Branch::Short(0xe3);
 const IF_EQUAL: Branch = Branch::If(4);
 const IF_NOT_EQUAL: Branch = Branch::If(5);
 

@@ -5,12 +5,15 @@ mod operand;
 mod returns;
 mod special;
 mod stack;
+mod wild;
 
+use std::collections::VecDeque;
 use std::mem::offset_of;
 
 use iced_x86::Instruction;
 
 use crate::assembler::{Assembler, Label, Place, Position, Unencodable, Width};
+use crate::checks::{self, Check};
 use crate::frame::{BORROWABLE, HOLDERS, RAX, RCX, RDX, Reg, Regs, Stretch, spill_offset};
 use crate::region::{Flow, Node, Region};
 use crate::{
@@ -31,6 +34,9 @@ pub(crate) struct Emitter<'a> {
     marks: Vec<(Position, Mark)>,
     blocks: Vec<(u32, Position, Frame)>,
     cold: control::Cold,
+    doubts: Vec<wild::Doubt>,
+    /// The checks that are still to be written.
+    checks: VecDeque<Check>,
 
     /// The node being translated.
     index: usize,
@@ -59,6 +65,8 @@ impl<'a> Emitter<'a> {
             marks: Vec::with_capacity(region.nodes.len() + 8),
             blocks: Vec::with_capacity(region.leaders.len()),
             cold: control::Cold::default(),
+            doubts: Vec::new(),
+            checks: checks::plan(region, surroundings.is_untouched()).into(),
             index: 0,
             frame: Frame::STANDARD,
             borrowed: Regs::default(),
@@ -86,6 +94,7 @@ impl<'a> Emitter<'a> {
             }
         }
         self.write_cold_code();
+        self.write_doubts();
 
         let assembly = self.asm.finish();
         let block = |&(address, position, frame)| {
@@ -147,7 +156,9 @@ impl<'a> Emitter<'a> {
 
     fn translate_or_trap(&mut self) {
         let (position, marks, frame) = (self.asm.position(), self.marks.len(), self.frame);
+        let doubts = self.doubts.len();
         if self.translate().is_err() {
+            self.doubts.truncate(doubts);
             self.asm.rewind(position);
             self.marks.truncate(marks);
             (self.frame, self.borrowed) = (frame, Regs::default());
@@ -168,6 +179,7 @@ impl<'a> Emitter<'a> {
             self.mark(Stretch::Start);
             self.conform(Frame { holder: self.next_holder(), ..self.frame });
         }
+        self.check_addresses();
         if node.flow == Flow::Next {
             if !self.x87_claimed && allow::uses_x87(&node.instruction) {
                 self.mark(Stretch::Start);

@@ -17,7 +17,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cofferdam_translate::{ALIGNMENT_CHECK, Cells, Reason};
+use cofferdam_translate::{ALIGNMENT_CHECK, Cells, FAR_OFFSET, Reason};
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 
@@ -108,6 +108,8 @@ impl Slot {
         let context = slot.context_mut();
         context.cells = Cells {
             slot: base as u64,
+            last_address: u32::MAX.into(),
+            far_offset: FAR_OFFSET,
             exit: routine(gate::cofferdam_exit),
             link: routine(gate::cofferdam_link),
             look_up: routine(gate::cofferdam_look_up),

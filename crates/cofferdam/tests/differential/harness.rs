@@ -239,7 +239,8 @@ fn differences(case: &Case, native: &Outcome, confined: &Outcome) -> String {
     compare(&"faulting instruction", &|outcome| outcome.fault_ip);
     compare(&"faulting address", &|outcome| outcome.fault_address);
     compare(&"flags at the fault", &|outcome| outcome.at_fault.flags & case.flags_at_fault);
-    compare(&"flags", &|outcome| outcome.end.flags & case.flags_at_end);
+    let unfinished = if native.last_signal == 0 { FLAGS } else { case.flags_at_fault };
+    compare(&"flags", &|outcome| outcome.end.flags & case.flags_at_end & unfinished);
     compare(&"vector registers", &|outcome| outcome.vectors);
     compare(&"x87 state", &|outcome| outcome.x87);
     compare(&"memory", &|outcome| if case.memory_is_defined { outcome.memory } else { 0 });

@@ -18,6 +18,8 @@ const RBP: usize = 5;
 const RSI: usize = 6;
 const RDI: usize = 7;
 
+const DIRECTION: u64 = 1 << 10;
+
 /// Adds a case of the form. Returns `false` if it has operands that guests do not get.
 pub fn add(batch: &mut Batch, code: Code, random: &mut Random) -> bool {
     // Many draws cannot be encoded, such as `ah` with `r8`.
@@ -75,7 +77,8 @@ impl Draw<'_> {
             state: self.state,
             closed_pages: if may_fault && self.random.one_in(4) { DATA_PAGES } else { 0 },
             flags_at_end: FLAGS & !undefined_flags(&decoded),
-            flags_at_fault: FLAGS,
+            // The check of an address may change the flags that the instruction is about to set.
+            flags_at_fault: if sets_every_status_flag(&decoded) { DIRECTION } else { FLAGS },
             memory_is_defined: !forms::stores_x87_pointers(decoded.mnemonic()),
             refusable: forms::is_refusable(&decoded).then_some(address),
         });
@@ -252,7 +255,9 @@ impl Draw<'_> {
             let choices = [0, self.random.word() as i8 as u64, self.random.value() as i32 as u64];
             let displacement = self.random.pick(&choices);
             let ignored = if is_narrow { self.random.word() << 32 } else { 0 };
-            self.pin(base as usize, rest.wrapping_sub(displacement) ^ ignored)?;
+            let is_plain = !is_narrow && base as usize != RSP && (displacement as i64).abs() < 4096;
+            let wild = if is_plain && rest.is_multiple_of(64) { self.wild_bits() } else { 0 };
+            self.pin(base as usize, rest.wrapping_sub(displacement) ^ ignored ^ wild)?;
             self.instruction.set_memory_displ_size(u32::from(displacement != 0));
             rest = displacement;
         }
@@ -262,6 +267,24 @@ impl Draw<'_> {
             rest
         });
         (is_narrow || i32::try_from(rest as i64).is_ok()).then_some(())
+    }
+
+    /// Now and then, upper bits that make a base fault, in the forms whose addresses are checked.
+    fn wild_bits(&mut self) -> u64 {
+        let (instruction, form) = (&self.instruction, self.instruction.op_code());
+        let is_checked = instruction.memory_index() == Register::None
+            && instruction.segment_prefix() != Register::FS
+            && !form.can_use_op_mask_register()
+            && !format!("{:?}", instruction.mnemonic()).contains("maskmov")
+            && !matches!(instruction.mnemonic(), Mnemonic::Bt | Mnemonic::Btc | Mnemonic::Btr | Mnemonic::Bts)
+            // It may fault on its stack first.
+            && instruction.mnemonic() != Mnemonic::Pop
+            // The CPU may name any byte of these.
+            && (1..=64).contains(&instruction.memory_size().size());
+        match is_checked && self.random.one_in(3) {
+            true => self.random.pick(&[1 << 32, 5 << 40, !0 << 32]),
+            false => 0,
+        }
     }
 
     fn prefixes(&mut self) {
@@ -312,6 +335,12 @@ impl Draw<'_> {
             self.batch.emit(Instruction::with2(And_rm64_imm32, top, FLAGS as i32));
         }
     }
+}
+
+fn sets_every_status_flag(instruction: &Instruction) -> bool {
+    use RflagsBits as Flag;
+    let status = Flag::CF | Flag::PF | Flag::AF | Flag::ZF | Flag::SF | Flag::OF;
+    instruction.rflags_modified() & status == status && instruction.rflags_read() & status == 0
 }
 
 fn undefined_flags(instruction: &Instruction) -> u64 {

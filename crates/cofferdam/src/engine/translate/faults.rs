@@ -38,6 +38,10 @@ impl Translator {
             slot.retry(false);
             return Ok(None);
         }
+        if self.code.mark(caught.ip).is_some_and(|(mark, _)| mark.is_wild()) {
+            self.recover(slot, caught);
+            return Ok(Some(wild_access(memory).into()));
+        }
 
         let kind =
             if caught.error & WAS_WRITE == 0 { ErrorKind::BadRead } else { ErrorKind::BadWrite };
@@ -73,6 +77,19 @@ impl Translator {
         (slot.cpu_mut().general, slot.cpu_mut().ip) = (general, ip.into());
         slot.forget_returns();
     }
+}
+
+/// The fault that the CPU raises for the instruction pointer's access outside the slot.
+fn wild_access(memory: &mut Space) -> Fault {
+    let (ip, registers) = (memory.slot.cpu().ip, memory.slot.cpu().general);
+    let bytes = super::sources::read_executable(memory, ip, ip + 15);
+    let code = cofferdam_translate::Code { start: ip as u32, bytes: &bytes };
+    // The CPU does not say which address it was, unless that is canonical.
+    let access = code.wild_access(ip as u32, &registers).and_then(|access| {
+        let kind = if access.is_write { ErrorKind::BadWrite } else { ErrorKind::BadRead };
+        matches!(access.address as i64 >> 47, 0 | -1).then_some((kind, access.address))
+    });
+    Fault::of_signal(libc::SIGSEGV, libc::SI_KERNEL, access, memory)
 }
 
 /// Explains why the instruction at the instruction pointer was not translated.
