@@ -58,11 +58,9 @@ impl Vetted {
 
     /// Keeps only what is known of pointers.
     pub fn doubt_distances(&mut self) {
-        for register in 0..16 {
-            if matches!(self.get(register), OFFSET | INDEX) {
-                self.set(register, NONE);
-            }
-        }
+        // The registers whose second bit is set and whose third is not: `OFFSET` and `INDEX`.
+        let distances = self.0 >> 1 & !(self.0 >> 2) & Self::READABLE.0;
+        self.0 &= !(distances * 15);
     }
 
     fn get(self, register: Reg) -> Uses {
