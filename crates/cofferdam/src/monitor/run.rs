@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::alarm::{self, Alarm, NEVER, Time};
+use super::files::take_indexing_time;
 use super::syscall::Syscall;
 use super::threads::{State, ThreadId};
 use super::{Monitor, Role, enclosing};
@@ -180,9 +181,9 @@ impl Monitor {
         }
     }
 
-    /// Moves the deadline, since natively the guest would not have waited for the engine.
+    /// Moves the deadline, since natively the guest would not have waited for this work of ours.
     fn excuse_preparation(&mut self) {
-        let time = self.machine.take_preparation_time().as_nanos() as Time;
+        let time = (self.machine.take_preparation_time() + take_indexing_time()).as_nanos() as Time;
         if self.process.role == Role::Library
             && self.deadline.at < Deadline::DISTANT.at - MAX_EXCUSED
         {
@@ -203,7 +204,9 @@ impl Monitor {
         let cpu = self.machine.cpu();
         let (number, args) = cpu.system_call();
         let from_loader = self.loader.as_ref().is_some_and(|loader| loader.contains(&cpu.ip));
-        self.attempt(Syscall::new(number.into(), args, from_loader))
+        self.attempt(Syscall::new(number.into(), args, from_loader))?;
+        self.excuse_preparation();
+        Ok(())
     }
 
     /// Tells the watchdog when the guest next needs attention.

@@ -66,7 +66,7 @@ use rustix::io::Errno;
 
 pub(crate) use self::blueprint::Blueprint;
 use self::description::{Description, Device, Host, Kind, Object, Origin};
-pub(super) use self::distribution::is_system_library;
+pub(super) use self::distribution::{is_system_library, take_indexing_time};
 use self::grants::{Grants, Reach};
 use self::locks::Locks;
 use self::places::Entered;
@@ -87,7 +87,7 @@ pub(crate) struct Files {
     grants: Arc<Grants>,
     state: Arc<State>,
     /// The checkpoint's state, and how far each of its files has been written since.
-    origin: Arc<State>,
+    origin: Option<Arc<State>>,
     written: BTreeMap<DescriptionId, u64>,
     /// See `buffering`.
     held: u64,
@@ -176,7 +176,7 @@ impl Files {
     fn around(grants: Arc<Grants>, state: Arc<State>) -> Self {
         Self {
             grants,
-            origin: state.clone(),
+            origin: None,
             written: BTreeMap::new(),
             held: 0,
             state,
@@ -238,7 +238,8 @@ impl Files {
 
     /// Makes an independent copy of a checkpoint, with no allocation and no system call.
     pub fn instantiate(&self) -> Self {
-        Self::around(Arc::clone(&self.grants), Arc::clone(&self.state))
+        let origin = Some(Arc::clone(&self.state));
+        Self { origin, ..Self::around(Arc::clone(&self.grants), Arc::clone(&self.state)) }
     }
 
     /// What `mmap` of this descriptor would map.

@@ -11,7 +11,7 @@ impl Files {
     pub(super) fn advance_past_write(&mut self, fd: i32, offset: u64) -> rustix::io::Result<()> {
         self.state_mut().table.get_mut(fd)?.offset = offset;
         let id = self.state.table.slot(fd)?.id;
-        if self.origin.table.is_open(id) {
+        if self.origin.as_ref().is_some_and(|origin| origin.table.is_open(id)) {
             self.written.entry(id).and_modify(|end| *end = offset.max(*end)).or_insert(offset);
         }
         Ok(())
@@ -19,7 +19,7 @@ impl Files {
 
     pub fn roll_back(&mut self, checkpoint: &Self) {
         let old = std::mem::replace(self, checkpoint.instantiate());
-        if Arc::ptr_eq(&old.origin, &self.origin) {
+        if old.origin.is_some_and(|origin| Arc::ptr_eq(&origin, &self.state)) {
             for (&id, &end) in &old.written {
                 let Some(open) = self.state_mut().table.description_mut(id) else { continue };
                 let status = open.host().and_then(|host| rustix::fs::fstat(&host.fd).ok());

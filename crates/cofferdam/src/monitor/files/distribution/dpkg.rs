@@ -1,5 +1,6 @@
 //! What `dpkg` has installed, and whether it is still as the package had it.
 
+use std::cell::Cell;
 use std::ffi::CString;
 use std::fs::File;
 use std::hash::BuildHasher;
@@ -8,6 +9,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use md5::{Digest, Md5};
 use memchr::memmem;
@@ -24,6 +26,15 @@ const SUM_DIGITS: usize = 32;
 
 /// Built at the first need, and again after packages have changed.
 static LATEST: Mutex<Option<Arc<Index>>> = Mutex::new(None);
+
+thread_local! {
+    static INDEXING_TIME: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+/// The time that this thread has spent on building an index since it last asked.
+pub(in crate::monitor) fn take_indexing_time() -> Duration {
+    INDEXING_TIME.take()
+}
 
 /// A file's device, inode and size, and the time of its last change.
 type Version = (u64, u64, i64, [i64; 2]);
@@ -42,7 +53,9 @@ impl Index {
         let of_status = version(&rustix::fs::statat(root, STATUS, AtFlags::empty()).ok()?);
         let known = LATEST.lock().clone().filter(|index| index.of_status == of_status);
         known.or_else(|| {
+            let start = Instant::now();
             let index = Arc::new(Self::build(root, of_status)?);
+            INDEXING_TIME.set(start.elapsed());
             Some(LATEST.lock().insert(index).clone())
         })
     }

@@ -13,11 +13,13 @@ use std::path::Path;
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 
+pub(in crate::monitor) use self::dpkg::take_indexing_time;
 use super::beneath::{self, Pinned, relative};
 
 /// Data that every distribution has, with all that is below it.
-const DATA: [&str; 18] = [
+const DATA: [&str; 19] = [
     "/etc/ld.so.cache",
+    "/etc/locale.alias",
     "/etc/localtime",
     "/etc/nsswitch.conf",
     "/etc/terminfo",
