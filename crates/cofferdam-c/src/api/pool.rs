@@ -1,6 +1,6 @@
 //! Pools. A guest has one core and must not block it, so they are the host's alone.
 
-use cofferdam::{Domain, Pool};
+use cofferdam::Pool;
 
 use super::domain;
 use crate::caller::{Caller, shared};
@@ -20,17 +20,34 @@ pub fn new(
     context: u64,
     pool: Required<Handle>,
 ) -> Result {
-    caller.host_only("make a pool")?;
-    let maker = Routine::new(caller, make, context)?;
-    caller.publish(pool, Pool::new(capacity, move || run(&maker).map_err(Failure::into_error))?)
+    let maker = maker(caller, make, context)?;
+    let spawn = move || run(&maker).and_then(Held::into_reset_domain).map_err(Failure::into_error);
+    caller.publish(pool, Pool::new(capacity, spawn)?)
 }
 
-fn run(maker: &Routine) -> Result<Domain> {
+pub fn new_keeping_state(
+    caller: Caller,
+    capacity: usize,
+    make: Code,
+    context: u64,
+    pool: Required<Handle>,
+) -> Result {
+    let maker = maker(caller, make, context)?;
+    let spawn = move || run(&maker).and_then(Held::into_domain).map_err(Failure::into_error);
+    caller.publish(pool, Pool::keeping_state(capacity, spawn)?)
+}
+
+fn maker(caller: Caller, make: Code, context: u64) -> Result<Routine> {
+    caller.host_only("make a pool")?;
+    Routine::new(caller, make, context)
+}
+
+fn run(maker: &Routine) -> Result<Held> {
     with_room(size_of::<Handle>(), |made| {
         let outcome = maker.run(made, |_, address| [address, maker.context, 0, 0]);
         // One that fails halfway leaves us its domain all the same.
         let held = domain::remove(Caller::Host, bytemuck::pod_read_unaligned(made));
-        outcome.and(held)?.into_domain()
+        outcome.and(held)
     })
 }
 

@@ -45,6 +45,10 @@ impl Account {
         self.parent.as_ref()
     }
 
+    pub fn limit(&self) -> u64 {
+        self.limit.load(Relaxed)
+    }
+
     pub fn set_limit(&self, bytes: u64) {
         self.limit.store(bytes, Relaxed);
     }

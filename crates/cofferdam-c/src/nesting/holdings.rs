@@ -13,11 +13,13 @@ use crate::table::Handle;
 
 pub type Object = Arc<dyn Any + Send + Sync>;
 
+pub type Given = BTreeMap<Handle, (Object, Access)>;
+
 #[derive(Default)]
 pub struct Holdings {
     pub made: Made,
     /// From its parent, with its rights if it is a region. These outlast a rollback.
-    pub given: BTreeMap<Handle, (Object, Access)>,
+    pub given: Given,
     /// What its parent pays for its checkpoint.
     pub checkpoint: Option<Arc<Charge>>,
     /// The stretch between two rollbacks that `made` belongs to.
@@ -34,6 +36,13 @@ pub struct Made {
     pub isolation: Option<Held>,
     /// Its latest, which may tell of a child's data.
     pub failure: Option<Failure>,
+}
+
+impl Made {
+    /// Whether the guest holds no handle of its own making.
+    pub fn is_empty(&self) -> bool {
+        self.objects.is_empty() && self.children.is_empty()
+    }
 }
 
 impl Holdings {

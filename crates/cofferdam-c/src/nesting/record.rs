@@ -3,13 +3,13 @@
 use std::ffi::c_uint;
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use cofferdam::{Access, Domain, Lease};
 
 use super::account::{Account, Charge};
 use super::door;
-use super::holdings::Holdings;
+use super::holdings::{Given, Holdings};
 use crate::api::image::CImage;
 use crate::api::region::CRegion;
 use crate::caller::Caller;
@@ -42,7 +42,16 @@ pub struct Record {
     /// Whether it is a guest's child or has come to the door. If not, calls skip the accounts.
     is_nested: AtomicBool,
     holdings: Mutex<Holdings>,
+    /// What it returns to when a lease ends, unless its pool keeps state.
+    home: OnceLock<Home>,
     _charge: Option<Charge>,
+}
+
+/// The part of a domain's state that a pool knows nothing of.
+struct Home {
+    flags: c_uint,
+    memory_limit: u64,
+    given: Given,
 }
 
 /// A domain and its record.
@@ -53,7 +62,17 @@ pub struct Held {
 
 enum Body {
     Own(Box<Domain>),
-    Leased(Lease),
+    Leased(Leased),
+}
+
+struct Leased(Lease);
+
+impl Drop for Leased {
+    fn drop(&mut self) {
+        if let Some(record) = Record::of(&self.0) {
+            record.go_home();
+        }
+    }
 }
 
 impl Held {
@@ -72,8 +91,24 @@ impl Held {
     pub fn leased(lease: Lease) -> Self {
         Self {
             record: Record::of(&lease).expect("a pool gets its domains from C"),
-            body: Body::Leased(lease),
+            body: Body::Leased(Leased(lease)),
         }
+    }
+
+    /// For a pool that returns it to its present state after each lease.
+    pub fn into_reset_domain(self) -> Result<Domain> {
+        let (record, mut domain) = (self.record.clone(), self.into_domain()?);
+        let holdings = record.holdings();
+        // The pool's checkpoint would be the end of what the guest has made.
+        if !holdings.made.is_empty() {
+            domain.use_only_once();
+        }
+        record.home.get_or_init(|| Home {
+            flags: record.flags.load(Relaxed),
+            memory_limit: record.account.limit(),
+            given: holdings.given.clone(),
+        });
+        Ok(domain)
     }
 
     pub fn into_domain(self) -> Result<Domain> {
@@ -87,7 +122,7 @@ impl Held {
     pub fn run<R>(&mut self, body: impl FnOnce(&mut Domain, &Record) -> Result<R>) -> Result<R> {
         let domain = match &mut self.body {
             Body::Own(domain) => &mut **domain,
-            Body::Leased(lease) => &mut **lease,
+            Body::Leased(Leased(lease)) => &mut **lease,
         };
         self.record.run(domain, |domain| body(domain, &self.record))
     }
@@ -108,6 +143,7 @@ impl Record {
             is_nested: parent.is_some().into(),
             account: Account::new(parent, image.policy.memory_limit()),
             holdings: Mutex::default(),
+            home: OnceLock::new(),
             _charge: caller.charge(0, 1)?,
         });
         record.account.set_own(domain.memory());
@@ -147,6 +183,17 @@ impl Record {
     pub fn set_flags(&self, domain: &mut Domain, flags: Flags) {
         self.flags.store(flags.0, Relaxed);
         domain.set_transient(self.has(Flags::TRANSIENT));
+    }
+
+    /// The pool itself takes back the grants of the regions that are forgotten here.
+    fn go_home(&self) {
+        let Some(home) = self.home.get() else { return };
+        self.flags.store(home.flags, Relaxed);
+        self.account.set_limit(home.memory_limit);
+        let _dropped_unlocked = {
+            let mut holdings = self.holdings();
+            (mem::take(&mut holdings.made), mem::replace(&mut holdings.given, home.given.clone()))
+        };
     }
 
     /// Only the thread that is using the domain takes this lock. Run no guest while holding it.

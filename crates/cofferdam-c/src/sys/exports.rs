@@ -153,6 +153,7 @@ served! {
     cofferdam_domain_grant(domain: Handle, region: Handle, access: c_uint) = region::grant;
 
     cofferdam_pool_new(capacity: usize, make: Code, context: u64, pool: Made) = pool::new;
+    cofferdam_pool_new_keeping_state(capacity: usize, make: Code, context: u64, pool: Made) = pool::new_keeping_state;
     cofferdam_pool_free(pool: Handle) = Caller::free::<cofferdam::Pool>;
     cofferdam_pool_lease(pool: Handle, domain: Made) = pool::lease;
     cofferdam_pool_try_lease(pool: Handle, domain: Made) = pool::try_lease;

@@ -55,7 +55,7 @@ TEST(a_lease_ends_when_its_handle_is_freed) {
     cofferdam_pool *pool;
     cofferdam_domain *first, *second;
     FAILS(cofferdam_pool_new(0, make, &flags, &pool), COFFERDAM_INVALID_INPUT, "capacity");
-    OK(cofferdam_pool_new(1, make, &flags, &pool));
+    OK(cofferdam_pool_new_keeping_state(1, make, &flags, &pool));
     FAILS(cofferdam_pool_lease(pool, &first), COFFERDAM_INVALID_INPUT, "not a flag");
     flags = COFFERDAM_PERSISTENT;
     OK(cofferdam_pool_try_lease(pool, &first));
@@ -66,6 +66,72 @@ TEST(a_lease_ends_when_its_handle_is_freed) {
     CHECK(cofferdam_domain_rollback(first) == COFFERDAM_BAD_HANDLE);
     OK(cofferdam_pool_free(pool));
     CHECK(cofferdam_pool_free(pool) == COFFERDAM_BAD_HANDLE && count_in(second) == 2);
+}
+
+static cofferdam_status make_and_count(cofferdam_domain **domain, void *flags) {
+    OK(make(domain, flags));
+    CHECK(count_in(*domain) == 1);
+    return COFFERDAM_OK;
+}
+
+static int can_use(cofferdam_region *region) {
+    cofferdam_span span;
+    return cofferdam_region_span(region, &span) == COFFERDAM_OK;
+}
+
+TEST(nothing_of_one_lease_reaches_the_next) {
+    image = own_image(new_policy());
+    tally = OWN(image, count, "int (void)");
+    cofferdam_function use = OWN(image, can_use, "int (uintptr_t)");
+    unsigned flags = COFFERDAM_PERSISTENT;
+    cofferdam_pool *pool;
+    cofferdam_region *region;
+    OK(cofferdam_pool_new(1, make_and_count, &flags, &pool));
+    OK(cofferdam_region_new(8, &region));
+    for (int user = 0; user < 3; user++) {
+        cofferdam_domain *domain;
+        cofferdam_ptr block;
+        cofferdam_value result;
+        OK(cofferdam_pool_lease(pool, &domain));
+        CHECK(count_in(domain) == 2 && count_in(domain) == 3);
+        OK(cofferdam_call(domain, &use, ARGS(cofferdam_uint((uintptr_t)region)), &result));
+        CHECK(result.i == 0);
+        OK(cofferdam_alloc(domain, 32 << 20, &block));
+        OK(cofferdam_free(domain, block));
+
+        OK(cofferdam_domain_grant(domain, region, COFFERDAM_READ));
+        OK(cofferdam_call(domain, &use, ARGS(cofferdam_uint((uintptr_t)region)), &result));
+        CHECK(result.i == 1);
+        OK(cofferdam_domain_checkpoint(domain, NULL));
+        OK(cofferdam_domain_set_flags(domain, COFFERDAM_TRANSIENT));
+        OK(cofferdam_domain_set_memory_limit(domain, 16 << 20));
+        OK(cofferdam_domain_free(domain));
+    }
+    CHECK(made == 1);
+}
+
+static cofferdam_region *own_region;
+
+static int count_in_own_region(void) {
+    cofferdam_span span;
+    if (!own_region)
+        OK(cofferdam_region_new(1, &own_region));
+    OK(cofferdam_region_span(own_region, &span));
+    return ++*(char *)span.data;
+}
+
+TEST(what_a_guest_makes_for_the_maker_is_there_for_each_user) {
+    image = own_image(new_policy());
+    tally = OWN(image, count_in_own_region, "int (void)");
+    unsigned flags = COFFERDAM_PERSISTENT;
+    cofferdam_pool *pool;
+    OK(cofferdam_pool_new(1, make_and_count, &flags, &pool));
+    for (int user = 0; user < 2; user++) {
+        cofferdam_domain *domain;
+        OK(cofferdam_pool_lease(pool, &domain));
+        CHECK(count_in(domain) == 2);
+        OK(cofferdam_domain_free(domain));
+    }
 }
 
 static void spin(volatile int *has_started) {

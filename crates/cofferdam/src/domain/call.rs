@@ -59,6 +59,7 @@ impl Domain {
         args: S::Args,
     ) -> Result<S::Output> {
         self.check_health()?;
+        self.has_changed = true;
         self.invoke(self.base.runtime.import(import), Typed::<S>(args), false)
     }
 

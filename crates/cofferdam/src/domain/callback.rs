@@ -82,6 +82,7 @@ impl Domain {
         let is_it =
             |&index: &usize| self.monitor.machine.callback_address(index) == callback.address();
         let index = (0..self.callbacks.len()).find(is_it);
+        self.has_changed = true;
         let forgotten = index.and_then(|index| Arc::make_mut(&mut self.callbacks)[index].take());
         forgotten.map(drop).ok_or_else(|| {
             Error::new(ErrorKind::BadPointer, "that is not one of this domain's callbacks")

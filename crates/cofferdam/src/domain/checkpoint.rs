@@ -62,6 +62,12 @@ impl Base {
         Self { epochs: self.epochs.clone(), shift, ..Self::loaded(start, self.reloads) }
     }
 
+    /// Whether the image has been loaded again since this was made.
+    #[inline]
+    pub(super) fn is_outdated(&self, library: &Library) -> bool {
+        self.reloads < library.reloads()
+    }
+
     #[inline(always)]
     pub(super) fn provenance(&self, current: Epoch) -> Provenance<'_> {
         Provenance { current, inherited: &self.epochs, shift: self.shift }
@@ -122,10 +128,9 @@ impl Domain {
         (address.wrapping_sub(self.base.shift), self.base.epochs[0])
     }
 
-    /// Whether the image has been loaded again since this domain's checkpoint was made.
     #[inline]
     pub(crate) fn is_outdated(&self) -> bool {
-        self.base.reloads < self.library.reloads()
+        self.base.is_outdated(&self.library)
     }
 
     /// Rolls back. Until that is done in full, the domain counts as broken.
@@ -177,7 +182,7 @@ impl Domain {
 
     #[inline]
     fn start_epoch(&mut self) {
-        (self.epoch, self.health) = (Epoch::fresh(), Health::Ready);
+        (self.epoch, self.health, self.has_changed) = (Epoch::fresh(), Health::Ready, false);
         if !Arc::ptr_eq(&self.callbacks, &self.base.callbacks) {
             self.callbacks = self.base.callbacks.clone();
         }

@@ -6,6 +6,7 @@ mod callback;
 mod checkpoint;
 mod data;
 mod dynamic;
+mod home;
 mod natively;
 mod own;
 mod set_up;
@@ -20,6 +21,7 @@ pub use self::callback::panic_message;
 use self::callback::{Callback, Callbacks};
 pub use self::checkpoint::Checkpoint;
 pub(crate) use self::checkpoint::{Base, Start};
+pub(crate) use self::home::Home;
 use crate::image::{Library, Loan, Tally};
 use crate::memory::Denied;
 use crate::monitor::Monitor;
@@ -43,11 +45,15 @@ pub struct Domain {
     host: Arc<HostState>,
     epoch: Epoch,
     health: Health,
+    /// Whether the guest may differ from `base`.
+    has_changed: bool,
     /// The calls in progress that are waiting for a callback.
     depth: u32,
     /// The vaults that it has a copy of, which must not get into a checkpoint or be parked.
     vault_grants: u32,
     is_transient: bool,
+    is_pinned: bool,
+    is_single_use: bool,
     is_private: bool,
     /// Whether the host is refused its memory, apart from Regions.
     is_closed: bool,
@@ -117,9 +123,12 @@ impl Domain {
             host: base.host.clone(),
             epoch: Epoch::fresh(),
             health: Health::Ready,
+            has_changed: false,
             depth: 0,
             vault_grants: 0,
             is_transient: false,
+            is_pinned: false,
+            is_single_use: false,
             is_private: library.policy.is_private,
             is_closed: library.policy.is_private,
             timeout: library.policy.timeout,
@@ -160,7 +169,7 @@ impl Domain {
     ///
     /// Only a few domains can be pinned at once. The other engines need no keys, and ignore this.
     pub fn set_pinned(&mut self, pinned: bool) -> Result<()> {
-        self.monitor.machine.set_pinned(pinned)
+        self.monitor.machine.set_pinned(pinned).map(|()| self.is_pinned = pinned)
     }
 
     /// The engine that runs it. Under [`Auto`](crate::Engine::Auto), that is the process engine
@@ -187,8 +196,8 @@ impl Domain {
         self.monitor.set_heartbeat(period, goes_on)
     }
 
-    /// Readies the domain for another user, whom the last one's [`Canceller`]s cannot reach.
-    pub(crate) fn hand_over(&mut self) -> Result<()> {
+    /// Puts the domain out of reach of the [`Canceller`]s that it has given out.
+    pub(crate) fn disown_cancellers(&mut self) -> Result<()> {
         if self.has_given_canceller {
             let alarm = self.monitor.alarm();
             match Arc::strong_count(alarm) {
@@ -197,7 +206,7 @@ impl Domain {
             }
             self.has_given_canceller = false;
         }
-        self.make_ready()
+        Ok(())
     }
 
     /// What the guest has been refused since the last rollback, and could do without. Any other
@@ -268,10 +277,16 @@ impl Domain {
         }
     }
 
-    /// Comes before anything that starts a transient domain's next request.
+    /// Comes before anything that changes the guest, and so starts a transient domain's next request.
     #[inline(always)]
     pub(crate) fn make_ready(&mut self) -> Result<()> {
         signal_check::when_due();
+        self.recover().map(|()| self.has_changed = true)
+    }
+
+    /// Makes the rollback that a transient domain has put off. It fails if the domain refuses calls.
+    #[inline(always)]
+    pub(crate) fn recover(&mut self) -> Result<()> {
         match self.health {
             Health::Ready => Ok(()),
             Health::Spent => self.reset(),

@@ -9,7 +9,8 @@ use crate::Result;
 /// Any faster, and a guest would make no progress.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
 
-pub(super) struct Heartbeat {
+#[derive(Clone, Copy)]
+pub(crate) struct Heartbeat {
     /// It runs on from call to call, so that no call has to read the clock.
     pub due: Time,
     period: Duration,

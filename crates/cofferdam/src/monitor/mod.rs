@@ -41,7 +41,7 @@ use self::faults::Faults;
 pub(crate) use self::files::Blueprint;
 use self::files::{Files, Record};
 pub(crate) use self::fork_handlers::MARKER as FORK_MARKER;
-use self::heartbeat::Heartbeat;
+pub(crate) use self::heartbeat::Heartbeat;
 use self::process::Process;
 pub(crate) use self::process::{Layout, Role};
 pub(crate) use self::refusals::ForGuest;
@@ -86,7 +86,7 @@ pub(crate) struct Monitor {
     excused: alarm::Time,
     /// When the running guest thread has had its turn.
     turn_ends: alarm::Time,
-    heartbeat: Heartbeat,
+    pub heartbeat: Heartbeat,
     fork_generation: u32,
 }
 

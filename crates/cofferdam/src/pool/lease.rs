@@ -1,16 +1,16 @@
-//! A domain on loan, and what is done to it between two users.
+//! A domain on loan.
 
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::{fmt, thread};
 
 use super::places::Place;
 use crate::{Domain, Result};
 
 /// The use of one of a [`Pool`](crate::Pool)'s domains, until this is dropped.
 ///
-/// If a panic drops it, the domain is rolled back. A pending cancellation ends with the lease, but
-/// a [`Canceller`](crate::Canceller) does not: do not use one afterwards.
+/// Copy results out before then, since the domain goes back to the state that its maker returned.
+/// A [`Canceller`](crate::Canceller) from this lease cannot reach the next.
 pub struct Lease(Place);
 
 impl Lease {
@@ -25,23 +25,23 @@ impl Deref for Lease {
 
     #[inline]
     fn deref(&self) -> &Domain {
-        self.0.domain.as_ref().expect("a lease has a domain")
+        &self.0.member.as_ref().expect("a lease has a domain").domain
     }
 }
 
 impl DerefMut for Lease {
     #[inline]
     fn deref_mut(&mut self) -> &mut Domain {
-        self.0.domain.as_mut().expect("a lease has a domain")
+        &mut self.0.member.as_mut().expect("a lease has a domain").domain
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         // A rollback may repeat the user's set-up, whose panic must not escape while unwinding.
-        if !matches!(catch_unwind(AssertUnwindSafe(|| hand_over(self))), Ok(Ok(()))) {
-            self.0.domain = None;
-        }
+        self.0.member.take_if(|member| {
+            !catch_unwind(AssertUnwindSafe(|| member.hand_over())).unwrap_or(false)
+        });
     }
 }
 
@@ -49,10 +49,4 @@ impl fmt::Debug for Lease {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Lease").field(&**self).finish()
     }
-}
-
-/// Readies a domain for its next user. It fails if the domain refuses calls.
-fn hand_over(domain: &mut Domain) -> Result<()> {
-    domain.hand_over()?;
-    if thread::panicking() { domain.rollback() } else { Ok(()) }
 }

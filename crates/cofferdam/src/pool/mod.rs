@@ -2,6 +2,7 @@
 
 mod job;
 mod lease;
+mod member;
 mod places;
 mod worker;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use self::job::Submitted;
 pub use self::lease::Lease;
+use self::member::Member;
 use self::places::Places;
 use crate::{Domain, Error, ErrorKind, Result};
 
@@ -18,19 +20,16 @@ use crate::{Domain, Error, ErrorKind, Result};
 /// Domains are made when they are first needed, and one that refuses calls is replaced. Those who
 /// wait are served in the order in which they came. Clones are handles to the same pool.
 ///
-/// A domain goes from one user to the next as it is, settings and grants included. Make it
-/// [transient](Domain::set_transient) if no user may see another's data.
+/// When a lease or a job ends, its domain goes back to the state that its maker returned: memory,
+/// files, callbacks, checkpoint, settings and grants. Only the contents of a
+/// [`Region`](crate::Region) that the maker granted stay as the user left them.
 ///
 /// ```
 /// use cofferdam::{Image, Pool, Ptr};
 ///
 /// let zlib = Image::open("libz.so.1")?;
 /// let crc32 = zlib.function::<fn(u64, Ptr<u8>, u32) -> u64>("crc32")?;
-/// let pool = Pool::new(4, move || {
-///     let mut domain = zlib.spawn()?;
-///     domain.set_transient(true);
-///     Ok(domain)
-/// })?;
+/// let pool = Pool::new(4, move || zlib.spawn())?;
 ///
 /// let mut domain = pool.lease()?;
 /// let text = domain.copy_in(b"hello")?;
@@ -56,9 +55,30 @@ impl Pool {
     ///
     /// If `spawn` fails or panics, that goes to the user who needed the domain, and the next user
     /// tries again.
+    ///
+    /// The pool takes a checkpoint of whatever `spawn` has set up. If none can hold that, as with
+    /// an open socket, each user gets a new domain.
     pub fn new(
         capacity: usize,
         spawn: impl Fn() -> Result<Domain> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        Self::of(capacity, move || Member::new(spawn()?, false))
+    }
+
+    /// A pool whose domains go from one user to the next as they are, settings and grants
+    /// included. It suits caches, among users who may see each other's data.
+    ///
+    /// A domain is still rolled back if its user panics.
+    pub fn keeping_state(
+        capacity: usize,
+        spawn: impl Fn() -> Result<Domain> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        Self::of(capacity, move || Member::new(spawn()?, true))
+    }
+
+    fn of(
+        capacity: usize,
+        spawn: impl Fn() -> Result<Member> + Send + Sync + 'static,
     ) -> Result<Self> {
         if capacity == 0 {
             let message =

@@ -11,11 +11,12 @@ use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
 use super::job::Job;
+use super::member::Member;
 use super::worker::Worker;
+use crate::Result;
 use crate::sys::fork::{self, Guard, Mutex};
-use crate::{Domain, Result};
 
-type Spawn = Box<dyn Fn() -> Result<Domain> + Send + Sync>;
+type Spawn = Box<dyn Fn() -> Result<Member> + Send + Sync>;
 
 /// Orders the queue.
 pub(super) type Ticket = u64;
@@ -32,7 +33,7 @@ struct State {
     taken: usize,
     /// The last to be used comes first, since the CPU's caches may still hold it.
     #[expect(clippy::vec_box, reason = "a domain is large, and moves in and out with each lease")]
-    idle: Vec<Box<Domain>>,
+    idle: Vec<Box<Member>>,
     /// A worker is either here or in a [`Place`], so there are no more workers than places.
     resting: Vec<Worker>,
     queue: BTreeMap<Ticket, Waiter>,
@@ -48,7 +49,7 @@ enum Waiter {
 pub(super) struct Place {
     places: Arc<Places>,
     fork_generation: u32,
-    pub domain: Option<Box<Domain>>,
+    pub member: Option<Box<Member>>,
     pub worker: Option<Worker>,
 }
 
@@ -98,28 +99,28 @@ impl Places {
         })
     }
 
-    fn place(self: &Arc<Self>, domain: Option<Box<Domain>>) -> Place {
-        Place { places: self.clone(), fork_generation: fork::generation(), domain, worker: None }
+    fn place(self: &Arc<Self>, member: Option<Box<Member>>) -> Place {
+        Place { places: self.clone(), fork_generation: fork::generation(), member, worker: None }
     }
 
-    fn pass_on(self: &Arc<Self>, domain: Option<Box<Domain>>, mut worker: Option<Worker>) {
+    fn pass_on(self: &Arc<Self>, member: Option<Box<Member>>, mut worker: Option<Worker>) {
         loop {
             let mut state = self.lock();
             state.resting.extend(worker.take());
             let Some((_, waiter)) = state.queue.pop_first() else {
                 state.taken -= 1;
-                return state.idle.extend(domain);
+                return state.idle.extend(member);
             };
             match waiter {
                 Waiter::Thread(thread) => {
                     drop(state);
-                    return drop(thread.send(self.place(domain)));
+                    return drop(thread.send(self.place(member)));
                 }
                 Waiter::Job(job) => {
                     let resting = state.resting.pop();
                     drop(state);
                     match resting.map_or_else(Worker::start, Ok) {
-                        Ok(worker) => return worker.assign(job, self.place(domain)),
+                        Ok(worker) => return worker.assign(job, self.place(member)),
                         Err(error) => job.finish(Ok(Err(error))),
                     }
                 }
@@ -154,10 +155,11 @@ impl State {
 }
 
 impl Place {
-    /// Makes its domain, if it has none.
+    /// Makes its domain, if it has none that will do.
     pub fn fill(&mut self) -> Result<()> {
-        if self.domain.is_none() {
-            self.domain = Some(Box::new((self.places.spawn)()?));
+        self.member.take_if(|member| member.is_outdated());
+        if self.member.is_none() {
+            self.member = Some(Box::new((self.places.spawn)()?));
         }
         Ok(())
     }
@@ -167,7 +169,7 @@ impl Drop for Place {
     fn drop(&mut self) {
         // A forked child has written off the places that were taken.
         if self.fork_generation == fork::generation() {
-            self.places.pass_on(self.domain.take(), self.worker.take());
+            self.places.pass_on(self.member.take(), self.worker.take());
         }
     }
 }

@@ -61,15 +61,15 @@ fn a_capacity_of_zero_is_refused() {
 fn domains_are_made_on_demand_and_used_again() {
     let (tenant, (pool, made)) = (Tenant::shared(), counted(2));
     assert_eq!(made.load(SeqCst), 0);
-    for expected in 1..=3 {
-        assert_eq!(tenant.count(&mut pool.clone().lease().unwrap()), expected);
+    for _ in 0..3 {
+        assert_eq!(tenant.count(&mut pool.clone().lease().unwrap()), 1);
     }
     assert_eq!(made.load(SeqCst), 1);
 
     let (first, _second) = (pool.lease().unwrap(), pool.try_lease().unwrap().unwrap());
     assert!(pool.try_lease().unwrap().is_none());
     drop(first);
-    assert_eq!(tenant.count(&mut pool.try_lease().unwrap().unwrap()), 4);
+    assert_eq!(tenant.count(&mut pool.try_lease().unwrap().unwrap()), 1);
     assert_eq!(made.load(SeqCst), 2);
 }
 
@@ -207,14 +207,16 @@ fn a_failure_to_spawn_costs_no_capacity() {
 }
 
 #[test]
-fn a_panic_rolls_the_leased_domain_back() {
-    let (tenant, (pool, made)) = (Tenant::shared(), counted(1));
+fn a_pool_that_keeps_state_rolls_back_only_for_a_panic() {
+    let tenant = Tenant::shared();
+    let pool = Pool::keeping_state(1, || tenant.image.spawn()).unwrap();
+    assert_eq!([(); 2].map(|()| tenant.count(&mut pool.lease().unwrap())), [1, 2]);
     let panicked = catch_unwind(AssertUnwindSafe(|| {
         let mut domain = pool.lease().unwrap();
         panic!("halfway, at {}", tenant.count(&mut domain));
     }));
     assert!(panicked.is_err());
-    assert_eq!((tenant.count(&mut pool.lease().unwrap()), made.load(SeqCst)), (1, 1));
+    assert_eq!(tenant.count(&mut pool.lease().unwrap()), 1);
 }
 
 #[test]

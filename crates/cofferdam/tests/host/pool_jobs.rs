@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Waker};
 use std::thread;
 
-use cofferdam::{ErrorKind, Result};
+use cofferdam::{ErrorKind, Pool, Result};
 
 use crate::child::{self, threads_named, wait_until};
 use crate::pool::has_waiting;
@@ -145,7 +145,8 @@ fn workers_are_bounded_and_end_with_the_pool() {
 fn a_forked_child_has_the_whole_pool() {
     child::passes(|| {
         let tenant = Tenant::shared();
-        let (pool, meeting) = (tenant.pool(3), Meeting::new());
+        let pool = Pool::keeping_state(3, || tenant.image.spawn()).unwrap();
+        let meeting = Meeting::new();
         let (mut kept, inside) = (Some(pool.lease().unwrap()), meeting.clone());
         let mut running = start(pool.run(move |domain| inside.attend(tenant, domain)));
         meeting.wait_for_guest();
