@@ -128,7 +128,7 @@ pub fn engine(caller: Caller, domain: Handle, name: Required<Nullable<u8>>) -> R
 pub fn give_image(caller: Caller, domain: Handle, image: Handle) -> Result {
     let given = caller.get::<CImage>(image)?;
     with(caller, domain, |_, record| {
-        let _ = policy::within(given.policy.clone(), &record.image.policy)?;
+        given.policy.check_within(&record.image.policy).map_err(policy::excessive)?;
         record.holdings().given.insert(image, (given, Access::None));
         Ok(())
     })

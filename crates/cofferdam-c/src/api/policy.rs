@@ -9,7 +9,7 @@ use cofferdam::{OverBudget, Policy};
 use super::duration;
 use crate::caller::{Caller, shared};
 use crate::nesting::Charge;
-use crate::status::{Result, Status, invalid};
+use crate::status::{Failure, Result, Status, invalid};
 use crate::sys::{self, Required, Text};
 use crate::table::Handle;
 
@@ -39,9 +39,11 @@ fn bounded(caller: Caller, policy: Policy) -> Result<Policy> {
 
 /// Cuts a child's limits down to its parent's, and refuses grants that the parent has not.
 pub fn within(child: Policy, parent: &Policy) -> Result<Policy> {
-    child.within(parent).map_err(|why| {
-        Status::DENIED.because(format!("a guest's child can have no more than the guest: {why}"))
-    })
+    child.within(parent).map_err(excessive)
+}
+
+pub fn excessive(why: String) -> Failure {
+    Status::DENIED.because(format!("a guest's child can have no more than the guest: {why}"))
 }
 
 fn publish(caller: Caller, to: Required<Handle>, policy: Policy) -> Result {

@@ -199,6 +199,10 @@ TEST(a_guest_names_only_what_it_made_or_was_given) {
     OK(cofferdam_policy_read(policy, "."));
     OK(cofferdam_image_open("libz.so.1", policy, &privileged));
     FAILS(cofferdam_domain_give_image(parent, privileged), COFFERDAM_DENIED, "no more than the guest");
+
+    /* An image is loaded already, so it cannot take on what is hidden from the guest. */
+    OK(cofferdam_policy_hide(policy, "secret"));
+    FAILS(cofferdam_domain_give_image(first_domain(policy, 0), privileged), COFFERDAM_DENIED, "hidden");
 }
 
 static long open_guest(long flags) { return open(getenv("FILE") ? getenv("FILE") : "in/file", (int)flags) >= 0; }

@@ -276,7 +276,8 @@ impl Policy {
         self
     }
 
-    /// Ends loading, and each call, after this much wall time. There is no deadline by default.
+    /// Ends each call, or a whole program, after this much wall time. Loading a library gets this or
+    /// 30 seconds, whichever is longer. There is no deadline by default.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
@@ -320,41 +321,6 @@ impl Policy {
     pub fn fault_budget(mut self, faults: usize, period: Duration, then: OverBudget) -> Self {
         self.fault_budget = Some(FaultBudget { faults: faults.max(1), period, then });
         self
-    }
-
-    /// Whether `other` reaches all that this one does outside the domain, as far as paths can tell.
-    pub(crate) fn grants_no_more_than(&self, other: &Self) -> bool {
-        let is_beneath = |path: &PathBuf, grants: &[PathBuf]| {
-            let real = |path: &PathBuf| path.canonicalize().ok();
-            let mut grants = grants.iter().filter_map(real);
-            real(path).is_some_and(|path| grants.any(|grant| path.starts_with(grant)))
-        };
-        let identity = |fd: &OwnedFd| {
-            let (status, flags) = (rustix::fs::fstat(fd).ok()?, rustix::fs::fcntl_getfl(fd).ok()?);
-            Some((status.st_dev, status.st_ino, flags))
-        };
-        let has_file = |fd| {
-            other
-                .descriptors
-                .values()
-                .any(|it| identity(it).is_some_and(|it| Some(it) == identity(fd)))
-        };
-        self.read.iter().all(|path| is_beneath(path, &other.read) || is_beneath(path, &other.write))
-            && self.write.iter().all(|path| is_beneath(path, &other.write))
-            && self.presets.is_subset(&other.presets)
-            && other.hide.iter().all(|path| self.hides_all_of(path))
-            && self.descriptors.values().all(|fd| has_file(fd))
-            && self.env.iter().all(|(name, value)| other.env.get(name) == Some(value))
-            && (other.network || !self.network)
-            && (other.reads_host_memory || !self.reads_host_memory)
-    }
-
-    /// Whether it gives no more of `path` than a policy with the same grants that hides it.
-    fn hides_all_of(&self, path: &Path) -> bool {
-        let grants = self.read.iter().chain(&self.write).filter_map(|it| it.canonicalize().ok());
-        let mut grants = grants.chain(self.presets.iter().flat_map(|preset| preset.paths()));
-        // The distribution's files are no secret.
-        self.hide.contains(path) || !grants.any(|it| path.starts_with(&it) || it.starts_with(path))
     }
 }
 

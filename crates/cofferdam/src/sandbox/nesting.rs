@@ -128,11 +128,11 @@ fn check_permission(
         return Ok(true);
     }
     let why = if callee.is_persistent {
-        "keeps state"
-    } else if !callee.settings()?.policy.grants_no_more_than(&settings.policy) {
-        "has grants that the caller lacks"
+        "keeps state".into()
+    } else if let Err(lack) = callee.settings()?.policy.check_within(&settings.policy) {
+        format!("has grants that the caller lacks ({lack})")
     } else if !calls(callee).iter().all(|name| listed.contains(name)) {
-        "may call functions that the caller may not"
+        "may call functions that the caller may not".into()
     } else {
         return Ok(false);
     };

@@ -8,6 +8,7 @@ mod domains;
 mod failures;
 mod hostile;
 mod nesting;
+mod nesting_rule;
 mod records;
 mod tasks;
 mod values;
