@@ -108,7 +108,11 @@ impl Entry {
 
     fn as_type(&self) -> Option<Type> {
         Some(match self.tag {
-            dw::DW_TAG_base_type => Type::Basic(self.name.clone()?, self.basic()),
+            dw::DW_TAG_base_type => match self.basic() {
+                // Neither compiler's name for it is one that C knows.
+                basic @ Basic::Complex { .. } => Type::Basic(basic.in_c(), basic),
+                basic => Type::Basic(self.name.clone()?, basic),
+            },
             dw::DW_TAG_pointer_type => Type::Pointer(self.target),
             dw::DW_TAG_const_type => Type::Qualified("const", self.target),
             dw::DW_TAG_volatile_type => Type::Qualified("volatile", self.target),
@@ -133,7 +137,11 @@ impl Entry {
         let is_unsigned = matches!(encoding, dw::DW_ATE_unsigned | dw::DW_ATE_unsigned_char);
         match (self.name.as_deref(), encoding, size) {
             (Some("char"), ..) => Basic::Char { is_signed },
-            (Some("long double"), ..) => Basic::LongDouble,
+            (Some("long double"), _, 16) => Basic::LongDouble,
+            // Only the name tells the largest from a complex `_Float128`.
+            (_, dw::DW_ATE_complex_float, 8 | 16) | (Some("complex long double"), _, 32) => {
+                Basic::Complex { size }
+            }
             (_, dw::DW_ATE_boolean, 1) => Basic::Bool,
             (_, dw::DW_ATE_float, 4 | 8) => Basic::Float { size },
             (_, _, 1 | 2 | 4 | 8 | 16) if is_signed || is_unsigned => {

@@ -82,7 +82,7 @@ impl Bindgen {
         self
     }
 
-    /// Reads the header, and writes the wrappers.
+    /// Reads the header, and writes the wrappers. It fails if there would be none.
     pub fn generate(&self, language: Language) -> Result<Bindings, Error> {
         if self.library.is_empty() || self.library.contains(char::is_control) {
             return Err(Error::new("name the library as it is opened, such as libz.so.1"));
@@ -94,6 +94,10 @@ impl Bindgen {
             Language::Rust => rust::write(&header, &self.library),
             Language::C => c::write(&header, &self.library),
         };
+        let is_skipped = |name: &str| skipped.iter().any(|each| each.name == name);
+        if header.symbols.iter().all(|symbol| is_skipped(&symbol.name)) {
+            return Err(nothing_to_wrap(&header.include, &outline, &skipped));
+        }
         Ok(Bindings { code, skipped, inputs: outline.files })
     }
 
@@ -114,6 +118,20 @@ impl Bindgen {
         }
         Ok(bindings)
     }
+}
+
+fn nothing_to_wrap(include: &str, outline: &Outline, skipped: &[Skipped]) -> Error {
+    const MOST_LISTED: usize = 20;
+    let mut message = format!(
+        "{include} has no function or variable that can be wrapped: name the library's own header, \
+         or give the -D flags that turn its declarations on"
+    );
+    if !outline.foreign_includes.is_empty() {
+        let names = outline.foreign_includes.join(", ");
+        message += &format!("\nThese are the system's, and are wrapped only if named: {names}");
+    }
+    message.extend(skipped.iter().take(MOST_LISTED).map(|each| format!("\nSkipped {each}")));
+    Error::new(message)
 }
 
 impl Skipped {

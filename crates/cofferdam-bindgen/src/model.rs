@@ -40,7 +40,11 @@ pub enum Basic {
         size: u64,
     },
     LongDouble,
-    /// A complex number, or a rare kind of float.
+    /// Of `float`, `double` or `long double`. The size is that of both parts.
+    Complex {
+        size: u64,
+    },
+    /// A rare kind of number, such as `_Float128`.
     Exotic {
         size: u64,
     },
@@ -161,6 +165,7 @@ impl Types {
             Type::Array(element, _) => self.natural_align(*element),
             Type::Record(record) => self.align_unless_packed(record).unwrap_or(1),
             // A complex number is aligned as each of its halves is.
+            Type::Basic(_, Basic::Complex { size }) => size / 2,
             Type::Basic(name, basic) if name.starts_with("complex") => basic.size() / 2,
             _ => self.size(id).clamp(1, 16),
         }
@@ -186,6 +191,17 @@ impl Types {
         matches!(self.real(id), Type::Record(record) if self.align_unless_packed(record).is_none())
     }
 
+    /// Whether its members' types alone tell its layout. Bit-fields with no name show only as gaps.
+    pub fn is_plain(&self, id: TypeId, record: &Record) -> bool {
+        let end = record.members.iter().try_fold(0u64, |end, member| {
+            let start = if record.is_union { 0 } else { end };
+            let offset = start.next_multiple_of(self.natural_align(member.of_type));
+            (member.offset? == offset).then(|| end.max(offset + self.size(member.of_type)))
+        });
+        let size = end.map(|end| end.next_multiple_of(self.natural_align(id)));
+        !self.is_packed(id) && !record.members.is_empty() && size == record.size
+    }
+
     /// Why a function of this signature cannot be called, if it cannot.
     pub fn obstacle(&self, signature: &Signature) -> Option<String> {
         signature.all().find_map(|id| self.obstacle_to_passing(id))
@@ -197,16 +213,15 @@ impl Types {
         {
             return Some("it takes a va_list: call its variadic twin".into());
         }
-        // Integers stand in for unions and bit-fields, which must then travel as integers do.
-        let is_float =
-            |id| matches!(self[id], Type::Basic(_, Basic::Float { .. } | Basic::LongDouble));
+        // Integers stand in for bit-fields, which must then travel as integers do.
+        let is_float = |id| matches!(self[id], Type::Basic(_, basic) if basic.is_float());
         let is_odd = |id| match &self[id] {
             Type::Basic(_, Basic::Exotic { .. }) | Type::Vector(..) => true,
             Type::Record(record) => {
                 record.size.is_none_or(|size| size == 0)
                     || record.forced_align.is_some()
                     || self.is_packed(id)
-                    || (record.has_shared_bytes() && self.holds(id, &is_float))
+                    || (!self.is_plain(id, record) && self.holds(id, &is_float))
             }
             _ => false,
         };
@@ -221,19 +236,17 @@ impl Header {
     pub const HAS_PARAMETERS: &str = "it is a macro with parameters";
 }
 
-impl Record {
-    /// Whether it is a union, or has bit-fields.
-    pub fn has_shared_bytes(&self) -> bool {
-        self.is_union || self.members.iter().any(|member| member.offset.is_none())
-    }
-}
-
 impl Basic {
+    fn is_float(self) -> bool {
+        matches!(self, Self::Float { .. } | Self::LongDouble | Self::Complex { .. })
+    }
+
     pub fn size(self) -> u64 {
         match self {
             Self::Bool | Self::Char { .. } => 1,
             Self::LongDouble => 16,
-            Self::Integer { size, .. } | Self::Float { size } | Self::Exotic { size } => size,
+            Self::Integer { size, .. } | Self::Float { size } => size,
+            Self::Complex { size } | Self::Exotic { size } => size,
         }
     }
 }

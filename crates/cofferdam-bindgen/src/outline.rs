@@ -31,7 +31,9 @@ pub struct Outline {
     pub files: Vec<PathBuf>,
     /// The header, and those of its includes that are parts of the same library.
     pub own_files: HashSet<PathBuf>,
-    /// The rest are from those files, in order.
+    /// The other headers that those include, as they spell them.
+    pub foreign_includes: Vec<String>,
+    /// The rest are from the library's own files, in order.
     pub macros: Vec<Macro>,
     pub declarations: Vec<Declaration>,
 }
@@ -91,6 +93,8 @@ impl Outline {
         let is_part = !is_systems || include.starts_with('"') || is_sibling;
         if from == Path::new(TOP) || (is_part && self.own_files.contains(from)) {
             self.own_files.insert(file.into());
+        } else if self.own_files.contains(from) {
+            self.foreign_includes.extend(include.split_whitespace().next().map(Into::into));
         }
         if file.is_file() && !self.files.iter().any(|known| known == file) {
             self.files.push(file.into());

@@ -1,6 +1,28 @@
 //! Types, written as C writes them.
 
-use crate::model::{Signature, Type, TypeId, Types};
+use crate::model::{Basic, Signature, Type, TypeId, Types};
+
+impl Basic {
+    /// In words that both a compiler and `cofferdam_image_function` know.
+    pub fn in_c(self) -> String {
+        match self {
+            Self::Bool => "bool".into(),
+            Self::Char { .. } => "char".into(),
+            Self::Float { size: 4 } => "float".into(),
+            Self::Float { .. } => "double".into(),
+            Self::LongDouble => "long double".into(),
+            Self::Complex { size } => format!("{} _Complex", Self::part_of_complex(size).in_c()),
+            Self::Integer { size: 16, .. } | Self::Exotic { .. } => "__int128".into(),
+            Self::Integer { size, is_signed } => {
+                format!("{}int{}_t", if is_signed { "" } else { "u" }, 8 * size)
+            }
+        }
+    }
+
+    pub fn part_of_complex(size: u64) -> Self {
+        if size == 32 { Self::LongDouble } else { Self::Float { size: size / 2 } }
+    }
+}
 
 impl Types {
     /// Declares `name`, which may be empty, to have this type.

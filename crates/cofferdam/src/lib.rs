@@ -75,7 +75,7 @@ pub use policy::{Engine, Needs, OverBudget, Policy, Preset, Recorder};
 pub use pool::{Lease, Pool};
 pub use program::{Outcome, Program, Signaller};
 pub use region::{Access, Region, RegionMut, RegionRef};
-pub use value::{__c_struct, CType, Function, LongDouble, Ptr, Signature, c_size_of};
+pub use value::{__c_struct, CType, Complex, Function, LongDouble, Ptr, Signature, c_size_of};
 pub use vault::{Seal, Sealed, ShadowStack, Technique, Vault, VaultBuilder, VaultStack};
 
 /// Signatures that are known only at run time, for bindings to other languages.

@@ -23,6 +23,7 @@ impl Crossing {
     pub fn of(types: &Types, id: TypeId) -> Self {
         let kind = match types.real(id) {
             Type::Basic(_, basic) | Type::Enum(Enum { integer: basic, .. }) => match *basic {
+                Basic::Complex { .. } => Kind::Bytes,
                 _ if basic.size() > 8 => Kind::Bytes,
                 Basic::Float { .. } => Kind::Float,
                 Basic::Char { is_signed: true } | Basic::Integer { is_signed: true, .. } => {
@@ -76,12 +77,15 @@ pub(super) fn signature(types: &Types, signature: &Signature) -> String {
 
 fn plain(types: &Types, id: TypeId, name: &str) -> String {
     let words = match types.real(id) {
-        Type::Basic(_, basic) | Type::Enum(Enum { integer: basic, .. }) => scalar(*basic),
+        Type::Basic(_, basic) | Type::Enum(Enum { integer: basic, .. }) => basic.in_c(),
         Type::Array(element, lengths) => {
             let count = lengths.iter().product::<u64>();
             return plain(types, *element, &format!("{name}[{count}]"));
         }
-        Type::Record(record) => format!("struct {{ {}}}", fields(types, id, record)),
+        Type::Record(record) => {
+            let keyword = if record.is_union { "union" } else { "struct" };
+            format!("{keyword} {{ {}}}", fields(types, id, record))
+        }
         Type::Pointer(_) => "void *".into(),
         _ => "void".into(),
     };
@@ -89,25 +93,10 @@ fn plain(types: &Types, id: TypeId, name: &str) -> String {
 }
 
 fn fields(types: &Types, id: TypeId, record: &Record) -> String {
-    if record.has_shared_bytes() {
+    if !types.is_plain(id, record) {
         let size = types.natural_align(id);
-        let unit = scalar(Basic::Integer { size, is_signed: false });
+        let unit = Basic::Integer { size, is_signed: false }.in_c();
         return format!("{unit} m[{}]; ", types.size(id) / size);
     }
-    let members = record.members.iter().filter(|member| types.size(member.of_type) > 0);
-    members.map(|member| plain(types, member.of_type, "m") + "; ").collect()
-}
-
-fn scalar(of: Basic) -> String {
-    match of {
-        Basic::Bool => "bool".into(),
-        Basic::Char { .. } => "char".into(),
-        Basic::Float { size: 4 } => "float".into(),
-        Basic::Float { .. } => "double".into(),
-        Basic::LongDouble => "long double".into(),
-        Basic::Integer { size: 16, .. } | Basic::Exotic { .. } => "__int128".into(),
-        Basic::Integer { size, is_signed } => {
-            format!("{}int{}_t", if is_signed { "" } else { "u" }, 8 * size)
-        }
-    }
+    record.members.iter().map(|member| plain(types, member.of_type, "m") + "; ").collect()
 }

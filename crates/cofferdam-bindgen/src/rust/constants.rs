@@ -80,6 +80,6 @@ fn number(of: Basic, bits: u128) -> Option<String> {
             format!("{:?}", f64::from_bits(bits as u64))
         }
         Basic::Float { size } => format!("f{}::from_bits({bits:#x})", 8 * size),
-        Basic::LongDouble | Basic::Exotic { .. } => return None,
+        Basic::LongDouble | Basic::Complex { .. } | Basic::Exotic { .. } => return None,
     })
 }

@@ -1,4 +1,4 @@
-//! Structs and unions, as `c_struct!` can declare them. Every offset and size is the compiler's.
+//! Structs and unions, as Cofferdam's macros declare them. Every offset and size is the compiler's.
 
 use super::{KEYWORDS, Writer};
 use crate::Skipped;
@@ -37,13 +37,25 @@ impl Writer<'_> {
             self.fields(id, record, &name)
         };
         let list = |line: fn(&Field) -> String| fields.iter().map(line).collect::<String>();
-        let declared = list(|it| format!("        pub {}: {},\n", it.name, it.rust_type));
+        let (keyword, declared) = match record.is_union && self.types.is_plain(id, record) {
+            true => ("union", self.members(record)),
+            false => ("struct", list(|it| format!("        pub {}: {},\n", it.name, it.rust_type))),
+        };
         let zeroed = list(|it| format!("            {}: {},\n", it.name, it.zero));
         format!(
-            "cofferdam::c_struct! {{\n{notes}    #[derive(Debug)]\n    pub struct {name} {{\n{declared}    }}\n}}\n\n\
+            "cofferdam::c_{keyword}! {{\n{notes}    #[derive(Debug)]\n    pub {keyword} {name} {{\n{declared}    }}\n}}\n\n\
              impl Default for {name} {{\n    fn default() -> Self {{\n        Self {{\n{zeroed}        }}\n    }}\n}}\n\n\
              const _: () = assert!(cofferdam::c_size_of::<{name}>() == {size});\n"
         )
+    }
+
+    fn members(&self, union: &Record) -> String {
+        let mut scope = Scope::new(&[KEYWORDS]);
+        let line = |Member { name, of_type, .. }: &Member| {
+            let name = scope.claim(name.as_deref().unwrap_or("anonymous"));
+            format!("        {name}: {},\n", self.stored(*of_type))
+        };
+        union.members.iter().map(line).collect()
     }
 
     /// Bytes stand in for bit-fields, for unusual padding, and for each field of a packed struct.

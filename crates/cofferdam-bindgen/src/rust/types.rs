@@ -93,6 +93,9 @@ pub(super) fn basic(of: Basic) -> String {
         }
         Basic::Float { size } => format!("f{}", 8 * size),
         Basic::LongDouble => "cofferdam::LongDouble".into(),
+        Basic::Complex { size } => {
+            format!("cofferdam::Complex<{}>", basic(Basic::part_of_complex(size)))
+        }
         Basic::Exotic { .. } => unreachable!("it is written as an array"),
     }
 }

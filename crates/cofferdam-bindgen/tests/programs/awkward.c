@@ -18,6 +18,10 @@ size_t sum_holder(const struct holder *it) {
     return it->first + it->wire.length + it->spaced + it->a + (it->links.next == it) + it->type;
 }
 
+float unwrap(union real real) { return real.value; }
+double blend(struct wrapped it, union wide wide) { return it.first + it.rest.pair[1] * wide.y; }
+long double _Complex scale(long double _Complex z, float _Complex by) { return z * by; }
+
 int negate(int number) { return -number; }
 operation *pick(bool negative) { return negative ? negate : NULL; }
 int (*pick_again(int which))(int) { return pick(which); }

@@ -28,6 +28,10 @@ struct flags { char tag; unsigned ready : 1, count : 11; int after; };
 struct __attribute__((packed)) wire { char tag; uint32_t length; };
 union number { int32_t small; int64_t large; };
 union real { int32_t bits; float value; };
+union wide { long double x; double y; };
+struct wrapped { float first; union { float f; float pair[2]; } rest; };
+union link { union link *next; int (*visit)(union link); struct holder *owner; };
+struct gapped { float a; int : 32; float b; };
 struct holder {
     char first;
     struct wire wire;
@@ -56,8 +60,11 @@ API int old_name(void);
 API int renamed(void) __asm__("old_name");
 API double add_all(const char *kinds, ...);
 API int not_built(handle);
+API float unwrap(union real real);
+API double blend(struct wrapped wrapped, union wide wide);
+API long double _Complex scale(long double _Complex z, float _Complex by);
 
 API double add_list(const char *kinds, va_list list);
-API float unwrap(union real real);
+API float across(struct gapped gapped);
 API int on_wire(struct wire wire);
 static inline int in_header(void) { return 1; }

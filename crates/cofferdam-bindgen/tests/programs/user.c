@@ -143,6 +143,15 @@ static void use_awkward(void) {
     OK(sandboxed_widen(&library, domain, (union number){.large = -100}, flags, &wide));
     CHECK(wide == -63);
 
+    float narrow;
+    double blended;
+    long double _Complex scaled;
+    struct wrapped wrapped = {.first = 1, .rest = {.pair = {2, 3}}};
+    OK(sandboxed_unwrap(&library, domain, (union real){.value = 1.5}, &narrow));
+    OK(sandboxed_blend(&library, domain, wrapped, (union wide){.y = 0.5}, &blended));
+    OK(sandboxed_scale(&library, domain, 1 + 2.0j, 3.0fj, &scaled));
+    CHECK(narrow == 1.5 && blended == 2.5 && __real__ scaled == -6 && __imag__ scaled == 3);
+
     double sum;
     cofferdam_value more[127] = {cofferdam_int(1), cofferdam_float(0.5)};
     OK(sandboxed_add_all(&library, domain, text(domain, "id"), more, 2, &sum));

@@ -133,6 +133,14 @@ fn awkward_structs() -> Result<()> {
     let flags = flags { bytes_at_1: [7 << 1, 0, 0], after: 30, ..Default::default() };
     assert_eq!(library.widen(domain, number { storage: [1 << 40] }, flags)?, (1 << 40) + 37);
 
+    assert_eq!(library.unwrap(domain, real { storage: [1.5f32.to_bits()] })?, 1.5);
+    let rest = wrapped_rest { storage: [2., 3.].map(f32::to_bits) };
+    let half = wide { storage: [0.5f64.to_bits().into()] };
+    assert_eq!(library.blend(domain, wrapped { first: 1., rest }, half)?, 2.5);
+    let z = cofferdam::Complex { re: 1.0.into(), im: 2.0.into() };
+    let scaled = library.scale(domain, z, cofferdam::Complex { re: 0., im: 3. })?;
+    assert_eq!((scaled.re.to_f64(), scaled.im.to_f64()), (-6., 3.));
+
     let (at, mut value) = (domain.alloc(1)?, holder::default());
     (value.first, value.wire.length, value.spaced) = (1, 20u32.to_le_bytes(), 300);
     (value.anonymous.storage[0], value.links.next, value.type_) = (4000, at, 50_000);

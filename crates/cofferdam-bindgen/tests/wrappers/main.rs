@@ -103,7 +103,7 @@ fn what_is_skipped_is_listed_with_the_reason() {
         ("flags.ready", "bit-field, and lies in `bytes_at_1`"),
         ("flags.count", "bit-field, and lies in `bytes_at_1`"),
         ("add_list", "va_list"),
-        ("unwrap", "`union real` by value"),
+        ("across", "`struct gapped` by value"),
         ("on_wire", "`struct wire` by value"),
         ("API", "no constant value"),
         ("BEGIN", "no constant value"),
@@ -138,6 +138,25 @@ fn no_function_goes_missing_in_silence() {
 }
 
 #[test]
+fn a_header_with_nothing_to_wrap_is_an_error() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("hollow.h");
+    for (text, words) in [
+        ("", "hollow.h\" has no function or variable"),
+        ("#define ZLIB_CONST 1\n#include <zlib.h>\n", "only if named: <zlib.h>"),
+        ("#ifdef FEATURE\nint f(void);\n#endif\n", "-D flags"),
+        ("static inline int f(void) { return 1; }\n", "Skipped f: it is defined in the header"),
+        ("int f(__builtin_va_list);\n", "Skipped f: it takes a va_list"),
+    ] {
+        std::fs::write(&path, text).unwrap();
+        for language in [Language::Rust, Language::C] {
+            let error = Bindgen::new(&path, "a").generate(language).unwrap_err();
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
+}
+
+#[test]
 fn a_header_reads_the_same_however_it_was_saved() {
     let directory = tempfile::Builder::new().prefix("my headers").tempdir().unwrap();
     let path = directory.path().join("a header.h");
@@ -148,7 +167,6 @@ fn a_header_reads_the_same_however_it_was_saved() {
     let clean = std::fs::read_to_string(format!("{PROGRAMS}/awkward.h")).unwrap();
     let from_windows = format!("\u{feff}{}", clean.trim_end().replace('\n', "\r\n"));
     assert_eq!(generate(&from_windows).unwrap(), generate(&clean).unwrap());
-    assert!(generate("").unwrap().contains("const COUNT: usize = 0"));
     assert!(generate("\nint f(FILE *, int);").unwrap_err().to_string().contains("a header.h:2:"));
 
     let missing = Bindgen::new("no/such.h", "a").generate(Language::C).unwrap_err();

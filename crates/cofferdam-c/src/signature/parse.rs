@@ -16,6 +16,18 @@ const IGNORED: [&str; 8] =
 const SPECIFIERS: [&str; 10] =
     ["unsigned", "signed", "short", "long", "int", "char", "float", "double", "void", "__int128"];
 
+const COMPLEX: [&str; 4] = ["_Complex", "complex", "__complex__", "__complex"];
+
+/// Each changes how a value travels, so that leaving it out would give a wrong answer.
+const UNPASSABLE: [&str; 6] =
+    ["__attribute__", "__attribute", "_Alignas", "alignas", "_Imaginary", "_BitInt"];
+
+/// The starts of the names of numbers and vectors that travel as no type of ours does.
+const EXOTIC: [&str; 9] =
+    ["_Float", "__float", "__fp16", "__bf16", "_Decimal", "__m64", "__m128", "__m256", "__m512"];
+
+const BY_POINTER: &str = "call a function of your own that takes a pointer to it";
+
 #[derive(Clone, Copy)]
 struct Declared(Type, Kind);
 
@@ -30,6 +42,9 @@ enum Role {
 
 /// The prototype, and the kind of its result.
 pub fn signature(text: &str) -> Parsed<(Prototype, Kind)> {
+    if let Some(word) = text.split(|c| !is_in_word(c)).find(|word| UNPASSABLE.contains(word)) {
+        return Err(format!("a type with `{word}` cannot be passed by value: {BY_POINTER}"));
+    }
     let mut parser = Parser { rest: text };
     let Declared(result, kind) = parser.declaration(Role::Result)?;
     if parser.is_at_function_pointer() {
@@ -134,18 +149,21 @@ impl Parser<'_> {
     /// The inner error is for a type of which we know too little to do more than point to it.
     fn base(&mut self, depth: usize) -> Parsed<Parsed<Declared>> {
         let mut words = Vec::new();
-        while SPECIFIERS.contains(&self.peek()) {
+        while is_specifier(self.peek()) {
             words.push(self.next());
         }
-        if !words.is_empty() {
+        if words.iter().any(|word| is_exotic(word)) {
+            let name = words.join(" ");
+            return Ok(Err(format!("`{name}` cannot be passed by value: {BY_POINTER}")));
+        } else if !words.is_empty() {
             return Ok(Ok(basic(&words).ok_or(format!("`{}` is not a type", words.join(" ")))?));
         }
         Ok(match self.word().ok_or_else(|| self.unexpected("a type"))? {
             "enum" => self.word().map(|_| integer(4, true)).ok_or("an enum needs a name".into()),
             keyword @ ("struct" | "union") => match (self.word(), self.eat("{"), keyword) {
-                (_, true, "struct") => Ok(self.fields(depth + 1)?),
-                (_, true, _) => return Err("write a union as a struct of its size".into()),
-                _ => Err(format!("to pass a {keyword} by value, write `struct {{ fields }}`")),
+                (_, true, "struct") => Ok(bytes(Type::structure(&self.fields(depth + 1)?))?),
+                (_, true, _) => Ok(bytes(Type::union(&self.fields(depth + 1)?))?),
+                _ => Err(format!("to pass a {keyword} by value, write `{keyword} {{ fields }}`")),
             },
             name => {
                 named(name).ok_or(format!("`{name}` is unknown: write the type that it stands for"))
@@ -153,7 +171,7 @@ impl Parser<'_> {
         })
     }
 
-    fn fields(&mut self, depth: usize) -> Parsed<Declared> {
+    fn fields(&mut self, depth: usize) -> Parsed<Vec<Type>> {
         if depth > MAX_DEPTH {
             return Err(format!("structs can be nested at most {MAX_DEPTH} deep"));
         }
@@ -162,7 +180,7 @@ impl Parser<'_> {
             let base = self.base(depth)?;
             fields.push(self.declarator(base.clone(), Role::Field)?.0);
             while self.eat(",") {
-                if SPECIFIERS.contains(&self.peek()) || named(self.peek()).is_some() {
+                if is_specifier(self.peek()) || named(self.peek()).is_some() {
                     return Err("end each type's fields with `;`".into());
                 }
                 fields.push(self.declarator(base.clone(), Role::Field)?.0);
@@ -171,7 +189,7 @@ impl Parser<'_> {
                 self.expect(";")?;
             }
         }
-        bytes(Type::structure(&fields))
+        Ok(fields)
     }
 
     fn declarator(&mut self, mut base: Parsed<Declared>, role: Role) -> Parsed<Declared> {
@@ -184,8 +202,8 @@ impl Parser<'_> {
             self.expect(")")?;
             return self.skip_parentheses().and(Ok(POINTER));
         }
-        if matches!(self.word(), Some("_Complex" | "complex")) {
-            return Err("write a complex number as a struct of its two parts".into());
+        if let Some(word) = self.word().filter(|word| is_specifier(word)) {
+            return Err(format!("expected a name, but found `{word}`"));
         }
         while role != Role::Result && self.eat("[") {
             let count = self.word().and_then(|count| count.parse().ok());
@@ -203,6 +221,14 @@ impl Parser<'_> {
 
 fn is_in_word(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
+}
+
+fn is_specifier(word: &str) -> bool {
+    SPECIFIERS.contains(&word) || COMPLEX.contains(&word) || is_exotic(word)
+}
+
+fn is_exotic(word: &str) -> bool {
+    EXOTIC.iter().any(|start| word.starts_with(start))
 }
 
 fn quoted(token: &str) -> String {
@@ -235,6 +261,7 @@ fn promoted(Declared(given, kind): Declared) -> Type {
 fn basic(words: &[&str]) -> Option<Declared> {
     let (signs, mut rest): (Vec<&str>, Vec<&str>) =
         words.iter().partition(|word| word.ends_with("signed"));
+    rest.iter_mut().filter(|word| COMPLEX.contains(word)).for_each(|word| *word = "_Complex");
     rest.sort_unstable();
     let is_signed = signs != ["unsigned"];
     Some(match (signs.len(), &rest[..]) {
@@ -243,6 +270,9 @@ fn basic(words: &[&str]) -> Option<Declared> {
         (0, ["float"]) => Declared(Type::F32, Kind::FLOAT),
         (0, ["double"]) => Declared(Type::F64, Kind::FLOAT),
         (0, ["double", "long"]) => Declared(Type::LONG_DOUBLE, Kind::BYTES),
+        (0, ["_Complex", "float"]) => Declared(Type::COMPLEX_F32, Kind::BYTES),
+        (0, ["_Complex", "double"]) => Declared(Type::COMPLEX_F64, Kind::BYTES),
+        (0, ["_Complex", "double", "long"]) => Declared(Type::COMPLEX_LONG_DOUBLE, Kind::BYTES),
         (0, ["char"]) => integer(1, c_char::MIN != 0),
         (_, ["char"]) => integer(1, is_signed),
         (_, ["short"] | ["int", "short"]) => integer(2, is_signed),

@@ -169,7 +169,7 @@ pub(super) unsafe fn call(
             clobber_abi("C"),
         );
         let vector = [_mm_cvtsi128_si64(floats[0]) as u64, _mm_cvtsi128_si64(floats[1]) as u64];
-        (has_returned != 0).then_some(Returned { integer: [rax, rdx], vector, x87: None })
+        (has_returned != 0).then_some(Returned { integer: [rax, rdx], vector, x87: [None; 2] })
     }
 }
 

@@ -17,10 +17,12 @@ use crate::Result;
 /// | `T *`, and a parameter written `T name[N]` | [`Ptr<T>`](crate::Ptr) |
 /// | `R (*)(A, B)` | [`Function<fn(A, B) -> R>`](crate::Function) |
 /// | an array in a struct or in memory | `[T; N]` |
-/// | a struct, a union, `_Complex`, bit-fields | see [`c_struct!`](crate::c_struct) |
+/// | `T _Complex` | [`Complex<T>`](crate::Complex) |
+/// | a struct, bit-fields | see [`c_struct!`](crate::c_struct) |
+/// | a union | see [`c_union!`](crate::c_union) |
 ///
 /// Whatever bytes a guest produces decode to a valid value. Implement this trait only through
-/// [`c_struct!`](crate::c_struct): its items may change in any release.
+/// those two macros: its items may change in any release.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` has no C form, so it cannot cross into or out of a domain",
     note = "use `Ptr<T>` for a pointer or a reference, and declare a struct with `c_struct!`"

@@ -12,6 +12,23 @@ pub(super) enum Class {
     Vector,
     Integer,
     LongDouble,
+    /// No register suits all the members of a union.
+    Memory,
+}
+
+impl Class {
+    const fn max(self, other: Self) -> Self {
+        if other as u8 > self as u8 { other } else { self }
+    }
+
+    /// System V's rule for an eightbyte that two members of a union share.
+    const fn shared_with(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::LongDouble, Self::Integer) | (Self::Integer, Self::LongDouble) => Self::Integer,
+            (Self::LongDouble, Self::Vector) | (Self::Vector, Self::LongDouble) => Self::Memory,
+            _ => self.max(other),
+        }
+    }
 }
 
 /// All that the calling convention needs to know about a type.
@@ -21,6 +38,8 @@ pub struct Layout {
     pub(super) align: usize,
     /// Whether this is a bare signed integer, which is sign-extended to fill its eightbyte.
     pub(super) signed: bool,
+    /// Whether this is a bare `_Complex`, which may not come back as a struct of its parts would.
+    pub(super) is_complex: bool,
     /// A class for each byte, not each eightbyte, because a nested struct may straddle two.
     pub(super) classes: [Class; REGISTER_BYTES],
     /// The size of its scalars, if they are all floating-point numbers of one size.
@@ -32,6 +51,7 @@ impl Layout {
         size: 0,
         align: 1,
         signed: false,
+        is_complex: false,
         classes: [Class::Padding; REGISTER_BYTES],
         float_size: None,
     };
@@ -67,6 +87,62 @@ impl Layout {
         layout
     }
 
+    pub(super) const fn complex(part: Self) -> Self {
+        Self { is_complex: true, ..Self::array(part, 2) }
+    }
+
+    /// A union with these members. Their order matters, if one holds a `long double`.
+    pub const fn union(mut members: &[Self]) -> Self {
+        let (mut layout, mut eightbytes) = (Self::VOID, [Class::Padding; 2]);
+        if let [first, ..] = members {
+            layout.float_size = first.float_size;
+        }
+        while let [member, rest @ ..] = members {
+            layout.admit(member);
+            if member.size > layout.size {
+                layout.size = member.size;
+            }
+            let [low, high] = member.eightbytes();
+            eightbytes = [eightbytes[0].shared_with(low), eightbytes[1].shared_with(high)];
+            let mut byte = 0;
+            while byte < REGISTER_BYTES {
+                layout.classes[byte] = layout.classes[byte].max(member.classes[byte]);
+                byte += 1;
+            }
+            members = rest;
+        }
+        layout.size = layout.size.next_multiple_of(layout.align);
+        // A `long double` fills both eightbytes wherever the union lies, and is lost if either is.
+        if let [Class::LongDouble, Class::LongDouble] = layout.eightbytes() {
+            layout.classes = match eightbytes {
+                [Class::LongDouble, Class::LongDouble] => layout.classes,
+                [Class::Integer, Class::Integer] => [Class::Integer; REGISTER_BYTES],
+                _ => [Class::Memory; REGISTER_BYTES],
+            };
+        }
+        layout
+    }
+
+    /// Takes on the alignment of a field or a member, and its kind of number.
+    const fn admit(&mut self, part: &Self) {
+        if !matches!((self.float_size, part.float_size), (Some(a), Some(b)) if a == b) {
+            self.float_size = None;
+        }
+        if part.align > self.align {
+            self.align = part.align;
+        }
+    }
+
+    /// The class of each of its first two eightbytes.
+    pub(super) const fn eightbytes(&self) -> [Class; 2] {
+        let (mut eightbytes, mut byte) = ([Class::Padding; 2], 0);
+        while byte < REGISTER_BYTES {
+            eightbytes[byte / 8] = eightbytes[byte / 8].max(self.classes[byte]);
+            byte += 1;
+        }
+        eightbytes
+    }
+
     /// A struct with these named fields, in this order.
     pub const fn structure(mut fields: &[(&str, Self)]) -> Self {
         let mut layout = Self::VOID;
@@ -74,14 +150,9 @@ impl Layout {
             layout.float_size = first.float_size;
         }
         while let [(_, field), rest @ ..] = fields {
-            if !matches!((layout.float_size, field.float_size), (Some(a), Some(b)) if a == b) {
-                layout.float_size = None;
-            }
+            layout.admit(field);
             let offset = field.offset_after(layout.size);
             layout.size = offset + field.size;
-            if field.align > layout.align {
-                layout.align = field.align;
-            }
             let mut byte = offset;
             while byte < layout.size && byte < REGISTER_BYTES {
                 layout.classes[byte] = field.classes[byte - offset];

@@ -35,6 +35,13 @@ impl LongDouble {
         Self(bytes)
     }
 
+    /// Exactly the integer of this sign and magnitude.
+    pub(super) fn from_integer(is_negative: bool, magnitude: u64) -> Self {
+        let Some(exponent) = magnitude.checked_ilog2() else { return Self::default() };
+        let sign = if is_negative { SIGN } else { 0 };
+        Self(join(sign | (BIAS as u16 + exponent as u16), magnitude << magnitude.leading_zeros()))
+    }
+
     /// The number's representation in memory, without the padding that C adds.
     pub fn to_le_bytes(self) -> [u8; BYTES] {
         self.0

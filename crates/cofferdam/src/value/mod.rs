@@ -7,6 +7,7 @@
 
 mod c_type;
 mod call;
+mod complex;
 mod convention;
 mod dynamic;
 mod function;
@@ -17,12 +18,14 @@ mod ptr;
 mod signature;
 mod structs;
 mod transfer;
+mod unions;
 
 #[cfg(test)]
 mod tests;
 
 pub use c_type::{CType, c_size_of};
 pub(crate) use call::{Call, Typed};
+pub use complex::Complex;
 pub(crate) use convention::{Registers, Returned};
 pub use dynamic::{Prototype, Type, Value};
 pub use function::Function;
@@ -32,10 +35,11 @@ pub use ptr::Ptr;
 pub use signature::Signature;
 pub(crate) use transfer::{byte_length, encode_slice, read_value, read_vec, write_value};
 
-/// What the expansions of `c_struct!` and `field!` refer to. It may change in any release.
+/// What the expansions of `c_struct!`, `c_union!` and `field!` refer to. It may change in any release.
 #[doc(hidden)]
 pub mod __c_struct {
     pub use super::layout::Layout;
     pub use super::provenance::Provenance;
     pub use super::structs::{CStruct, Cursor, field_pointer, offset_of};
+    pub use super::unions::{Aligned, Unit};
 }

@@ -32,16 +32,14 @@ use super::{CType, Ptr};
 ///
 /// | C | Declare |
 /// |---|---|
-/// | `_Complex float`, `_Complex double` | a struct of the real and the imaginary part |
-/// | `_Complex long double` | the same, except as a result, which is not supported |
-/// | a union | an array of unsigned integers with the union's size and alignment |
+/// | `_Complex` | [`Complex`](crate::Complex) |
+/// | a union | [`c_union!`](crate::c_union) |
 /// | bit-fields | an unsigned integer for each unit of storage; the first field is its low bits |
 /// | a flexible array member | `[T; 0]`, reached with [`field!`](crate::field) and [`Ptr::cast`] |
 /// | a packed struct, behind a pointer | `[u8; N]` for each field |
 ///
-/// To use one member of a union in memory, [cast](Ptr::cast) the pointer to it. When a union is
-/// passed by value in a type of at most 16 bytes, its members decide the registers: wherever all
-/// of them are floating-point, stand in for them with `f32` or `f64` instead of an integer.
+/// A packed or over-aligned struct, a vector and a `_Float128` cannot be passed by value, since no
+/// stand-in would travel in the same registers. Call a C function of your own that takes a pointer.
 ///
 /// `repr` is refused, since it would change the Rust struct and not its C form:
 ///

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::LazyLock;
 
-use cofferdam::{CType, Function, Image, LongDouble, Ptr, c_struct};
+use cofferdam::{CType, Complex, Function, Image, LongDouble, Ptr, c_struct, c_union};
 
 use crate::common::{guest_library, open};
 use crate::support::{Apply, BASIC, Guest, Unary, fails};
@@ -61,7 +61,7 @@ macro_rules! structs {
 }
 
 structs! {
-    Complex { a: f64, b: f64 }
+    Doubles { a: f64, b: f64 }
     Bytes { a: i8, b: i8, c: i8 }
     Longs { a: i64, b: i64 }
     Floats { a: f32, b: f32, c: f32 }
@@ -76,7 +76,7 @@ structs! {
 
 #[test]
 fn structs_by_value() {
-    agrees("complex_double", [Complex { a: 1., b: 2. }, Complex { a: 3., b: 4. }]);
+    agrees("complex_double", [Doubles { a: 1., b: 2. }, Doubles { a: 3., b: 4. }]);
     agrees("bytes", [Bytes { a: 1, b: 2, c: 3 }, Bytes { a: -4, b: 5, c: 6 }]);
     agrees("longs", [Longs { a: 1, b: -2 }, Longs { a: 3, b: 4 }]);
     agrees("floats", [Floats { a: 1., b: 2., c: 3. }, Floats { a: 4., b: 5., c: 6. }]);
@@ -88,6 +88,32 @@ fn structs_by_value() {
     agrees("large", [Large { a: 1, b: [2, 3, 4], c: 5. }, Large { a: 6, b: [7, 8, 9], c: 10. }]);
     agrees("extended", [1.5, -2.5].map(|a| Extended { a: a.into() }));
     agrees("aligned", [Aligned { a: 1, b: 2 }, Aligned { a: 3, b: -4 }]);
+}
+
+#[test]
+fn complex_numbers() {
+    fn samples<T: From<f64>>() -> [Complex<T>; 2] {
+        [(1., 2.), (3., 4.)].map(|(re, im)| Complex { re: re.into(), im: im.into() })
+    }
+    agrees("complex_float", [Complex { re: 1f32, im: 2. }, Complex { re: 3., im: 4. }]);
+    agrees("complex_double", samples::<f64>());
+    agrees("complex_extended", samples::<LongDouble>());
+}
+
+#[test]
+fn unions_by_value() {
+    c_union! {
+        #[derive(Debug, PartialEq)]
+        union Real { wide: f64, narrow: f32 }
+        #[derive(Debug, PartialEq)]
+        union Halves { pair: [i64; 2], mixed: DoubleInt }
+        #[derive(Debug, PartialEq)]
+        union Clash { pair: [f64; 2], extended: LongDouble }
+    }
+    agrees("real", [1.5f64, -2.5].map(|wide| Real { storage: [wide.to_bits()] }));
+    agrees("halves", [[1, 2], [3, 4]].map(|storage| Halves { storage }));
+    let clash = |pair: [f64; 2]| Clash { storage: [bytemuck::cast(pair)] };
+    agrees("clash", [[1., 2.], [3., 4.]].map(clash));
 }
 
 #[test]

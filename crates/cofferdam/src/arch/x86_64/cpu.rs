@@ -153,7 +153,7 @@ impl Cpu {
         Returned {
             integer: [self.general[reg::RAX], self.general[reg::RDX]],
             vector: [self.floats[0], self.floats[1]],
-            x87: in_x87.then(|| self.pop_x87()),
+            x87: if in_x87 { self.pop_x87().map(Some) } else { [None; 2] },
         }
     }
 
@@ -161,19 +161,21 @@ impl Cpu {
     pub fn set_result(&mut self, result: &Returned) {
         [self.general[reg::RAX], self.general[reg::RDX]] = result.integer;
         [self.floats[0], self.floats[1]] = result.vector;
-        if let Some(value) = result.x87 {
-            self.push_x87(value);
+        if let [Some(first), second] = result.x87 {
+            self.push_x87(first, second);
         }
     }
 
-    /// Takes a `long double` result, which is all that the x87 stack holds at a return.
-    pub fn pop_x87(&mut self) -> [u8; 10] {
+    /// Takes `st0` and `st1`. A result in them is all that the x87 stack holds at a return.
+    fn pop_x87(&mut self) -> [[u8; 10]; 2] {
         self.extended.set_x87_stack(0, 0xffff);
-        std::array::from_fn(|byte| self.extended.x87[Extended::X87_TOP + byte])
+        bytemuck::pod_read_unaligned(&self.extended.x87[Extended::X87_TOP..][..20])
     }
 
-    pub fn push_x87(&mut self, value: [u8; 10]) {
-        self.extended.set_x87_stack(7, 0x3fff);
-        self.extended.x87[Extended::X87_TOP..][..10].copy_from_slice(&value);
+    fn push_x87(&mut self, first: [u8; 10], second: Option<[u8; 10]>) {
+        let (top, tags) = if second.is_some() { (6, 0x0fff) } else { (7, 0x3fff) };
+        self.extended.set_x87_stack(top, tags);
+        let registers = [first, second.unwrap_or_default()];
+        self.extended.x87[Extended::X87_TOP..][..20].copy_from_slice(registers.as_flattened());
     }
 }

@@ -9,13 +9,11 @@
 //!                   |<-------------------- stack_bytes ---------------------->|
 //! ```
 
-use std::marker::PhantomData;
-
 use super::{EIGHTBYTE, MAX_ARGUMENTS, STACK_ALIGN, from_words, to_words};
 use crate::Result;
 use crate::value::layout::{Class, Layout, REGISTER_BYTES};
 use crate::value::transfer::{self, Incoming, Outgoing};
-use crate::value::{CType, LongDouble, Provenance};
+use crate::value::{CType, Complex, LongDouble, Provenance};
 
 const INTEGER_ARGUMENTS: usize = 6;
 const VECTOR_ARGUMENTS: usize = 8;
@@ -54,8 +52,8 @@ pub struct Returned {
     pub integer: [u64; 2],
     /// The low halves of `xmm0` and `xmm1`.
     pub vector: [u64; 2],
-    /// `st0`. An `Option` has no fixed layout, so assembly must leave this field alone.
-    pub x87: Option<[u8; 10]>,
+    /// `st0` and `st1`. An `Option` has no fixed layout, so assembly must leave this field alone.
+    pub x87: [Option<[u8; 10]>; 2],
 }
 
 /// The register of one eightbyte, as an index into [`Registers`] or [`Returned`].
@@ -93,7 +91,7 @@ impl Taken {
                     registers[index] = Register::Vector(after.vector);
                     after.vector += 1;
                 }
-                Class::Integer | Class::Vector | Class::LongDouble => return None,
+                _ => return None,
             }
             index += 1;
         }
@@ -202,6 +200,7 @@ impl ArgumentPlace {
 #[derive(Clone, Copy)]
 pub(in crate::value) enum ResultPlace {
     Registers([Register; 2]),
+    /// A `long double`, or the two parts of a complex one.
     X87,
     /// At an address that the caller passes in `rdi` and gets back in `rax`.
     Memory,
@@ -213,6 +212,7 @@ impl ResultPlace {
         match (taken.take(layout), eightbytes(layout)) {
             (Some(registers), _) => Self::Registers(registers),
             (None, Some([Class::LongDouble, _])) => Self::X87,
+            (None, None) if layout.is_complex => Self::X87,
             (None, _) => Self::Memory,
         }
     }
@@ -233,9 +233,12 @@ impl ResultPlace {
                 scatter(words, places, &mut returned.integer, &mut returned.vector);
             }
             Self::X87 => {
-                let number: LongDouble =
-                    from_words(PhantomData, to_words(value, provenance)?, provenance);
-                returned.x87 = Some(number.to_le_bytes());
+                let mut bytes = [0; Complex::<LongDouble>::SIZE];
+                value.write(&mut bytes[..value.size()], provenance)?;
+                let parts = bytes[..value.size()].chunks(LongDouble::SIZE);
+                for (register, part) in returned.x87.iter_mut().zip(parts) {
+                    *register = part.first_chunk().copied();
+                }
             }
             Self::Memory => {
                 let address = registers.integer[0];
@@ -260,9 +263,10 @@ impl ResultPlace {
                 from_words(value, gather(places, &returned.integer, &returned.vector), provenance)
             }
             Self::X87 => {
-                let number = returned.x87.unwrap_or(INDEFINITE);
-                let mut bytes = [0; REGISTER_BYTES];
-                bytes[..number.len()].copy_from_slice(&number);
+                let mut bytes = [0; Complex::<LongDouble>::SIZE];
+                for (part, register) in bytes.chunks_mut(LongDouble::SIZE).zip(returned.x87) {
+                    part[..INDEFINITE.len()].copy_from_slice(&register.unwrap_or(INDEFINITE));
+                }
                 value.read(&bytes, provenance)
             }
             Self::Memory => value.read(room, provenance),
@@ -272,18 +276,7 @@ impl ResultPlace {
 
 /// The class of each eightbyte, or `None` for a value that is too large for registers.
 const fn eightbytes(layout: &Layout) -> Option<[Class; 2]> {
-    if layout.size > REGISTER_BYTES {
-        return None;
-    }
-    let mut eightbytes = [Class::Padding; 2];
-    let mut byte = 0;
-    while byte < layout.size {
-        if layout.classes[byte] as u8 > eightbytes[byte / 8] as u8 {
-            eightbytes[byte / 8] = layout.classes[byte];
-        }
-        byte += 1;
-    }
-    Some(eightbytes)
+    if layout.size > REGISTER_BYTES { None } else { Some(layout.eightbytes()) }
 }
 
 #[inline(always)]

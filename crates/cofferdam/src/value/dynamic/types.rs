@@ -4,13 +4,12 @@ use std::ffi::c_void;
 use std::fmt;
 
 use crate::value::layout::Layout;
-use crate::{CType, Error, ErrorKind, LongDouble, Ptr, Result};
+use crate::{CType, Complex, Error, ErrorKind, LongDouble, Ptr, Result};
 
 /// Nothing is passed by value that is anywhere near this large.
 pub(super) const MAX_SIZE: usize = 1 << 20;
 
-/// A C type. For unions, bit-fields and `_Complex`, use the stand-ins that
-/// [`c_struct!`](crate::c_struct) lists.
+/// A C type. For bit-fields, use the stand-in that [`c_struct!`](crate::c_struct) describes.
 #[derive(Clone, Copy)]
 pub struct Type {
     pub(super) layout: Layout,
@@ -66,6 +65,12 @@ impl Type {
         F64 = f64, Float;
         /// `long double`. It arrives as bytes, so that no bit is lost.
         LONG_DOUBLE = LongDouble, LongDouble;
+        /// `float _Complex`. Its values are bytes, as those of the next two are.
+        COMPLEX_F32 = Complex<f32>, Bytes;
+        /// `double _Complex`.
+        COMPLEX_F64 = Complex<f64>, Bytes;
+        /// `long double _Complex`.
+        COMPLEX_LONG_DOUBLE = Complex<LongDouble>, Bytes;
         /// A pointer to data or to a function.
         POINTER = Ptr<c_void>, Pointer;
     }
@@ -77,6 +82,15 @@ impl Type {
         }
         let fields: Vec<_> = fields.iter().map(|field| ("", field.layout)).collect();
         Self::aggregate(Layout::structure(&fields))
+    }
+
+    /// A union with these members, in this order.
+    pub fn union(members: &[Self]) -> Result<Self> {
+        if members.iter().any(|member| member.form == Form::Void) {
+            return Err(invalid("a union cannot have a member of type void"));
+        }
+        let members: Vec<_> = members.iter().map(|member| member.layout).collect();
+        Self::aggregate(Layout::union(&members))
     }
 
     /// `count` of these in a row, as a field of a struct. An array parameter is a pointer.

@@ -16,7 +16,7 @@ use crate::{CType, Error, LongDouble, Ptr, Result};
 /// | `float`, `double` | `Float` | `Float`, `Signed`, `Unsigned` |
 /// | `long double` | `Bytes` | the same, or `Bytes` |
 /// | a pointer | `Ptr` | `Ptr`, or an integer that is zero |
-/// | a struct, `__int128` | `Bytes` | `Bytes` |
+/// | a struct, a union, `_Complex`, `__int128` | `Bytes` | `Bytes` |
 ///
 /// Any type but a pointer can be given as `Bytes`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -101,16 +101,21 @@ fn write_integer(number: u64, bytes: &mut [u8]) {
 }
 
 fn write_float(value: Value, bytes: &mut [u8], provenance: &Provenance) -> Result<()> {
-    let number = match value {
-        Value::Signed(number) => number as f64,
-        Value::Unsigned(number) => number as f64,
-        Value::Float(number) => number,
+    use Value::*;
+    // An integer never goes by way of a double, which would round it once too often.
+    match (value, bytes.len()) {
+        (Float(number), 4) => (number as f32).encode(bytes, provenance),
+        (Signed(number), 4) => (number as f32).encode(bytes, provenance),
+        (Unsigned(number), 4) => (number as f32).encode(bytes, provenance),
+        (Float(number), 8) => number.encode(bytes, provenance),
+        (Signed(number), 8) => (number as f64).encode(bytes, provenance),
+        (Unsigned(number), 8) => (number as f64).encode(bytes, provenance),
+        (Float(number), _) => LongDouble::from(number).encode(bytes, provenance),
+        (Signed(number), _) => {
+            LongDouble::from_integer(number < 0, number.unsigned_abs()).encode(bytes, provenance)
+        }
+        (Unsigned(number), _) => LongDouble::from_integer(false, number).encode(bytes, provenance),
         _ => unreachable!("only numbers are converted"),
-    };
-    match bytes.len() {
-        4 => (number as f32).encode(bytes, provenance),
-        8 => number.encode(bytes, provenance),
-        _ => LongDouble::from(number).encode(bytes, provenance),
     }
 }
 

@@ -27,6 +27,9 @@ typedef struct { Shared a; float b[2]; } Nested;
 typedef struct { char a; long b[3]; double c; } Large;
 typedef struct { long double a; } Extended;
 typedef struct { char a; __int128 b; } Aligned;
+typedef union { double wide; float narrow; } Real;
+typedef union { long pair[2]; DoubleInt mixed; } Halves;
+typedef union { double pair[2]; long double extended; } Clash;
 
 CASE(i8, signed char, -5, 100)
 CASE(u16, unsigned short, 65535, 7)
@@ -38,6 +41,11 @@ CASE(f32, float, 1.5f, -0.25f)
 CASE(f64, double, 1e300, -0.125)
 CASE(f80, long double, 1.5L, -1024.25L)
 CASE(complex_double, double complex, 1 + 2 * I, 3 + 4 * I)
+CASE(complex_float, float complex, 1 + 2 * I, 3 + 4 * I)
+CASE(complex_extended, long double complex, 1 + 2 * I, 3 + 4 * I)
+CASE(real, Real, {1.5}, {-2.5})
+CASE(halves, Halves, {{1, 2}}, {{3, 4}})
+CASE(clash, Clash, {{1, 2}}, {{3, 4}})
 CASE(bytes, Bytes, {1, 2, 3}, {-4, 5, 6})
 CASE(longs, Longs, {1, -2}, {3, 4})
 CASE(floats, Floats, {1, 2, 3}, {4, 5, 6})

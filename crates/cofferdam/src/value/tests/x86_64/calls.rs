@@ -50,7 +50,7 @@ fn assert_returned<T: CType + PartialEq + Debug>(value: T, expected: Returned) {
 }
 
 fn returned(integer: [u64; 2], vector: [u64; 2]) -> Returned {
-    Returned { integer, vector, x87: None }
+    Returned { integer, vector, x87: [None; 2] }
 }
 
 fn float(value: f32) -> u64 {
@@ -164,7 +164,7 @@ fn small_results_come_in_registers() {
 #[test]
 fn a_long_double_is_returned_on_the_x87_stack_even_inside_a_struct() {
     let value = LongDouble::from(1.5);
-    let expected = Returned { x87: Some(value.to_le_bytes()), ..Returned::default() };
+    let expected = Returned { x87: [Some(value.to_le_bytes()), None], ..Returned::default() };
     assert_returned(value, expected);
     assert_returned(Extended { value }, expected);
 
