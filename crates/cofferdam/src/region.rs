@@ -93,6 +93,17 @@ impl Region {
         usize::try_from(offset).ok().filter(|&offset| offset <= self.len())
     }
 
+    /// Fails in a forked child that could not be given a copy of the contents.
+    #[doc(hidden)]
+    pub fn check_contents(&self) -> Result<()> {
+        if self.0.memory.has_lost_contents() {
+            let message = "this process was forked when there was no memory to copy the Region: \
+                           make it again";
+            return Err(Error::new(ErrorKind::System, message));
+        }
+        Ok(())
+    }
+
     /// Its address in the host, for callers who answer for data races themselves.
     pub fn as_host_ptr(&self) -> *mut u8 {
         self.0.memory.pointer()
@@ -100,16 +111,18 @@ impl Region {
 
     /// Borrows the bytes. It fails while a domain may write them or they are borrowed mutably.
     pub fn bytes(&self) -> Result<RegionRef> {
-        Ok(RegionRef { view: self.memory()?.view().ok_or_else(busy)?, length: self.len() })
+        self.check_contents()?;
+        Ok(RegionRef { view: self.0.memory.view().ok_or_else(busy)?, length: self.len() })
     }
 
     /// Borrows the bytes to change them. It fails while a domain may write them or they are borrowed.
     pub fn bytes_mut(&self) -> Result<RegionMut<'static>> {
-        Ok(RegionMut { view: self.memory()?.view_mut().ok_or_else(busy)?, length: self.len() })
+        self.check_contents()?;
+        Ok(RegionMut { view: self.0.memory.view_mut().ok_or_else(busy)?, length: self.len() })
     }
 
     pub(crate) fn lend<'a>(&self, claim: &'a mut Claim) -> Result<RegionMut<'a>> {
-        self.memory()?;
+        self.check_contents()?;
         Ok(RegionMut { view: claim.lend().ok_or_else(busy)?, length: self.len() })
     }
 
@@ -131,8 +144,10 @@ impl Region {
     }
 
     pub(crate) fn memory(&self) -> Result<&Arc<SharedMemory>> {
+        self.check_contents()?;
         if self.0.memory.is_lost() {
-            let message = "this process was forked when there was no memory to copy the Region: make it again";
+            let message = "this process was forked when it could open no file, so only the host \
+                           has a copy of the Region: raise `ulimit -n` or `-f`, and make it again";
             return Err(Error::new(ErrorKind::System, message));
         }
         Ok(&self.0.memory)

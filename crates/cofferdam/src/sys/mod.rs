@@ -31,6 +31,7 @@ pub(crate) mod pkey;
 pub(crate) mod process;
 pub(crate) mod sealed;
 pub(crate) mod shared;
+mod shared_copy;
 pub(crate) mod signal_check;
 pub(crate) mod signals;
 #[cfg(target_arch = "x86_64")]

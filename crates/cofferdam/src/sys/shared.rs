@@ -3,24 +3,25 @@
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use rustix::fs::{SealFlags, SeekFrom};
-use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 
 use super::fork::Mutex;
 use super::pages::{Pages, Source};
-use super::sealed::{check_file_size, memory_file};
+use super::shared_copy::{Copy, file_holding, fixed_size_file};
+
+/// No descriptor can have this number, so every use of it fails.
+const NO_FILE: RawFd = RawFd::MAX;
 
 const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static ALL: Mutex<Vec<Weak<SharedMemory>>> = Mutex::new(Vec::new());
 
 /// During a fork, the copies that the child will get.
-static COPIES: Mutex<Vec<(Arc<SharedMemory>, io::Result<File>)>> = Mutex::new(Vec::new());
+static COPIES: Mutex<Vec<(Arc<SharedMemory>, io::Result<Copy>)>> = Mutex::new(Vec::new());
 
 /// In [`SharedMemory::users`]: one host view that reads, one that writes, one guest that may write.
 const READER: usize = 1;
@@ -29,12 +30,12 @@ const GUEST: usize = 1 << 32;
 
 #[derive(Debug)]
 pub(crate) struct SharedMemory {
-    file: File,
+    /// A descriptor that this owns, and that a forked child replaces.
+    file: AtomicI32,
     length: u64,
     pages: Pages,
     users: AtomicUsize,
-    /// A forked child could not be given a copy, and has zeros instead.
-    lost: AtomicBool,
+    has_lost_contents: AtomicBool,
 }
 
 impl SharedMemory {
@@ -47,7 +48,8 @@ impl SharedMemory {
         let mut all = ALL.lock();
         let file = fixed_size_file(length)?;
         let pages = Pages::new(mapped, WRITABLE, Source::Shared(file.as_fd(), 0))?;
-        let memory = Arc::new(Self { file, length, pages, users: 0.into(), lost: false.into() });
+        let (file, has_lost_contents) = (file.into_raw_fd().into(), false.into());
+        let memory = Arc::new(Self { file, length, pages, users: 0.into(), has_lost_contents });
         if all.len() == all.capacity() {
             all.retain(|other| other.strong_count() > 0);
             let alive = all.len();
@@ -57,8 +59,14 @@ impl SharedMemory {
         Ok(memory)
     }
 
+    /// Whether a fork has left it with no file, and so with no way into a guest.
     pub fn is_lost(&self) -> bool {
-        self.lost.load(Ordering::Relaxed)
+        self.file.load(Ordering::Relaxed) == NO_FILE
+    }
+
+    /// Whether a fork has left not even the host with a copy.
+    pub fn has_lost_contents(&self) -> bool {
+        self.has_lost_contents.load(Ordering::Relaxed)
     }
 
     pub fn pointer(&self) -> *mut u8 {
@@ -86,55 +94,82 @@ impl SharedMemory {
         Some(Claim { memory: self.clone(), share })
     }
 
-    fn copy(&self) -> io::Result<File> {
-        let copy = fixed_size_file(self.length)?;
-        let mut at = 0;
-        loop {
-            at = match rustix::fs::seek(&self.file, SeekFrom::Data(at)) {
-                Err(Errno::NXIO) => return Ok(copy),
-                found => found?,
-            };
-            let length = rustix::fs::seek(&self.file, SeekFrom::Hole(at))? - at;
-            rustix::fs::seek(&copy, SeekFrom::Start(at))?;
-            rustix::fs::sendfile(&copy, &self.file, Some(&mut at), length as usize)?;
+    /// In a child, puts `copy` where the parent's memory is.
+    fn switch_to(&self, copy: io::Result<Copy>) {
+        let Ok(copy) = copy else {
+            // Pointers that the host has kept then read what the parent has, and cannot change it.
+            self.lose(Source::Private(self.as_fd(), 0));
+            return self.set_file(None);
+        };
+        // This frees a descriptor for the new file, and no guest can reach the parent's any more.
+        self.set_file(None);
+        match copy {
+            Copy::File(file) => self.adopt(file),
+            Copy::Heap(parts) => match file_holding(&parts, self.length) {
+                Ok(file) => self.adopt(file),
+                Err(_) => self.keep_for_host(&parts),
+            },
         }
     }
 
-    /// In a child, puts `copy` where the parent's memory is.
-    fn switch_to(&self, copy: io::Result<File>) {
-        let whole = 0..self.pages.len();
-        // SAFETY: the descriptor stays open under its number. The child has one thread, and the
-        // new pages hold what the old ones did, or zeros if the memory is marked as lost.
+    fn adopt(&self, file: File) {
+        match self.remap(WRITABLE, Source::Shared(file.as_fd(), 0)) {
+            true => self.set_file(Some(file)),
+            false => self.lose(Source::Private(file.as_fd(), 0)),
+        }
+    }
+
+    fn keep_for_host(&self, parts: &[(u64, Vec<u8>)]) {
+        if !self.remap(WRITABLE, Source::Zeros) {
+            return self.lose(Source::Zeros);
+        }
+        for (at, bytes) in parts {
+            let [start, end] = [0, bytes.len()].map(|it| self.pages.len().min(*at as usize + it));
+            // SAFETY: the range lies in the writable pages, and the child has no other thread.
+            unsafe { self.pages.pointer(start..end).copy_from(bytes.as_ptr(), end - start) };
+        }
+    }
+
+    fn lose(&self, stand_in: Source<'_>) {
+        self.has_lost_contents.store(true, Ordering::Relaxed);
+        // Pages with no rights count against no limit that the old ones did not.
+        if !(self.remap(WRITABLE, stand_in) || self.remap(ProtFlags::empty(), Source::Zeros)) {
+            std::process::abort();
+        }
+    }
+
+    /// Only for a child that has just been forked. It unmaps first, since a process that has used up
+    /// its mappings may not even replace one.
+    fn remap(&self, protection: ProtFlags, source: Source<'_>) -> bool {
+        // SAFETY: the range is ours. The child's one thread is in `fork`, so nothing reads it or
+        // takes its place before `switch_to` has filled it again.
         unsafe {
-            let switched = copy.is_ok_and(|copy| {
-                libc::dup3(copy.as_raw_fd(), self.file.as_raw_fd(), libc::O_CLOEXEC) >= 0
-                    && self
-                        .pages
-                        .replace(whole.clone(), WRITABLE, Source::Shared(copy.as_fd(), 0))
-                        .is_ok()
-            });
-            if !switched {
-                self.lost.store(true, Ordering::Relaxed);
-                if self.pages.replace(whole, WRITABLE, Source::Zeros).is_err() {
-                    std::process::abort();
-                }
-            }
+            let _ = rustix::mm::munmap(self.pointer().cast(), self.pages.len());
+            self.pages.replace(0..self.pages.len(), protection, source).is_ok()
+        }
+    }
+
+    /// Only for such a child, or when this is dropped: no borrow of the descriptor is left then.
+    fn set_file(&self, file: Option<File>) {
+        let old = self.file.swap(file.map_or(NO_FILE, File::into_raw_fd), Ordering::Relaxed);
+        if old != NO_FILE {
+            // SAFETY: the descriptor was ours, and nothing names it now.
+            drop(unsafe { File::from_raw_fd(old) });
         }
     }
 }
 
 impl AsFd for SharedMemory {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+        // SAFETY: it stays open for as long as `set_file` is not called, or is no descriptor at all.
+        unsafe { BorrowedFd::borrow_raw(self.file.load(Ordering::Relaxed)) }
     }
 }
 
-fn fixed_size_file(length: u64) -> io::Result<File> {
-    check_file_size(length)?;
-    let file = memory_file("shared")?;
-    file.set_len(length)?;
-    rustix::fs::fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(file)
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        self.set_file(None);
+    }
 }
 
 #[derive(Debug)]
@@ -186,13 +221,17 @@ impl ViewMut<'_> {
 /// Copies here, because the parent goes on writing as soon as the fork is done.
 pub(super) fn before_fork() {
     let all = ALL.lock_while_forking();
-    let copies = all.iter().filter_map(Weak::upgrade).map(|memory| (memory.clone(), memory.copy()));
+    // What has no file is private memory, which the fork itself copies.
+    let shared = all.iter().filter_map(Weak::upgrade).filter(|memory| !memory.is_lost());
+    let copies = shared.map(|memory| (memory.clone(), Copy::of(memory.as_fd(), memory.length)));
     *COPIES.lock_while_forking() = copies.collect();
 }
 
 pub(super) fn after_fork(in_child: bool) {
-    let copies = std::mem::take(&mut *COPIES.lock_while_forking());
+    let mut copies = std::mem::take(&mut *COPIES.lock_while_forking());
     if in_child {
+        // Those that are files go first, since each frees a descriptor that the rest can use.
+        copies.sort_unstable_by_key(|(_, copy)| !matches!(copy, Ok(Copy::File(_))));
         copies.into_iter().for_each(|(memory, copy)| memory.switch_to(copy));
     }
 }

@@ -1,5 +1,6 @@
 //! Hosts that fork.
 
+use std::fs::File;
 use std::io::{Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -81,6 +82,95 @@ fn the_childs_host_does_not_read_the_parents_region_through_a_domain() {
             domain.region(&region).unwrap()[0] = 2;
             assert_eq!(domain.read(region.ptr()).unwrap(), 2);
         });
+    });
+}
+
+/// Regions of a page, and one that is copied in another way for its size, each full of its mark.
+fn marked_regions() -> Vec<(u8, Region)> {
+    let marked = |mark| {
+        let region = Region::new(if mark == 1 { 2 << 20 } else { 4096 }).unwrap();
+        region.bytes_mut().unwrap().fill(mark);
+        (mark, region)
+    };
+    (1..=8).map(marked).collect()
+}
+
+#[track_caller]
+fn assert_marked_then_change(regions: &[(u8, Region)]) {
+    for (mark, region) in regions {
+        assert_eq!(region.bytes().unwrap().last(), Some(mark));
+        region.bytes_mut().unwrap().fill(0);
+    }
+}
+
+#[test]
+fn the_child_keeps_its_regions_with_no_descriptor_to_spare() {
+    child::passes(|| {
+        let (tenant, regions) = (Tenant::load(), marked_regions());
+        let load = tenant.function::<fn(Ptr<u8>) -> u64>("load");
+        let (mut domain, shared) = with_region(&tenant);
+        let limit = child::set_limit(libc::RLIMIT_NOFILE, child::descriptors() as u64 + 8);
+        let mut rest = Vec::from_iter(std::iter::from_fn(|| File::open("/").ok()));
+        passes_in_fork(|| {
+            rest.clear();
+            child::set_limit(libc::RLIMIT_NOFILE, limit);
+            assert_eq!(domain.call(&load, (shared.ptr(),)).unwrap(), 1);
+            for (mark, region) in &regions {
+                domain.grant(region, Access::Read).unwrap();
+                assert_eq!(domain.call(&load, (region.ptr(),)).unwrap() as u8, *mark);
+            }
+            assert_marked_then_change(&regions);
+        });
+        assert_marked_then_change(&regions);
+    });
+}
+
+#[test]
+fn a_child_that_may_open_nothing_still_has_its_regions_contents() {
+    child::passes(|| {
+        let (tenant, regions) = (Tenant::load(), marked_regions());
+        let limit = child::set_limit(libc::RLIMIT_NOFILE, 0);
+        passes_in_fork(|| {
+            passes_in_fork(|| assert_marked_then_change(&regions));
+            assert_marked_then_change(&regions);
+            child::set_limit(libc::RLIMIT_NOFILE, limit);
+            let error = Tenant::load().spawn().grant(&regions[0].1, Access::Read).unwrap_err();
+            assert!(error.to_string().contains("ulimit -n"), "{error}");
+        });
+        child::set_limit(libc::RLIMIT_NOFILE, limit);
+        assert_marked_then_change(&regions);
+        tenant.exercise();
+    });
+}
+
+#[test]
+fn the_child_keeps_its_regions_with_no_address_space_to_spare() {
+    child::passes(|| {
+        let regions = marked_regions();
+        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let pages: u64 = pages.split(' ').next().unwrap().parse().unwrap();
+        child::set_limit(libc::RLIMIT_AS, (pages + 16) * rustix::param::page_size() as u64);
+        passes_in_fork(|| assert_marked_then_change(&regions));
+        assert_marked_then_change(&regions);
+    });
+}
+
+#[test]
+fn the_child_keeps_its_regions_with_no_mapping_to_spare() {
+    let most = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+    if most.trim().parse::<u64>().unwrap() > 1 << 20 {
+        return child::skip("this machine allows too many mappings to use them all");
+    }
+    child::passes(|| {
+        let regions = marked_regions();
+        let map = |index: i32| {
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+            // SAFETY: the kernel picks unused addresses. Neighbours differ, so that none merge.
+            unsafe { libc::mmap(std::ptr::null_mut(), 1, index % 2, flags, -1, 0) }
+        };
+        (0..).map(map).take_while(|&at| at != libc::MAP_FAILED).for_each(drop);
+        passes_in_fork(|| assert_marked_then_change(&regions));
+        assert_marked_then_change(&regions);
     });
 }
 
