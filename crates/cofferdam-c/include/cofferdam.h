@@ -12,6 +12,9 @@
  *   - A handle that is null, freed or of another type is COFFERDAM_BAD_HANDLE. No object needs
  *     another's handle to stay alive, so free them in any order.
  *   - Any thread may use any handle. A domain serves one at a time: others get COFFERDAM_BUSY.
+ *   - The latest failure and open vaults belong to a thread. If your runtime moves code between
+ *     threads, as Go does, hold it on one (runtime.LockOSThread) from a call until you have read
+ *     its error or closed its vault, or do both in one C function.
  *   - A guest may use this API too, with no more rights than it has, except where it says
  *     "host only". What it makes counts against its limits, and dies with its next rollback.
  *
@@ -154,7 +157,7 @@ typedef enum cofferdam_kind {
     COFFERDAM_UINT = 2,
     COFFERDAM_FLOAT = 3,
     COFFERDAM_POINTER = 4,
-    COFFERDAM_BYTES = 5 /* a struct, a long double or an __int128, in the caller's memory */
+    COFFERDAM_BYTES = 5 /* a struct, union, _Complex, long double or __int128, in your memory */
 } cofferdam_kind;
 
 typedef struct cofferdam_span {
@@ -228,6 +231,7 @@ cofferdam_status cofferdam_policy_check_return_addresses(cofferdam_policy *polic
 cofferdam_status cofferdam_policy_strict_inspection(cofferdam_policy *policy);
 cofferdam_status cofferdam_policy_dangerously_allow_reading_host_memory(cofferdam_policy *policy);
 
+/* For each call. Loading a library gets this or 30 seconds, whichever is longer. */
 cofferdam_status cofferdam_policy_timeout(cofferdam_policy *policy, double seconds);
 cofferdam_status cofferdam_policy_memory(cofferdam_policy *policy, uint64_t bytes);
 cofferdam_status cofferdam_policy_stack(cofferdam_policy *policy, uint64_t bytes);
@@ -262,6 +266,7 @@ cofferdam_status cofferdam_image_free(cofferdam_image *image);
  *
  *     "unsigned long (unsigned long crc, const void *data, unsigned length)"
  *     "struct { int quot, rem; } (int, int)"
+ *     "double _Complex (union { float narrow; double wide; })"
  *     "int (const char *format, ..., int, double)"    one for each way that you call it
  *
  * A wrong one can crash the guest, but not the host.
@@ -435,8 +440,12 @@ cofferdam_status cofferdam_domain_grant(cofferdam_domain *domain, cofferdam_regi
 /* Makes a domain, on any thread, when the pool needs one. The pool takes the handle. */
 typedef cofferdam_status cofferdam_maker(cofferdam_domain **domain, void *context);
 
+/* When its lease ends, a domain goes back to the state that `make` returned, settings included. */
 cofferdam_status cofferdam_pool_new(size_t capacity, cofferdam_maker *make, void *context,
                                     cofferdam_pool **pool);
+/* Here the next user gets it as it is, and can see all that the last one left. */
+cofferdam_status cofferdam_pool_new_keeping_state(size_t capacity, cofferdam_maker *make,
+                                                  void *context, cofferdam_pool **pool);
 cofferdam_status cofferdam_pool_free(cofferdam_pool *pool);
 
 /* While all are in use, one waits and the other is COFFERDAM_BUSY. Free a domain to return it. */

@@ -1,5 +1,8 @@
 //! `cofferdam doctor`.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -43,7 +46,7 @@ impl Doctor {
         let report = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "cpu": std::env::consts::ARCH,
-            "kernel": std::fs::read_to_string("/proc/sys/kernel/osrelease").ok().as_deref().map(str::trim),
+            "kernel": rustix::system::uname().release().to_string_lossy(),
             "engines": engines.iter().map(describe).collect::<Value>(),
             "auto": auto.as_ref().ok().map(|engine| engine.name()),
         });
@@ -87,8 +90,10 @@ fn fix(engine: Engine, problem: &str, auto: Option<&Engine>) -> String {
 }
 
 fn apart(engine: Engine) -> Result<Engine, String> {
-    let program = std::env::current_exe().unwrap_or_else(|_| "cofferdam".into());
-    let mut command = Command::new(program);
+    // With no `/proc`, the path that started this process serves.
+    let as_started = |_| OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()).into();
+    let program = std::env::current_exe().unwrap_or_else(as_started);
+    let mut command = Command::new(Path::new(".").join(program));
     command.args(["doctor", "--trial", engine.name()]).stdin(Stdio::null());
     let output = command.output().map_err(|cause| format!("cannot start a trial: {cause}"))?;
     let said = String::from_utf8_lossy(&output.stdout).into_owned();

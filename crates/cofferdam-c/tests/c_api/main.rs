@@ -20,7 +20,9 @@ programs! {
     callbacks
     calls
     checkpoints
+    conventions
     handles
+    hosts
     isolate
     nesting
     policies

@@ -21,6 +21,29 @@ fn diagnosis(limit: &str) -> (i32, Value) {
 }
 
 #[test]
+fn doctor_and_check_need_no_proc() {
+    let without = |line: &str| {
+        let script = format!("mount -t tmpfs none /proc && {line}");
+        Place::new().native(&[
+            "unshare",
+            "--map-root-user",
+            "--mount",
+            "sh",
+            "-c",
+            &script,
+            COFFERDAM,
+        ])
+    };
+    if without("true").status != 0 {
+        let note = b"\nNOT TESTED: doctor and check with no /proc: there are no mount namespaces\n";
+        return std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
+    }
+    let ran = without("cd \"${0%/*}\" && ./cofferdam doctor --json");
+    assert_eq!((ran.status, serde_json::from_str(&ran.stdout).unwrap()), diagnosis(""));
+    assert_eq!(without("\"$0\" check libz.so.1").status, 0);
+}
+
+#[test]
 fn doctor_agrees_with_what_works() {
     let (status, report) = diagnosis("");
     let load = |engine| Image::open_with("libc.so.6", &Policy::new().engine(engine));

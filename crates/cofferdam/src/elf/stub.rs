@@ -100,7 +100,12 @@ impl Import {
 }
 
 /// Builds a stub that links the C library and `libraries`, and defines the `absent` symbols.
-pub(crate) fn stub(libraries: &[&[u8]], absent: &[Vec<u8>]) -> Vec<u8> {
+/// `run_path` is the tag and the text of an entry that tells the loader where to search.
+pub(crate) fn stub(
+    libraries: &[&[u8]],
+    run_path: Option<(u32, Vec<u8>)>,
+    absent: &[Vec<u8>],
+) -> Vec<u8> {
     let mut strings = vec![0];
     let mut add_string = |text: &[u8]| {
         let offset = strings.len();
@@ -116,6 +121,7 @@ pub(crate) fn stub(libraries: &[&[u8]], absent: &[Vec<u8>]) -> Vec<u8> {
     let interpreter = strings_start + add_string(INTERPRETER.as_bytes());
     let needed = std::iter::once(&b"libc.so.6"[..]).chain(libraries.iter().copied());
     let mut dynamic: Vec<_> = needed.map(|name| (elf::DT_NEEDED, add_string(name))).collect();
+    dynamic.extend(run_path.map(|(tag, text)| (tag, add_string(&text))));
     strings.resize(strings.len().next_multiple_of(8), 0);
 
     dynamic.extend([

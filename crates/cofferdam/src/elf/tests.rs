@@ -163,7 +163,7 @@ fn the_system_loader_fills_every_slot_of_the_stub() {
     let (data, program) = (directory.path().join("data"), directory.path().join("stub"));
 
     for libraries in [&[][..], &[&b"libdl.so.2"[..]]] {
-        let bytes = stub(libraries, &[b"absent".into()]);
+        let bytes = stub(libraries, None, &[b"absent".into()]);
         let parsed = Executable::parse(&bytes).unwrap();
         assert!(!parsed.executable_stack && !parsed.segments.iter().any(|s| s.execute));
 

@@ -8,7 +8,7 @@ use crate::domain::Base;
 use crate::error::Module;
 use crate::monitor::{Blueprint, Deadline, Enclosure, Monitor};
 use crate::sys::fork::Mutex;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, loader};
 
 /// Each holds a descriptor and its slot's addresses, and saves the next domain a load.
 const MAX_SPARE: usize = 16;
@@ -49,7 +49,7 @@ impl Copies {
         // Under the other engines, no enclosing call's deadline can make spawning fail.
         let _apart = Enclosure::none();
         let mut monitor = Monitor::following(&self.blueprint, library.policy.clone())?;
-        monitor.begin(Deadline::after(library.policy.timeout))?;
+        monitor.begin(Deadline::after(loader::time_to_load(&library.policy)))?;
         let start = load::library(library, &mut monitor)?;
 
         let shift = slot_of(&monitor).wrapping_sub(self.first_slot);

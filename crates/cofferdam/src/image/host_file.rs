@@ -59,8 +59,10 @@ impl HostFile {
             Error::new(ErrorKind::InvalidInput, message)
         })?;
         let mapped = if name.is_absolute() { None } else { mapped_path(span.start) };
-        let path =
-            mapped.unwrap_or(if is_executable { OWN_EXECUTABLE.into() } else { name.clone() });
+        let path = mapped.unwrap_or_else(|| match is_executable {
+            true => loaded::own_path().unwrap_or(OWN_EXECUTABLE.as_ref()).into(),
+            false => std::path::absolute(&name).unwrap_or(name.clone()),
+        });
         let unusable =
             |kind, why: &str| Error::new(kind, format!("cannot load {}: {why}", path.display()));
 

@@ -1,7 +1,7 @@
 //! Loading a library: a stub program starts the C library, whose `dlopen` does the rest.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use super::{Argument, Library, Runtime, executable};
@@ -129,7 +129,8 @@ fn start_stub(monitor: &mut Monitor, library: &Library, policy: &Policy) -> Resu
     let unlinked = file.iter().flat_map(|file| &file.unlinked).map(|it| it.as_os_str().as_bytes());
     let libdl = linker::has_separate_libdl().then_some(&b"libdl.so.2"[..]);
     let libraries: Vec<_> = unlinked.chain(libdl).collect();
-    let stub = elf::stub(&libraries, file.map_or(&[], |file| &file.absent));
+    // With the host's own entry, the loader searches in just the order that the host's does.
+    let stub = elf::stub(&libraries, linker::run_path(), file.map_or(&[], |file| &file.absent));
     let binary = Binary::once(monitor, b"", || {
         let stub = SealedFile::holding(&stub, "stub");
         Binary::new(stub.map_err(|cause| Error::system("make the stub program", cause))?)
@@ -146,8 +147,11 @@ fn start_stub(monitor: &mut Monitor, library: &Library, policy: &Policy) -> Resu
     Ok(Runtime { stack, absent, imports, ..Runtime::default() })
 }
 
-pub(super) fn loader_env(policy: &Policy) -> [OsString; 2] {
-    [loader::library_path(policy, host_run_path()), "LD_BIND_NOW=1".into()]
+pub(super) fn loader_env(policy: &Policy) -> Vec<OsString> {
+    // A guest that has no `/proc/self/exe` takes the `$ORIGIN` of its program from this.
+    let origin = loaded::own_directory()
+        .map(|it| OsString::from_iter(["LD_ORIGIN_PATH=".as_ref(), it.as_os_str()]));
+    [loader::library_path(policy), "LD_BIND_NOW=1".into()].into_iter().chain(origin).collect()
 }
 
 /// The top of a stack for calls, clear of the frames that the guest has now.
@@ -170,19 +174,12 @@ impl Library {
     }
 }
 
-/// The directories that the host's executable names for its libraries.
-fn host_run_path() -> Option<OsString> {
-    let path = linker::run_path()?;
-    let entries = path.split(|&byte| byte == b':').filter(|entry| !entry.is_empty());
-    Some(OsString::from_vec(entries.map(expand_origin).collect::<Vec<_>>().join(&b':')))
-}
-
 /// Spells out a leading `$ORIGIN` as the host executable's directory, since the guest's is another.
 fn expand_origin(path: &[u8]) -> Vec<u8> {
     let expanded = || {
         let rest = path.strip_prefix(b"$ORIGIN").or(path.strip_prefix(b"${ORIGIN}"));
         let rest = rest.filter(|rest| matches!(rest, [] | [b'/', ..]))?;
-        Some([std::env::current_exe().ok()?.parent()?.as_os_str().as_bytes(), rest].concat())
+        Some([loaded::own_directory()?.as_os_str().as_bytes(), rest].concat())
     };
     expanded().unwrap_or_else(|| path.to_vec())
 }

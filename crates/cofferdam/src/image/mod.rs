@@ -75,7 +75,8 @@ impl Image {
     /// Loads a library under the default [`Policy`].
     ///
     /// It is found as `dlopen` would find it: by its path if the name has a slash, and otherwise
-    /// through `LD_LIBRARY_PATH`, the executable's run path and the system's directories.
+    /// through the executable's `RPATH`, `LD_LIBRARY_PATH`, the executable's `RUNPATH` and the
+    /// system's directories. So are its dependencies, with its own run path for the executable's.
     pub fn open(library: impl AsRef<OsStr>) -> Result<Self> {
         Self::open_with(library, &Policy::new())
     }
@@ -188,6 +189,7 @@ impl Image {
         let _apart = Enclosure::none();
         let idle = self.finder.lock().take().filter(|finder| !finder.is_outdated());
         let mut finder = idle.map_or_else(|| Domain::of_image(&self.library), Ok)?;
+        finder.set_timeout(loader::time_to_load(&self.library.policy));
         let found = look_up(&mut finder).map(|address| finder.in_image(address));
         // A load that serves one domain at a time is better left for the next.
         if !finder.has_own_load() && finder.rollback().is_ok() {

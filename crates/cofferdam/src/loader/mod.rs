@@ -17,6 +17,7 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use self::stack::InitialStack;
 use crate::arch::reg;
@@ -32,6 +33,9 @@ const HEAP_ROOM: u64 = 128 << 20;
 const RANDOM_SPAN: u64 = 64 << 20;
 const STACK_GUARD: u64 = 1 << 20;
 pub(crate) const STACK_SIZES: Range<u64> = 64 << 10..(2 << 30) + 1;
+
+/// A timeout that suits calls may be far too short for loading.
+const MIN_TIME_TO_LOAD: Duration = Duration::from_secs(30);
 
 /// An executable file that has passed the checks.
 pub(crate) struct Binary {
@@ -116,7 +120,7 @@ pub(crate) struct Launch<'a> {
     pub binary: &'a Binary,
     pub args: &'a [OsString],
     /// Variables for the dynamic loader, which the program does not get to see.
-    pub loader_env: [OsString; 2],
+    pub loader_env: Vec<OsString>,
 }
 
 /// Loads the program and runs its dynamic loader, which leaves the guest at the program's entry.
@@ -203,19 +207,24 @@ pub(crate) fn empty_guest(
     program: Option<&Path>,
 ) -> Result<Monitor> {
     let mut monitor = Monitor::new(policy.clone(), role, program)?;
-    monitor.begin(Deadline::after(policy.timeout))?;
+    let timeout = if role == Role::Library { time_to_load(policy) } else { policy.timeout };
+    monitor.begin(Deadline::after(timeout))?;
     Ok(monitor)
+}
+
+/// The timeout for loading a library, and for finding a symbol in it.
+pub(crate) fn time_to_load(policy: &Policy) -> Option<Duration> {
+    policy.timeout.map(|timeout| timeout.max(MIN_TIME_TO_LOAD))
 }
 
 /// The host's search path for libraries, as a variable for the guest's loader, unless the policy
 /// gives it one.
-pub(crate) fn library_path(policy: &Policy, more: Option<OsString>) -> OsString {
+pub(crate) fn library_path(policy: &Policy) -> OsString {
     const NAME: &str = "LD_LIBRARY_PATH";
     let own =
         policy.env.get(std::ffi::OsStr::new(NAME)).cloned().or_else(|| std::env::var_os(NAME));
-    let parts: Vec<_> = own.into_iter().chain(more).filter(|part| !part.is_empty()).collect();
     let mut variable = OsString::from(format!("{NAME}="));
-    variable.push(parts.join(":".as_ref()));
+    variable.extend(own);
     variable
 }
 

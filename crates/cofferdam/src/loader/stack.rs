@@ -19,8 +19,8 @@ pub(super) struct InitialStack {
     pub sp: u64,
     /// The text of the arguments, that of the environment, and the auxiliary vector.
     pub parts: [Range<u64>; 3],
-    /// The last two words of the environment, which its null pointer and `AT_ENTRY` follow.
-    loader_env: u64,
+    /// The last words of the environment, which its null pointer and `AT_ENTRY` follow.
+    loader_env: Range<u64>,
     loader_strings: Range<u64>,
 }
 
@@ -37,8 +37,15 @@ impl InitialStack {
         let elf = &launch.binary.elf;
         let env = environment(policy)?;
         let hidden = if loader_bias.is_some() { &launch.loader_env[..] } else { &[] };
-        let texts: Vec<_> =
-            launch.args.iter().chain(&env).chain(hidden).map(|text| text.as_bytes()).collect();
+        // `tidy` needs an even number of them, and a repeat changes nothing.
+        let hidden: Vec<_> = hidden.iter().cycle().take(hidden.len().next_multiple_of(2)).collect();
+        let texts: Vec<_> = launch
+            .args
+            .iter()
+            .chain(&env)
+            .chain(hidden.iter().copied())
+            .map(|text| text.as_bytes())
+            .collect();
         if let Some(text) = texts.iter().find(|text| text.contains(&0)) {
             return Err(invalid(format!(
                 "{:?} has a NUL byte in it",
@@ -96,15 +103,18 @@ impl InitialStack {
             text_from(args.len())..text_from(visible),
             words_end - size_of_val(&*auxiliary) as u64..words_end,
         ];
-        Ok(Self { sp, parts, loader_env: sp + 8 * (visible as u64 + 2), loader_strings })
+        let word_of = |index: usize| sp + 8 * (index as u64 + 2);
+        let loader_env = word_of(visible)..word_of(addresses.len());
+        Ok(Self { sp, parts, loader_env, loader_strings })
     }
 
     /// Once the loader has run, takes its variables away and names the real entry. The words that
-    /// this frees become an entry of the auxiliary vector, so the vector still follows the
+    /// this frees become entries of the auxiliary vector, so the vector still follows the
     /// environment, and has not moved.
     pub fn tidy(&self, memory: &mut Space, entry: u64) -> Result<()> {
-        let words = [0, libc::AT_IGNORE, 0, libc::AT_ENTRY, entry];
-        put(memory, self.loader_env, bytemuck::cast_slice(&words))?;
+        let ignored = [libc::AT_IGNORE, 0].repeat(self.loader_env.clone().step_by(16).count());
+        let words = [&[0], &ignored[..], &[libc::AT_ENTRY, entry]].concat();
+        put(memory, self.loader_env.start, bytemuck::cast_slice(&words))?;
         put(memory, self.loader_strings.start, &vec![0; self.loader_strings.clone().count()])
     }
 }

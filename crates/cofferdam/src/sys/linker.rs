@@ -6,8 +6,9 @@ const DT_STRTAB: usize = 5;
 const DT_RPATH: usize = 15;
 const DT_RUNPATH: usize = 29;
 
-/// The directories that the host's executable names for its libraries, as it spells them.
-pub(crate) fn run_path() -> Option<Vec<u8>> {
+/// The entry in which the host's executable names directories for its libraries: its tag, which is
+/// `DT_RUNPATH` or `DT_RPATH`, and its text.
+pub(crate) fn run_path() -> Option<(u32, Vec<u8>)> {
     unsafe extern "C" fn first(
         info: *mut libc::dl_phdr_info,
         _: usize,
@@ -17,7 +18,7 @@ pub(crate) fn run_path() -> Option<Vec<u8>> {
         unsafe { *found.cast() = run_path_of(&*info) };
         1
     }
-    let mut found: Option<Vec<u8>> = None;
+    let mut found: Option<(u32, Vec<u8>)> = None;
     // SAFETY: `first` is given the pointer that it expects.
     unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut found).cast()) };
     found
@@ -25,7 +26,7 @@ pub(crate) fn run_path() -> Option<Vec<u8>> {
 
 /// # Safety
 /// `info` describes a loaded object.
-unsafe fn run_path_of(info: &libc::dl_phdr_info) -> Option<Vec<u8>> {
+unsafe fn run_path_of(info: &libc::dl_phdr_info) -> Option<(u32, Vec<u8>)> {
     let base = info.dlpi_addr as usize;
     // SAFETY: the headers, the dynamic section up to its null tag, and its strings stay mapped.
     unsafe {
@@ -35,10 +36,11 @@ unsafe fn run_path_of(info: &libc::dl_phdr_info) -> Option<Vec<u8>> {
         let entries = (0..).map(|index| *entries.add(index)).take_while(|&[tag, _]| tag != 0);
         let value =
             |wanted| entries.clone().find(|&[tag, _]| tag == wanted).map(|[_, value]| value);
-        let (strings, offset) = (value(DT_STRTAB)?, value(DT_RUNPATH).or(value(DT_RPATH))?);
+        let tag = if value(DT_RUNPATH).is_some() { DT_RUNPATH } else { DT_RPATH };
+        let (strings, offset) = (value(DT_STRTAB)?, value(tag)?);
         // The loader relocates the entry only where the section is writable.
         let strings = if strings < base { base + strings } else { strings };
-        Some(CStr::from_ptr((strings + offset) as *const c_char).to_bytes().to_vec())
+        Some((tag as u32, CStr::from_ptr((strings + offset) as *const c_char).to_bytes().to_vec()))
     }
 }
 

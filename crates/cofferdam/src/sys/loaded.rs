@@ -5,10 +5,11 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use rustix::mm::ProtFlags;
+use rustix::param::linux_execfn;
 
 use super::pages::{Pages, Source};
 
@@ -17,6 +18,18 @@ pub(crate) const OWN_EXECUTABLE: &str = "/proc/self/exe";
 
 /// Whole files, each with the bias of the object that was loaded from it.
 static KEPT: OnceLock<Vec<(usize, Pages)>> = OnceLock::new();
+
+/// The path that the executable had when the host started, which needs no `/proc`.
+pub(crate) fn own_path() -> Option<&'static Path> {
+    static PATH: OnceLock<Option<PathBuf>> = OnceLock::new();
+    let as_started = || Path::new(OsStr::from_bytes(linux_execfn().to_bytes())).canonicalize();
+    PATH.get_or_init(|| std::env::current_exe().or_else(|_| as_started()).ok()).as_deref()
+}
+
+/// What `$ORIGIN` means to the executable.
+pub(crate) fn own_directory() -> Option<&'static Path> {
+    own_path()?.parent()
+}
 
 /// A file that the host's dynamic loader has mapped, and cannot unmap while this lives.
 pub(crate) struct Object<'a> {
@@ -83,11 +96,15 @@ pub(crate) fn find<T>(mut ask: impl FnMut(&Object<'_>) -> Option<T>) -> Option<T
 /// `chroot` can hide it. Unlike a descriptor, a mapping outlasts a daemon's closing them all.
 pub(super) fn keep_own_files() {
     let (here, mut kept) = (keep_own_files as *const () as usize, Vec::new());
+    // It is asked for now, since it may be relative to a directory that the host will leave.
+    let own_path = own_path();
     find(|object| {
         let holds_us = object.span().contains(&here);
         let map = || {
-            let path = if object.is_executable { OWN_EXECUTABLE.as_ref() } else { object.name };
-            let file = File::open(path).ok()?;
+            let file = match object.is_executable {
+                true => File::open(OWN_EXECUTABLE).ok().or_else(|| File::open(own_path?).ok())?,
+                false => File::open(object.name).ok()?,
+            };
             let length = file.metadata().ok()?.len() as usize;
             Pages::new(length, ProtFlags::READ, Source::Private(file.as_fd(), 0)).ok()
         };

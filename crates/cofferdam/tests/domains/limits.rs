@@ -52,12 +52,31 @@ fn a_deadline_ends_a_stream_of_callbacks_and_spares_the_host() {
 #[test]
 fn a_deadline_ends_a_constructor() {
     let library = guest_library("domains/tiny.c", &["-DCONSTRUCTOR=for (;;) {}"]);
-    // On a busy machine a short one passes before the constructor has started.
+    // A load's own deadline is 30 s or more, so the call around it brings a shorter one.
+    let (sender, errors) = mpsc::channel();
+    // On a busy machine that may pass before the constructor has started.
     let reached = (7..16).any(|power| {
-        let policy = policy().timeout(Duration::from_millis(1 << power));
-        !fails(Image::open_with(&library, &policy), Timeout, "while loading").stderr().is_empty()
+        let (mut guest, library, sender) = (Guest::basic(), library.clone(), sender.clone());
+        let load = guest.callback::<Unary>(move |_, _| {
+            Ok(sender.send(Image::open_with(&library, &policy()).map(drop)).map(|()| 0)?)
+        });
+        guest.set_timeout(Some(Duration::from_millis(1 << power)));
+        fails(guest.attempt::<fn(Function<Unary>)>("call_for_ever", (load.unwrap(),)), Timeout, "");
+        errors.try_iter().any(|load| !fails(load, Timeout, "while loading").stderr().is_empty())
     });
     assert!(reached);
+}
+
+#[test]
+fn a_timeout_for_calls_is_not_too_short_for_loading() {
+    let flags = ["-include", "unistd.h", "-DCONSTRUCTOR=usleep(20000)"];
+    let policy = policy().discard_output().timeout(Duration::from_nanos(1));
+    let image = Image::open_with(guest_library("domains/tiny.c", &flags), &policy).unwrap();
+    let sleep = image.function::<fn(u32) -> u32>("sleep").unwrap();
+    // Under keys, the second domain is another load.
+    for mut domain in [image.spawn().unwrap(), image.spawn().unwrap()] {
+        fails(domain.call(&sleep, (3600,)), Timeout, "");
+    }
 }
 
 #[test]

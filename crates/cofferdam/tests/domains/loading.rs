@@ -182,7 +182,7 @@ fn ld_library_path_and_the_working_directory_are_the_hosts() {
 }
 
 /// Gives a program a run path, in place of a debugger's hook and of the name of a weak symbol.
-fn set_run_path(program: &mut [u8], path: &str) {
+fn set_run_path(program: &mut [u8], tag: u32, path: &str) {
     const SPARE: &[u8] = b"_ITM_deregisterTMCloneTable\0";
     let file = ElfFile64::<Endianness>::parse(&*program).unwrap();
     let [strings, dynamic] = [".dynstr", ".dynamic"].map(|name| {
@@ -194,7 +194,7 @@ fn set_run_path(program: &mut [u8], path: &str) {
     strings[offset..][..=path.len()].copy_from_slice(&[path.as_bytes(), &[0]].concat());
     let is_hook = |entry: &&mut [u8]| entry[..8] == u64::from(elf::DT_DEBUG).to_le_bytes();
     let entry = program[dynamic].chunks_exact_mut(16).find(is_hook).unwrap();
-    entry.copy_from_slice(bytemuck::bytes_of(&[u64::from(elf::DT_RUNPATH), offset as u64]));
+    entry.copy_from_slice(bytemuck::bytes_of(&[u64::from(tag), offset as u64]));
 }
 
 #[test]
@@ -206,11 +206,66 @@ fn the_hosts_own_run_path_and_origin_count() {
     }
     let directory = directory();
     install(answering(2), &directory, "own libs/libbundled.so");
+    let host = host_with_run_path(&directory, elf::DT_RUNPATH);
+    rerun("loading::the_hosts_own_run_path_and_origin_count", &mut Command::new(host));
+}
+
+/// The host's own `dlopen` is the judge. Each place that could be searched has another answer.
+#[test]
+fn a_dependency_is_searched_for_in_the_native_order() {
+    if is_child() {
+        let library = std::env::var("LIBRARY").unwrap();
+        let confined = Image::open_with(&library, &policy());
+        let confined = confined.map(|it| Guest::of(&it).run::<fn() -> i32>("forward", ()));
+        let expected = std::env::var("ANSWER").unwrap().parse().ok();
+        return assert_eq!((confined.ok(), forward_natively(&library)), (expected, expected));
+    }
+    let (directory, search) =
+        (directory(), format!("-L{}", answering(1).parent().unwrap().display()));
+    for (answer, place) in [(1, "own libs"), (2, "deps"), (3, "variable")] {
+        install(answering(answer), &directory, &format!("{place}/tiny.so"));
+    }
+    let [neither, rpath, runpath] = [
+        ("neither.so", "-Wl,-O1"),
+        ("rpath.so", "-Wl,--disable-new-dtags,-rpath,$ORIGIN/deps"),
+        ("runpath.so", "-Wl,--enable-new-dtags,-rpath,$ORIGIN/deps"),
+    ]
+    .map(|(name, flag)| {
+        let flags = ["-DNEEDS=answer", &search, "-l:tiny.so", flag];
+        install(guest_library("domains/tiny.c", &flags), &directory, name)
+    });
+    let variable = directory.path().join("variable");
+    let (set, unset) = (variable.as_path(), Path::new(""));
+    let under_runpath = [(&runpath, unset, "2"), (&runpath, set, "3"), (&neither, unset, "none")];
+    let under_rpath = [(&runpath, unset, "2"), (&rpath, set, "2"), (&neither, set, "1")];
+    for (tag, cases) in [(elf::DT_RUNPATH, under_runpath), (elf::DT_RPATH, under_rpath)] {
+        let host = host_with_run_path(&directory, tag);
+        for (library, variable, answer) in cases {
+            let mut host = Command::new(&host);
+            host.env("LIBRARY", library).env("LD_LIBRARY_PATH", variable).env("ANSWER", answer);
+            rerun("loading::a_dependency_is_searched_for_in_the_native_order", &mut host);
+        }
+    }
+}
+
+#[allow(unsafe_code, reason = "it calls the library with no domain")]
+fn forward_natively(library: &str) -> Option<i32> {
+    let name = std::ffi::CString::new(library).unwrap();
+    // SAFETY: the names end in NULs, and `forward` has this type.
+    unsafe {
+        let handle = libc::dlopen(name.as_ptr(), libc::RTLD_NOW).as_mut()?;
+        let forward = libc::dlsym(handle, c"forward".as_ptr());
+        Some(std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> i32>(forward)())
+    }
+}
+
+/// A copy of this program that looks in the directory `own libs` beside it.
+fn host_with_run_path(directory: &TempDir, tag: u32) -> PathBuf {
     let mut program = fs::read(std::env::current_exe().unwrap()).unwrap();
-    set_run_path(&mut program, "/none:$ORIGIN/own libs");
+    set_run_path(&mut program, tag, "/none:$ORIGIN/own libs");
     let (patched, host) = (directory.path().join("patched"), directory.path().join("host"));
     fs::write(&patched, program).unwrap();
     // Another test's child could inherit a descriptor of ours, and so make the file busy.
     assert!(Command::new("install").args([&patched, &host]).status().unwrap().success());
-    rerun("loading::the_hosts_own_run_path_and_origin_count", &mut Command::new(host));
+    host
 }

@@ -28,7 +28,7 @@ pub(crate) struct Blueprint {
     /// The dynamic loader and what it opened, by the names that were asked for.
     opened: Mutex<FxHashMap<Vec<u8>, Arc<SealedFile>>>,
     /// The random numbers that placed things, and the dynamic loader's variables.
-    pub choices: OnceLock<([u64; 3], [OsString; 2])>,
+    pub choices: OnceLock<([u64; 3], Vec<OsString>)>,
     pub host: OnceLock<Arc<HostState>>,
     is_complete: AtomicBool,
 }

@@ -49,8 +49,7 @@ impl Monitor {
         self.process
             .threads
             .start_over(id, Name::new(name.file_name().unwrap_or_default().as_bytes()));
-        let search = loader::library_path(policy, None);
-        let launch = Launch { binary, args, loader_env: [search.clone(), search] };
+        let launch = Launch { binary, args, loader_env: vec![loader::library_path(policy)] };
         match loader::load(self, &launch, policy) {
             Ok(_) => {
                 self.loader = None;
