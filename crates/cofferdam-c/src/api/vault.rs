@@ -116,7 +116,14 @@ fn take_scope(handle: Handle) -> Option<Arc<Vault>> {
 
 pub fn close(caller: Caller, handle: Handle) -> Result {
     caller.host_only("close a vault")?;
-    Ok(take_scope(handle).map_or_else(|| caller.get::<Vault>(handle), Ok)?.close_raw()?)
+    let Some(vault) = take_scope(handle) else {
+        let advice = "close it on the thread that did (in Go, see runtime.LockOSThread)";
+        return caller
+            .get::<Vault>(handle)?
+            .close_raw()
+            .map_err(|it| invalid(format!("{it}: {advice}")));
+    };
+    Ok(vault.close_raw()?)
 }
 
 pub fn free(handle: Handle) -> Result {

@@ -63,6 +63,19 @@ TEST(each_step_can_be_on_a_thread_that_then_ends) {
     }
 }
 
+static void *close_elsewhere(void *vault) {
+    FAILS(cofferdam_vault_close(vault), COFFERDAM_INVALID_INPUT, "LockOSThread");
+    return NULL;
+}
+
+TEST(closing_a_vault_on_another_thread_names_the_fix) {
+    pthread_t thread;
+    cofferdam_vault *vault = cofferdam_vault_new("key", 8, NULL);
+    OK(cofferdam_vault_open(vault, false));
+    CHECK(pthread_create(&thread, NULL, close_elsewhere, vault) == 0 && pthread_join(thread, NULL) == 0);
+    OK(cofferdam_vault_close(vault));
+}
+
 static sem_t inside;
 
 static cofferdam_status linger(cofferdam_domain *in, const cofferdam_value *args,
