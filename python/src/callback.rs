@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::argument::{self, Argument};
 use crate::block::Block;
-use crate::error::{self, Result, bad_pointer, unsupported};
+use crate::error::{self, Result, bad_pointer};
 use crate::gather::Gather;
 use crate::incoming::{Arrival, Incoming};
 use crate::layout::{Layout, widen};
@@ -42,11 +42,6 @@ impl Signature {
         let argtypes: Vec<Bound<PyType>> = callback.getattr("argtypes")?.extract()?;
         let restype: Option<Bound<PyType>> =
             callback.getattr("restype")?.extract().map_err(PyErr::from)?;
-        if restype.as_ref().map_or(Ok(false), |class| Layout::is_x87_pair(class))? {
-            return Err(unsupported(
-                "a callback cannot return a c_longdouble_complex: write it through a pointer",
-            ));
-        }
         let arguments: Vec<_> = argtypes.iter().map(Incoming::new).collect::<PyResult<_>>()?;
         let result = restype.as_ref().map(Layout::required).transpose()?.map(Bound::unbind);
         let types: Vec<_> = arguments.iter().map(|argument| argument.passed_as).collect();

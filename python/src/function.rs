@@ -128,7 +128,7 @@ impl Signature {
                 let types: Vec<_> = arguments.iter().map(Argument::passed_as).collect();
                 Prototype::new(
                     &types,
-                    &self.result.as_ref().map_or(Type::U64, Incoming::returned_as),
+                    &self.result.as_ref().map_or(Type::U64, |result| result.passed_as),
                 )?
             }
         };
@@ -193,6 +193,7 @@ impl Function {
         this: &Bound<'py, Self>,
         args: &Bound<'py, PyTuple>,
     ) -> PyResult<Bound<'py, PyAny>> {
+        crate::sys::finalization::guard_thread();
         let (py, function, signature) = (this.py(), this.get(), Self::signature(this)?);
         let (library, signature) = (&function.library, signature.get());
         registry::sweep_some(py);
@@ -312,16 +313,6 @@ impl Function {
             Ok(value)
         })?;
 
-        #[cfg(target_arch = "x86_64")]
-        let pair;
-        #[cfg(target_arch = "x86_64")]
-        let value = match value {
-            Value::Bytes(real) if expected.is_some_and(|result| result.is_x87_pair) => {
-                pair = [&real[..16], &session.domain().second_x87_result(), &[0; 6]].concat();
-                Value::Bytes(&pair)
-            }
-            other => other,
-        };
         session.has_run = true;
         session.check_constants()?;
         session.place_kept()?;

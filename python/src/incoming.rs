@@ -19,7 +19,6 @@ pub struct Incoming {
     is_unwrapped: bool,
     /// It is unwrapped, and common enough that no instance is made on the way.
     is_direct: bool,
-    pub is_x87_pair: bool,
 }
 
 /// A value on its way, through the stages of a call.
@@ -36,17 +35,12 @@ impl Incoming {
         let (py, layout) = (class.py(), Layout::required(class)?);
         let is_unwrapped = class.getattr("__base__")?.is(imported!(py, "ctypes", "_SimpleCData"));
         let is_direct = is_unwrapped && b"bBhHiIlLqQ?fdzP".contains(&layout.get().code);
-        let is_x87_pair = Layout::is_x87_pair(class)?;
         let (class, passed_as) = (class.clone().unbind(), layout.get().passed_as()?);
-        Ok(Self { class, layout: layout.unbind(), passed_as, is_unwrapped, is_direct, is_x87_pair })
+        Ok(Self { class, layout: layout.unbind(), passed_as, is_unwrapped, is_direct })
     }
 
     pub fn code(&self) -> u8 {
         self.layout.get().code
-    }
-
-    pub fn returned_as(&self) -> Type {
-        if self.is_x87_pair { Type::LONG_DOUBLE } else { self.passed_as }
     }
 
     /// The room that it needs if it arrives as bytes.

@@ -106,12 +106,16 @@ impl Layout {
         size: usize,
         slots: Vec<(usize, char)>,
         parts: Vec<(char, usize)>,
-    ) -> Self {
+    ) -> PyResult<Self> {
         let slot = |(offset, code)| Some(Slot { offset, kind: Kind::of_code(code as u8)? });
         let slots = slots.into_iter().filter_map(slot).filter(|slot| slot.offset + WORD <= size);
-        let stand_in = if code == 'g' { Some(Type::LONG_DOUBLE) } else { stand_in(&parts) };
+        let stand_in = match (code, Self::complex_code(class)?) {
+            ('g', _) => Some(Type::LONG_DOUBLE),
+            (_, Some('G')) => Some(Type::COMPLEX_LONG_DOUBLE),
+            _ => stand_in(&parts),
+        };
         let (class, slots) = (class.as_ptr().addr(), Arc::new(slots.collect()));
-        Self { class, code: code as u8, size, slots, stand_in }
+        Ok(Self { class, code: code as u8, size, slots, stand_in })
     }
 }
 
@@ -152,11 +156,6 @@ impl Layout {
 
     pub fn required<'py>(class: &Bound<'py, PyType>) -> PyResult<Bound<'py, Self>> {
         Self::of(class)?.ok_or_else(|| unsupported(format!("{class} is not a ctypes type")).into())
-    }
-
-    /// Whether this is `long double _Complex`, which x86-64 returns unlike any struct.
-    pub fn is_x87_pair(class: &Bound<'_, PyAny>) -> PyResult<bool> {
-        Ok(cfg!(target_arch = "x86_64") && Self::complex_code(class)? == Some('G'))
     }
 
     pub fn complex_code(class: &Bound<'_, PyAny>) -> PyResult<Option<char>> {

@@ -56,6 +56,7 @@ impl Library {
         reached: &[Lease],
         body: impl FnOnce(&mut Session) -> Result<R>,
     ) -> Result<R> {
+        crate::sys::finalization::guard_thread();
         if self.needs_set_up.load(Relaxed) {
             self.set_up_again(py)?;
         }

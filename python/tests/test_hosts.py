@@ -85,6 +85,36 @@ def test_multiprocessing(script, method, count):
     assert ended.stdout == f"{count} 2\nbad_write\n", ended.stderr
 
 
+@pytest.mark.parametrize("place", ["callback", "conversion", "errcheck"])
+def test_python_can_exit_while_a_daemon_thread_is_in_a_call(script, place):
+    ended = script(f"""
+        import ctypes, threading, time
+        lib, inside = load(), threading.Event()
+
+        def linger(where):
+            while where == {place!r}:
+                inside.set()
+                time.sleep(0.001)
+            return 0
+
+        class Converted:
+            def from_param(callback):
+                return linger("conversion") or callback
+
+        # It holds the shutdown up, so that the thread asks for the GIL meanwhile.
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.05)
+
+        call, time.slow = lib.errno_around, Slow()
+        call.argtypes, call.errcheck = [ctypes.c_int, Converted], lambda *_: linger("errcheck")
+        callback = ctypes.CFUNCTYPE(None)(lambda: linger("callback"))
+        threading.Thread(target=call, args=[0, callback], daemon=True).start()
+        inside.wait()
+    """)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
 def test_it_pickles_as_its_recipe_with_its_declarations(load, guest):
     lib = load(guest, timeout="500ms")
     lib.same.restype, lib.same.argtypes = ctypes.c_char_p, [ctypes.POINTER(ctypes.c_char)]

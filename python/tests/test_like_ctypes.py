@@ -254,6 +254,13 @@ def test_complex_numbers(load, name, kind):
     assert [conjugate(1.5 + 2j), conjugate(3), conjugate(ctype(-1j))] == [1.5 - 2j, 3, 1j]
 
 
+@pytest.mark.skipif(not hasattr(ctypes, "c_double_complex"), reason="it needs Python 3.14")
+def test_a_callback_returns_a_complex_long_double(load, compile_library):
+    source = "double imaginary(long double _Complex f(void)) { return __imag__ f(); }"
+    imaginary = declare(load(compile_library("parts.so", source)).imaginary, c_double)
+    assert imaginary(CFUNCTYPE(ctypes.c_longdouble_complex)(lambda: 1 + 2j)) == 2
+
+
 def test_a_streaming_z_stream(load):
     libz, stream = load("libz.so.1"), Stream()
     data = b"".join(b"line %d\n" % number for number in range(5000))

@@ -1,6 +1,7 @@
 //! All of the `unsafe` code.
 #![allow(unsafe_code)]
 
+pub mod finalization;
 pub mod held;
 pub mod memory;
 pub mod parameter;

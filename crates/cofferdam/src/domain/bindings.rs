@@ -90,14 +90,6 @@ impl Domain {
         running.into_iter().chain(self.monitor.stopped_threads()).flat_map(|cpu| cpu.general)
     }
 
-    /// After a call that has returned a `long double`: the x87 register below that one, which holds
-    /// the imaginary part of a `long double _Complex`.
-    #[cfg(target_arch = "x86_64")]
-    pub fn second_x87_result(&self) -> [u8; 10] {
-        // As `fnsave` writes them: 28 bytes of control words, and then the stack from its top.
-        std::array::from_fn(|byte| self.monitor.machine.cpu().extended.x87[28 + 10 + byte])
-    }
-
     /// Sets aside pages with no rights, which the memory limit does not count.
     pub fn reserve_pages(&mut self, length: u64) -> Result<u64> {
         self.changing_pages(|domain| {

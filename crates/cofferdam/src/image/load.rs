@@ -96,7 +96,8 @@ fn open_with_the_hosts(monitor: &mut Monitor, library: &Library, runtime: &Runti
         let message = call(Import::Dlerror, &[])?;
         let message = monitor.machine.memory.read_c_string(message, MAX_MESSAGE).ok().flatten();
         let complaint = String::from_utf8_lossy(&message.unwrap_or_default()).into_owned();
-        let supplier = hosts_supplier(&complaint).filter(|path| !tried.contains(path));
+        let supplier =
+            hosts_suppliers(&complaint).into_iter().flatten().find(|it| !tried.contains(it));
         if wanted.len() == 1 {
             own_complaint = complaint;
         }
@@ -107,21 +108,23 @@ fn open_with_the_hosts(monitor: &mut Monitor, library: &Library, runtime: &Runti
     Ok(handle)
 }
 
-/// The shared object in which the host has the symbol or the library that `dlerror` misses.
-fn hosts_supplier(complaint: &str) -> Option<OsString> {
+/// The names to try for the shared object in which the host has what `dlerror` misses.
+fn hosts_suppliers(complaint: &str) -> Option<Vec<OsString>> {
     let find = |is_it: &dyn Fn(&loaded::Object<'_>) -> bool| {
         loaded::find(|it| (!it.is_executable && is_it(it)).then(|| it.name.as_os_str().to_owned()))
     };
     if let Some((_, rest)) = complaint.rsplit_once("undefined symbol: ") {
         let symbol = rest.split(',').next()?.as_bytes();
         let address = loaded::found_outside("libc.so.6".as_ref(), &[symbol])?.pop()??;
-        return find(&|object| object.span().contains(&address));
+        return Some(vec![find(&|object| object.span().contains(&address))?]);
     }
     let (missing, _) = complaint.split_once(": cannot open shared object file: No such file")?;
-    find(&|object| {
+    let path = find(&|object| {
         let file = object.name.file_name().unwrap_or_default().as_bytes();
         file.strip_prefix(missing.as_bytes()).is_some_and(|rest| matches!(rest, [] | [b'.', ..]))
-    })
+    })?;
+    // One with no `SONAME` answers only to a name that it was asked for by.
+    Some(vec![path, missing.into()])
 }
 
 fn start_stub(monitor: &mut Monitor, library: &Library, policy: &Policy) -> Result<Runtime> {

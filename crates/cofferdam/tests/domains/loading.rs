@@ -213,6 +213,7 @@ fn the_hosts_own_run_path_and_origin_count() {
 /// The host's own `dlopen` is the judge. Each place that could be searched has another answer.
 #[test]
 fn a_dependency_is_searched_for_in_the_native_order() {
+    const TEST: &str = "loading::a_dependency_is_searched_for_in_the_native_order";
     if is_child() {
         let library = std::env::var("LIBRARY").unwrap();
         let confined = Image::open_with(&library, &policy());
@@ -243,9 +244,12 @@ fn a_dependency_is_searched_for_in_the_native_order() {
         for (library, variable, answer) in cases {
             let mut host = Command::new(&host);
             host.env("LIBRARY", library).env("LD_LIBRARY_PATH", variable).env("ANSWER", answer);
-            rerun("loading::a_dependency_is_searched_for_in_the_native_order", &mut host);
+            rerun(TEST, &mut host);
         }
     }
+    // What the host has loaded already needs no search.
+    let mut host = Command::new(host_with_run_path(&directory, elf::DT_RUNPATH));
+    rerun(TEST, host.env("LIBRARY", neither).env("LD_PRELOAD", "tiny.so").env("ANSWER", "1"));
 }
 
 #[allow(unsafe_code, reason = "it calls the library with no domain")]
