@@ -70,7 +70,7 @@ impl Policy {
             (is_laxer, "its code is inspected strictly"),
             (!presets.is_subset(&outer.presets), "it does not have that preset"),
             (!descriptors.values().all(|fd| has_file(fd)), "it does not have that descriptor"),
-            (self.is_louder_than(outer), "its output does not reach the host's"),
+            (outer.is_private && self.is_louder_than(outer), "it is private, and has no output"),
             (*scratch && !outer.scratch, "it has no scratch directory"),
             (*network && !outer.network, "it may not use the network"),
             (*reads_host_memory && !outer.reads_host_memory, "it may not read the host's memory"),

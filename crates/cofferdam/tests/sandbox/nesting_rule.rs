@@ -31,7 +31,7 @@ fn every_option_that_gives_more_needs_listing() {
     let cases: [(Options, Options, &str); 7] = [
         (|it| it, Policy::scratch_directory, "no scratch directory"),
         (|it| it, |it| it.engine(other_engine()), "another engine"),
-        (Policy::discard_output, |it| it, "its output does not reach the host's"),
+        (|it| it.private().engine(Engine::Process), |it| it.engine(Engine::Auto), "no output"),
         (|it| it.max_threads(2), |it| it, "fewer threads"),
         (|it| it.read(".").hide("src"), |it| it.read("."), "hidden from it"),
         (|it| it.read(".").hide("src"), |it| it.read("src/lib.rs").hide("src"), "may not read"),

@@ -45,7 +45,7 @@ fn assert_returned<T: CType + PartialEq + Debug>(value: T, expected: Returned) {
     let returned = <fn() -> T>::answer(value, &Registers::default(), &provenance(), no_write);
     assert_eq!(returned.unwrap(), expected);
     assert_eq!(<fn() -> T>::unpack(&expected, &[], &provenance()), value);
-    assert_eq!(<fn() -> T>::RETURNS_X87, expected.x87.is_some());
+    assert_eq!(<fn() -> T>::RETURNS_X87, expected.x87[0].is_some());
     assert_eq!((<fn() -> T>::STACK_BYTES, <fn() -> T>::RESULT_OFFSET), (0, None));
 }
 
