@@ -145,9 +145,9 @@ impl Region {
 
     pub(crate) fn memory(&self) -> Result<&Arc<SharedMemory>> {
         self.check_contents()?;
-        if self.0.memory.is_lost() {
-            let message = "this process was forked when it could open no file, so only the host \
-                           has a copy of the Region: raise `ulimit -n` or `-f`, and make it again";
+        if self.0.memory.file().is_none() {
+            let message = "only the host can use the Region, since it has closed its descriptors or \
+                           was forked with none to spare (`ulimit -n`): make the Region again";
             return Err(Error::new(ErrorKind::System, message));
         }
         Ok(&self.0.memory)

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use rustix::mm::ProtFlags;
@@ -30,11 +30,15 @@ const GUEST: usize = 1 << 32;
 
 #[derive(Debug)]
 pub(crate) struct SharedMemory {
-    /// A descriptor that this owns, and that a forked child replaces.
+    /// A descriptor that a forked child replaces, and that a daemon may close.
     file: AtomicI32,
+    /// The device and inode that it leads to for as long as it is ours.
+    identity: [AtomicU64; 2],
     length: u64,
     pages: Pages,
     users: AtomicUsize,
+    /// The host's pages are not the file's, and a fork copies them by itself.
+    is_private: AtomicBool,
     has_lost_contents: AtomicBool,
 }
 
@@ -48,8 +52,17 @@ impl SharedMemory {
         let mut all = ALL.lock();
         let file = fixed_size_file(length)?;
         let pages = Pages::new(mapped, WRITABLE, Source::Shared(file.as_fd(), 0))?;
-        let (file, has_lost_contents) = (file.into_raw_fd().into(), false.into());
-        let memory = Arc::new(Self { file, length, pages, users: 0.into(), has_lost_contents });
+        let (identity, users, is_private, has_lost_contents) = Default::default();
+        let memory = Arc::new(Self {
+            file: NO_FILE.into(),
+            identity,
+            length,
+            pages,
+            users,
+            is_private,
+            has_lost_contents,
+        });
+        memory.set_file(Some(file));
         if all.len() == all.capacity() {
             all.retain(|other| other.strong_count() > 0);
             let alive = all.len();
@@ -59,9 +72,21 @@ impl SharedMemory {
         Ok(memory)
     }
 
-    /// Whether a fork has left it with no file, and so with no way into a guest.
+    /// Whether it is known to have no file, and so no way into a guest.
     pub fn is_lost(&self) -> bool {
         self.file.load(Ordering::Relaxed) == NO_FILE
+    }
+
+    /// Its descriptor, unless that has been lost or the host has closed it.
+    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+        let number = self.file.load(Ordering::Relaxed);
+        let expected = self.identity.each_ref().map(|it| it.load(Ordering::Relaxed));
+        if identity_of(number) != Some(expected) {
+            self.file.store(NO_FILE, Ordering::Relaxed);
+            return None;
+        }
+        // SAFETY: it is ours, and only `set_file` closes it.
+        Some(unsafe { BorrowedFd::borrow_raw(number) })
     }
 
     /// Whether a fork has left not even the host with a copy.
@@ -94,6 +119,22 @@ impl SharedMemory {
         Some(Claim { memory: self.clone(), share })
     }
 
+    fn copy(&self) -> io::Result<Copy> {
+        if let Some(file) = self.file() {
+            return Copy::of(file, self.length);
+        } else if self.length != self.pages.len() as u64 {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let mut bytes = Vec::<u8>::new();
+        bytes.try_reserve_exact(self.pages.len())?;
+        // SAFETY: both sides have this length, and any bytes that a guest writes meanwhile will do.
+        unsafe {
+            self.pointer().copy_to(bytes.as_mut_ptr(), self.pages.len());
+            bytes.set_len(self.pages.len());
+        }
+        Ok(Copy::Heap(vec![(0, bytes)]))
+    }
+
     /// In a child, puts `copy` where the parent's memory is.
     fn switch_to(&self, copy: io::Result<Copy>) {
         let Ok(copy) = copy else {
@@ -120,6 +161,7 @@ impl SharedMemory {
     }
 
     fn keep_for_host(&self, parts: &[(u64, Vec<u8>)]) {
+        self.is_private.store(true, Ordering::Relaxed);
         if !self.remap(WRITABLE, Source::Zeros) {
             return self.lose(Source::Zeros);
         }
@@ -132,8 +174,11 @@ impl SharedMemory {
 
     fn lose(&self, stand_in: Source<'_>) {
         self.has_lost_contents.store(true, Ordering::Relaxed);
+        self.is_private.store(true, Ordering::Relaxed);
         // Pages with no rights count against no limit that the old ones did not.
-        if !(self.remap(WRITABLE, stand_in) || self.remap(ProtFlags::empty(), Source::Zeros)) {
+        let choices =
+            [(WRITABLE, stand_in), (WRITABLE, Source::Zeros), (ProtFlags::empty(), Source::Zeros)];
+        if !choices.into_iter().any(|(protection, source)| self.remap(protection, source)) {
             std::process::abort();
         }
     }
@@ -149,20 +194,31 @@ impl SharedMemory {
         }
     }
 
-    /// Only for such a child, or when this is dropped: no borrow of the descriptor is left then.
+    /// Only for such a child, or when this is made or dropped: nothing borrows the descriptor then.
     fn set_file(&self, file: Option<File>) {
-        let old = self.file.swap(file.map_or(NO_FILE, File::into_raw_fd), Ordering::Relaxed);
-        if old != NO_FILE {
-            // SAFETY: the descriptor was ours, and nothing names it now.
-            drop(unsafe { File::from_raw_fd(old) });
+        if let Some(old) = self.file() {
+            // SAFETY: the descriptor is ours, and its number is overwritten below.
+            drop(unsafe { File::from_raw_fd(old.as_raw_fd()) });
         }
+        let number = file.map_or(NO_FILE, File::into_raw_fd);
+        for (kept, part) in self.identity.iter().zip(identity_of(number).unwrap_or_default()) {
+            kept.store(part, Ordering::Relaxed);
+        }
+        self.file.store(number, Ordering::Relaxed);
     }
+}
+
+/// A `Descriptor` would know this too, but may take a lock, which a fork handler cannot.
+fn identity_of(number: RawFd) -> Option<[u64; 2]> {
+    // SAFETY: `fstat` harms nothing, whoever has the number now.
+    let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(number) }).ok()?;
+    Some([status.st_dev, status.st_ino])
 }
 
 impl AsFd for SharedMemory {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: it stays open for as long as `set_file` is not called, or is no descriptor at all.
-        unsafe { BorrowedFd::borrow_raw(self.file.load(Ordering::Relaxed)) }
+        // SAFETY: that number is never open, so it cannot be closed or reused under the borrow.
+        self.file().unwrap_or(unsafe { BorrowedFd::borrow_raw(NO_FILE) })
     }
 }
 
@@ -221,9 +277,9 @@ impl ViewMut<'_> {
 /// Copies here, because the parent goes on writing as soon as the fork is done.
 pub(super) fn before_fork() {
     let all = ALL.lock_while_forking();
-    // What has no file is private memory, which the fork itself copies.
-    let shared = all.iter().filter_map(Weak::upgrade).filter(|memory| !memory.is_lost());
-    let copies = shared.map(|memory| (memory.clone(), Copy::of(memory.as_fd(), memory.length)));
+    let live = all.iter().filter_map(Weak::upgrade);
+    let shared = live.filter(|memory| !memory.is_private.load(Ordering::Relaxed));
+    let copies = shared.map(|memory| (memory.clone(), memory.copy()));
     *COPIES.lock_while_forking() = copies.collect();
 }
 

@@ -9,6 +9,7 @@ use std::thread;
 use cofferdam::{Access, Domain, Ptr, Region};
 
 use crate::child::{self, passes_in_fork};
+use crate::daemons;
 use crate::tenant::{Meeting, Tenant, Unary, triangle};
 
 #[test]
@@ -140,6 +141,24 @@ fn a_child_that_may_open_nothing_still_has_its_regions_contents() {
         child::set_limit(libc::RLIMIT_NOFILE, limit);
         assert_marked_then_change(&regions);
         tenant.exercise();
+    });
+}
+
+#[test]
+fn the_child_of_a_host_that_has_closed_its_descriptors_keeps_its_regions() {
+    child::passes(|| {
+        let regions = marked_regions();
+        let files = daemons::replace_descriptors();
+        passes_in_fork(|| {
+            Tenant::load().spawn().grant(&regions[0].1, Access::Read).unwrap();
+            assert_marked_then_change(&regions);
+            assert!(files.iter().all(|file| file.metadata().is_ok_and(|it| it.len() == 0)));
+        });
+        let error = Tenant::load().spawn().grant(&regions[0].1, Access::Read).unwrap_err();
+        assert!(error.to_string().contains("closed its descriptors"), "{error}");
+        assert_marked_then_change(&regions);
+        drop(regions);
+        daemons::assert_untouched(files);
     });
 }
 
