@@ -50,6 +50,14 @@ fn closed_streams_read_as_empty() {
 }
 
 #[test]
+fn the_reader_sees_the_end_when_a_program_closes_its_output() {
+    // The program goes on until its input ends, which it does only after its output has.
+    let script = "mkfifo back; \"$@\" <back | { cat; echo ended >&3; } 3>back";
+    let program = ["sh", "-c", "echo answer; exec >&-; read word; test $word = ended"];
+    in_shell(&Place::new(), script, &program).prints("answer\n");
+}
+
+#[test]
 fn a_broken_pipe_is_141_and_quiet() {
     let place = Place::new();
     let mut child = start(&mut place.confined("", &["yes", "ready"]));

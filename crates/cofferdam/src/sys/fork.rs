@@ -28,8 +28,9 @@ pub(crate) fn watch() {
     extern "C" fn before() {
         // A crash reporter may fork from a signal handler, over a lock that its thread holds.
         if LOCKS_HELD.get() == 0 {
+            let regions = super::shared::copy_regions();
             let guard = NO_FORK.write().unwrap_or_else(PoisonError::into_inner);
-            super::shared::before_fork();
+            super::shared::before_fork(regions);
             super::vault::before_fork();
             FORKING.set(Some(ManuallyDrop::new(guard)));
         }

@@ -1,5 +1,6 @@
 //! Memory that the host and its guests map at once.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
@@ -21,7 +22,9 @@ const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 static ALL: Mutex<Vec<Weak<SharedMemory>>> = Mutex::new(Vec::new());
 
 /// During a fork, the copies that the child will get.
-static COPIES: Mutex<Vec<(Arc<SharedMemory>, io::Result<Copy>)>> = Mutex::new(Vec::new());
+static COPIES: Mutex<Copies> = Mutex::new(Vec::new());
+
+type Copies = Vec<(Arc<SharedMemory>, io::Result<Copy>)>;
 
 /// In [`SharedMemory::users`]: one host view that reads, one that writes, one guest that may write.
 const READER: usize = 1;
@@ -274,13 +277,29 @@ impl ViewMut<'_> {
     }
 }
 
-/// Copies here, because the parent goes on writing as soon as the fork is done.
-pub(super) fn before_fork() {
+/// Copies the Regions ahead of a fork, while other threads can still take locks and meet deadlines.
+/// A domain's memory has to wait, since it must agree with what the heap says of it.
+pub(super) fn copy_regions() -> Copies {
+    let all = Vec::from_iter(to_copy(&ALL.lock()));
+    let regions = all.into_iter().filter(|memory| memory.length == memory.pages.len() as u64);
+    regions.map(with_copy).collect()
+}
+
+/// Copies the rest here, because the parent goes on writing as soon as the fork is done.
+pub(super) fn before_fork(mut copies: Copies) {
+    let done = BTreeSet::from_iter(copies.iter().map(|(memory, _)| Arc::as_ptr(memory)));
     let all = ALL.lock_while_forking();
-    let live = all.iter().filter_map(Weak::upgrade);
-    let shared = live.filter(|memory| !memory.is_private.load(Ordering::Relaxed));
-    let copies = shared.map(|memory| (memory.clone(), memory.copy()));
-    *COPIES.lock_while_forking() = copies.collect();
+    copies.extend(to_copy(&all).filter(|it| !done.contains(&Arc::as_ptr(it))).map(with_copy));
+    *COPIES.lock_while_forking() = copies;
+}
+
+fn to_copy(all: &[Weak<SharedMemory>]) -> impl Iterator<Item = Arc<SharedMemory>> {
+    all.iter().filter_map(Weak::upgrade).filter(|memory| !memory.is_private.load(Ordering::Relaxed))
+}
+
+fn with_copy(memory: Arc<SharedMemory>) -> (Arc<SharedMemory>, io::Result<Copy>) {
+    let copy = memory.copy();
+    (memory, copy)
 }
 
 pub(super) fn after_fork(in_child: bool) {

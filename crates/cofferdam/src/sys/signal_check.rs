@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::{signals, thread};
+use super::{keys, signals, thread};
 
 /// The budget gains a look this often, and holds this many.
 const INTERVAL: Duration = Duration::from_micros(250);
@@ -50,10 +50,13 @@ pub(crate) fn now() {
     SKIP.set(SKIPPED.get());
 
     thread::unblock();
-    // Under the keys engine, this looks at every signal's handler.
-    if (is_within_budget || !signals::is_in_front())
-        && let Err(cause) = signals::put_in_front()
-    {
+    let outcome = match signals::is_in_front() {
+        false => signals::put_in_front(),
+        // Under the keys engine, this looks at every signal's handler.
+        true if is_within_budget => keys::wrap_handlers().map(drop),
+        true => Ok(()),
+    };
+    if let Err(cause) = outcome {
         tracing::error!(%cause, "cannot install signal handlers again");
     }
 }

@@ -148,6 +148,12 @@ impl Slot {
         matches!(&piece.backing, Backing::Region(file) if Arc::ptr_eq(file, self.mailbox.file()))
     }
 
+    /// A window needs no descriptor, and asking for one takes a system call.
+    #[inline]
+    fn has_window_on(&self, piece: &Mapping) -> bool {
+        self.is_own(piece) && !piece.backing.is_lost()
+    }
+
     /// The pieces of `range`, gaps included.
     fn covering(&self, range: &Range<u64>) -> Vec<Mapping> {
         let (mut all, mut next) = (Table::default(), range.start);
@@ -264,10 +270,12 @@ impl Mirror for ProcessSlot {
                 into.copy_from_slice(bytes);
                 return true;
             }
+            if self.has_window_on(piece) && self.windows.read(self.mailbox.file(), offset, into) {
+                return true;
+            }
             match piece.source().file() {
                 None => into.fill(0),
                 Some(_) if piece.backing.is_lost() => return false,
-                Some(file) if self.is_own(piece) && self.windows.read(file, offset, into) => {}
                 Some(file) => return read_as_mapped(file, offset, into) == Ok(true),
             }
             true
@@ -276,14 +284,19 @@ impl Mirror for ProcessSlot {
 
     #[inline(never)]
     fn write(&mut self, address: u64, bytes: &[u8]) -> bool {
-        self.each_piece(address, bytes.len(), |piece, offset, part| match piece.source().file() {
-            _ if !piece.rights.contains(Rights::WRITE) || piece.backing.is_lost() => false,
-            Some(file) if self.is_own(piece) => {
-                self.windows.write(file, offset, &bytes[part.clone()])
-                    || write_all(file, offset, &bytes[part]).is_ok()
+        self.each_piece(address, bytes.len(), |piece, offset, part| {
+            let bytes = &bytes[part];
+            if !piece.rights.contains(Rights::WRITE) || piece.backing.is_lost() {
+                return false;
             }
-            Some(file) => write_as_mapped(file, offset, &bytes[part]) == Ok(true),
-            None => false,
+            if self.has_window_on(piece) && self.windows.write(self.mailbox.file(), offset, bytes) {
+                return true;
+            }
+            match piece.source().file() {
+                Some(file) if self.is_own(piece) => write_all(file, offset, bytes).is_ok(),
+                Some(file) => write_as_mapped(file, offset, bytes) == Ok(true),
+                None => false,
+            }
         })
     }
 

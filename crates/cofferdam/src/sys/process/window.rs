@@ -1,7 +1,7 @@
 //! The host's views of a domain's memory file, which spare small copies a system call.
 
 use std::cell::RefCell;
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
 
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
@@ -34,7 +34,7 @@ impl Windows {
     }
 
     #[inline]
-    pub fn read(&self, file: BorrowedFd<'_>, offset: u64, into: &mut [u8]) -> bool {
+    pub fn read(&self, file: impl AsFd, offset: u64, into: &mut [u8]) -> bool {
         let Some(from) = self.pointer(file, offset, into.len()) else { return false };
         // SAFETY: the window is mapped, and no slice points into it.
         unsafe { from.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
@@ -44,14 +44,14 @@ impl Windows {
     }
 
     #[inline]
-    pub fn write(&self, file: BorrowedFd<'_>, offset: u64, bytes: &[u8]) -> bool {
+    pub fn write(&self, file: impl AsFd, offset: u64, bytes: &[u8]) -> bool {
         let Some(to) = self.pointer(file, offset, bytes.len()) else { return false };
         // SAFETY: the window is mapped, and no slice points into it.
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         true
     }
 
-    fn pointer(&self, file: BorrowedFd<'_>, offset: u64, length: usize) -> Option<*mut u8> {
+    fn pointer(&self, file: impl AsFd, offset: u64, length: usize) -> Option<*mut u8> {
         let (start, within) = (offset - offset % WINDOW_BYTES, (offset % WINDOW_BYTES) as usize);
         let fits = length <= MAX_COPY && within + length <= WINDOW_BYTES as usize;
         let (fork_generation, windows) = &mut *self.open.borrow_mut();
@@ -62,7 +62,7 @@ impl Windows {
         let index = windows.iter().position(|(other, _)| *other == start);
         if fits && index.is_none() && windows.len() < self.most {
             let (rights, source) =
-                (ProtFlags::READ | ProtFlags::WRITE, Source::Shared(file, start));
+                (ProtFlags::READ | ProtFlags::WRITE, Source::Shared(file.as_fd(), start));
             let window = Pages::new(WINDOW_BYTES as usize, rights, source).ok()?;
             window.keep_out_of_core_dumps().ok()?;
             windows.push((start, window));
