@@ -42,7 +42,8 @@ impl Sealed {
     /// Seals a [`memory_file`].
     pub fn new(file: File) -> io::Result<Self> {
         rustix::fs::fcntl_add_seals(&file, SEALS)?;
-        let (length, extents) = (file.metadata()?.len() as usize, extents(&file)?);
+        let (length, extents) = (file.metadata()?.len() as usize, written_parts(file.as_fd())?);
+        rustix::fs::seek(&file, SeekFrom::Start(0))?;
         let view = Pages::new(length.max(1), ProtFlags::READ, Source::Private(file.as_fd(), 0))?;
         let view = Arc::new(view);
         let original = view.clone();
@@ -76,25 +77,26 @@ fn bytes(view: &Pages, length: usize) -> &[u8] {
 }
 
 /// The parts of a file that are not holes. Reading a hole through a mapping would fill it.
-fn extents(file: &File) -> io::Result<Vec<Range<usize>>> {
-    let (mut extents, mut end) = (Vec::new(), 0);
+pub(super) fn written_parts(file: BorrowedFd<'_>) -> io::Result<Vec<Range<u64>>> {
+    let (mut parts, mut end) = (Vec::new(), 0);
     loop {
         let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => {
-                return Ok(rustix::fs::seek(file, SeekFrom::Start(0)).and(Ok(extents))?);
-            }
+            Err(Errno::NXIO) => return Ok(parts),
             found => found?,
         };
         end = rustix::fs::seek(file, SeekFrom::Hole(start))?;
-        extents.push(start as usize..end as usize);
+        parts.try_reserve(1)?;
+        parts.push(start..end);
     }
 }
 
-fn copy_of(bytes: &[u8], extents: &[Range<usize>]) -> io::Result<OwnedFd> {
+fn copy_of(bytes: &[u8], extents: &[Range<u64>]) -> io::Result<OwnedFd> {
     check_file_size(bytes.len() as u64)?;
     let file = memory_file("copy")?;
     file.set_len(bytes.len() as u64)?;
-    extents.iter().try_for_each(|it| file.write_all_at(&bytes[it.clone()], it.start as u64))?;
+    extents.iter().try_for_each(|it| {
+        file.write_all_at(&bytes[it.start as usize..it.end as usize], it.start)
+    })?;
     rustix::fs::fcntl_add_seals(&file, SEALS)?;
     Ok(file.into())
 }

@@ -7,9 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{SealFlags, SeekFrom};
-use rustix::io::Errno;
 
-use super::sealed::{check_file_size, memory_file};
+use super::sealed::{check_file_size, memory_file, written_parts};
 
 /// Up to this size, copying twice costs less than a descriptor that the host may need.
 const SMALL: u64 = 1 << 20;
@@ -46,19 +45,6 @@ pub(super) fn fixed_size_file(length: u64) -> io::Result<File> {
     file.set_len(length)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
     Ok(file)
-}
-
-fn written_parts(file: BorrowedFd<'_>) -> io::Result<Vec<Range<u64>>> {
-    let (mut parts, mut end) = (Vec::new(), 0);
-    loop {
-        let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => return Ok(parts),
-            found => found?,
-        };
-        end = rustix::fs::seek(file, SeekFrom::Hole(start))?;
-        parts.try_reserve(1)?;
-        parts.push(start..end);
-    }
 }
 
 fn in_file(original: BorrowedFd<'_>, parts: &[Range<u64>], length: u64) -> io::Result<File> {
