@@ -30,7 +30,7 @@ LEFT_OUT = re.compile(
 ON_PURPOSE = {
     "starts a process": r"fork|[sS]pawn|os\.system|subprocess|popen|test_(pipes|mailcap|uuid)|"
     r"TestTool|find_library|find (libc|C library)|lib_gl",
-    "uses the network": r"socket\.py|socket\.socket|AF_UNIX|IPv6|TestSendfile",
+    "uses the network": r"socket\.py|socket\.socket|AF_UNIX|[uU]nix (socket|bind)|IPv6",
     "uses a terminal, or hidden files": r"/proc|/dev/|/etc/|/sys/|/var/|[pt]ty|os\.sep",
     "changes ids or priorities": r"set(re|res|e)?[ug]id|ISGID|[pP]riority|sched_|groups",
     "uses a call that is not offered": r"Errno (38|95)|xattr|extended attr|sendfile|memfd|pidfd|"

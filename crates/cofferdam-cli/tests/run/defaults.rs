@@ -67,6 +67,11 @@ fn temporary_files_need_no_grant_but_what_is_left_would_be_lost() {
         "import tempfile\nwith tempfile.NamedTemporaryFile() as file: print(file.write(b'abc'))";
     run("--preset system", &[PYTHON, "-I", "-c", script]).prints("3\n");
 
+    let semaphore = "import multiprocessing as m; print(m.Semaphore(3).get_value())";
+    run("--preset system", &[PYTHON, "-I", "-c", semaphore]).prints("3\n");
+    let name = format!("/dev/shm/cofferdam-left-{}", std::process::id());
+    run("", &["touch", &name]).fails(125, &format!("--write {name}"));
+
     let name = format!("/tmp/cofferdam-left-{}", std::process::id());
     run("", &["touch", &name]).fails(125, &format!("--write {name}"));
     run("--scratch", &["touch", &name]).prints("");

@@ -18,6 +18,9 @@ use crate::{Error, ErrorKind, Policy, Result};
 /// Where the guest sees its scratch directory.
 pub(super) const SCRATCH: &str = "/tmp";
 
+/// Where POSIX keeps shared memory and semaphores. A program's need no grant while it runs.
+pub(super) const SHARED_MEMORY: &str = "/dev/shm";
+
 /// What the guest may do at a path.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reach {
@@ -152,6 +155,9 @@ impl Grants {
             grants.scratch_parent = grants.open_scratch_parent(false).ok();
             grants.landmarks.push(tmp.into());
         }
+        if grants.has_own_shared_memory() {
+            grants.landmarks.push(SHARED_MEMORY.into());
+        }
         Ok(grants)
     }
 
@@ -182,6 +188,12 @@ impl Grants {
     pub fn leads_somewhere(&self, path: &Path, working_directory: &Path) -> bool {
         working_directory.starts_with(path)
             || self.landmarks.iter().any(|mark| mark.starts_with(path))
+    }
+
+    pub fn has_own_shared_memory(&self) -> bool {
+        self.role != Role::Library
+            && self.scratch_parent.is_some()
+            && !self.hides(SHARED_MEMORY.as_ref())
     }
 
     pub fn replaces_tmp(&self) -> bool {

@@ -93,6 +93,8 @@ pub(crate) struct Files {
     held: u64,
     locks: Locks,
     scratch: Option<Scratch>,
+    /// The same for a program's files in `/dev/shm`.
+    shared_memory: Option<Scratch>,
     /// Those of `memfd_create`, which a mapping can keep alive.
     memory_files: Vec<Weak<Descriptor>>,
     /// Descriptors that the guest has sent to itself, and not yet received.
@@ -182,6 +184,7 @@ impl Files {
             state,
             locks: Locks::default(),
             scratch: None,
+            shared_memory: None,
             memory_files: Vec::new(),
             in_flight: Vec::new(),
             asynchronous: None,

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::Files;
 use super::beneath::{self, ON_PROCFS, Pinned, identity};
 use super::description::Host;
-use super::grants::{Reach, Route, SCRATCH};
+use super::grants::{Reach, Route, SCRATCH, SHARED_MEMORY};
 use super::nscd;
 use super::scratch::Scratch;
 use super::walk::Place;
@@ -36,6 +36,12 @@ impl Files {
         if let Some(route) = self.grants.granted(path) {
             return Ok(route);
         }
+        if let Some((own, rest)) =
+            self.shared_memory.as_ref().zip(path.strip_prefix(SHARED_MEMORY).ok())
+            && rest.iter().next().is_some_and(|top| own.has(top))
+        {
+            return self.scratch_route(path);
+        }
         let hosts = self.hosts_directory();
         let Some(rest) =
             path.strip_prefix(SCRATCH).ok().filter(|_| self.grants.scratch_parent.is_some())
@@ -47,9 +53,7 @@ impl Files {
             (Some(top), true) => {
                 !self.grants.leads_somewhere(&Path::new(SCRATCH).join(top), &hosts)
             }
-            (Some(top), false) => self.scratch.as_ref().is_some_and(|scratch| {
-                rustix::fs::statat(&scratch.directory, top, AtFlags::SYMLINK_NOFOLLOW).is_ok()
-            }),
+            (Some(top), false) => self.scratch.as_ref().is_some_and(|scratch| scratch.has(top)),
         };
         if is_in_scratch {
             self.scratch_route(path)
@@ -59,14 +63,18 @@ impl Files {
     }
 
     pub(super) fn scratch_route<'a>(&mut self, path: &'a Path) -> Result<Route<'a>, Errno> {
-        let scratch = match &mut self.scratch {
+        let (scratch, top) = match path.starts_with(SHARED_MEMORY) {
+            true => (&mut self.shared_memory, SHARED_MEMORY),
+            false => (&mut self.scratch, SCRATCH),
+        };
+        let scratch = match scratch {
             Some(scratch) => scratch,
             unmade => {
                 let parent = self.grants.scratch_parent.as_ref().ok_or(Errno::ACCESS)?;
                 unmade.insert(Scratch::create(&parent.directory, &self.grants.host_root)?)
             }
         };
-        let rest = path.strip_prefix(SCRATCH).map_err(|_| Errno::ACCESS)?;
+        let rest = path.strip_prefix(top).map_err(|_| Errno::ACCESS)?;
         let base = Arc::clone(&scratch.directory);
         Ok(Route { reach: Reach::Scratch, base, rest, single_file: false })
     }

@@ -10,7 +10,7 @@ use rustix::fs::Access;
 use rustix::io::Errno;
 
 use super::distribution::is_dispensable;
-use super::grants::{Reach, SCRATCH};
+use super::grants::{Reach, SCRATCH, SHARED_MEMORY};
 use super::request::{Intent, Request};
 use super::walk::Place;
 use super::{Files, Record};
@@ -100,12 +100,14 @@ impl Files {
         Some(Errno::ACCESS)
     }
 
-    /// A program's temporary files need no grant. But what it leaves in `/tmp` would be lost.
+    /// A program's temporary files need no grant. But what it leaves there would be lost.
     pub fn refuse_leftovers(&self, record: &mut Record) {
-        let scratch = self.scratch.as_ref().filter(|_| !self.grants.replaces_tmp());
-        for (name, is_regular) in scratch.iter().flat_map(|scratch| scratch.entries()) {
-            let path = if is_regular { Path::new(SCRATCH).join(name) } else { SCRATCH.into() };
-            record.miss_grant(Refusal::Write(path));
+        for (scratch, top) in [(&self.scratch, SCRATCH), (&self.shared_memory, SHARED_MEMORY)] {
+            let scratch = scratch.as_ref().filter(|_| !self.grants.replaces_tmp());
+            for (name, is_regular) in scratch.iter().flat_map(|scratch| scratch.entries()) {
+                let path = if is_regular { Path::new(top).join(name) } else { top.into() };
+                record.miss_grant(Refusal::Write(path));
+            }
         }
     }
 }

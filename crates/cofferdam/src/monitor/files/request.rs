@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::beneath::identity;
 use super::description::{Description, Host, Kind, Object};
 use super::distribution::is_system_library;
-use super::grants::{Reach, SCRATCH};
+use super::grants::{Reach, SCRATCH, SHARED_MEMORY};
 use super::table::Table;
 use super::walk::{Last, MAX_PATH, Place, Stop, Target, Walk};
 use super::{Files, Record};
@@ -153,9 +153,11 @@ impl<M: GuestMemory> Request<'_, M> {
         }
     }
 
-    /// Whether a program that has no grant for `/tmp` is about to make a file there.
+    /// Whether a program that has no grant for `/tmp` or `/dev/shm` is about to make a file there.
     fn takes_temporary(&self, place: &Place, intent: Intent) -> bool {
-        let tmp = Path::new(SCRATCH);
+        let is_shared_memory =
+            place.path.starts_with(SHARED_MEMORY) && self.files.grants.has_own_shared_memory();
+        let tmp = Path::new(if is_shared_memory { SHARED_MEMORY } else { SCRATCH });
         self.files.grants.scratch_parent.is_some()
             && match intent {
                 Intent::Create | Intent::MakeEntry => {

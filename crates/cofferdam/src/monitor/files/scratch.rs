@@ -38,6 +38,10 @@ impl Scratch {
         })
     }
 
+    pub fn has(&self, name: &OsStr) -> bool {
+        rustix::fs::statat(&self.directory, name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+    }
+
     pub fn any_entry(&self) -> Result<Option<CString>, Errno> {
         names(&self.directory)?.next().transpose()
     }

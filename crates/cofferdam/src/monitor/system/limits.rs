@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use rustix::process::{Resource, getrlimit};
 
 use crate::arch::{linux, reg};
@@ -74,7 +75,10 @@ impl Monitor {
             linux::SYS_prlimit64 if self.process.is_called(a) => {
                 self.exchange_limit(b as u32, c, d)
             }
-            linux::SYS_prlimit64 => self.unsupported("another process's limits", Errno::PERM),
+            linux::SYS_prlimit64 => match Pid::from_raw((a as i32).max(0)).map(test_kill_process) {
+                None | Some(Err(Errno::SRCH)) => Err(Errno::SRCH.into()),
+                _ => self.unsupported("another process's limits", Errno::PERM),
+            },
             _ => return None,
         })
     }
