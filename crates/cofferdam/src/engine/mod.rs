@@ -150,13 +150,6 @@ impl AnyRunner {
     fn process(policy: &Policy) -> Result<(Self, Slot)> {
         Supervisor::new(policy).map(|(runner, slot)| (Self::Process(runner), slot))
     }
-
-    fn private(policy: &Policy) -> Result<(Self, Slot)> {
-        match Self::keys(None, policy) {
-            Err(why) if why.kind() == ErrorKind::Unsupported => Self::process(policy),
-            outcome => outcome,
-        }
-    }
 }
 
 macro_rules! each {
@@ -223,7 +216,7 @@ impl Machine {
         }
         check_room("load a library")?;
         let (runner, slot) = match policy.engine {
-            Engine::Auto if policy.is_private => AnyRunner::private(policy)?,
+            Engine::Auto if policy.is_private => AnyRunner::process(policy)?,
             Engine::Translate if policy.is_private => {
                 let message = "the translate engine cannot hide a domain from the host: choose \
                                auto, keys or process for a private one";

@@ -206,8 +206,8 @@ impl Policy {
     /// Closes each domain's memory to the host too, so that it can keep a secret. Data goes in as
     /// arguments or a new allocation, and comes out as results or through a [`Region`](crate::Region).
     ///
-    /// [`Engine::Auto`] then means keys where the CPU has them, and otherwise process.
-    /// [`Engine::Translate`] refuses to load. See `docs/vaults.md`.
+    /// [`Engine::Auto`] then means process, and [`Engine::Translate`] refuses to load. See
+    /// `docs/vaults.md`.
     pub fn private(mut self) -> Self {
         self.is_private = true;
         self

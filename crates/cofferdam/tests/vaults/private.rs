@@ -48,9 +48,8 @@ fn finds(scanner: &Scanner) -> Vec<String> {
 }
 
 #[test]
-fn the_engine_is_one_that_can_hide_it() {
-    let expected = if Technique::Keys.is_available() { Engine::Keys } else { Engine::Process };
-    assert_eq!(keeper(&Policy::new().private()).engine(), expected);
+fn the_default_engine_hides_it_and_contains_hostile_code() {
+    assert_eq!(keeper(&Policy::new().private()).engine(), Engine::Process);
     let refusal = Image::open_with("libc.so.6", &policy().engine(Engine::Translate)).unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::Unsupported);
     assert!(refusal.to_string().contains("keys or process"), "{refusal}");

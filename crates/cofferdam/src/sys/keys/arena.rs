@@ -16,6 +16,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::pages::{KeyedPages, Tenant};
 use super::{Support, portals};
 use crate::sys::copy::Rescue;
+use crate::sys::loaded;
 use crate::sys::pages::{Pages, Source};
 use crate::sys::slot::{SLOT_BYTES, USABLE};
 
@@ -38,8 +39,12 @@ pub(in crate::sys) fn rescue_at(address: usize) -> Option<&'static Rescue> {
 
 /// `None` if the host's code leaves no room.
 pub(super) fn end() -> Option<usize> {
-    let code = [end as *const (), libc::getpid as *const ()].map(<*const ()>::addr);
-    let end = code.into_iter().min()?.checked_sub(HEADROOM)?.min(HIGHEST_END);
+    let mut lowest = usize::MAX;
+    loaded::find(|object| {
+        lowest = lowest.min(object.span().start);
+        None::<()>
+    });
+    let end = lowest.checked_sub(HEADROOM)?.min(HIGHEST_END);
     (end >= 2 * START).then_some(end - end % SLOT_BYTES)
 }
 

@@ -67,14 +67,16 @@ static SUPPORT: OnceLock<Support> = OnceLock::new();
 /// Readies the process, or says what it lacks.
 pub(crate) fn support() -> Result<&'static Support, String> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    // It takes the dynamic loader's lock, which must not come after one of ours.
+    let arena_end = SUPPORT.get().map_or_else(arena::end, |support| Some(support.arena_end));
     let _guard = ONE_AT_A_TIME.lock();
     if let Some(support) = SUPPORT.get() {
         return Ok(support);
     }
     let features = check_cpu()?;
-    let arena_end = arena::end().ok_or(
+    let arena_end = arena_end.ok_or(
         "the host's code lies at low addresses, where system calls would be taken for a guest's: \
-         link it as PIE",
+         link it as PIE (in Go, with -buildmode=pie)",
     )?;
     thread::check_dispatch()
         .map_err(|cause| format!("it needs Syscall User Dispatch, from Linux 5.11 ({cause})"))?;
