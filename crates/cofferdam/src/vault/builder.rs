@@ -19,11 +19,19 @@ pub struct VaultBuilder {
     technique: Technique,
     is_secret: bool,
     must_lock: bool,
+    prefers_keys: bool,
 }
 
 impl VaultBuilder {
     pub(super) fn new(name: &str) -> Self {
-        Self { name: name.into(), technique: Technique::Auto, is_secret: true, must_lock: true }
+        let (name, technique) = (name.into(), Technique::Auto);
+        Self { name, technique, is_secret: true, must_lock: true, prefers_keys: false }
+    }
+
+    /// Lets `Auto` take a protection key when one is free. It is for a vault whose scopes run only
+    /// our own code, which cannot tell.
+    pub(super) fn prefer_keys(self) -> Self {
+        Self { prefers_keys: true, ..self }
     }
 
     /// Chooses the technique. One that this machine lacks is an error when a vault is made.
@@ -77,12 +85,18 @@ impl VaultBuilder {
         }
         let Self { is_secret, must_lock, .. } = *self;
         let label = self.label().into_boxed_str();
+        let lacking = |why| {
+            let message = format!("cannot make the vault {label}: {why}: use auto or pages");
+            Err(Error::new(ErrorKind::Unsupported, message))
+        };
         let technique = match (self.technique, pkey::check()) {
-            (Technique::Auto, Ok(())) => Technique::Keys,
-            (Technique::Auto, Err(_)) => Technique::Pages,
-            (Technique::Keys, Err(why)) => {
-                let message = format!("cannot make the vault {label}: {why}: use auto or pages");
-                return Err(Error::new(ErrorKind::Unsupported, message));
+            (Technique::Auto, Ok(())) if self.prefers_keys => Technique::Keys,
+            (Technique::Auto, _) => Technique::Pages,
+            (Technique::Keys, Err(why)) => return lacking(why),
+            (Technique::Keys, Ok(())) if !pkey::sees_new_threads() => {
+                return lacking(
+                    "this C library does not show when a thread inherits protection keys",
+                );
             }
             (named, _) => named,
         };

@@ -52,7 +52,7 @@ pub struct Vault<T: ?Sized = [u8]> {
 }
 
 impl Vault {
-    /// A secret vault of zeros, with the technique that suits this machine.
+    /// A secret vault of zeros, which any thread can read while it is open.
     pub fn new(name: &str, length: usize) -> Result<Self> {
         Self::builder(name).bytes(length)
     }
@@ -193,6 +193,12 @@ fn explain(verb: &str, label: &str, trouble: Trouble) -> Error {
             ErrorKind::Unavailable,
             "every protection key is in use: have fewer vaults open or pinned at once, or use \
              another technique"
+                .into(),
+        ),
+        Trouble::KeysInherited => (
+            ErrorKind::Unavailable,
+            "threads that were started inside scopes may still have the protection keys: start \
+             threads outside scopes, or use another technique"
                 .into(),
         ),
         Trouble::CannotLock(errno) => (

@@ -23,6 +23,7 @@ impl ShadowStack {
     /// An empty one, which grows as it needs to.
     pub fn new(technique: Technique) -> Result<Self> {
         let builder = Vault::builder("shadow stack").technique(technique).integrity_only();
+        let builder = builder.prefer_keys();
         Ok(Self { vault: builder.bytes(FIRST_BYTES)?, builder })
     }
 

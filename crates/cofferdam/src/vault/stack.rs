@@ -1,9 +1,10 @@
 //! Stacks inside vaults.
 
 use std::fmt;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use super::explain;
+use crate::sys::pkey;
 use crate::sys::vault::Stack;
 use crate::{Error, Result};
 
@@ -27,10 +28,7 @@ impl VaultStack {
         mut self,
         body: impl FnOnce() -> R + Send + 'static,
     ) -> Result<JoinHandle<Result<R>>> {
-        let thread = thread::Builder::new().spawn(move || {
-            Stack::close_inherited_scopes();
-            self.run(body)
-        });
+        let thread = pkey::spawn_outside_scopes(move || self.run(body));
         thread.map_err(|cause| Error::system("start a thread", cause))
     }
 }

@@ -9,8 +9,8 @@ use crate::{Error, ErrorKind};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Technique {
-    /// [`Keys`](Self::Keys) where the CPU has them, and otherwise [`Pages`](Self::Pages). A scope
-    /// that finds every key in use opens the pages instead, so rely only on what those promise.
+    /// [`Pages`](Self::Pages), which behaves alike on every CPU. Only a
+    /// [`ShadowStack`](crate::ShadowStack), which no other thread opens, gets keys where there are any.
     #[default]
     Auto,
     /// Protection keys. A scope opens it to its own thread alone.

@@ -78,6 +78,61 @@ fn a_failure_to_lock_is_an_error_unless_swap_is_allowed() {
 }
 
 #[test]
+fn a_vault_that_only_root_can_lock_outlasts_root() {
+    if !can_lock_without_limit() {
+        return child::skip("it needs root, with the right to lock any amount");
+    }
+    child::passes(|| {
+        let large = techniques().into_iter().map(|technique| {
+            let mut vault = using(technique).bytes(7 << 20).unwrap();
+            set(&mut vault, 7);
+            vault
+        });
+        let large: Vec<_> = large.collect();
+        let as_a_worker = || {
+            become_ordinary(1 << 20);
+            let small = numbered(&using(Technique::Auto), 1);
+            park_all();
+            for vault in &large {
+                assert_eq!(small.read(|_| get(vault)).unwrap(), 7);
+                let mapping = mapping_at(address(vault));
+                assert!(mapping.flags.contains(" dd"), "{}", mapping.flags);
+                assert!(is_in_locked_segment(address(vault)));
+            }
+        };
+        child::passes_in_fork(as_a_worker);
+        as_a_worker();
+    });
+}
+
+/// A System V segment shows its lock in its mode, and its id as the mapping's inode.
+fn is_in_locked_segment(address: usize) -> bool {
+    const SHM_LOCKED: u32 = 0o2000;
+    let table = |path| std::fs::read_to_string(path).unwrap();
+    let field = |line: &str, index| line.split_whitespace().nth(index).unwrap().to_owned();
+    let (maps, start) =
+        (table("/proc/self/maps"), format!("{:x}-", mapping_at(address).range.start));
+    let id = field(maps.lines().find(|line| line.starts_with(&start)).unwrap(), 4);
+    let is_locked = |line: &str| u32::from_str_radix(&field(line, 2), 8).unwrap() & SHM_LOCKED != 0;
+    table("/proc/sysvipc/shm").lines().any(|line| field(line, 1) == id && is_locked(line))
+}
+
+#[test]
+fn a_vault_that_could_not_be_locked_again_is_not_parked() {
+    child::passes(|| {
+        become_ordinary(1 << 20);
+        // This rules out secret memory, which some kernels count apart.
+        child::set_limit(libc::RLIMIT_FSIZE, 4000);
+        let mut large = Vault::new("large", 512 << 10).unwrap();
+        set(&mut large, 7);
+        child::set_limit(libc::RLIMIT_MEMLOCK, 256 << 10);
+        let refusal = Vault::new("small", 32).unwrap_err();
+        assert!(refusal.to_string().contains("raise `ulimit -l`"), "{refusal}");
+        assert_eq!(get(&large), 7);
+    });
+}
+
+#[test]
 fn open_and_pinned_vaults_are_never_parked_or_left_unlocked() {
     child::passes(|| {
         become_ordinary(256 << 10);

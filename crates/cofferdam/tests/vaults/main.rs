@@ -17,6 +17,7 @@ mod contents;
 mod faults;
 mod fork;
 mod grants;
+mod heirs;
 mod locking;
 mod private;
 mod proof;

@@ -22,14 +22,13 @@ fn a_vault_is_open_only_in_a_scope_and_only_as_far_as_asked() {
 }
 
 #[test]
-fn the_default_is_keys_where_there_are_any() {
-    let expected = if has_keys() { Technique::Keys } else { Technique::Pages };
-    assert_eq!(Vault::new("default", 1).unwrap().technique(), expected);
+fn the_default_is_the_same_on_every_cpu() {
+    assert_eq!(Vault::new("default", 1).unwrap().technique(), Technique::Pages);
 }
 
 #[test]
 fn only_keys_keep_other_threads_out_of_an_open_vault() {
-    for technique in techniques() {
+    for technique in [techniques(), vec![Technique::Auto]].concat() {
         let vault = numbered(&using(technique), 7);
         let seen = on_another_thread(
             || (peek(address(&vault)), vault.access()),

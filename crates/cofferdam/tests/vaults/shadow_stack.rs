@@ -19,6 +19,7 @@ fn it_grows_and_notices_a_changed_return_address() {
 #[test]
 fn calls_that_a_longjmp_has_left_do_not_pile_up() {
     let mut stack = ShadowStack::new(Technique::Auto).unwrap();
+    assert_eq!(stack.technique() == Technique::Keys, Technique::Keys.is_available());
     stack.enter(1, 1, 1000).unwrap();
     let mut jump_out = |times| {
         (0..times).for_each(|_| (2..4).for_each(|n| stack.enter(n, n, 1000 - n).unwrap()));

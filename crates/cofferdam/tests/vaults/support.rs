@@ -117,6 +117,12 @@ pub fn become_ordinary(bytes: u64) {
     }
 }
 
+pub fn can_lock_without_limit() -> bool {
+    let sets = rustix::thread::capabilities(None).unwrap();
+    rustix::process::geteuid().is_root()
+        && sets.effective.contains(rustix::thread::CapabilitySet::IPC_LOCK)
+}
+
 /// Has every idle secret vault parked, in a process that may lock 1 MiB.
 pub fn park_all() {
     drop(using(Technique::Pages).bytes(900 << 10).unwrap());
@@ -132,7 +138,7 @@ pub fn on_another_thread<R: Send>(
     body: impl FnOnce() -> R + Send,
     around: impl FnOnce(&mut dyn FnMut()),
 ) -> R {
-    // It starts first, since Linux would give it the rights of a scope that it was started in.
+    // It starts first, since a thread that starts inside a scope shares that scope.
     let turn = std::sync::Barrier::new(2);
     std::thread::scope(|scope| {
         let thread = scope.spawn(|| (turn.wait(), body(), turn.wait()).1);

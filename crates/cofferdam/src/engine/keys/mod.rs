@@ -119,7 +119,7 @@ fn serve(memory: &mut Space, entry: Entry, left: Left) -> Exit {
             Fault { detail, ..Fault::jump(memory.slot.cpu().ip) }.into()
         }
         Left::Unseated(Unseated::Busy) => postpone(memory, entry),
-        Left::Unseated(Unseated::TooMany(_)) => {
+        Left::Unseated(Unseated::TooMany(_) | Unseated::Inherited) => {
             Exit::Failed(Error::new(ErrorKind::Unavailable, "too few protection keys are left"))
         }
         Left::Unseated(Unseated::System(cause)) => {

@@ -6,6 +6,10 @@ pub(crate) fn check() -> Result<(), &'static str> {
     Err("only x86-64 CPUs have the protection keys that Cofferdam uses")
 }
 
+pub(super) fn swap_thread_mark(mark: u32) -> u32 {
+    mark
+}
+
 impl KeyRights {
     pub unsafe fn current() -> Self {
         unreachable!("there are no keys")

@@ -10,7 +10,8 @@
 //! | a pin | it is pinned | is refused |
 //!
 //! A key is closed in every thread that does not hold it, so passing it on changes no thread's
-//! rights. Keys come from the kernel one at a time, as they are needed, and are never given back.
+//! rights. The exception is a key that a new thread may have inherited: see [`heirs`]. Keys come from
+//! the kernel one at a time, as they are needed, and are never given back.
 #![cfg_attr(
     not(target_arch = "x86_64"),
     allow(dead_code, unused_imports, reason = "part of it is for the keys engine")
@@ -19,6 +20,7 @@
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(not(target_arch = "x86_64"), path = "absent.rs")]
 mod cpu;
+mod heirs;
 mod pool;
 mod rights;
 mod scope;
@@ -29,9 +31,10 @@ mod tenant;
 pub(super) use self::cpu::XSAVE_COMPONENT;
 pub(crate) use self::cpu::check;
 pub(super) use self::cpu::let_read;
+pub(crate) use self::heirs::sees_new_threads;
 pub(super) use self::rights::KeyRights;
 pub(crate) use self::rights::{Access, Key};
-pub(crate) use self::scope::{Opened, Tenancy, close_inherited};
+pub(crate) use self::scope::{Opened, Tenancy, spawn_outside_scopes};
 pub(crate) use self::seats::Unseated;
 pub(super) use self::seats::{FOR_CALLS, after_fork_in_child, hold, release, set_aside};
 pub(super) use self::tenant::Tenant;

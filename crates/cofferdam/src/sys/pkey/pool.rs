@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use rustix::io::Result;
 
+use super::heirs::Ticks;
 use super::{Key, Tenant};
 
 /// What a tenant has been given its key for, from the shortest hold to the longest.
@@ -26,6 +27,10 @@ pub(super) struct Seat {
     /// The only tenant that may have pages under the key.
     pub tenant: Option<Arc<Tenant>>,
     used_for: Use,
+    /// When a tenant last got the key for scopes.
+    pub since: Ticks,
+    /// A new thread may have the key open, so it goes to no other tenant.
+    pub is_inherited: bool,
 }
 
 pub(super) struct Pool {
@@ -42,7 +47,8 @@ impl Pool {
     }
 
     pub fn add(&mut self, key: Key) {
-        self.seats.push(Seat { key, tenant: None, used_for: Use::Call });
+        let (tenant, since, is_inherited) = Default::default();
+        self.seats.push(Seat { key, tenant, used_for: Use::Call, since, is_inherited });
     }
 
     /// Whether it has a key that no pin, call or pair of scopes is counting on.
@@ -54,7 +60,7 @@ impl Pool {
     pub fn limit(&self, usage: Use) -> usize {
         let for_scopes = self.seats.len().saturating_sub(self.pinned + self.for_calls);
         match usage {
-            Use::Call => self.seats.len() - self.pinned,
+            Use::Call => self.seats.len().saturating_sub(self.pinned),
             Use::InnerScope => for_scopes,
             Use::OuterScope => for_scopes.saturating_sub(self.for_inner_scopes).max(1),
         }
@@ -70,14 +76,15 @@ impl Pool {
     pub fn candidates(&self, usage: Use) -> impl Iterator<Item = (usize, &Seat)> {
         let is_full = |&other: &Use| other <= usage && self.used(other) >= self.limit(other);
         let at_least = [Use::OuterScope, Use::InnerScope].into_iter().find(is_full);
-        let seats = self.seats.iter().enumerate();
+        let seats = self.seats.iter().enumerate().filter(|(_, seat)| !seat.is_inherited);
         seats.filter(move |(_, seat)| seat.usage() >= Some(at_least.unwrap_or(Use::Call)))
     }
 
     /// A seat for `tenant` that can be had without taking it from another.
     pub fn vacancy(&self, tenant: &Arc<Tenant>, usage: Use) -> Option<usize> {
         let empty = || self.candidates(usage).find(|(_, seat)| seat.tenant.is_none());
-        self.index_of(tenant).or_else(|| Some(empty()?.0))
+        let own = self.index_of(tenant).filter(|&index| !self.seats[index].is_inherited);
+        own.or_else(|| Some(empty()?.0))
     }
 
     /// Empties the candidate that was used least recently, of those that are not held.
@@ -90,6 +97,9 @@ impl Pool {
     pub fn seat(&mut self, index: usize, tenant: &Arc<Tenant>, usage: Use) -> Result<Key> {
         let seat = &mut self.seats[index];
         (seat.tenant, seat.used_for) = (Some(tenant.clone()), usage);
+        if usage != Use::Call {
+            seat.since = Ticks::now();
+        }
         tenant.take_key(seat.key).and(Ok(seat.key))
     }
 
@@ -114,6 +124,15 @@ impl Pool {
     pub fn remove(&mut self) -> Option<Key> {
         let index = self.squeeze(1).then(|| self.evict_oldest(Use::Call))?.ok()??;
         Some(self.seats.swap_remove(index).key)
+    }
+
+    /// Takes out the inherited keys that are no longer held.
+    pub fn remove_inherited(&mut self) -> Vec<Seat> {
+        let is_over = |seat: &mut Seat| {
+            // A vault that cannot be moved would stay open to the heir.
+            seat.is_inherited && seat.evict().unwrap_or_else(|_| std::process::abort())
+        };
+        self.seats.extract_if(.., is_over).collect()
     }
 
     fn evict_oldest_of(&mut self, mut indices: Vec<usize>) -> Result<Option<usize>> {

@@ -1,12 +1,14 @@
 //! Opening a tenant's pages to the host's own code, on one thread.
 
 use std::cell::Cell;
+use std::io;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::thread::{Builder, JoinHandle};
 
 use rustix::mm::ProtFlags;
 
-use super::{Key, KeyRights, Keyed, Kind, Tenant, Unseated, seats};
+use super::{Key, KeyRights, Keyed, Kind, Tenant, Unseated, heirs, seats};
 
 thread_local! {
     /// For each key, this thread's scopes that write, above those that only read. It is one word,
@@ -93,6 +95,7 @@ impl<P: Keyed> Tenancy<P> {
 
     #[inline(always)]
     fn opened(&self, key: Key, writable: bool) -> Opened<'_> {
+        notice_heirs();
         change(key, writable, 1);
         Opened { tenant: &*self.0, key, writable, on_this_thread: PhantomData }
     }
@@ -111,15 +114,46 @@ impl<P: Keyed> Drop for Tenancy<P> {
 impl Drop for Opened<'_> {
     #[inline(always)]
     fn drop(&mut self) {
+        notice_heirs();
         change(self.key, self.writable, -1);
         self.tenant.release();
+        seats::retire_if_inherited(self.key);
         seats::wake();
     }
 }
 
-/// Closes what this thread has open only because the one that started it had.
-pub(crate) fn close_inherited() {
-    seats::all_keys().into_iter().for_each(|key| change(key, false, 0));
+/// Starts a thread that closes this one's scopes before all else, and so is no heir.
+pub(crate) fn spawn_outside_scopes<R: Send + 'static>(
+    body: impl FnOnce() -> R + Send + 'static,
+) -> io::Result<JoinHandle<R>> {
+    let held: Vec<_> = (1..16).map(Key).filter(|&key| count(key) > 0).collect();
+    notice_heirs();
+    let thread = Builder::new().spawn(move || {
+        held.into_iter().for_each(close_inherited);
+        body()
+    });
+    heirs::has_started_thread();
+    thread
+}
+
+/// Leaves this thread no rights under `key` but those of its own scopes.
+pub(super) fn close_inherited(key: Key) {
+    change(key, false, 0);
+}
+
+/// Comes before each change to this thread's scopes. Says whether it has started a thread since.
+#[inline(always)]
+pub(super) fn notice_heirs() -> bool {
+    #[cold]
+    fn note_open_keys() {
+        let least = |key: Key| if key.at_rest().is_empty() { 1 } else { ONE_WRITING };
+        (1..16).map(Key).filter(|&key| scopes(key) >= least(key)).for_each(seats::note_inherited);
+    }
+    let has_started = heirs::has_started_thread();
+    if has_started {
+        note_open_keys();
+    }
+    has_started
 }
 
 /// This thread's scopes under `key`.

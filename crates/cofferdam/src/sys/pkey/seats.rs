@@ -15,7 +15,8 @@ use rustix::io::Errno;
 use rustix::thread::futex;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-use super::pool::{Pool, Use};
+use super::heirs::Retired;
+use super::pool::{Pool, Seat, Use};
 use super::{Key, Keyed, Kind, Tenant, scope};
 use crate::sys::fork::{Guard, Mutex};
 use crate::sys::signals;
@@ -29,17 +30,24 @@ const MOST_READABLE: usize = 4;
 /// when none has been given a key for this long.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// How often a waiting scope looks whether a retired key's heirs have ended.
+const LOOK_AGAIN: Duration = Duration::from_millis(20);
+
 /// The futex bit of all who wait for a scope. Calls have the others.
 const SCOPES: u32 = 1 << 31;
 
 static SEATS: Mutex<Seats> = Mutex::new(Seats {
     secret: Pool::new(2),
     readable: Pool::new(1),
+    retired: Vec::new(),
     calls: VecDeque::new(),
     tickets: 0,
     scopes: Vec::new(),
     last_served: None,
 });
+
+/// The bits of the keys that are inherited, and not retired yet.
+static INHERITED: AtomicU32 = AtomicU32::new(0);
 
 /// The futex bits of those who should look again when a key is released.
 static WAITING: AtomicU32 = AtomicU32::new(0);
@@ -53,12 +61,15 @@ pub(crate) enum Unseated {
     Busy,
     /// Waiting would not help: there are only this many to be had at once.
     TooMany(usize),
+    /// There would be more, but for threads that were started inside scopes.
+    Inherited,
     System(Errno),
 }
 
 struct Seats {
     secret: Pool,
     readable: Pool,
+    retired: Vec<Retired>,
     /// The tickets of the calls that wait, in order.
     calls: VecDeque<u32>,
     tickets: u32,
@@ -164,13 +175,18 @@ pub(super) fn hold_for_scope(
         let waited = seats.last_served.map_or(started, |served| served.max(started)).elapsed();
         // A thread that holds nothing is in nobody's way, so it can wait for the sleepers too.
         let stuck = if held == 0 { 0 } else { seats.scopes.iter().fold(0, |all, bits| all | bits) };
+        let has_heirs = !seats.retired.is_empty() || INHERITED.load(SeqCst) != 0;
         let pool = seats.pool(tenant.kind);
-        let mut candidates = pool.candidates(use_of(tenant, usage));
-        if waited >= PATIENCE || candidates.all(|(_, seat)| seat.key.bits() & stuck != 0) {
+        let is_stuck = |(_, seat): (_, &Seat)| seat.key.bits() & stuck != 0;
+        if has_heirs && waited >= PATIENCE {
+            break Err(Unseated::Inherited);
+        } else if waited >= PATIENCE
+            || !has_heirs && pool.candidates(use_of(tenant, usage)).all(is_stuck)
+        {
             break Err(Unseated::TooMany(pool.limit(Use::InnerScope)));
         }
-        drop(candidates);
-        (seats, _) = sleep(seats, chances, SCOPES, Some(PATIENCE - waited));
+        let at_most = if has_heirs { LOOK_AGAIN } else { PATIENCE - waited };
+        (seats, _) = sleep(seats, chances, SCOPES, Some(at_most));
     };
     if let Some(index) = seats.scopes.iter().position(|&bits| bits == held) {
         seats.scopes.swap_remove(index);
@@ -180,6 +196,26 @@ pub(super) fn hold_for_scope(
     // Others may be waiting for the same tenant.
     wake();
     outcome
+}
+
+/// Hears that a new thread may have `key`, which this one holds.
+pub(super) fn note_inherited(key: Key) {
+    let seats = &mut *SEATS.lock();
+    let all = seats.secret.seats.iter_mut().chain(&mut seats.readable.seats);
+    all.filter(|seat| seat.key == key).for_each(|seat| seat.is_inherited = true);
+    INHERITED.fetch_or(key.bits(), SeqCst);
+}
+
+/// Comes after a scope has released `key`. The last one to do so closes the pages to its heirs.
+#[inline(always)]
+pub(super) fn retire_if_inherited(key: Key) {
+    #[cold]
+    fn retire() {
+        SEATS.lock().retire_inherited();
+    }
+    if INHERITED.load(SeqCst) & key.bits() != 0 {
+        retire();
+    }
 }
 
 impl Key {
@@ -219,19 +255,20 @@ impl<P: Keyed> Tenant<P> {
 
 /// Runs on the thread that forked, while no lock is held.
 pub(in crate::sys) fn after_fork_in_child() {
-    let mut seats = SEATS.lock_while_forking();
-    for seat in seats.secret.seats.iter().chain(&seats.readable.seats) {
-        seat.tenant.iter().for_each(|tenant| tenant.set_holds(scope::count(seat.key)));
+    let seats = &mut *SEATS.lock_while_forking();
+    // This is the only thread, so it is the only possible heir.
+    for Retired { key, kind, .. } in std::mem::take(&mut seats.retired) {
+        seats.pool(kind).add(key);
     }
+    for seat in seats.secret.seats.iter_mut().chain(&mut seats.readable.seats) {
+        seat.tenant.iter().for_each(|tenant| tenant.set_holds(scope::count(seat.key)));
+        seat.is_inherited = false;
+        scope::close_inherited(seat.key);
+    }
+    INHERITED.store(0, SeqCst);
     seats.calls.clear();
     seats.scopes.clear();
     seats.announce();
-}
-
-/// The keys that are being shared.
-pub(super) fn all_keys() -> Vec<Key> {
-    let seats = SEATS.lock();
-    seats.secret.seats.iter().chain(&seats.readable.seats).map(|seat| seat.key).collect()
 }
 
 impl Seats {
@@ -248,8 +285,14 @@ impl Seats {
 
     fn grow(&mut self, kind: Kind) -> Option<()> {
         if kind == Kind::Secret {
-            return Key::allocate().map(|key| self.secret.add(key));
-        } else if self.readable.seats.len() == MOST_READABLE {
+            let key = Key::allocate().or_else(|| self.recall(kind));
+            return key.map(|key| self.secret.add(key));
+        } else if let Some(key) = self.recall(kind) {
+            self.readable.add(key);
+            return Some(());
+        }
+        let retired = self.retired.iter().filter(|retired| retired.kind == kind);
+        if self.readable.seats.len() + retired.count() == MOST_READABLE {
             return None;
         }
         signals::install().ok()?;
@@ -257,6 +300,23 @@ impl Seats {
         key.make_readable();
         self.readable.add(key);
         Some(())
+    }
+
+    fn retire_inherited(&mut self) {
+        for kind in [Kind::Secret, Kind::Readable] {
+            for seat in self.pool(kind).remove_inherited() {
+                INHERITED.fetch_and(!seat.key.bits(), SeqCst);
+                self.retired.push(Retired::new(seat.key, kind, seat.since));
+            }
+        }
+    }
+
+    /// A retired key whose heirs have all ended.
+    fn recall(&mut self, kind: Kind) -> Option<Key> {
+        let index = self.retired.iter_mut().position(|it| it.kind == kind && it.has_no_heir())?;
+        let key = self.retired.remove(index).key;
+        scope::close_inherited(key);
+        Some(key)
     }
 
     fn announce(&self) {
@@ -269,6 +329,8 @@ impl Seats {
         if let Some(key) = tenant.hold() {
             return Ok(Some(key));
         }
+        // The tenant may still have the seat of a key that it has just lost.
+        self.retire_inherited();
         let allowance = use_of(tenant, usage);
         let mut index = self.pool(tenant.kind).vacancy(tenant, allowance);
         while index.is_none() && self.grow(tenant.kind).is_some() {
@@ -293,7 +355,8 @@ impl Seats {
             }
             held.into_iter().for_each(|tenant| tenant.release());
             let own_pins = tenants.iter().filter(|tenant| tenant.is_pinned()).count();
-            let most = self.secret.limit(Use::Call) - self.secret.held_by_scopes() + own_pins;
+            let free = self.secret.limit(Use::Call).saturating_sub(self.secret.held_by_scopes());
+            let most = free + own_pins;
             return outcome.and(if tenants.len() > most {
                 Err(Unseated::TooMany(most))
             } else {

@@ -25,6 +25,25 @@ pub(crate) fn check() -> Result<(), &'static str> {
     offset.map(drop).ok_or("the CPU has no protection keys, or the kernel or hypervisor hides them")
 }
 
+/// Replaces the word that glibc sets to 1 in a thread that starts another, its `multiple_threads`.
+/// `mark` is not zero.
+#[inline(always)]
+pub(super) fn swap_thread_mark(mark: u32) -> u32 {
+    let found;
+    // SAFETY: the word is this thread's own, at a place that the stack canary's ABI fixes. To glibc,
+    // any value but zero means only that it must take its locks.
+    unsafe {
+        asm!(
+            "mov {found:e}, dword ptr fs:[0x18]",
+            "mov dword ptr fs:[0x18], {mark:e}",
+            found = out(reg) found,
+            mark = in(reg) mark,
+            options(nostack, preserves_flags),
+        );
+    }
+    found
+}
+
 impl KeyRights {
     /// # Safety
     /// The CPU has keys.

@@ -186,11 +186,7 @@ impl Chamber {
     /// Says whether it keeps its pages and its protection key while it is closed.
     pub fn set_pinned(&self, pinned: bool) -> Result<(), Trouble> {
         let _hold = pinned.then(|| self.hold()).transpose()?;
-        let plan = self.plan();
-        if plan.technique == Technique::Keys
-            && !self.tenancy.set_pinned(pinned)
-            && !plan.may_fall_back
-        {
+        if self.plan().technique == Technique::Keys && !self.tenancy.set_pinned(pinned) {
             return Err(Trouble::NoKey);
         }
         residents::set_pinned(self, pinned);
@@ -215,15 +211,11 @@ impl Chamber {
                 Ok(key) => return Ok(self.scope_with(key, writable)),
                 Err(Unseated::System(errno)) => return Err(errno.into()),
                 Err(_) if plan.may_fall_back => {}
+                Err(Unseated::Inherited) => return Err(Trouble::KeysInherited),
                 Err(_) => return Err(Trouble::NoKey),
             }
         }
         self.enter(hold, writable)
-    }
-
-    /// A scope that writes, and takes no protection key.
-    pub(super) fn scope_without_key(&self) -> Result<Scope<'_>, Trouble> {
-        self.enter(self.hold()?, true)
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@ use std::sync::{Arc, MutexGuard};
 
 use super::chamber::{Chamber, RESIDENT};
 use super::directory::ALL;
+use super::frame::Grade;
 use super::keyring::Keyring;
 use super::residents::{RESIDENTS, Residents};
 use super::room::{Origin, State};
@@ -80,7 +81,8 @@ fn disinherit(chamber: &Chamber, residents: &mut Residents) -> bool {
     if !is_open {
         chamber.tenancy.vacate();
     }
-    is_open || chamber.is_pinned.load(Relaxed)
+    // A worker may drop root at once, and could not lock a lasting frame after that.
+    is_open || chamber.is_pinned.load(Relaxed) || room.lock().grade == Grade::Lasting
 }
 
 fn is_resident(chamber: &Chamber) -> bool {

@@ -1,6 +1,7 @@
 //! Pages for secrets: out of core dumps, and if possible out of swap and of the kernel's own map.
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::ptr;
 
 use rustix::io::Result;
 use rustix::mm::{self, MremapFlags};
@@ -17,6 +18,16 @@ pub(super) enum Grade {
     Locked,
     /// From `memfd_secret`. Such pages are locked too, and a forked child shares them.
     Hidden,
+    /// Locked by privilege, for good: it does not count toward `RLIMIT_MEMLOCK` once root is dropped.
+    /// A forked child shares it.
+    Lasting,
+}
+
+impl Grade {
+    /// Whether it counts toward `RLIMIT_MEMLOCK`.
+    pub fn is_counted(self) -> bool {
+        matches!(self, Self::Locked | Self::Hidden)
+    }
 }
 
 /// Writable zeros, on their way to an area.
@@ -42,6 +53,22 @@ impl Frame {
     /// Hidden if the kernel can do that, and otherwise locked.
     pub fn best(length: usize) -> Result<Self> {
         Self::hidden(length).or_else(|_| Self::locked(length))
+    }
+
+    /// Only System V's shared memory has a lock that belongs to the pages, and not to the process.
+    pub fn lasting(length: usize) -> Result<Self> {
+        // SAFETY: the segment is new, and is mapped in unused space. The commands take no buffer.
+        let pages = unsafe {
+            let id = checked(libc::shmget(libc::IPC_PRIVATE, length, 0o600).into())? as i32;
+            let command = |command| checked(libc::shmctl(id, command, ptr::null_mut()).into());
+            let start = libc::shmat(id, ptr::null(), 0);
+            let pages =
+                checked(start as libc::c_long).map(|_| Pages::from_raw(start.cast(), length));
+            // From here on it goes with its last mapping.
+            command(libc::IPC_RMID).and(pages).and_then(|it| command(libc::SHM_LOCK).and(Ok(it)))?
+        };
+        pages.keep_out_of_core_dumps()?;
+        Ok(Self { pages, grade: Grade::Lasting })
     }
 
     fn hidden(length: usize) -> std::io::Result<Self> {

@@ -44,6 +44,7 @@ pub(crate) use self::chamber::Handle;
 pub(crate) use self::contents::Contents;
 pub(super) use self::directory::report_touch;
 pub(super) use self::fork::{after_fork, before_fork, settle_in_child};
+pub(crate) use self::residents::yield_locked_memory;
 pub(crate) use self::scrub::{clear_registers, wipe_traces};
 pub(crate) use self::seals::{Ticket, is_genuine};
 pub(crate) use self::stack::Stack;
@@ -69,6 +70,8 @@ pub(crate) struct Plan {
 pub(crate) enum Trouble {
     /// Every protection key is in use.
     NoKey,
+    /// Those that are not in use have passed to new threads.
+    KeysInherited,
     CannotLock(Errno),
     Tampered,
     /// The memory to adopt belongs to another vault.

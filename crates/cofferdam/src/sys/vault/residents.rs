@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::io::Errno;
+use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -17,11 +18,14 @@ use crate::sys::fork::Mutex;
 /// Each costs two mappings. More are resident only while they are open or pinned.
 const MOST: usize = 2048;
 
+/// What Linux lets an ordinary user lock, unless that is changed.
+const USUAL_LIMIT: usize = 8 << 20;
+
 pub(super) static RESIDENTS: Mutex<Residents> =
     Mutex::new(Residents { queue: BTreeMap::new(), turns: 0, locked: 0 });
 
 pub(super) struct Residents {
-    /// Those that are not pinned, by turn.
+    /// Those that may be parked, by turn.
     queue: BTreeMap<u64, Arc<Chamber>>,
     turns: u64,
     /// The bytes in frames that count toward `RLIMIT_MEMLOCK`.
@@ -55,6 +59,11 @@ pub(super) fn set_pinned(chamber: &Chamber, pinned: bool) {
     }
 }
 
+/// Parks an idle vault, for other secrets that need its locked memory. `false` if there is none.
+pub(crate) fn yield_locked_memory() -> bool {
+    RESIDENTS.lock().park_one(0, limits().0).is_some()
+}
+
 /// Wipes a vault that has no handle left, and so no scope unless one was jumped out of.
 pub(super) fn retire(chamber: &Chamber) -> Result<(), Trouble> {
     let (mut residents, room) = (RESIDENTS.lock(), chamber.room());
@@ -79,7 +88,7 @@ impl Residents {
     /// Gives pages to a vault that is not resident, and then this many holds.
     pub fn admit(&mut self, chamber: &Chamber, is_new: bool, holds: usize) -> Result<(), Trouble> {
         let frame = self.frame_for(chamber)?;
-        let locked = if frame.grade == Grade::Swappable { 0 } else { chamber.room().area.len() };
+        let locked = if frame.grade.is_counted() { chamber.room().area.len() } else { 0 };
         // SAFETY: a vault that is not resident has no scope, except in a child that has just been
         // forked, where the copy holds what the pages did.
         unsafe { chamber.room().unpark(frame, is_new) }?;
@@ -92,7 +101,7 @@ impl Residents {
     /// Stops counting a vault that is about to lose its pages.
     pub fn forget(&mut self, chamber: &Chamber) {
         self.dequeue(chamber);
-        if chamber.room().lock().grade != Grade::Swappable {
+        if chamber.room().lock().grade.is_counted() {
             self.locked -= chamber.room().area.len();
         }
     }
@@ -103,9 +112,17 @@ impl Residents {
         let is_lockable = length <= limit;
         // A child must not share its parent's stack, as it would a hidden frame.
         let may_hide = room.origin != Origin::Stack;
+        // Once the host has dropped root, one of this size could not be locked again.
+        if may_hide
+            && limit == usize::MAX
+            && length > share_of(hidden_limit.min(USUAL_LIMIT))
+            && let Ok(frame) = Frame::lasting(length)
+        {
+            return Ok(frame);
+        }
         let (mut spare, wanted) = (None, if may_hide { length } else { 0 });
         while self.queue.len() >= MOST || is_lockable && self.locked + length > share_of(limit) {
-            let Some(frame) = self.park_one(if spare.is_none() { wanted } else { 0 }) else {
+            let Some(frame) = self.park_one(if spare.is_none() { wanted } else { 0 }, limit) else {
                 break;
             };
             spare = spare.or(frame);
@@ -120,7 +137,7 @@ impl Residents {
                 None => Frame::locked(length),
             };
             let Err(errno) = outcome else { return Ok(outcome?) };
-            match is_lockable.then(|| self.park_one(wanted)).flatten() {
+            match is_lockable.then(|| self.park_one(wanted, limit)).flatten() {
                 Some(frame) => spare = frame,
                 None if room.plan.must_lock => return Err(Trouble::CannotLock(errno)),
                 None => return Ok(Frame::swappable(length)?),
@@ -129,13 +146,17 @@ impl Residents {
     }
 
     /// `None` if none is idle. Otherwise its frame, if that is `wanted` bytes long and worth having.
-    fn park_one(&mut self, wanted: usize) -> Option<Option<Frame>> {
+    fn park_one(&mut self, wanted: usize, limit: usize) -> Option<Option<Frame>> {
         let count = self.queue.len();
         for step in 0..2 * count {
             let (_, chamber) = self.queue.pop_first()?;
             // A scope that only switches a protection key does not stop to say that it was there.
             let is_recent = chamber.is_recent.swap(false, Relaxed) || chamber.tenancy.has_key();
-            let parked = (!is_recent || step >= count).then(|| self.park(&chamber, wanted));
+            // The keyring's page is always locked too.
+            let room = chamber.room();
+            let can_return = !room.plan.must_lock || room.area.len() + page_size() <= limit;
+            let is_due = can_return && (!is_recent || step >= count);
+            let parked = is_due.then(|| self.park(&chamber, wanted));
             match parked.flatten() {
                 None => self.push(chamber),
                 frame => return frame,
@@ -157,7 +178,7 @@ impl Residents {
     }
 
     fn enqueue(&mut self, chamber: &Chamber) {
-        if !chamber.is_pinned.load(Relaxed) {
+        if !chamber.is_pinned.load(Relaxed) && chamber.room().lock().grade != Grade::Lasting {
             self.push(directory::share(chamber));
         }
     }

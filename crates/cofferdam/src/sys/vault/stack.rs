@@ -10,7 +10,7 @@ use super::scrub::wipe_signal_stack;
 use super::{Handle, Plan, Trouble, WRITABLE, checked, cpu};
 use crate::Technique;
 use crate::sys::pages::{Pages, Source};
-use crate::sys::{pkey, signals};
+use crate::sys::signals;
 
 const SIGNAL_STACK_BYTES: usize = 256 << 10;
 
@@ -27,15 +27,12 @@ impl Stack {
         let (chamber, plan) = (&*self.0, self.0.plan());
         SignalStack::provide()?;
         // Pinning leaves keys for the scopes and calls that `body` may wait for.
-        let pin = (plan.technique == Technique::Keys && chamber.tenancy.set_pinned(true))
-            .then(|| Finally(|| _ = chamber.tenancy.set_pinned(false)));
-        let _scope = match pin {
-            Some(_) => chamber.scope(true)?,
-            None if plan.technique == Technique::Keys && !plan.may_fall_back => {
-                return Err(Trouble::NoKey);
-            }
-            None => chamber.scope_without_key()?,
-        };
+        let needs_key = plan.technique == Technique::Keys;
+        if needs_key && !chamber.tenancy.set_pinned(true) {
+            return Err(Trouble::NoKey);
+        }
+        let _pin = needs_key.then(|| Finally(|| _ = chamber.tenancy.set_pinned(false)));
+        let _scope = chamber.scope(true)?;
         let (bottom, length) = (chamber.bytes().cast::<u8>().as_ptr(), chamber.bytes().len());
         let blocked = block_signals();
         let _afterwards = Finally(|| {
@@ -47,11 +44,6 @@ impl Stack {
         });
         // SAFETY: the vault is open, has a guard page below it, and is borrowed mutably.
         Ok(unsafe { run_at(bottom.add(length), body) })
-    }
-
-    /// For a thread that was started inside a scope.
-    pub fn close_inherited_scopes() {
-        pkey::close_inherited();
     }
 }
 
