@@ -224,6 +224,8 @@ cofferdam_status cofferdam_policy_dangerously_allow_all_files_and_network(coffer
 
 /* Closes domains to you too: only regions can be read and written. See docs/vaults.md. */
 cofferdam_status cofferdam_policy_private(cofferdam_policy *policy);
+/* Does not lock the pages that a private domain writes, which `ulimit -l` otherwise bounds. */
+cofferdam_status cofferdam_policy_allow_swap(cofferdam_policy *policy);
 
 /* For the translate engine: a return to a changed address is COFFERDAM_STACK_SMASHED. */
 cofferdam_status cofferdam_policy_check_return_addresses(cofferdam_policy *policy);

@@ -138,6 +138,10 @@ pub fn private(caller: Caller, policy: Handle) -> Result {
     change(caller, policy, Policy::private)
 }
 
+pub fn allow_swap(caller: Caller, policy: Handle) -> Result {
+    change(caller, policy, Policy::allow_swap)
+}
+
 pub fn check_return_addresses(caller: Caller, policy: Handle) -> Result {
     change(caller, policy, Policy::check_return_addresses)
 }

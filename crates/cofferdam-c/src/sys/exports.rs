@@ -74,6 +74,7 @@ served! {
     cofferdam_policy_descriptor(policy: Handle, number: c_int, fd: c_int) = policy::descriptor;
     cofferdam_policy_dangerously_allow_all_files_and_network(policy: Handle) = policy::allow_all;
     cofferdam_policy_private(policy: Handle) = policy::private;
+    cofferdam_policy_allow_swap(policy: Handle) = policy::allow_swap;
     cofferdam_policy_check_return_addresses(policy: Handle) = policy::check_return_addresses;
     cofferdam_policy_strict_inspection(policy: Handle) = policy::strict_inspection;
     cofferdam_policy_dangerously_allow_reading_host_memory(policy: Handle) = policy::allow_reading_host;

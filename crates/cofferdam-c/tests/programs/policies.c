@@ -133,6 +133,7 @@ TEST(options_of_one_engine) {
 
     policy = new_policy();
     OK(cofferdam_policy_strict_inspection(policy));
+    OK(cofferdam_policy_allow_swap(policy));
     OK(cofferdam_image_open("libz.so.1", policy, &image));
     OK(cofferdam_policy_dangerously_allow_reading_host_memory(policy));
     if (!engine_is("keys")) {

@@ -277,6 +277,9 @@ impl Domain {
 
     #[cold]
     fn no_stack(&mut self, BadAddress(address): BadAddress) -> Error {
+        if let Some(error) = self.monitor.machine.memory.take_lock_failure() {
+            return self.fail(error);
+        }
         let error = self
             .monitor
             .ended(ErrorKind::StackOverflow, format!("no room for arguments at {address:#x}"));

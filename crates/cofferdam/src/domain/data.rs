@@ -203,7 +203,9 @@ impl Domain {
 
 #[inline]
 pub(super) fn write_bytes(memory: &mut impl GuestMemory, address: u64, bytes: &[u8]) -> Result<()> {
-    memory.write(address, bytes).map_err(|at| bad_pointer("write", address, bytes.len(), at))
+    memory.write(address, bytes).map_err(|at| {
+        memory.take_lock_failure().unwrap_or_else(|| bad_pointer("write", address, bytes.len(), at))
+    })
 }
 
 #[cold]

@@ -76,7 +76,8 @@ impl<'a> Grant<'a> {
 
         let memory = &mut grant.domain.monitor.machine.memory;
         memory.map(Mapping::zeros(pages.clone(), Rights::WRITE)).map_err(refused)?;
-        vault.read(|bytes| memory.write(address, bytes))?.map_err(|_| refused(Denied::Full))?;
+        let written = vault.read(|bytes| memory.write(address, bytes))?;
+        written.map_err(|_| memory.take_lock_failure().unwrap_or_else(|| refused(Denied::Full)))?;
         if rights != Rights::WRITE {
             memory.protect(pages, rights).map_err(refused)?;
         }

@@ -69,10 +69,9 @@ impl Fault {
         let is_write = (self.kind, self.signal) == (ErrorKind::BadWrite, libc::SIGSEGV);
         match self.address.filter(|&address| is_write && memory.check_writable(address, 1).is_ok())
         {
-            Some(address) => memory
-                .open(address..address + 1)
-                .and(Ok(true))
-                .map_err(|cause| no_room("track a write", cause)),
+            Some(address) => memory.open(address..address + 1).and(Ok(true)).map_err(|cause| {
+                memory.take_lock_failure().unwrap_or_else(|| no_room("track a write", cause))
+            }),
             None => Ok(false),
         }
     }

@@ -29,7 +29,8 @@ use self::spares::Spares;
 use self::translate::{SharedCode, Translator};
 use crate::arch::Cpu;
 use crate::error::{Interface, Module};
-use crate::memory::{Mirror, Room, Slot, Snapshot, Space};
+use crate::memory::{GuestMemory, Mirror, Room, Slot, Snapshot, Space};
+use crate::sys::locked;
 use crate::value::{Registers, Returned};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
 
@@ -278,7 +279,7 @@ impl Machine {
     pub fn freeze(&mut self, dead: Range<u64>, visit: impl FnMut(u64, &[u8])) -> Result<Frozen> {
         check_room("take a checkpoint")?;
         let memory = Snapshot::take(&mut self.memory, dead, visit);
-        let memory = Arc::new(memory.map_err(|cause| Error::system("take a checkpoint", cause))?);
+        let memory = Arc::new(memory.map_err(|cause| system_or_lock("take a checkpoint", cause))?);
         let kept = match &mut self.runner {
             AnyRunner::Translate(translator) => {
                 Kept::Translate(translator.share(&mut self.memory, &memory)?)
@@ -316,13 +317,17 @@ impl Machine {
             return Ok(());
         }
         each!(&mut self.runner, runner => runner.adopt_after_fork(&mut self.memory))?;
+        if self.memory.slot.locked_bytes().is_some() {
+            locked::check_after_fork().map_err(|_| cannot_lock())?;
+        }
         self.memory.adopt_after_fork().map_err(|_| {
             Error::new(ErrorKind::System, "cannot give this process its own copy of the domain")
         })
     }
 
     /// A loader that the kernel has had no room for blames the file.
-    pub fn cause_of_failed_load(&self, error: Error) -> Error {
+    pub fn cause_of_failed_load(&mut self, error: Error) -> Error {
+        let error = self.memory.take_lock_failure().unwrap_or(error);
         let cause = std::io::ErrorKind::OutOfMemory;
         if self.memory.ran_short { no_room("map a library", cause) } else { error }
     }
@@ -484,6 +489,21 @@ fn check_room(action: &str) -> Result<()> {
         Room::Gone => Err(no_room(action, std::io::ErrorKind::OutOfMemory)),
         _ => Ok(()),
     }
+}
+
+pub(crate) fn cannot_lock() -> Error {
+    let message = format!(
+        "cannot keep the private domain's memory out of swap: raise `ulimit -l`, drop some private \
+         domains, or use {}",
+        Interface::current().option("allow_swap")
+    );
+    Error::new(ErrorKind::System, message)
+}
+
+fn system_or_lock(action: &str, cause: impl Into<std::io::Error>) -> Error {
+    let cause = cause.into();
+    let is_lock = cause.raw_os_error() == Some(locked::CANNOT_LOCK.raw_os_error());
+    if is_lock { cannot_lock() } else { Error::system(action, cause) }
 }
 
 /// Names the limits that a process with many domains, or a tight `ulimit`, runs into.

@@ -14,6 +14,11 @@ pub(crate) trait GuestMemory {
 
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), BadAddress>;
 
+    /// The true cause, if a write has just failed since its page could not be kept out of swap.
+    fn take_lock_failure(&mut self) -> Option<crate::Error> {
+        None
+    }
+
     /// Checks a buffer before an effect that could not be undone, such as draining a pipe.
     fn check_writable(&self, address: u64, length: u64) -> Result<(), BadAddress>;
 

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 
 use super::ranges::overlap;
 use super::{Bounce, Mapping, Mirror, PAGE, Ranges, Rights, Room, Snapshot, Space, page_down};
+use crate::sys::locked;
 
 /// Past this many, copying pages back costs more than it is likely to save.
 const MAX_HOT: usize = 256;
@@ -23,6 +24,9 @@ impl Space {
     /// Lets writes through to `range`, where the guest has the right to write.
     pub fn open(&mut self, range: Range<u64>) -> Result<(), Errno> {
         let mut page = page_down(range.start);
+        // A whole stack would be too much to lock.
+        let room_for_parts =
+            if self.slot.locked_bytes().is_some() { Room::Scarce } else { Room::Ample };
         while page < range.end {
             let mapping = self.table.at(page).filter(|mapping| mapping.rights.contains(WRITABLE));
             let mapping = mapping.ok_or(Errno::FAULT)?;
@@ -32,21 +36,24 @@ impl Space {
             match self.hot.binary_search(&page) {
                 _ if mapping.backing.is_shared() => {}
                 Ok(_) => {}
-                Err(_) if self.splits.room() < Room::Ample => {
+                Err(_) if self.splits.room() < room_for_parts => {
                     opened = mapping.range.clone();
                     self.loose.insert(opened.clone());
                 }
                 Err(index) if !is_loose && self.hot.len() < MAX_HOT => self.hot.insert(index, page),
                 Err(_) => {
-                    let chunk = page - page % CHUNK;
-                    opened = overlap(&mapping.range, &(chunk..chunk + CHUNK));
+                    let size = self.slot.locked_bytes().map_or(CHUNK, locked::grain);
+                    let chunk = page - page % size;
+                    opened = overlap(&mapping.range, &(chunk..chunk + size));
                     self.loose.insert(opened.clone());
                 }
             }
             self.will_change(&opened);
             self.splits.cut(&opened);
             page = opened.end;
-            self.slot.protect(opened, rights)?;
+            let outcome = self.slot.open(opened, rights);
+            self.could_not_lock = outcome == Err(locked::CANNOT_LOCK);
+            outcome?;
         }
         Ok(())
     }

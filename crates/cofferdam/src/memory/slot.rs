@@ -20,6 +20,17 @@ pub(crate) trait Mirror {
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno>;
 
+    /// Lets the guest's writes through.
+    fn open(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        self.protect(range, rights)
+    }
+
+    /// `Some` if it keeps all that is written out of swap. Private pages then become writable only
+    /// through [`open`](Self::open), which locks them.
+    fn locked_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Keeps pages out of swap until they are replaced, or lets them go there again.
     fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno>;
 
@@ -123,6 +134,14 @@ impl Mirror for Slot {
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
         each!(self, slot => Mirror::protect(slot, range, rights))
+    }
+
+    fn open(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        each!(self, slot => Mirror::open(slot, range, rights))
+    }
+
+    fn locked_bytes(&self) -> Option<u64> {
+        each!(self, slot => Mirror::locked_bytes(slot))
     }
 
     fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use rustix::io::Errno;
 use super::ranges::overlap;
 use super::table::Table;
 use super::{Backing, Bounce, Mapping, Mirror, PAGE, Rights, SealedFile, Slot, Space};
+use crate::sys::locked::Locks;
 use crate::sys::sealed::{Sealed, check_file_size, memory_file};
 
 pub(super) static ZEROS: [u8; PAGE as usize] = [0; PAGE as usize];
@@ -27,6 +29,7 @@ pub(crate) struct Snapshot {
     /// The mappings that give a slot those contents, with nothing private writable.
     pub(super) contents: Table,
     pub has_locked_memory: bool,
+    _locks: Option<Locks>,
 }
 
 impl Snapshot {
@@ -54,6 +57,7 @@ impl Snapshot {
             }
         }
         file.set_len(saved.last().map_or(0, |last| last.end - origin))?;
+        let _locks = space.slot.locked_bytes().map(|_| Locks::on_data(file.as_fd())).transpose()?;
         let contents = if space.is_private { Sealed::unseen(file) } else { Sealed::new(file) }?;
         contents.keep_out_of_core_dumps()?;
         let file = Backing::Sealed(SealedFile::around(contents, "snapshot".as_ref()));
@@ -75,7 +79,7 @@ impl Snapshot {
             );
         }
         let has_locked_memory = table.locked().next().is_some();
-        Ok(Self { table: Arc::new(table), contents, has_locked_memory })
+        Ok(Self { table: Arc::new(table), contents, has_locked_memory, _locks })
     }
 
     /// Maps a piece of the contents. Only a slot that runs code natively needs to know which part

@@ -67,6 +67,8 @@ pub(crate) struct Space {
     pub code_changes: CodeChanges,
     /// The kernel has had no room for some change.
     pub ran_short: bool,
+    /// The latest write has failed, since its page could not be kept out of swap.
+    pub(super) could_not_lock: bool,
     pub memory_limit: u64,
     pub(super) mapping_limit: usize,
     pub(super) is_private: bool,
@@ -96,6 +98,7 @@ impl Space {
             charged: 0,
             code_changes: CodeChanges::default(),
             ran_short: false,
+            could_not_lock: false,
             memory_limit,
             mapping_limit,
             is_private: false,
@@ -363,6 +366,10 @@ impl GuestMemory for Space {
             || (self.open(address..address + bytes.len() as u64).is_ok()
                 && self.slot.write(address, bytes));
         if written { Ok(()) } else { Err(BadAddress(address)) }
+    }
+
+    fn take_lock_failure(&mut self) -> Option<crate::Error> {
+        std::mem::take(&mut self.could_not_lock).then(crate::engine::cannot_lock)
     }
 
     #[inline]

@@ -67,8 +67,9 @@ impl Monitor {
         let fail = |cause| Error::system("renew the stack canary", cause);
         // The low byte is zero, to stop a string from running over it.
         let canary = random().map_err(fail)? << 8;
-        let write = |&at: &u64| self.machine.memory.write_value(at, &canary);
-        copies.iter().try_for_each(write).map_err(|_| fail(rustix::io::Errno::NOMEM))
+        let memory = &mut self.machine.memory;
+        let written = copies.iter().try_for_each(|&at| memory.write_value(at, &canary));
+        written.map_err(|_| memory.take_lock_failure().unwrap_or(fail(rustix::io::Errno::NOMEM)))
     }
 }
 

@@ -10,6 +10,7 @@ use super::threads::{State, ThreadId};
 use super::{Monitor, Role, enclosing};
 use crate::Result;
 use crate::engine::Exit;
+use crate::memory::GuestMemory;
 use crate::sys::fork;
 use crate::value::Registers;
 
@@ -177,6 +178,8 @@ impl Monitor {
             self.wipe_if_private();
             let goes_on = self.schedule(caller)?;
             self.wipe_if_private();
+            // The guest must not go on from a system call that failed for this reason.
+            self.machine.memory.take_lock_failure().map_or(Ok(()), Err)?;
             exit = if goes_on { self.machine.resume() } else { Exit::Returned };
         }
     }

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result};
 const VERSION: usize = 1;
 const MAX_BYTES: usize = 4 << 20;
 
-const KEYS: [&str; 22] = [
+const KEYS: [&str; 23] = [
     "version",
     "engine",
     "read",
@@ -35,6 +35,7 @@ const KEYS: [&str; 22] = [
     "max_threads",
     "fault_budget",
     "private",
+    "allow_swap",
     "check_return_addresses",
     "strict_inspection",
     "dangerously_allow_reading_host_memory",
@@ -134,6 +135,7 @@ fn apply(mut policy: Policy, text: &str, directory: &Path) -> Checked<Policy> {
                 policy.and_all_files_and_network()
             }
             "private" if setting.flag()? => policy.private(),
+            "allow_swap" if setting.flag()? => policy.allow_swap(),
             "check_return_addresses" if setting.flag()? => policy.check_return_addresses(),
             "strict_inspection" if setting.flag()? => policy.strict_inspection(),
             "dangerously_allow_reading_host_memory" if setting.flag()? => {
@@ -143,6 +145,7 @@ fn apply(mut policy: Policy, text: &str, directory: &Path) -> Checked<Policy> {
             | "scratch_directory"
             | "dangerously_allow_all_files_and_network"
             | "private"
+            | "allow_swap"
             | "check_return_addresses"
             | "strict_inspection"
             | "dangerously_allow_reading_host_memory" => policy,

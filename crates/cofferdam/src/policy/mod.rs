@@ -126,6 +126,7 @@ pub struct Policy {
     pub(crate) strict_inspection: bool,
     pub(crate) checks_returns: bool,
     pub(crate) is_private: bool,
+    pub(crate) allows_swap: bool,
 }
 
 impl Default for Policy {
@@ -153,6 +154,7 @@ impl Default for Policy {
             strict_inspection: false,
             checks_returns: false,
             is_private: false,
+            allows_swap: false,
         }
     }
 }
@@ -211,6 +213,17 @@ impl Policy {
     pub fn private(mut self) -> Self {
         self.is_private = true;
         self
+    }
+
+    /// Lets a [`private`](Self::private) domain's memory be swapped out. Otherwise the pages that it
+    /// writes are locked, and a call fails when `ulimit -l` allows no more.
+    pub fn allow_swap(mut self) -> Self {
+        self.allows_swap = true;
+        self
+    }
+
+    pub(crate) fn locks_writes(&self) -> bool {
+        self.is_private && !self.allows_swap
     }
 
     /// Lets the guest read a file, or a directory and all below it.

@@ -42,6 +42,7 @@ impl Policy {
             reads_host_memory,
             strict_inspection,
             is_private,
+            allows_swap,
             // `check_within` and `is_louder_than` look at these.
             read: _,
             write: _,
@@ -71,6 +72,7 @@ impl Policy {
             (!presets.is_subset(&outer.presets), "it does not have that preset"),
             (!descriptors.values().all(|fd| has_file(fd)), "it does not have that descriptor"),
             (outer.is_private && self.is_louder_than(outer), "it is private, and has no output"),
+            (*allows_swap && outer.locks_writes(), "its memory stays out of swap"),
             (*scratch && !outer.scratch, "it has no scratch directory"),
             (*network && !outer.network, "it may not use the network"),
             (*reads_host_memory && !outer.reads_host_memory, "it may not read the host's memory"),
@@ -112,6 +114,7 @@ impl Policy {
             fault_budget: self.fault_budget.or(outer.fault_budget),
             strict_inspection: self.strict_inspection || outer.strict_inspection,
             checks_returns: self.checks_returns || outer.checks_returns,
+            allows_swap: self.allows_swap && !outer.locks_writes(),
             ..self
         };
         narrowed.check_options(outer)?;

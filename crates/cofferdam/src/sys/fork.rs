@@ -46,6 +46,7 @@ pub(crate) fn watch() {
             drop(ManuallyDrop::into_inner(guard));
             if in_child {
                 super::vault::settle_in_child();
+                super::locked::settle_in_child();
             }
         }
     }

@@ -26,6 +26,7 @@ pub(crate) mod io;
 pub(crate) mod keys;
 pub(crate) mod linker;
 pub(crate) mod loaded;
+pub(crate) mod locked;
 mod pages;
 pub(crate) mod pkey;
 pub(crate) mod process;

@@ -205,7 +205,7 @@ fn explain(verb: &str, label: &str, trouble: Trouble) -> Error {
             ErrorKind::System,
             format!(
                 "its memory cannot be locked ({errno}): raise `ulimit -l`, have fewer vaults open or \
-                 pinned at once, or allow swap"
+                 pinned at once, or make it with allow_swap"
             ),
         ),
         Trouble::Tampered => (ErrorKind::Tampered, "it was changed while it was closed".into()),

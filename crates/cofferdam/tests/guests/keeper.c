@@ -16,6 +16,22 @@ static uint64_t secret[WORDS];
 
 void *where(void) { return secret; }
 
+/* Each writes one byte in every `step` of new memory: by itself, and through a system call. */
+char *scribble(size_t length, size_t step) {
+    char *pages = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (size_t at = 0; at < length; at += step)
+        pages[at] = 1;
+    return pages;
+}
+
+char *have_scribbled(size_t length, size_t step) {
+    char *pages = scribble(length, length);
+    for (size_t at = 0; at < length; at += step)
+        if (getrandom(pages + at, 1, 0) != 1)
+            return NULL;
+    return pages;
+}
+
 void generate(void) {
     if (getrandom(secret, sizeof secret, 0) != sizeof secret)
         _exit(1);

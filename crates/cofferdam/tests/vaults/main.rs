@@ -6,6 +6,9 @@
 mod child;
 #[path = "../common/mod.rs"]
 mod common;
+#[allow(dead_code, reason = "the tests of the process engine use the rest")]
+#[path = "../process/observe.rs"]
+mod observe;
 #[path = "../common/over_read.rs"]
 mod over_read;
 #[allow(dead_code, reason = "the tests of hosts use the rest")]
@@ -20,6 +23,7 @@ mod grants;
 mod heirs;
 mod locking;
 mod private;
+mod private_pages;
 mod proof;
 mod scopes;
 mod sealed;

@@ -13,23 +13,23 @@ use crate::support::using;
 use crate::{child, common};
 
 /// The translate engine cannot do it, so its run tests the automatic choice.
-fn policy() -> Policy {
+pub fn policy() -> Policy {
     match common::engine() {
         Engine::Translate => Policy::new().private(),
         _ => common::policy().private(),
     }
 }
 
-fn keeper(policy: &Policy) -> Domain {
+pub fn keeper(policy: &Policy) -> Domain {
     Image::open_with(common::guest_library("keeper.c", &[]), policy).unwrap().spawn().unwrap()
 }
 
-fn run(domain: &mut Domain, name: &str) -> cofferdam::Result<()> {
+pub fn run(domain: &mut Domain, name: &str) -> cofferdam::Result<()> {
     let function = domain.function::<fn()>(name)?;
     far_down(|| domain.call(&function, ()))
 }
 
-fn secret_of(domain: &mut Domain) -> Secret {
+pub fn secret_of(domain: &mut Domain) -> Secret {
     let region = Region::new(64).unwrap();
     domain.grant(&region, Access::ReadWrite).unwrap();
     let reveal = domain.function::<fn(Ptr<u8>, i32)>("reveal_masked").unwrap();

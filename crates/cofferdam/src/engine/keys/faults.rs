@@ -53,7 +53,9 @@ pub(super) fn after_signal(memory: &mut Space, caught: Caught) -> Result<Exit> {
     let below = address.saturating_sub(FRAME_ROOM)..address;
     let is_on_stack = address.abs_diff(memory.slot.cpu().general[reg::SP]) < PAGE;
     if is_on_stack && memory.check_writable(below.start, FRAME_ROOM).is_ok() {
-        memory.open(below).map_err(|cause| super::no_room("track a write", cause))?;
+        memory.open(below).map_err(|cause| {
+            memory.take_lock_failure().unwrap_or_else(|| super::no_room("track a write", cause))
+        })?;
     }
     Ok(Exit::Paused)
 }

@@ -7,8 +7,9 @@ use rustix::io::Errno;
 
 use super::inspect::{self, Hazard};
 use crate::arch::Cpu;
-use crate::memory::{Backing, Mapping, Mirror, PAGE, Rights, page_down};
+use crate::memory::{Backing, Mapping, Mirror, PAGE, Ranges, Rights, page_down};
 use crate::sys::keys::{self, Exposure, Place, Support};
+use crate::sys::locked::making_room;
 use crate::{Error, ErrorKind, Policy, Result};
 
 /// After `0f`, it makes `ud2`.
@@ -23,6 +24,8 @@ pub(crate) struct KeyedSlot {
     is_strict: bool,
     /// The first code that inspection could not make harmless. Unless it is strict, only ever one.
     finding: Option<String>,
+    /// The pages that have been written, if those are to stay out of swap.
+    locked: Option<Ranges>,
 }
 
 impl KeyedSlot {
@@ -40,7 +43,20 @@ impl KeyedSlot {
             Exposure { reads_host: policy.reads_host_memory, is_private: policy.is_private };
         let raw = place.and_then(|place| keys::Slot::new(support, &place, exposure));
         let raw = raw.map_err(|cause| super::no_room("reserve a domain", cause))?;
-        Ok(Self { raw, support, exposure, is_strict: policy.strict_inspection, finding: None })
+        let (is_strict, locked) =
+            (policy.strict_inspection, policy.locks_writes().then(Ranges::default));
+        Ok(Self { raw, support, exposure, is_strict, finding: None, locked })
+    }
+
+    /// For a fork's child, which inherits no lock.
+    pub(super) fn lock_again(&mut self) -> Result<(), Errno> {
+        let mut ranges = self.locked.iter().flat_map(Ranges::all);
+        ranges.try_for_each(|range| making_room(|| self.raw.set_locked(range.clone(), true)))
+    }
+
+    /// What pages get until they are opened.
+    fn before_opening(&self, rights: Rights) -> Rights {
+        if self.locked.is_some() { rights - Rights::WRITE } else { rights }
     }
 
     /// Leaves all that is mapped behind, apart from the Regions.
@@ -48,6 +64,7 @@ impl KeyedSlot {
         let raw = keys::Slot::new(self.support, place, self.exposure);
         let raw = raw.map_err(|cause| super::no_room("reserve a domain", cause))?;
         std::mem::replace(&mut self.raw, raw).bequeath(&mut self.raw);
+        self.locked.iter_mut().for_each(Ranges::clear);
         Ok(())
     }
 
@@ -151,7 +168,9 @@ impl Mirror for KeyedSlot {
     }
 
     fn place(&mut self, mapping: &Mapping) -> Result<(), Errno> {
-        let (range, rights, source) = (mapping.range.clone(), mapping.rights, mapping.source());
+        let (range, source) = (mapping.range.clone(), mapping.source());
+        let is_shared = mapping.backing.is_shared();
+        let rights = if is_shared { mapping.rights } else { self.before_opening(mapping.rights) };
         match &mapping.backing {
             Backing::Region(memory) => self.raw.grant(range, rights, memory)?,
             // Only a Region can have been outside the slot.
@@ -161,10 +180,24 @@ impl Mirror for KeyedSlot {
             }
             _ => self.raw.map(range, rights, source)?,
         }
+        if let Some(locked) = &mut self.locked {
+            locked.move_to(&mapping.range, &mut Ranges::default());
+        }
         if rights.contains(Rights::EXEC) { self.inspect_new(mapping) } else { Ok(()) }
     }
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        self.raw.protect(range.clone(), self.before_opening(rights))?;
+        if rights.contains(Rights::EXEC) && self.finding.is_none() {
+            self.inspect(range, rights);
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        let Some(locked) = &mut self.locked else { return self.protect(range, rights) };
+        making_room(|| self.raw.set_locked(range.clone(), true))?;
+        locked.insert(range.clone());
         self.raw.protect(range.clone(), rights)?;
         if rights.contains(Rights::EXEC) && self.finding.is_none() {
             self.inspect(range, rights);
@@ -172,8 +205,13 @@ impl Mirror for KeyedSlot {
         Ok(())
     }
 
+    fn locked_bytes(&self) -> Option<u64> {
+        Some(self.locked.as_ref()?.all().iter().map(|range| range.end - range.start).sum())
+    }
+
     fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
-        self.raw.set_locked(range, is_locked)
+        self.raw.set_locked(range, is_locked)?;
+        if is_locked { Ok(()) } else { self.lock_again() }
     }
 
     fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Errno> {

@@ -52,9 +52,9 @@ impl Runner for Native {
         memory.roll_back().map_err(|cause| no_room("roll back", cause))
     }
 
-    fn adopt_after_fork(&mut self, _: &mut Space) -> Result<()> {
+    fn adopt_after_fork(&mut self, memory: &mut Space) -> Result<()> {
         // Pages keep their keys, and each thread is prepared again when it first enters.
-        Ok(())
+        memory.slot.keys().lock_again().map_err(|_| super::cannot_lock())
     }
 
     #[inline(always)]

@@ -59,19 +59,32 @@ pub(super) struct Child {
     /// The step at which it is being held.
     held: Option<Request>,
     spinner: Spinner,
+    is_private: bool,
 }
 
 impl Child {
     /// `mailbox` holds zeros.
-    pub fn start(mailbox: &Mailbox, mappings: &[Mapping]) -> Result<Self> {
+    pub fn start(mailbox: &Mailbox, mappings: &[Mapping], is_private: bool) -> Result<Self> {
         signals::install().map_err(|cause| Error::system("handle signals", cause))?;
         let mut launch = Launch::new(mailbox);
         mappings.iter().for_each(|each| launch.map(each.range.clone(), each.rights, each.source()));
+        if is_private {
+            launch.keep_out_of_core_dumps();
+            mailbox.ask_for_wiped_registers();
+        }
         mailbox.post(Command::TakeSteps, 0);
         let (process, listener, spare) = launch.start().map_err(explain)?;
         let (mailbox, spinner) = (mailbox.clone(), Spinner::new());
-        let mut child =
-            Self { process, listener, mailbox, spare, modes: None, held: None, spinner };
+        let mut child = Self {
+            process,
+            listener,
+            mailbox,
+            spare,
+            modes: None,
+            held: None,
+            spinner,
+            is_private,
+        };
         child.finish_steps()?;
         Ok(child)
     }
@@ -87,9 +100,16 @@ impl Child {
     /// Has the child map these, or unmap those that have no rights.
     pub fn change(&mut self, mappings: &[Mapping]) -> Result<(), Lost> {
         let own = self.mailbox.file().as_fd().as_raw_fd();
-        for mappings in mappings.chunks(Mailbox::MAX_STEPS) {
-            let (steps, files): (Vec<_>, Vec<_>) =
-                mappings.iter().map(|mapping| step_for(mapping, own, self.spare)).unzip();
+        let mut all = Vec::new();
+        for mapping in mappings {
+            let (step, file) = step_for(mapping, own, self.spare);
+            all.push((step, file));
+            all.extend(
+                step.keep_out_of_core_dumps().filter(|_| self.is_private).map(|it| (it, None)),
+            );
+        }
+        for batch in all.chunks(Mailbox::MAX_STEPS) {
+            let (steps, files): (Vec<_>, Vec<_>) = batch.iter().copied().unzip();
             self.start_steps(&steps);
             steps.iter().zip(files).try_for_each(|(step, file)| self.approve(step, file))?;
             self.finish_steps()?;

@@ -41,8 +41,8 @@ impl Supervisor {
             let message = format!("this kernel has {page}-byte pages: use one with 4 KiB pages");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let slot = Slot::new(policy.is_private)
-            .map_err(|cause| Error::system("make a domain's memory", cause))?;
+        let slot =
+            Slot::new(policy).map_err(|cause| Error::system("make a domain's memory", cause))?;
         Ok((
             Self { lost_registers: false, is_private: policy.is_private },
             memory::Slot::Process(Box::new(slot)),

@@ -16,9 +16,12 @@ use rustix::io::Errno;
 use super::ProcessSlot;
 use super::child::Child;
 use super::files::{copy_sparsely, punch, read_as_mapped, write_all, write_as_mapped};
+use crate::Policy;
 use crate::arch::Cpu;
+use crate::engine::system_or_lock;
 use crate::memory::{Backing, Mapping, Mirror, Ranges, Rights, Table};
 use crate::sys::LockedPages;
+use crate::sys::locked::Locks;
 use crate::sys::process::mailbox::Mailbox;
 use crate::sys::process::{USABLE, Windows, check_mappable};
 
@@ -35,11 +38,14 @@ pub(crate) struct Slot {
     windows: Windows,
     /// A child is disposable, so it is the host that keeps these pages out of swap.
     locked: Vec<(Range<u64>, LockedPages)>,
+    /// The same for all that is written to the memory file, if that is to stay out of swap.
+    written: Option<Locks>,
+    is_private: bool,
 }
 
 impl Slot {
-    pub(super) fn new(is_private: bool) -> io::Result<Self> {
-        let (pieces, stale) = Default::default();
+    pub(super) fn new(policy: &Policy) -> io::Result<Self> {
+        let ((pieces, stale), is_private) = (Default::default(), policy.is_private);
         let windows = if is_private { Windows::none() } else { Windows::few() };
         let mailbox = Mailbox::with_memory_file()?;
         let past_cpu_time = Duration::ZERO;
@@ -49,6 +55,8 @@ impl Slot {
             past_cpu_time,
             pieces,
             stale,
+            written: policy.locks_writes().then(|| Locks::in_memory(mailbox.file())),
+            is_private,
             mailbox,
             windows,
             locked: Vec::new(),
@@ -80,7 +88,8 @@ impl Slot {
 
     fn lock(&mut self, range: &Range<u64>) -> Result<(), Errno> {
         for piece in self.pieces.parts(range) {
-            let Some(file) = piece.source().file() else { continue };
+            let is_locked = self.written.is_some() && self.is_own(&piece);
+            let Some(file) = piece.source().file().filter(|_| !is_locked) else { continue };
             let pages = LockedPages::new(file, piece.offset..piece.offset + piece.len())?;
             self.locked.push((piece.range, pages));
         }
@@ -128,11 +137,13 @@ impl Slot {
     }
 
     fn start_child(&mut self) -> crate::Result<()> {
-        let cleared = self.file().and_then(|file| punch(file, 0..Mailbox::BYTES));
-        cleared.map_err(|cause| crate::Error::system("reach the domain's memory", cause))?;
+        let cleared = self.clear(0..Mailbox::BYTES);
+        let cleared =
+            cleared.and_then(|()| Mailbox::USED.into_iter().try_for_each(|it| self.lock_own(it)));
+        cleared.map_err(|cause| system_or_lock("reach the domain's memory", cause))?;
         let mut mapped = self.pieces.all().to_vec();
         mapped.retain(|piece| !piece.rights.is_empty());
-        self.child = Some(Child::start(&self.mailbox, &mapped)?);
+        self.child = Some(Child::start(&self.mailbox, &mapped, self.is_private)?);
         Ok(())
     }
 
@@ -141,6 +152,24 @@ impl Slot {
     fn file(&self) -> Result<BorrowedFd<'_>, Errno> {
         let file = self.mailbox.file();
         if file.is_lost() { Err(Errno::NOMEM) } else { Ok(file.as_fd()) }
+    }
+
+    /// Makes a part of the memory file a hole.
+    fn clear(&self, range: Range<u64>) -> Result<(), Errno> {
+        punch(self.file()?, range.clone())?;
+        self.written.iter().for_each(|locks| locks.unlock(range.clone()));
+        Ok(())
+    }
+
+    /// Comes before a part of the memory file is written.
+    fn lock_own(&self, range: Range<u64>) -> Result<(), Errno> {
+        self.written.as_ref().map_or(Ok(()), |locks| locks.lock(self.file()?, range))
+    }
+
+    /// What a piece gets until it is opened.
+    fn before_opening(&self, piece: &Mapping, rights: Rights) -> Rights {
+        let is_private = self.is_own(piece) || !piece.backing.is_shared();
+        if self.written.is_some() && is_private { rights - Rights::WRITE } else { rights }
     }
 
     #[inline]
@@ -180,7 +209,7 @@ impl Slot {
     fn free_unused(&self, range: &Range<u64>) {
         for piece in self.covering(range).into_iter().filter(|piece| !self.is_own(piece)) {
             // A failure only wastes memory, since pages are cleared again before they are used.
-            let _ = self.file().and_then(|file| punch(file, piece.range));
+            let _ = self.clear(piece.range);
         }
     }
 
@@ -192,7 +221,12 @@ impl Slot {
             _ => rights.contains(Rights::WRITE) && !piece.backing.is_shared(),
         };
         if needs_copy {
-            punch(self.file()?, piece.range.clone())?;
+            self.clear(piece.range.clone())?;
+        }
+        if rights.contains(Rights::WRITE) && (needs_copy || self.is_own(&piece)) {
+            self.lock_own(piece.range.clone())?;
+        }
+        if needs_copy {
             if let Some(source) = piece.source().file() {
                 copy_sparsely((source, piece.offset), (self.file()?, piece.range.clone()))?;
             }
@@ -244,10 +278,24 @@ impl Mirror for ProcessSlot {
             self.end_child();
         }
         self.unlock(&mapping.range)?;
-        self.set_piece(mapping.clone(), mapping.rights)
+        self.set_piece(mapping.clone(), self.before_opening(mapping, mapping.rights))
     }
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        for piece in self.covering(&range) {
+            let given = self.before_opening(&piece, rights);
+            if piece.rights != rights && piece.rights != given {
+                self.set_piece(piece, given)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn locked_bytes(&self) -> Option<u64> {
+        self.written.as_ref().map(Locks::bytes)
+    }
+
+    fn open(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
         let mut pieces = self.covering(&range);
         pieces.retain(|piece| piece.rights != rights);
         pieces.into_iter().try_for_each(|piece| self.set_piece(piece, rights))

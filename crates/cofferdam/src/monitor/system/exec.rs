@@ -61,7 +61,8 @@ impl Monitor {
                 "the memory limit is too low for the program's libraries: raise it",
             )),
             Err(error) => {
-                Err(self.machine.cause_of_failed_load(self.rejected_library(None).unwrap_or(error)))
+                let error = self.rejected_library(None).unwrap_or(error);
+                Err(self.machine.cause_of_failed_load(error))
             }
         }
     }

@@ -82,6 +82,7 @@ global_asm!(
     first_steps = const super::STEPS_ADDRESS,
     spins = const offset_of!(Layout, spins),
     failure = const offset_of!(Layout, failure),
+    wipes = const offset_of!(Layout, wipes),
     steps = const offset_of!(Layout, steps),
     frame = const mailbox::FRAME_OFFSET,
     general = const cell::offset(0),
@@ -125,6 +126,11 @@ unsafe extern "C" {
 /// Where a label is in the child.
 fn address(label: *const u8) -> u64 {
     PORTALS.end - ((&raw const cofferdam_stub_end).addr() - label.addr()) as u64
+}
+
+/// Any value but zero stands for all of them.
+pub(super) fn registers_to_wipe() -> u64 {
+    1
 }
 
 pub(super) fn stub() -> Stub {

@@ -102,6 +102,15 @@ label handler
 
 // Posts the report in w13, and waits for a command.
 .Lcofferdam_report:
+    ldr x9, [x17, {wipes}]
+    cbz x9, 5f
+    .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31
+    movi v\n\().16b, 0
+    .endr
+    .irp n, 0,1,2,3,4,5,6,7,8,10,11,12,15,16,18,19,20,21,22,23,24,25,26,27,28,29,30
+    mov x\n, 0
+    .endr
+5:
     ldr w14, [x17, {spins}]
 1:  ldaxr w9, [x17]
     stlxr w10, w13, [x17]

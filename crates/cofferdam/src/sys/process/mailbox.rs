@@ -4,6 +4,7 @@
 //! that is read from it is believed. The host maps only the first page. Signal frames, which hold
 //! all of a guest's registers, lie beyond it, out of reach of the host's own stray reads.
 
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -58,7 +59,9 @@ pub(super) struct Layout {
     /// In an order that each CPU chooses.
     pub registers: [AtomicU64; 63],
     /// The result of the step that failed.
-    pub failure: [AtomicU64; 8],
+    pub failure: [AtomicU64; 7],
+    /// Which registers the stub clears before it reports, in terms that each CPU chooses.
+    pub wipes: AtomicU64,
     pub steps: [AtomicU64; (Mailbox::MAX_STEPS + 1) * size_of::<Step>() / 8],
 }
 
@@ -77,6 +80,9 @@ pub(crate) struct Mailbox(Arc<SharedMemory>);
 impl Mailbox {
     pub const BYTES: u64 = 2 * LARGEST_PAGE;
     pub const MAX_STEPS: usize = 31;
+
+    /// The parts that registers pass through: the layout and a frame, and the signal stack's top.
+    pub const USED: [Range<u64>; 2] = [0..16 << 10, Self::BYTES - (16 << 10)..Self::BYTES];
 
     /// A file in which each guest address is an offset, and its mailbox.
     pub fn with_memory_file() -> std::io::Result<Self> {
@@ -121,6 +127,11 @@ impl Mailbox {
     /// For between a report and the next command, when the stub reads none of them.
     pub fn forget_registers(&self) {
         (0..self.layout().registers.len()).for_each(|register| self.set(register, 0));
+    }
+
+    /// Has the stub keep nothing of the guest's in its registers, where a core dump would find it.
+    pub fn ask_for_wiped_registers(&self) {
+        self.layout().wipes.store(super::cpu::registers_to_wipe(), Relaxed);
     }
 
     /// Why the stub gave up, if it did.

@@ -62,6 +62,12 @@ impl<'a> Launch<'a> {
         self.steps.push(Step::map(range, rights, source, number.unwrap_or(-1)));
     }
 
+    /// For all that has been mapped so far.
+    pub fn keep_out_of_core_dumps(&mut self) {
+        let marks: Vec<_> = self.steps.iter().filter_map(Step::keep_out_of_core_dumps).collect();
+        self.steps.extend(marks);
+    }
+
     /// Starts the child, and waits until it is confined. It keeps the memory file under the host's
     /// number for it. Also gives a number under which it may be lent other files.
     pub fn start(mut self) -> io::Result<(Process, Listener, RawFd)> {

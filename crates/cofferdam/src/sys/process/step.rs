@@ -46,6 +46,12 @@ impl Step {
         Self::new(libc::SYS_mmap, &args)
     }
 
+    /// The step that marks what this one maps, if anything. A debugger's dump heeds only that mark.
+    pub fn keep_out_of_core_dumps(&self) -> Option<Self> {
+        let args = [self.args[0], self.args[1], libc::MADV_DONTDUMP as u64];
+        (self.number == libc::SYS_mmap).then(|| Self::new(libc::SYS_madvise, &args))
+    }
+
     pub fn unmap(range: Range<u64>) -> Self {
         Self::new(libc::SYS_munmap, &[range.start, range.end - range.start])
     }

@@ -63,6 +63,7 @@ global_asm!(
     first_steps = const super::STEPS_ADDRESS,
     spins = const offset_of!(Layout, spins),
     failure = const offset_of!(Layout, failure),
+    wipes = const offset_of!(Layout, wipes),
     steps = const offset_of!(Layout, steps),
     frame = const FRAME_OFFSET,
     rsp_cell = const cell::offset(cell::RSP),
@@ -108,6 +109,11 @@ unsafe extern "C" {
     static cofferdam_stub_answer: u8;
     static cofferdam_stub_call: u8;
     static cofferdam_stub_end: u8;
+}
+
+/// 1 for SSE's, 2 for those of AVX too, and 3 for those of AVX-512. Each includes the general ones.
+pub(super) fn registers_to_wipe() -> u64 {
+    1 + u64::from(is_x86_feature_detected!("avx")) + u64::from(is_x86_feature_detected!("avx512f"))
 }
 
 /// Where a label is in the child.

@@ -125,6 +125,23 @@ label handler
 
 // Posts the report in r13d, and waits for a command.
 .Lcofferdam_report:
+    mov rax, [rbx + {wipes}]
+    cmp eax, 1
+    jb 7f
+    je 6f
+    cmp eax, 2
+    je 5f
+    .irp n, 16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31
+    vpxord zmm\n, zmm\n, zmm\n
+    .endr
+5:  vzeroupper
+6:  .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15
+    xorps xmm\n, xmm\n
+    .endr
+    .irp register, ecx,edx,esi,edi,r8d,r9d,r10d,r11d,r12d,r14d,r15d
+    xor \register, \register
+    .endr
+7:
     mov ebp, [rbx + {spins}]
     mov eax, r13d
     xchg [rbx], eax
