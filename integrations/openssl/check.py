@@ -32,6 +32,13 @@ def output_of(*command: object, env: dict[str, str] | None = None) -> str:
     return ended.stdout
 
 
+def failure_of(*command: object, env: dict[str, str]) -> str:
+    words = list(map(str, command))
+    ended = subprocess.run(words, env=os.environ | env, capture_output=True, text=True, timeout=900)
+    assert ended.returncode == 1, f"{words}: {ended.stderr}"
+    return ended.stderr
+
+
 def check_handshakes(server: Server, folder: Path, key: str) -> None:
     for version, group in itertools.product(VERSIONS.values(), ["X25519:P-256", "P-384:P-256"]):
         options = ["-sS", "--noproxy", "*", "--cacert", folder / f"{key}.crt", "--curves", group]
@@ -109,11 +116,57 @@ def check_references(folder: Path, provider: dict[str, str]) -> None:
     assert signatures[0] == signatures[1]
     for path, words in {folder / "absent": "absent", folder / "page": "unencrypted PEM"}.items():
         reference.write_text(f"cofferdam key: {path}")
-        ended = subprocess.run(
-            [*signing, reference], env=os.environ | provider, capture_output=True, text=True
-        )
-        assert ended.returncode == 1 and words in ended.stderr, ended.stderr
+        assert words in failure_of(*signing, reference, env=provider)
     passed("a reference reads the same as editors save it, and a bad one says why")
+
+
+def check_halves(folder: Path, provider: dict[str, str]) -> None:
+    """Each key's file gets one number of another key's: its public point, or its modulus."""
+    for key, part in {"ecdsa": slice(-65, None), "rsa": slice(20, 260)}.items():
+        make_key(folder, "other", *KEYS[key])
+        for name in key, "other":
+            kind = "ec" if key == "ecdsa" else "rsa"
+            options = ["-outform", "DER", *["-traditional"] * (key == "rsa")]
+            output_of("openssl", kind, "-in", folder / f"{name}.key", *options, "-out", folder / name)
+        mixed = bytearray((folder / key).read_bytes())
+        command = ["openssl", "pkey", "-in", folder / "other.ref", "-check", "-noout"]
+        (folder / "other.key").write_bytes(mixed)
+        assert output_of(*command, env=provider) == "Key is valid\n"
+        mixed[part] = (folder / "other").read_bytes()[part]
+        (folder / "other.key").write_bytes(mixed)
+        assert "does not match its public half" in failure_of(*command, env=provider)
+    passed("a key whose halves do not match is refused")
+
+
+def check_parameters(built: Path, folder: Path, provider: dict[str, str]) -> None:
+    make_key(folder, "peer", *KEYS["ecdsa"])
+    output_of(built / "parameters", folder, env=provider)
+    passed("each parameter is honoured or refused")
+    if prefix := os.environ.get("NEW_OPENSSL"):
+        output_of(built / "parameters", folder, env=provider | {"LD_LIBRARY_PATH": f"{prefix}/lib"})
+        passed(f"so it is with the OpenSSL in {prefix}")
+    else:
+        print("NOT TESTED: a second OpenSSL, whose prefix NEW_OPENSSL would name", flush=True)
+
+
+def check_hosts(built: Path, folder: Path, provider: dict[str, str]) -> None:
+    for way, what in {
+        "fork": "a child that is forked while threads sign can sign",
+        "worker": "so can a worker that may start no process or thread",
+        "busy": "its domains fit in an ordinary user's locked memory",
+    }.items():
+        output_of(built / "hosts", way, folder / "rsa.ref", env=provider)
+        passed(what)
+
+
+def check_swap(built: Path, folder: Path, provider: dict[str, str]) -> None:
+    unprivileged = ["setpriv", "--bounding-set=-ipc_lock"] * (os.geteuid() == 0)
+    command = [*unprivileged, "prlimit", "--memlock=0", built / "many_keys", folder, 2]
+    assert "`allow_swap = yes`" in failure_of(*command, env=provider)
+    text = (built / "openssl.cnf").read_text().replace("allow_swap = no", "allow_swap = yes")
+    (folder / "swap.cnf").write_text(text)
+    assert output_of(*command, env={"OPENSSL_CONF": str(folder / "swap.cnf")}) == "2 keys\n"
+    passed("with no memory to lock it names allow_swap, and works with that")
 
 
 def main(out: str, mode: str) -> None:
@@ -127,6 +180,10 @@ def main(out: str, mode: str) -> None:
             make_key(folder, key, *algorithm)
             check_nginx(built, folder, key, provider)
             check_s_server(folder, key, provider)
+        check_halves(folder, provider)
+        check_parameters(built, folder, provider)
+        check_hosts(built, folder, provider)
+        check_swap(built, folder, provider)
         check_references(folder, provider)
 
         for group in ["X25519", "P-256", "P-384"]:

@@ -1,52 +1,121 @@
-/* In a private domain, with its own OpenSSL: all that needs a private key. */
+/*
+ * In a private domain, with its own OpenSSL: all that needs a private key.
+ *
+ * Every page that it writes is locked, so it keeps little.
+ */
 #include "exchange.h"
 
 #include <openssl/core_names.h>
+#include <openssl/decoder.h>
 #include <openssl/err.h>
-#include <openssl/evp.h>
 #include <openssl/pem.h>
-#include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define BUCKETS 4096
+#define PARSED 16
+#define BUCKETS 2048
+#define MAX_PRIVATE 128
 
-static struct entry {
+/* Keys from vaults. Each can be parsed again, so a newer one may take its place. */
+static struct {
     uint64_t id;
     EVP_PKEY *key;
-    /* It can be parsed from its vault again, so the next in its bucket may take its place. */
-    bool is_cached;
-    struct entry *next;
+} parsed[PARSED];
+
+/* The private halves of keys that were made here. A server keeps one for each connection. */
+static struct made {
+    uint64_t id;
+    struct made *next;
+    unsigned char type, size, bytes[];
 } *buckets[BUCKETS];
 
-static struct entry **place_of(uint64_t id) {
-    struct entry **place = &buckets[id % BUCKETS];
+/* Why the request has failed, where OpenSSL does not say. */
+static const char *cause;
+
+static bool fail(const char *why) { return cause = why, false; }
+
+/* What is built now lies in the image, which all domains share. It draws no random number. */
+__attribute__((constructor)) static void prepare(void) {
+    OPENSSL_init_crypto(OPENSSL_INIT_NO_LOAD_CONFIG | OPENSSL_INIT_LOAD_CRYPTO_STRINGS, NULL);
+    EVP_KEYMGMT_free(EVP_KEYMGMT_fetch(NULL, "EC", NULL));
+    EVP_SIGNATURE_free(EVP_SIGNATURE_fetch(NULL, "ECDSA", NULL));
+    EVP_KEYEXCH_free(EVP_KEYEXCH_fetch(NULL, "ECDH", NULL));
+    EVP_MD_free(EVP_MD_fetch(NULL, "SHA256", NULL));
+    EVP_CIPHER_free(EVP_CIPHER_fetch(NULL, "AES-256-CTR", NULL));
+    EVP_RAND_free(EVP_RAND_fetch(NULL, "CTR-DRBG", NULL));
+    OSSL_DECODER_free(OSSL_DECODER_fetch(NULL, "EC", NULL));
+}
+
+/* `params` has room for one more at its end. */
+static OSSL_PARAM *unpack(struct packed_params *packed, OSSL_PARAM params[MAX_PARAMS + 2]) {
+    for (uint32_t index = 0; index < packed->count; index++) {
+        struct packed_param *param = &packed->list[index];
+        params[index] = (OSSL_PARAM)OSSL_PARAM_DEFN(param->key, param->type, packed->values + param->offset, param->size);
+    }
+    params[packed->count] = params[packed->count + 1] = OSSL_PARAM_construct_end();
+    return params;
+}
+
+static bool apply_settings(struct exchange *shared, EVP_PKEY_CTX *operation) {
+    OSSL_PARAM params[MAX_PARAMS + 2];
+    if (first_unknown(unpack(&shared->settings, params), EVP_PKEY_CTX_settable_params(operation)))
+        return fail("the private domain's OpenSSL does not know one of the parameters");
+    return !params->key || EVP_PKEY_CTX_set_params(operation, params) > 0;
+}
+
+static struct made **place_of(uint64_t id) {
+    struct made **place = &buckets[id % BUCKETS];
     while (*place && (*place)->id != id)
         place = &(*place)->next;
     return place;
 }
 
-static void forget(struct entry **place) {
-    struct entry *entry = *place;
-    *place = entry->next;
-    EVP_PKEY_free(entry->key);
-    free(entry);
+static void forget(uint64_t id) {
+    struct made **place = place_of(id), *made = *place;
+    if (made)
+        *place = made->next, OPENSSL_clear_free(made, sizeof *made + made->size);
+    if (parsed[id % PARSED].id == id)
+        EVP_PKEY_free(parsed[id % PARSED].key), parsed[id % PARSED].id = 0, parsed[id % PARSED].key = NULL;
 }
 
-static EVP_PKEY *remember(uint64_t id, EVP_PKEY *key, bool is_cached) {
-    struct entry **place = &buckets[id % BUCKETS];
-    while (*place) {
-        if (is_cached && (*place)->is_cached)
-            forget(place);
-        else
-            place = &(*place)->next;
-    }
-    if (key && (*place = malloc(sizeof **place))) {
-        **place = (struct entry){id, key, is_cached, NULL};
-        return key;
-    }
-    EVP_PKEY_free(key);
-    return NULL;
+static int keep_private_half(const OSSL_PARAM params[], void *id) {
+    const OSSL_PARAM *half = OSSL_PARAM_locate_const(params, OSSL_PKEY_PARAM_PRIV_KEY);
+    struct made *made = half && half->data_size <= MAX_PRIVATE ? OPENSSL_malloc(sizeof *made + half->data_size) : NULL;
+    if (!made)
+        return 0;
+    *made = (struct made){*(uint64_t *)id, NULL, (unsigned char)half->data_type, (unsigned char)half->data_size};
+    memcpy(made->bytes, half->data, made->size);
+    *place_of(made->id) = made;
+    return 1;
+}
+
+/* From what the host knows, with the private half if there is one yet. */
+static EVP_PKEY *assemble(struct exchange *shared, struct made *made) {
+    OSSL_PARAM params[MAX_PARAMS + 2];
+    unpack(&shared->known, params);
+    if (made)
+        params[shared->known.count] = (OSSL_PARAM)OSSL_PARAM_DEFN(OSSL_PKEY_PARAM_PRIV_KEY, made->type, made->bytes, made->size);
+    EVP_PKEY *key = NULL;
+    EVP_PKEY_CTX *maker = EVP_PKEY_CTX_new_from_name(NULL, shared->type, NULL);
+    if (maker && EVP_PKEY_fromdata_init(maker) > 0)
+        EVP_PKEY_fromdata(maker, &key, made ? EVP_PKEY_KEYPAIR : EVP_PKEY_KEY_PARAMETERS, params);
+    EVP_PKEY_CTX_free(maker);
+    return key;
+}
+
+static bool generate(struct exchange *shared, size_t *length) {
+    EVP_PKEY *curve = shared->known.count ? assemble(shared, NULL) : NULL, *key = NULL;
+    EVP_PKEY_CTX *maker = shared->known.count ? EVP_PKEY_CTX_new_from_pkey(NULL, curve, NULL)
+                                              : EVP_PKEY_CTX_new_from_name(NULL, shared->type, NULL);
+    bool is_made = maker && EVP_PKEY_keygen_init(maker) > 0 && apply_settings(shared, maker) && EVP_PKEY_keygen(maker, &key) > 0 &&
+                   EVP_PKEY_get_octet_string_param(key, OSSL_PKEY_PARAM_ENCODED_PUBLIC_KEY, shared->result, *length, length) &&
+                   EVP_PKEY_export(key, EVP_PKEY_KEYPAIR, keep_private_half, &shared->key);
+    /* A setting may be the seed of the key. */
+    if (shared->settings.count)
+        OPENSSL_cleanse(shared->settings.values, sizeof shared->settings.values);
+    EVP_PKEY_CTX_free(maker), EVP_PKEY_free(curve), EVP_PKEY_free(key);
+    return is_made;
 }
 
 static int no_password(char *buffer, int size, int is_writing, void *context) {
@@ -54,83 +123,99 @@ static int no_password(char *buffer, int size, int is_writing, void *context) {
     return -1;
 }
 
-static EVP_PKEY *parse(const void *text, size_t length) {
-    BIO *source = BIO_new_mem_buf(text, (int)length);
+static EVP_PKEY *parse(uint64_t id, const unsigned char *file, size_t length) {
+    BIO *source = BIO_new_mem_buf(file, (int)length);
     EVP_PKEY *key = source ? PEM_read_bio_PrivateKey(source, NULL, no_password, NULL) : NULL;
     BIO_free(source);
-    return key;
+    if (!key && !(key = d2i_AutoPrivateKey(NULL, &file, (long)length)))
+        return fail("it must be an unencrypted PEM or DER key"), NULL;
+    forget(parsed[id % PARSED].id);
+    parsed[id % PARSED].id = id, parsed[id % PARSED].key = key;
+    return EVP_PKEY_up_ref(key) ? key : NULL;
 }
 
-static bool describe(struct exchange *shared, EVP_PKEY *key) {
+/* OpenSSL's own check tests RSA's primes too, which takes a hundred times as long. */
+static bool halves_match(EVP_PKEY *key) {
+    unsigned char signature[MAX_RESULT];
+    size_t length = sizeof signature;
+    EVP_MD_CTX *signer = EVP_MD_CTX_new(), *verifier = EVP_MD_CTX_new();
+    bool is_signed = signer && verifier && EVP_DigestSignInit(signer, NULL, NULL, NULL, key) > 0 &&
+                     EVP_DigestSign(signer, signature, &length, (unsigned char *)"", 0) > 0;
+    bool is_right = is_signed && EVP_DigestVerifyInit(verifier, NULL, NULL, NULL, key) > 0 &&
+                    EVP_DigestVerify(verifier, signature, length, (unsigned char *)"", 0) == 1;
+    EVP_MD_CTX_free(signer), EVP_MD_CTX_free(verifier);
+    return is_right || fail(is_signed ? "its private half does not match its public half" : "only RSA, EC and Ed25519 keys can be kept");
+}
+
+static bool describe(struct exchange *shared, EVP_PKEY *key, size_t *length) {
     unsigned char *next = shared->result;
-    int length = i2d_PUBKEY(key, NULL);
-    return length > 0 && length <= MAX_RESULT && (shared->result_length = (uint32_t)i2d_PUBKEY(key, &next));
+    int needed = halves_match(key) ? i2d_PUBKEY(key, NULL) : 0;
+    return needed > 0 && (size_t)needed <= *length && (*length = (size_t)i2d_PUBKEY(key, &next));
 }
 
-static bool sign(struct exchange *shared, EVP_PKEY *key) {
-    static const char *const settings[] = {OSSL_SIGNATURE_PARAM_DIGEST, OSSL_SIGNATURE_PARAM_PAD_MODE,
-                                           OSSL_SIGNATURE_PARAM_MGF1_DIGEST, OSSL_SIGNATURE_PARAM_PSS_SALTLEN};
-    OSSL_PARAM params[5] = {OSSL_PARAM_END, OSSL_PARAM_END, OSSL_PARAM_END, OSSL_PARAM_END, OSSL_PARAM_END};
-    for (int index = 0; index < 4 && shared->names[index][0]; index++)
-        params[index] = OSSL_PARAM_construct_utf8_string(settings[index], shared->names[index], 0);
-    size_t length = MAX_RESULT;
-    bool is_signed;
-    if (shared->names[0][0]) {
-        EVP_PKEY_CTX *signer = EVP_PKEY_CTX_new(key, NULL);
-        is_signed = signer && EVP_PKEY_sign_init_ex(signer, params) > 0 &&
-                    EVP_PKEY_sign(signer, shared->result, &length, shared->input, shared->input_length) > 0;
-        EVP_PKEY_CTX_free(signer);
-    } else {
-        EVP_MD_CTX *signer = EVP_MD_CTX_new();
-        is_signed = signer && EVP_DigestSignInit(signer, NULL, NULL, NULL, key) > 0 &&
-                    EVP_DigestSign(signer, shared->result, &length, shared->input, shared->input_length) > 0;
-        EVP_MD_CTX_free(signer);
-    }
-    shared->result_length = (uint32_t)length;
+static bool sign_message(struct exchange *shared, EVP_PKEY *key, size_t *length) {
+    EVP_PKEY_CTX *operation;
+    EVP_MD_CTX *signer = EVP_MD_CTX_new();
+    bool is_signed = signer && EVP_DigestSignInit(signer, &operation, NULL, NULL, key) > 0 && apply_settings(shared, operation) &&
+                     EVP_DigestSign(signer, shared->result, length, shared->input, shared->input_length) > 0;
+    EVP_MD_CTX_free(signer);
     return is_signed;
 }
 
-static bool generate(struct exchange *shared) {
-    EVP_PKEY *key = remember(shared->key, EVP_PKEY_Q_keygen(NULL, NULL, shared->names[0], shared->names[1]), false);
-    size_t length = 0;
-    bool is_made = key && EVP_PKEY_get_octet_string_param(key, OSSL_PKEY_PARAM_ENCODED_PUBLIC_KEY,
-                                                          shared->result, MAX_RESULT, &length);
-    shared->result_length = (uint32_t)length;
-    return is_made;
-}
-
-static bool derive(struct exchange *shared, EVP_PKEY *key) {
+static bool derive(struct exchange *shared, EVP_PKEY_CTX *operation, size_t *length) {
     EVP_PKEY *peer = EVP_PKEY_new();
-    EVP_PKEY_CTX *deriver = EVP_PKEY_CTX_new(key, NULL);
-    size_t length = MAX_RESULT;
-    /* Setting the point checks that it is on the curve, and TLS's curves have no small subgroups. */
-    bool is_derived = peer && deriver && EVP_PKEY_copy_parameters(peer, key) > 0 &&
+    /* Setting the point checks that it is on the curve. The host has done the rest of the checks. */
+    bool is_derived = peer && EVP_PKEY_copy_parameters(peer, EVP_PKEY_CTX_get0_pkey(operation)) > 0 &&
                       EVP_PKEY_set1_encoded_public_key(peer, shared->input, shared->input_length) > 0 &&
-                      EVP_PKEY_derive_init(deriver) > 0 && EVP_PKEY_derive_set_peer_ex(deriver, peer, 0) > 0 &&
-                      EVP_PKEY_derive(deriver, shared->result, &length) > 0;
-    shared->result_length = (uint32_t)length;
-    EVP_PKEY_CTX_free(deriver);
+                      EVP_PKEY_derive_init(operation) > 0 && apply_settings(shared, operation) &&
+                      EVP_PKEY_derive_set_peer_ex(operation, peer, 0) > 0 && EVP_PKEY_derive(operation, shared->result, length) > 0;
     EVP_PKEY_free(peer);
     return is_derived;
 }
 
+static bool use(struct exchange *shared, enum request request, EVP_PKEY *key, size_t *length) {
+    if (request == DESCRIBE || request == SIGN_MESSAGE)
+        return (request == DESCRIBE ? describe : sign_message)(shared, key, length);
+    EVP_PKEY_CTX *operation = EVP_PKEY_CTX_new(key, NULL);
+    bool is_done = operation;
+    if (request == CHECK_PRIVATE || request == CHECK_PAIR)
+        is_done = is_done && (request == CHECK_PAIR ? EVP_PKEY_pairwise_check : EVP_PKEY_private_check)(operation) > 0;
+    else if (request == DERIVE)
+        is_done = is_done && derive(shared, operation, length);
+    else
+        is_done = is_done && EVP_PKEY_sign_init(operation) > 0 && apply_settings(shared, operation) &&
+                  EVP_PKEY_sign(operation, shared->result, length, shared->input, shared->input_length) > 0;
+    EVP_PKEY_CTX_free(operation);
+    return is_done;
+}
+
 /* `file` is the granted copy of the key's vault, or NULL. */
 __attribute__((visibility("default"))) int serve(struct exchange *shared, int request, const void *file,
-                                                 size_t length) {
-    struct entry **place = place_of(shared->key);
-    EVP_PKEY *key = *place ? (*place)->key : NULL;
-    bool is_done = true;
-    if (request == FORGET) {
-        if (key)
-            forget(place);
-    } else if (request == GENERATE) {
-        is_done = generate(shared);
-    } else if (!key && !file) {
+                                                 size_t file_length) {
+    uint64_t id = shared->key;
+    if (request == FORGET)
+        forget(id);
+    if (request == FORGET || request == START)
+        return DONE;
+    EVP_PKEY *key = NULL;
+    cause = NULL;
+    if (parsed[id % PARSED].id == id)
+        EVP_PKEY_up_ref(key = parsed[id % PARSED].key);
+    else if (*place_of(id))
+        key = assemble(shared, *place_of(id));
+    else if (file)
+        key = parse(id, file, file_length);
+    else if (request != GENERATE)
         return NEEDS_KEY;
-    } else {
-        key = key ? key : remember(shared->key, parse(file, length), true);
-        is_done = key && (request == DESCRIBE ? describe : request == SIGN ? sign : derive)(shared, key);
+
+    size_t length = shared->room;
+    bool is_done = request == GENERATE ? generate(shared, &length) : key && use(shared, request, key, &length);
+    shared->result_length = (uint32_t)length;
+    if (!is_done) {
+        cause = cause ? cause : ERR_reason_error_string(ERR_peek_error());
+        snprintf((char *)shared->result, MAX_RESULT, "%s", cause ? cause : "OpenSSL has refused the operation");
     }
+    EVP_PKEY_free(key);
     ERR_clear_error();
     return is_done ? DONE : FAILED;
 }

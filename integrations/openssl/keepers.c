@@ -1,41 +1,44 @@
 /* The pool of private domains. It is our own, since a handshake must return to the one with its key. */
+#define _GNU_SOURCE
 #include "provider.h"
 
+#include <dlfcn.h>
+#include <libgen.h>
+#include <limits.h>
 #include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <time.h>
 
-#define KEEPERS 8
+/* So many fit in an ordinary user's 8 MiB of locked memory, with room left for connections' keys. */
+#define KEEPERS 6
 #define DEADLINE_SECONDS 30.0
 
 static struct keeper {
     pthread_mutex_t lock;
     /* It is made when it is first needed. */
     struct worker worker;
+    /* It has answered in this process. One that has not may need a process or a thread to start. */
+    _Atomic bool is_running;
 } keepers[KEEPERS];
 
 static cofferdam_image *image;
 static cofferdam_function serve;
 
-int start_keepers(void) {
-    cofferdam_policy *policy;
-    if (image)
-        return 1;
-    for (int index = 0; index < KEEPERS; index++)
-        pthread_mutex_init(&keepers[index].lock, NULL);
-    if (new_policy(DEADLINE_SECONDS, &policy) || cofferdam_policy_private(policy) ||
-        cofferdam_image_open(GUEST, policy, &image) || cofferdam_policy_free(policy) ||
-        cofferdam_image_function(image, "serve", "int (void *, int, const void *, size_t)", &serve))
-        return image = NULL, complain("cannot load " GUEST, cofferdam_error());
-    return 1;
+/* The second in which one last failed to start. Until the next, those that run do all the work. */
+static _Atomic time_t failed_at;
+
+/* A crash reporter may fork from a signal handler, on a thread that holds a keeper. */
+static _Thread_local bool holds_keeper;
+
+static bool take(struct keeper *keeper, bool may_wait) {
+    holds_keeper = true;
+    return holds_keeper = (may_wait ? pthread_mutex_lock : pthread_mutex_trylock)(&keeper->lock) == 0;
 }
 
-static struct keeper *take_keeper(struct keeper *wanted) {
-    static _Atomic unsigned turn;
-    for (int index = 0; !wanted && index < KEEPERS; index++)
-        if (pthread_mutex_trylock(&keepers[index].lock) == 0)
-            return &keepers[index];
-    wanted = wanted ? wanted : &keepers[turn++ % KEEPERS];
-    pthread_mutex_lock(&wanted->lock);
-    return wanted;
+static void give_back(struct keeper *keeper) {
+    pthread_mutex_unlock(&keeper->lock);
+    holds_keeper = false;
 }
 
 struct attempt {
@@ -52,41 +55,160 @@ static cofferdam_status call(cofferdam_domain *domain, const cofferdam_ptr *file
     return cofferdam_call(domain, &serve, args, 4, &attempt->outcome);
 }
 
-static int ask_keeper(struct worker *worker, struct secret *secret, struct job *job) {
-    if (!worker->domain && new_worker(image, sizeof(struct exchange), worker))
-        return complain("cannot make a private domain", cofferdam_error());
-    struct exchange *shared = worker->shared;
-    shared->key = secret->id;
-    memcpy(shared->names, job->names, sizeof job->names);
-    if ((shared->input_length = (uint32_t)job->input_length))
-        memcpy(shared->input, job->input, job->input_length);
-
-    struct attempt attempt = {.worker = worker, .request = job->request};
-    cofferdam_vault_state vault;
-    cofferdam_status status = call(worker->domain, &(cofferdam_ptr){0}, &attempt);
-    if (!status && attempt.outcome.i == NEEDS_KEY && secret->vault && !(status = cofferdam_vault_query(secret->vault, &vault))) {
-        attempt.file_length = vault.bytes.size;
-        status = cofferdam_domain_with_vault(worker->domain, secret->vault, 0, call, &attempt);
-    }
-    if (status)
-        return complain("the private domain has failed", cofferdam_error());
-    job->result_length = job->request == FORGET ? 0 : TAKE(shared->result_length);
-    /* Any client can make a key exchange fail, so that is not logged. */
-    if (attempt.outcome.i != DONE || job->result_length > MAX_RESULT)
-        return job->request == DESCRIBE && complain("cannot use the key", "it must be an unencrypted PEM key");
-    memcpy(job->result, shared->result, job->result_length);
-    OPENSSL_cleanse(shared->result, job->result_length);
-    return 1;
+/* After a failure, cofferdam_error says why. */
+static bool start(struct keeper *keeper) {
+    struct worker *worker = &keeper->worker;
+    if (!keeper->is_running)
+        keeper->is_running = (worker->domain || !new_worker(image, sizeof(struct exchange), worker)) &&
+                             !call(worker->domain, &(cofferdam_ptr){0}, &(struct attempt){.worker = worker, .request = START});
+    if (!keeper->is_running)
+        failed_at = time(NULL);
+    return keeper->is_running;
 }
 
-int ask(struct secret *secret, struct job *job) {
+/* A server may forbid itself new processes and threads before its first handshake, as haproxy does. */
+void start_a_keeper(void) {
+    take(keepers, true);
+    start(keepers);
+    give_back(keepers);
+}
+
+static void before_fork(void) {
+    for (int index = 0; !holds_keeper && index < KEEPERS; index++)
+        pthread_mutex_lock(&keepers[index].lock);
+}
+
+static void after_fork(void) {
+    for (int index = 0; !holds_keeper && index < KEEPERS; index++)
+        pthread_mutex_unlock(&keepers[index].lock);
+}
+
+static void after_fork_in_child(void) {
+    bool was_in_use = false;
+    for (int index = 0; index < KEEPERS; index++)
+        was_in_use |= atomic_exchange(&keepers[index].is_running, false);
+    after_fork();
+    if (was_in_use && !holds_keeper)
+        start_a_keeper();
+}
+
+/* The guest must know every parameter that the host's OpenSSL does, so it gets the same one. */
+static cofferdam_status use_own_openssl(cofferdam_policy *policy) {
+    Dl_info library;
+    char path[PATH_MAX];
+    if (!dladdr(OpenSSL_version(OPENSSL_VERSION), &library) || !realpath(library.dli_fname, path))
+        return COFFERDAM_OK;
+    return cofferdam_policy_env(policy, "LD_LIBRARY_PATH", dirname(path));
+}
+
+/* Only the first call has any effect. The caller lets one in at a time. */
+int load_keepers(bool allows_swap) {
+    cofferdam_policy *policy = NULL;
+    if (image)
+        return 1;
+    for (int index = 0; index < KEEPERS; index++)
+        pthread_mutex_init(&keepers[index].lock, NULL);
+    bool is_loaded = !new_policy(DEADLINE_SECONDS, &policy) && !cofferdam_policy_private(policy) &&
+                     !(allows_swap && cofferdam_policy_allow_swap(policy)) && !use_own_openssl(policy) &&
+                     !cofferdam_image_open(GUEST, policy, &image) &&
+                     !cofferdam_image_function(image, "serve", "int (void *, int, const void *, size_t)", &serve);
+    if (!is_loaded)
+        image = NULL, complain("cannot load " GUEST, cofferdam_error());
+    if (policy)
+        cofferdam_policy_free(policy);
+    /* These come after Cofferdam's own, so they run outside them. */
+    return is_loaded && !pthread_atfork(before_fork, after_fork, after_fork_in_child);
+}
+
+/* An idle one that runs, or else a new one, or else the next that runs. */
+static struct keeper *take_any(void) {
+    static _Atomic unsigned turn;
+    for (struct keeper *keeper = keepers; keeper < keepers + KEEPERS; keeper++)
+        if (keeper->is_running && take(keeper, false))
+            return keeper;
+    for (struct keeper *keeper = keepers; keeper < keepers + KEEPERS && failed_at != time(NULL); keeper++) {
+        if (!take(keeper, false))
+            continue;
+        if (start(keeper))
+            return keeper;
+        give_back(keeper);
+    }
+    struct keeper *keeper = keepers;
+    for (unsigned first = turn++, step = 0; step < KEEPERS; step++)
+        if (keepers[(first + step) % KEEPERS].is_running)
+            keeper = &keepers[(first + step) % KEEPERS];
+    return take(keeper, true), keeper;
+}
+
+static int pack_known(const OSSL_PARAM params[], void *packed) { return pack_params(packed, params); }
+
+/* A domain keeps only the private half of a key that it has made, and is told the rest each time. */
+static int put_request(struct exchange *shared, const struct key *key, const struct job *job) {
+    shared->key = key->secret->id;
+    shared->type[0] = 0, shared->known.count = 0;
+    shared->room = (uint32_t)(job->result_length < MAX_RESULT ? job->result_length : MAX_RESULT);
+    if ((shared->input_length = (uint32_t)job->input_length))
+        memcpy(shared->input, job->input, job->input_length);
+    if (!key->secret->vault) {
+        snprintf(shared->type, MAX_NAME, "%s", key->type);
+        bool has_any = job->request != GENERATE || !strcmp(key->type, "EC");
+        int selection = job->request == GENERATE ? EVP_PKEY_KEY_PARAMETERS : EVP_PKEY_PUBLIC_KEY;
+        if (has_any && !EVP_PKEY_export(key->known, selection, pack_known, &shared->known))
+            return 0;
+    }
+    return pack_params(&shared->settings, job->settings);
+}
+
+static int take_result(struct exchange *shared, int64_t outcome, struct job *job) {
+    size_t length = TAKE(shared->result_length);
+    if (outcome == DONE && length <= job->result_length && length <= MAX_RESULT) {
+        if ((job->result_length = length))
+            memcpy(job->result, shared->result, length);
+        OPENSSL_cleanse(shared->result, length);
+        return 1;
+    }
+    char why[256] = "";
+    memcpy(why, shared->result, sizeof why - 1);
+    if (outcome == NEEDS_KEY)
+        return refuse("cannot use the key", "it was lost when its private domain failed");
+    /* Any client can make a key exchange fail, so that is not logged. */
+    return (job->request == DESCRIBE ? complain : refuse)("cannot use the key", why);
+}
+
+static int ask_keeper(struct keeper *keeper, const struct key *key, struct job *job) {
+    struct worker *worker = &keeper->worker;
+    cofferdam_vault *vault = key->secret->vault;
+    if (!start(keeper))
+        return complain("cannot start a private domain", cofferdam_error());
+    if (!put_request(worker->shared, key, job))
+        return 0;
+    struct attempt attempt = {.worker = worker, .request = job->request};
+    cofferdam_vault_state state;
+    cofferdam_status status = call(worker->domain, &(cofferdam_ptr){0}, &attempt);
+    if (!status && attempt.outcome.i == NEEDS_KEY && vault && !(status = cofferdam_vault_query(vault, &state))) {
+        attempt.file_length = state.bytes.size;
+        status = cofferdam_domain_with_vault(worker->domain, vault, 0, call, &attempt);
+    }
+    keeper->is_running = !status;
+    if (status)
+        return complain("the private domain has failed", cofferdam_error());
+    return take_result(worker->shared, attempt.outcome.i, job);
+}
+
+int ask(const struct key *key, struct job *job) {
+    if (!key->secret)
+        return refuse("cannot use the key", "no private domain holds it: leave it to the default provider");
     if (job->input_length > MAX_MESSAGE)
-        return complain("cannot sign", "the message is over 1 MiB long");
-    struct keeper *keeper = take_keeper(secret->home);
+        return refuse("cannot sign", "the message is over 1 MiB long");
+    struct keeper *keeper = key->secret->home;
+    if (keeper)
+        take(keeper, true);
+    else
+        keeper = take_any();
     if (job->request == GENERATE)
-        secret->home = keeper;
-    int is_done = ask_keeper(&keeper->worker, secret, job);
-    pthread_mutex_unlock(&keeper->lock);
+        key->secret->home = keeper;
+    int is_done = ask_keeper(keeper, key, job);
+    give_back(keeper);
     return is_done;
 }
 
@@ -95,22 +217,31 @@ struct secret *new_secret(cofferdam_vault *vault) {
     struct secret *secret = malloc(sizeof *secret);
     if (secret)
         *secret = (struct secret){.references = 1, .id = ++count, .vault = vault};
-    else
+    else if (vault)
         cofferdam_vault_free(vault);
     return secret;
+}
+
+/* One that cannot be made to run is dropped, so that it keeps no copy either. */
+static void forget(struct keeper *keeper, uint64_t id) {
+    struct worker *worker = &keeper->worker;
+    take(keeper, true);
+    if (worker->domain) {
+        ((struct exchange *)worker->shared)->key = id;
+        keeper->is_running = !call(worker->domain, &(cofferdam_ptr){0}, &(struct attempt){.worker = worker, .request = FORGET});
+        if (!keeper->is_running)
+            free_worker(worker);
+    }
+    give_back(keeper);
 }
 
 void release_secret(struct secret *secret) {
     if (!secret || --secret->references > 0)
         return;
-    for (struct keeper *keeper = keepers; keeper < keepers + KEEPERS; keeper++) {
-        if (!secret->vault && keeper != secret->home)
-            continue;
-        take_keeper(keeper);
-        if (keeper->worker.domain)
-            ask_keeper(&keeper->worker, secret, &(struct job){.request = FORGET});
-        pthread_mutex_unlock(&keeper->lock);
-    }
-    cofferdam_vault_free(secret->vault);
+    for (struct keeper *keeper = keepers; keeper < keepers + KEEPERS; keeper++)
+        if (secret->vault || keeper == secret->home)
+            forget(keeper, secret->id);
+    if (secret->vault)
+        cofferdam_vault_free(secret->vault);
     free(secret);
 }

@@ -4,8 +4,6 @@
 
 #include <openssl/core_dispatch.h>
 #include <openssl/core_names.h>
-#include <openssl/evp.h>
-#include <openssl/params.h>
 #include <string.h>
 
 /* A library context with only the default provider, for all that needs no secret. */
@@ -30,25 +28,79 @@ struct key {
 /* One request. Fill it in, and `ask` fills in the result. */
 struct job {
     enum request request;
-    char names[4][MAX_NAME];
+    const OSSL_PARAM *settings;
     const void *input;
-    size_t input_length, result_length;
-    unsigned char result[MAX_RESULT];
+    size_t input_length;
+    unsigned char *result;
+    /* The room for the result, and then its length. */
+    size_t result_length;
 };
 
-/* provider.c. It writes to standard error and OpenSSL's error queue, and returns 0. */
+/* errors.c. Each adds to OpenSSL's error queue, and returns 0. A complaint goes to standard error too. */
+int refuse(const char *what, const char *why);
 int complain(const char *what, const char *why);
 
 /* keepers.c */
-int start_keepers(void);
+int load_keepers(bool allows_swap);
+void start_a_keeper(void);
 struct secret *new_secret(cofferdam_vault *vault);
 void release_secret(struct secret *secret);
-int ask(struct secret *secret, struct job *job);
+int ask(const struct key *key, struct job *job);
+
+/* references.c */
+#define STRUCTURE "cofferdam"
+extern OSSL_FUNC_BIO_read_ex_fn *read_bio;
+extern unsigned vault_flags;
+extern const OSSL_DISPATCH texts[], references[];
 
 /* keys.c */
-void free_key(void *key);
+struct key *new_key(const char *type);
+void free_key(struct key *key);
+
+/* generating.c */
+struct generator;
+struct generator *start_generating(const char *type, int selection, const OSSL_PARAM params[]);
+int set_generator(struct generator *generator, const OSSL_PARAM params[]);
+int take_template(struct generator *generator, const struct key *template);
+struct key *generate(struct generator *generator, OSSL_CALLBACK *progress, void *context);
+void free_generator(struct generator *generator);
+
+/* settings.c */
+int accept_params(const OSSL_PARAM params[], const OSSL_PARAM settable[]);
+int add_settings(OSSL_PARAM **settings, const OSSL_PARAM more[]);
+int pack_params(struct packed_params *packed, const OSSL_PARAM params[]);
+
+/* A signature or a key exchange. OpenSSL comes here only with a key that it could not export. */
+struct operation {
+    /* A share of the caller's key. */
+    struct key key;
+    /* The same operation on the public half. It checks the settings, and answers questions. */
+    EVP_PKEY_CTX *mirror;
+    /* All that the default provider honours, and what of that the caller has set. */
+    const OSSL_PARAM *settable;
+    OSSL_PARAM *settings;
+};
+
+/* operation.c */
+int use_key(struct operation *operation, const struct key *key);
+int copy_operation(struct operation *to, const struct operation *from);
+void clear_operation(struct operation *operation);
+int get_settings(struct operation *operation, OSSL_PARAM params[]);
+int set_settings(struct operation *operation, const OSSL_PARAM params[]);
+
+/* One of the default provider's constant lists of parameters. They outlive the method. */
+#define DEFAULT_LIST(KIND, name, list)                                                             \
+    ({                                                                                             \
+        EVP_##KIND *method = EVP_##KIND##_fetch(public_context, name, NULL);                       \
+        const OSSL_PARAM *found = method ? EVP_##KIND##_##list(method) : NULL;                     \
+        EVP_##KIND##_free(method);                                                                 \
+        found ? found : no_params;                                                                 \
+    })
+
+extern const OSSL_PARAM no_params[];
 
 #define ENTRY(number, function) {OSSL_FUNC_##number, (void (*)(void))(function)}
 
-extern const OSSL_DISPATCH rsa_keys[], ec_keys[], ed25519_keys[], x25519_keys[];
-extern const OSSL_DISPATCH signatures[], key_exchanges[];
+extern const OSSL_DISPATCH rsa_keys[], rsa_pss_keys[], ec_keys[], ed25519_keys[], x25519_keys[];
+extern const OSSL_DISPATCH rsa_signatures[], ecdsa_signatures[], ed25519_signatures[];
+extern const OSSL_DISPATCH ecdh_agreements[], x25519_agreements[];

@@ -1,0 +1,108 @@
+/*
+ * For the checks: what servers do around their signatures.
+ *
+ *   hosts fork REFERENCE     forks while threads sign, and signs in each child
+ *   hosts worker REFERENCE   forks a worker that drops root and forbids itself processes and threads
+ *   hosts busy REFERENCE     fills every domain with keys, within an ordinary user's locked memory
+ */
+#define _GNU_SOURCE
+#include <openssl/err.h>
+#include <openssl/pem.h>
+#include <openssl/ssl.h>
+#include <pthread.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(condition) ((condition) ? (void)0 : (ERR_print_errors_fp(stderr), fprintf(stderr, "failed: %s\n", #condition), _exit(1)))
+#define THREADS 12
+#define KEYS 20
+#define CONNECTIONS 40
+
+static EVP_PKEY *keys[KEYS];
+static pthread_barrier_t all;
+
+static void load(const char *path, int count) {
+    for (int index = 0; index < count; index++) {
+        BIO *source = BIO_new_file(path, "r");
+        CHECK((keys[index] = PEM_read_bio_PrivateKey(source, NULL, NULL, NULL)));
+        BIO_free(source);
+    }
+}
+
+static void sign(EVP_PKEY *key) {
+    unsigned char signature[512];
+    EVP_MD_CTX *signer = EVP_MD_CTX_new();
+    CHECK(EVP_DigestSignInit(signer, NULL, NULL, NULL, key) > 0);
+    CHECK(EVP_DigestSign(signer, signature, &(size_t){sizeof signature}, (unsigned char *)"text", 4) > 0);
+    EVP_MD_CTX_free(signer);
+}
+
+static void *sign_for_ever(void *key) {
+    for (;;)
+        sign(key);
+    return NULL;
+}
+
+/* A server keeps a handshake's key for as long as the connection. */
+static void *shake_hands(void *count) {
+    pthread_barrier_wait(&all);
+    for (long index = 0; index < (long)count; index++) {
+        CHECK(EVP_PKEY_Q_keygen(NULL, NULL, index % 2 ? "EC" : "X25519", "P-256"));
+        sign(keys[index % KEYS] ? keys[index % KEYS] : keys[0]);
+    }
+    return NULL;
+}
+
+static void serve(long count, void (*once_started)(void)) {
+    pthread_t threads[THREADS];
+    pthread_barrier_init(&all, NULL, THREADS + 1);
+    for (int index = 0; index < THREADS; index++)
+        CHECK(!pthread_create(&threads[index], NULL, shake_hands, (void *)count));
+    once_started();
+    pthread_barrier_wait(&all);
+    for (int index = 0; index < THREADS; index++)
+        pthread_join(threads[index], NULL);
+}
+
+static void drop_root(void) {
+    struct rlimit limit;
+    CHECK(!getrlimit(RLIMIT_MEMLOCK, &limit));
+    limit.rlim_cur = limit.rlim_max < 8 << 20 ? limit.rlim_max : 8 << 20;
+    CHECK(!setrlimit(RLIMIT_MEMLOCK, &limit) && (geteuid() || !setuid(65534)));
+}
+
+static void harden(void) {
+    drop_root();
+    CHECK(!setrlimit(RLIMIT_NPROC, &(struct rlimit){0, 0}));
+}
+
+static void await_child(void) {
+    int status;
+    CHECK(waitpid(-getpgrp(), &status, 0) > 0 && status == 0);
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc == 3);
+    /* This makes sure that the provider gets the handshakes' keys. */
+    CHECK(SSL_CTX_new(TLS_server_method()));
+    load(argv[2], strcmp(argv[1], "busy") ? 2 : KEYS);
+    if (!strcmp(argv[1], "fork")) {
+        sign(keys[0]);
+        for (int index = 0; index < 2; index++)
+            CHECK(!pthread_create(&(pthread_t){0}, NULL, sign_for_ever, keys[0]));
+        for (int round = 0; round < 10; round++) {
+            if (!fork())
+                alarm(60), sign(keys[0]), EVP_PKEY_free(keys[1]), _exit(0);
+            await_child();
+        }
+    } else if (!strcmp(argv[1], "worker")) {
+        if (!fork())
+            serve(4, harden), _exit(0);
+        await_child();
+    } else {
+        serve(CONNECTIONS, drop_root);
+    }
+    _exit(0);
+}
