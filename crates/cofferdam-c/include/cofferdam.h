@@ -482,7 +482,7 @@ cofferdam_status cofferdam_program_refusals(cofferdam_program *program, char **t
 typedef struct cofferdam_vault cofferdam_vault; /* memory that is closed except inside a scope */
 
 /*
- * `size` secret zeros, or NULL. `technique` is "keys", "pages" or "cipher", and NULL chooses.
+ * `size` secret zeros, or NULL. `technique` is "keys", "pages" or "cipher", and NULL is "pages".
  * Messages call the vault by `name`.
  */
 cofferdam_vault *cofferdam_vault_new(const char *name, size_t size, const char *technique);

@@ -16,6 +16,11 @@ macro_rules! programs {
     )*};
 }
 
+#[test]
+fn not_pie() {
+    run_tests("not_pie.c", "cofferdam", &["-no-pie"]);
+}
+
 programs! {
     callbacks
     calls

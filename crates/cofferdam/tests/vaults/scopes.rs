@@ -181,7 +181,7 @@ fn threads_that_wait_for_each_other_inside_scopes_do_not_deadlock() {
 fn threads_share_more_vaults_than_there_are_keys_or_frames() {
     child::passes(|| {
         become_ordinary(128 << 10);
-        let kinds = [techniques(), vec![Technique::Auto]].concat();
+        let kinds = techniques();
         let make = |number| numbered(&using(kinds[number % kinds.len()]), 0).into();
         let vaults: Vec<std::sync::RwLock<Vault>> = (0..60).map(make).collect();
         std::thread::scope(|scope| {

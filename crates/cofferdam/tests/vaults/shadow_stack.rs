@@ -17,6 +17,17 @@ fn it_grows_and_notices_a_changed_return_address() {
 }
 
 #[test]
+fn by_default_it_does_without_a_key_when_none_is_left() {
+    crate::child::passes(|| {
+        take_all_keys();
+        let mut stack = ShadowStack::new(Technique::Auto).unwrap();
+        stack.enter(1, 5, 1000).unwrap();
+        assert!(!is_writable(stack.as_ptr().addr()));
+        stack.leave(1, 5).unwrap();
+    });
+}
+
+#[test]
 fn calls_that_a_longjmp_has_left_do_not_pile_up() {
     let mut stack = ShadowStack::new(Technique::Auto).unwrap();
     assert_eq!(stack.technique() == Technique::Keys, Technique::Keys.is_available());

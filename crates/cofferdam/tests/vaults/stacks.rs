@@ -137,7 +137,7 @@ fn a_thread_on_one_inherits_no_scope() {
 fn a_hundred_threads_all_run_at_once_or_get_a_clear_error() {
     child::passes(|| {
         become_ordinary(8 << 20);
-        for technique in [techniques(), vec![Technique::Auto]].concat() {
+        for technique in techniques() {
             let (all, locals) = (Barrier::new(100), Mutex::new(Vec::new()));
             // It says how many of the threads' locals it can read, its own included.
             let meet = || {

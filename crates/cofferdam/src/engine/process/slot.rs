@@ -19,7 +19,7 @@ use super::files::{copy_sparsely, punch, read_as_mapped, write_all, write_as_map
 use crate::Policy;
 use crate::arch::Cpu;
 use crate::engine::system_or_lock;
-use crate::memory::{Backing, Mapping, Mirror, Ranges, Rights, Table};
+use crate::memory::{Backing, Mapping, Mirror, Ranges, Rights, Room, Table};
 use crate::sys::LockedPages;
 use crate::sys::locked::Locks;
 use crate::sys::process::mailbox::Mailbox;
@@ -163,7 +163,12 @@ impl Slot {
 
     /// Comes before a part of the memory file is written.
     fn lock_own(&self, range: Range<u64>) -> Result<(), Errno> {
-        self.written.as_ref().map_or(Ok(()), |locks| locks.lock(self.file()?, range))
+        match &self.written {
+            // Locks take mappings of the host's.
+            Some(_) if Room::now() == Room::Gone => Err(Errno::NOMEM),
+            Some(locks) => locks.lock(self.file()?, range),
+            None => Ok(()),
+        }
     }
 
     /// What a piece gets until it is opened.
