@@ -153,6 +153,7 @@ def check_hosts(built: Path, folder: Path, provider: dict[str, str]) -> None:
     for way, what in {
         "fork": "a child that is forked while threads sign can sign",
         "worker": "so can a worker that may start no process or thread",
+        "daemon": "and a daemon that has closed all of its descriptors",
         "busy": "its domains fit in an ordinary user's locked memory",
     }.items():
         output_of(built / "hosts", way, folder / "rsa.ref", env=provider)

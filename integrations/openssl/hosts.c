@@ -3,6 +3,7 @@
  *
  *   hosts fork REFERENCE     forks while threads sign, and signs in each child
  *   hosts worker REFERENCE   forks a worker that drops root and forbids itself processes and threads
+ *   hosts daemon REFERENCE   closes all descriptors, and gives their numbers to a file of its own
  *   hosts busy REFERENCE     fills every domain with keys, within an ordinary user's locked memory
  */
 #define _GNU_SOURCE
@@ -11,6 +12,7 @@
 #include <openssl/ssl.h>
 #include <pthread.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -101,6 +103,17 @@ int main(int argc, char **argv) {
         if (!fork())
             serve(4, harden), _exit(0);
         await_child();
+    } else if (!strcmp(argv[1], "daemon")) {
+        sign(keys[0]);
+        closefrom(3);
+        int own = memfd_create("own", 0);
+        char kept[4];
+        CHECK(write(own, "mine", 4) == 4);
+        while (dup(own) < 100)
+            continue;
+        sign(keys[0]), serve(2, drop_root);
+        for (int number = own; number <= 100; number++)
+            CHECK(pread(number, kept, 4, 0) == 4 && !memcmp(kept, "mine", 4) && lseek(number, 0, SEEK_END) == 4);
     } else {
         serve(CONNECTIONS, drop_root);
     }

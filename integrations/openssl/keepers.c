@@ -6,7 +6,6 @@
 #include <libgen.h>
 #include <limits.h>
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <time.h>
 
@@ -18,12 +17,13 @@ static struct keeper {
     pthread_mutex_t lock;
     /* It is made when it is first needed. */
     struct worker worker;
+    cofferdam_function serve;
     /* It has answered in this process. One that has not may need a process or a thread to start. */
     _Atomic bool is_running;
 } keepers[KEEPERS];
 
-static cofferdam_image *image;
-static cofferdam_function serve;
+static cofferdam_policy *policy;
+static _Atomic(cofferdam_image *) image;
 
 /* The second in which one last failed to start. Until the next, those that run do all the work. */
 static _Atomic time_t failed_at;
@@ -42,7 +42,7 @@ static void give_back(struct keeper *keeper) {
 }
 
 struct attempt {
-    struct worker *worker;
+    struct keeper *keeper;
     enum request request;
     size_t file_length;
     cofferdam_value outcome;
@@ -50,17 +50,43 @@ struct attempt {
 
 static cofferdam_status call(cofferdam_domain *domain, const cofferdam_ptr *file, void *context) {
     struct attempt *attempt = context;
-    cofferdam_value args[] = {attempt->worker->region_in_guest, cofferdam_int(attempt->request),
+    cofferdam_value args[] = {attempt->keeper->worker.region_in_guest, cofferdam_int(attempt->request),
                               cofferdam_pointer(*file), cofferdam_uint(attempt->file_length)};
-    return cofferdam_call(domain, &serve, args, 4, &attempt->outcome);
+    return cofferdam_call(domain, &attempt->keeper->serve, args, 4, &attempt->outcome);
+}
+
+/* For the requests that cannot fail unless the domain does. */
+static bool tell(struct keeper *keeper, enum request request) {
+    return !call(keeper->worker.domain, &(cofferdam_ptr){0}, &(struct attempt){.keeper = keeper, .request = request});
+}
+
+static bool start_afresh(struct keeper *keeper, cofferdam_image *from) {
+    free_worker(&keeper->worker);
+    return !cofferdam_image_function(from, "serve", "int (void *, int, const void *, size_t)", &keeper->serve) &&
+           !new_worker(from, sizeof(struct exchange), &keeper->worker) && tell(keeper, START);
+}
+
+/* A daemon that closes all of its descriptors takes the image with them. Other threads may still name the old one. */
+static bool start_from_new_image(struct keeper *keeper) {
+    cofferdam_image *fresh;
+    if (cofferdam_image_open(GUEST, policy, &fresh))
+        return false;
+    image = fresh;
+    return start_afresh(keeper, fresh);
+}
+
+static bool any_is_running(void) {
+    for (int index = 0; index < KEEPERS; index++)
+        if (keepers[index].is_running)
+            return true;
+    return false;
 }
 
 /* After a failure, cofferdam_error says why. */
 static bool start(struct keeper *keeper) {
-    struct worker *worker = &keeper->worker;
     if (!keeper->is_running)
-        keeper->is_running = (worker->domain || !new_worker(image, sizeof(struct exchange), worker)) &&
-                             !call(worker->domain, &(cofferdam_ptr){0}, &(struct attempt){.worker = worker, .request = START});
+        keeper->is_running = (keeper->worker.domain && tell(keeper, START)) || start_afresh(keeper, image) ||
+                             (!any_is_running() && failed_at != time(NULL) && start_from_new_image(keeper));
     if (!keeper->is_running)
         failed_at = time(NULL);
     return keeper->is_running;
@@ -84,9 +110,9 @@ static void after_fork(void) {
 }
 
 static void after_fork_in_child(void) {
-    bool was_in_use = false;
+    bool was_in_use = any_is_running();
     for (int index = 0; index < KEEPERS; index++)
-        was_in_use |= atomic_exchange(&keepers[index].is_running, false);
+        keepers[index].is_running = false;
     after_fork();
     if (was_in_use && !holds_keeper)
         start_a_keeper();
@@ -101,23 +127,19 @@ static cofferdam_status use_own_openssl(cofferdam_policy *policy) {
     return cofferdam_policy_env(policy, "LD_LIBRARY_PATH", dirname(path));
 }
 
-/* Only the first call has any effect. The caller lets one in at a time. */
+/* It is not called again once it has succeeded. */
 int load_keepers(bool allows_swap) {
-    cofferdam_policy *policy = NULL;
-    if (image)
-        return 1;
+    cofferdam_image *first;
     for (int index = 0; index < KEEPERS; index++)
         pthread_mutex_init(&keepers[index].lock, NULL);
     bool is_loaded = !new_policy(DEADLINE_SECONDS, &policy) && !cofferdam_policy_private(policy) &&
                      !(allows_swap && cofferdam_policy_allow_swap(policy)) && !use_own_openssl(policy) &&
-                     !cofferdam_image_open(GUEST, policy, &image) &&
-                     !cofferdam_image_function(image, "serve", "int (void *, int, const void *, size_t)", &serve);
+                     !cofferdam_image_open(GUEST, policy, &first);
     if (!is_loaded)
-        image = NULL, complain("cannot load " GUEST, cofferdam_error());
-    if (policy)
-        cofferdam_policy_free(policy);
+        return complain("cannot load " GUEST, cofferdam_error());
+    image = first;
     /* These come after Cofferdam's own, so they run outside them. */
-    return is_loaded && !pthread_atfork(before_fork, after_fork, after_fork_in_child);
+    return !pthread_atfork(before_fork, after_fork, after_fork_in_child);
 }
 
 /* An idle one that runs, or else a new one, or else the next that runs. */
@@ -182,7 +204,7 @@ static int ask_keeper(struct keeper *keeper, const struct key *key, struct job *
         return complain("cannot start a private domain", cofferdam_error());
     if (!put_request(worker->shared, key, job))
         return 0;
-    struct attempt attempt = {.worker = worker, .request = job->request};
+    struct attempt attempt = {.keeper = keeper, .request = job->request};
     cofferdam_vault_state state;
     cofferdam_status status = call(worker->domain, &(cofferdam_ptr){0}, &attempt);
     if (!status && attempt.outcome.i == NEEDS_KEY && vault && !(status = cofferdam_vault_query(vault, &state))) {
@@ -208,6 +230,9 @@ int ask(const struct key *key, struct job *job) {
     if (job->request == GENERATE)
         key->secret->home = keeper;
     int is_done = ask_keeper(keeper, key, job);
+    /* The domain may have been lost while it was idle. Only a key that was made in it is lost with it. */
+    if (!is_done && !keeper->is_running && (key->secret->vault || job->request == GENERATE) && start(keeper))
+        is_done = ask_keeper(keeper, key, job);
     give_back(keeper);
     return is_done;
 }
@@ -228,7 +253,7 @@ static void forget(struct keeper *keeper, uint64_t id) {
     take(keeper, true);
     if (worker->domain) {
         ((struct exchange *)worker->shared)->key = id;
-        keeper->is_running = !call(worker->domain, &(cofferdam_ptr){0}, &(struct attempt){.worker = worker, .request = FORGET});
+        keeper->is_running = tell(keeper, FORGET);
         if (!keeper->is_running)
             free_worker(worker);
     }

@@ -40,11 +40,11 @@ pub(crate) fn watch() {
             super::vault::after_fork();
             super::shared::after_fork(in_child);
             if in_child {
-                super::process::forget_children();
                 super::pkey::after_fork_in_child();
             }
             drop(ManuallyDrop::into_inner(guard));
             if in_child {
+                super::process::forget_children();
                 super::vault::settle_in_child();
                 super::locked::settle_in_child();
             }

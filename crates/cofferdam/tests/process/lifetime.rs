@@ -138,6 +138,8 @@ fn it_dies_with_a_host_that_is_killed() {
 #[test]
 fn no_ending_leaves_a_zombie_or_a_descriptor() {
     child::passes(|| {
+        // The first load opens one that lasts as long as the process.
+        drop(load_tenant());
         let before = child::descriptors();
         let tenant = load_tenant();
         tenant.exercise();

@@ -5,7 +5,7 @@
 //! not one of its threads, and it is sent with the rights that the host had at the start.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -13,14 +13,15 @@ use rustix::io::{Result, retry_on_intr};
 use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType};
 use rustix::process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
 
+use super::super::descriptor::Descriptor;
 use super::super::fork::{self, Mutex};
 
-/// The host's ends, by number. A forked host must close them, or they would outlive this one.
-static LIFELINES: Mutex<BTreeMap<RawFd, OwnedFd>> = Mutex::new(BTreeMap::new());
+/// The host's ends, by a serial number. A forked host must close them, or they would outlive this one.
+static LIFELINES: Mutex<BTreeMap<u64, Descriptor>> = Mutex::new(BTreeMap::new());
 
-/// Runs in a fork's child.
+/// Runs in a fork's child, once locks can be taken again.
 pub(in crate::sys) fn forget_children() {
-    LIFELINES.lock_while_forking().clear();
+    LIFELINES.lock().clear();
 }
 
 pub(super) fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
@@ -29,7 +30,7 @@ pub(super) fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
 
 /// The host's end.
 pub(super) struct Lifeline {
-    number: RawFd,
+    number: u64,
     fork_generation: u32,
 }
 
@@ -38,8 +39,8 @@ impl Lifeline {
     pub fn new() -> Result<(Self, OwnedFd)> {
         let mut lifelines = LIFELINES.lock();
         let (ours, theirs) = socket_pair()?;
-        let number = ours.as_raw_fd();
-        lifelines.insert(number, ours);
+        let number = lifelines.last_key_value().map_or(0, |(last, _)| last + 1);
+        lifelines.insert(number, ours.into());
         Ok((Self { number, fork_generation: fork::generation() }, theirs))
     }
 
@@ -68,7 +69,7 @@ pub(crate) struct Process {
     /// Only for its CPU clock, which a pidfd cannot name.
     pub(super) id: libc::pid_t,
     /// It names no other process, even if the host reaps this one.
-    pub(super) pidfd: OwnedFd,
+    pub(super) pidfd: Descriptor,
     pub(super) lifeline: Lifeline,
 }
 

@@ -1,18 +1,19 @@
 //! The host's end of the filter, where the child's steps wait for approval.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use libc::{seccomp_notif, seccomp_notif_addfd, seccomp_notif_resp};
 use rustix::io::{Errno, Result};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
 use super::Step;
+use crate::sys::descriptor::Descriptor;
 
 const RECEIVE: Opcode = opcode::read_write::<seccomp_notif>(b'!', 0);
 const SEND: Opcode = opcode::read_write::<seccomp_notif_resp>(b'!', 1);
 const ADD_DESCRIPTOR: Opcode = opcode::write::<seccomp_notif_addfd>(b'!', 3);
 
-pub(crate) struct Listener(pub(super) OwnedFd);
+pub(crate) struct Listener(pub(super) Descriptor);
 
 /// A system call in which the child's only thread waits. It is the kernel that says so.
 pub(crate) struct Request {

@@ -87,7 +87,7 @@ impl<'a> Launch<'a> {
         retry_on_intr(|| process.watch(handover.as_fd(), None))?;
         let listener = receive_descriptor(handover.as_fd())
             .map_err(|errno| self.mailbox.failure().unwrap_or(errno))?;
-        Ok((process, Listener(listener), spare))
+        Ok((process, Listener(listener.into()), spare))
     }
 
     /// Gives up all that `exec` left or made: descriptors, a stack, the vDSO, core dumps.

@@ -42,7 +42,7 @@ pub(super) fn spawn(
             }
         }
     })?;
-    let process = Process { id, pidfd, lifeline };
+    let process = Process { id, pidfd: pidfd.into(), lifeline };
     if orders.errno == 0 { Ok(process) } else { Err(io::Error::from_raw_os_error(orders.errno)) }
 }
 
