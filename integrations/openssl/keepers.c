@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <libgen.h>
 #include <limits.h>
+#include <openssl/err.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <time.h>
@@ -229,10 +230,13 @@ int ask(const struct key *key, struct job *job) {
         keeper = take_any();
     if (job->request == GENERATE)
         key->secret->home = keeper;
+    ERR_set_mark();
     int is_done = ask_keeper(keeper, key, job);
     /* The domain may have been lost while it was idle. Only a key that was made in it is lost with it. */
     if (!is_done && !keeper->is_running && (key->secret->vault || job->request == GENERATE) && start(keeper))
-        is_done = ask_keeper(keeper, key, job);
+        ERR_pop_to_mark(), is_done = ask_keeper(keeper, key, job);
+    else
+        ERR_clear_last_mark();
     give_back(keeper);
     return is_done;
 }

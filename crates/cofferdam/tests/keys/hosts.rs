@@ -21,13 +21,18 @@ extern "C" fn add_mark(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
     SEEN.fetch_add(MARK.get(), SeqCst);
 }
 
-/// Each side must find its own thread-local storage, and the guest its stack as it left it.
 fn interrupt_a_call(guest: &mut Guest) {
+    interrupt_a_call_after(guest, || ());
+}
+
+/// Each side must find its own thread-local storage, and the guest its stack as it left it.
+fn interrupt_a_call_after(guest: &mut Guest, once_inside: impl FnOnce() + Send) {
     let (door, caller) = (Door::new(), handlers::this_thread());
     MARK.set(7);
     thread::scope(|scope| {
         scope.spawn(|| {
             wait_until(|| door.entered() == 1);
+            once_inside();
             // A handler that is not wrapped yet is lost if its frame meets a clean page.
             wait_until(|| (handlers::send(caller, libc::SIGUSR1), SEEN.load(SeqCst) >= 21).1);
             door.open();
@@ -45,12 +50,6 @@ fn a_handler_from_before_the_domain_can_interrupt_it() {
         install(libc::SIGUSR1, add_mark, 0, all_signals());
         interrupt_a_call(&mut Guest::under(policy()));
     });
-}
-
-/// Before Linux 6.12, a handler that comes late cannot be helped along.
-fn has_keyed_signal_stacks() -> bool {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    release.split('.').map_while(|number| number.parse::<u32>().ok()).lt([6, 12])
 }
 
 #[test]
@@ -72,15 +71,29 @@ fn signals_that_come_together_get_the_masks_that_they_asked_for() {
 }
 
 #[test]
-fn so_can_a_later_one_that_leaves_faults_unblocked() {
+fn so_can_a_later_one_whatever_it_blocks() {
+    with_keys(|| {
+        for (flags, mask) in
+            [(0, all_signals()), (0, no_signals()), (libc::SA_ONSTACK, no_signals())]
+        {
+            let mut guest = Guest::under(policy());
+            install(libc::SIGUSR1, add_mark, flags, mask);
+            interrupt_a_call(&mut guest);
+            SEEN.store(0, SeqCst);
+        }
+    });
+}
+
+#[test]
+fn so_can_one_that_is_installed_during_the_call_and_leaves_faults_unblocked() {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    if release.split('.').map_while(|number| number.parse::<u32>().ok()).lt([6, 12]) {
+        return crate::child::skip("before Linux 6.12, such a handler cannot be helped along");
+    }
     with_keys(|| {
         for flags in [0, libc::SA_ONSTACK] {
-            let mut guest = Guest::under(policy());
-            install(libc::SIGUSR1, add_mark, flags, no_signals());
-            if has_keyed_signal_stacks() {
-                cofferdam::reinstall_signal_handlers().unwrap();
-            }
-            interrupt_a_call(&mut guest);
+            let install = || _ = install(libc::SIGUSR1, add_mark, flags, no_signals());
+            interrupt_a_call_after(&mut Guest::under(policy()), install);
             SEEN.store(0, SeqCst);
         }
     });
