@@ -61,16 +61,16 @@ pub(crate) fn id() -> i32 {
 
 /// Stops the guest that a thread of this process is running, or the system call that it is in.
 pub(crate) fn interrupt(thread: i32) {
+    send_tagged(thread, INTERRUPT);
+}
+
+/// Sends a signal that our handlers know for our own.
+pub(super) fn send_tagged(thread: i32, signal: i32) {
     // A `siginfo_t` for `SI_QUEUE`: number, errno, code, padding, sender, value.
     let mut info = [0usize; 16];
-    info[..4].copy_from_slice(&[
-        INTERRUPT as usize,
-        libc::SI_QUEUE as u32 as usize,
-        0,
-        INTERRUPT_TAG,
-    ]);
+    info[..4].copy_from_slice(&[signal as usize, libc::SI_QUEUE as u32 as usize, 0, INTERRUPT_TAG]);
     // SAFETY: the kernel only reads the 128 bytes. A failure is made up for by the next try.
-    unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), thread, INTERRUPT, &info) };
+    unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), thread, signal, &info) };
 }
 
 /// Sends this thread a signal that stops the process, and returns once it has been continued.

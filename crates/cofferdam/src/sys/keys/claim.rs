@@ -11,6 +11,9 @@ use crate::sys::context::Caught;
 use crate::sys::pkey::{Key, KeyRights};
 use crate::sys::signals::{self, HANDLED, INTERRUPT};
 
+/// Stands in for [`INTERRUPT`] where a handler sends it, since only this one is always ours.
+const REMINDER: c_int = libc::SIGSYS;
+
 const SEGV_ACCERR: c_int = 2;
 const SEGV_PKUERR: c_int = 4;
 const SYS_USER_DISPATCH: c_int = 2;
@@ -68,6 +71,12 @@ impl Frame {
         Self { signal, info, state }
     }
 
+    /// Whether we have sent it to ourselves, so that no handler of the host's is to see it.
+    pub fn is_reminder(&self) -> bool {
+        // SAFETY: the details are valid.
+        self.signal == REMINDER && signals::is_tagged(unsafe { &*self.info })
+    }
+
     pub fn sp(&self) -> usize {
         self.get(REG_RSP) as usize
     }
@@ -91,6 +100,9 @@ impl Frame {
         let (context, info) = unsafe { (&mut *(*thread).running, &*self.info) };
         let ip = self.get(REG_RIP) as usize;
         let in_gate = gate::code().contains(&ip);
+        if self.is_reminder() {
+            self.signal = INTERRUPT;
+        }
         // Keys do not stop a guest from jumping to the host's code, where it has its own rights.
         if !in_gate && !context.slot.contains(&ip) && self.rights().0 & Key::HOST.bits() == 0 {
             // SAFETY: the thread's pages are live.
@@ -161,13 +173,13 @@ impl Frame {
         // The guest needs its `fs` back. So it is interrupted as soon as that handler returns.
         // SAFETY: the frame is valid, and the first word of the mask is the kernel's.
         unsafe {
-            *(&raw mut (*self.state).uc_sigmask).cast::<u64>() |= 1 << (INTERRUPT - 1);
+            *(&raw mut (*self.state).uc_sigmask).cast::<u64>() |= 1 << (REMINDER - 1);
             let mut mask = std::mem::zeroed();
-            libc::sigaddset(&mut mask, INTERRUPT);
+            libc::sigaddset(&mut mask, REMINDER);
             libc::pthread_sigmask(libc::SIG_BLOCK, &mask, std::ptr::null_mut());
         }
         context.trampled.get_or_insert(0..0);
-        crate::sys::thread::interrupt(rustix::thread::gettid().as_raw_nonzero().get());
+        crate::sys::thread::send_tagged(rustix::thread::gettid().as_raw_nonzero().get(), REMINDER);
         Verdict::Healed
     }
 

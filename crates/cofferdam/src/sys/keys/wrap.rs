@@ -225,6 +225,9 @@ unsafe extern "C" fn arrive(arrival: *mut Arrival, stub: usize, thread: *mut Thr
             return onward;
         }
         let mut frame = Frame::new(signal as c_int, info, frame);
+        if frame.is_reminder() {
+            onward.handler = 0;
+        }
         let mut free_below = frame.sp().wrapping_sub(RED_ZONE as usize);
         let mut may_move = is_from_kernel && entry & ON_ORDINARY_STACK != 0;
         if is_inside {
