@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
 use rustix::fs::SeekFrom;
@@ -159,13 +159,14 @@ impl Windows {
     }
 
     fn lock_again(&mut self) -> Result<()> {
-        let copy = self.copied.as_deref();
-        if copy.is_some_and(SharedMemory::is_lost) {
-            return Ok(());
-        }
+        let copy = match self.copied.as_deref().map(SharedMemory::file) {
+            // The fork has left nothing to lock.
+            Some(None) => return Ok(()),
+            copy => copy.flatten(),
+        };
         for (&start, window) in &mut self.by_offset {
             if let Some(copy) = copy {
-                window.pages = map_window(copy.as_fd(), start)?;
+                window.pages = map_window(copy, start)?;
             }
             let runs = window.runs(0..window.is_locked.len(), true);
             runs.iter().try_for_each(|run| window.hold(run))?;

@@ -148,3 +148,10 @@ fn a_debuggers_core_of_the_child_holds_no_secret() {
         assert!(!is_dumped(Policy::new().private()));
     });
 }
+
+#[test]
+fn a_locked_domain_cannot_pass_its_secrets_to_one_that_allows_swap() {
+    let (locked, swappable) = (Policy::new().private(), Policy::new().private().allow_swap());
+    assert!(swappable.check_within(&locked).unwrap_err().contains("out of swap"));
+    locked.check_within(&swappable).unwrap();
+}
