@@ -38,6 +38,8 @@ pub(crate) struct SharedMemory {
     /// The device and inode that it leads to for as long as it is ours.
     identity: [AtomicU64; 2],
     length: u64,
+    /// It is a private domain's.
+    is_secret: bool,
     pages: Pages,
     users: AtomicUsize,
     /// The host's pages are not the file's, and a fork copies them by itself.
@@ -47,11 +49,15 @@ pub(crate) struct SharedMemory {
 
 impl SharedMemory {
     pub fn new(length: usize) -> io::Result<Arc<Self>> {
-        Self::partly_mapped(length as u64, length)
+        Self::partly_mapped(length as u64, length, false)
     }
 
     /// Memory of which the host maps only the first bytes.
-    pub(super) fn partly_mapped(length: u64, mapped: usize) -> io::Result<Arc<Self>> {
+    pub(super) fn partly_mapped(
+        length: u64,
+        mapped: usize,
+        is_secret: bool,
+    ) -> io::Result<Arc<Self>> {
         let mut all = ALL.lock();
         let file = fixed_size_file(length)?;
         let pages = Pages::new(mapped, WRITABLE, Source::Shared(file.as_fd(), 0))?;
@@ -60,6 +66,7 @@ impl SharedMemory {
             file: NO_FILE.into(),
             identity,
             length,
+            is_secret,
             pages,
             users,
             is_private,
@@ -124,7 +131,7 @@ impl SharedMemory {
 
     fn copy(&self) -> io::Result<Copy> {
         if let Some(file) = self.file() {
-            return Copy::of(file, self.length);
+            return Copy::of(file, self.length, self.is_secret);
         } else if self.length != self.pages.len() as u64 {
             return Err(io::ErrorKind::NotFound.into());
         }

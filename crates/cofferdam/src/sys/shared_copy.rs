@@ -21,11 +21,13 @@ pub(super) enum Copy {
 }
 
 impl Copy {
-    pub fn of(original: BorrowedFd<'_>, length: u64) -> io::Result<Self> {
+    /// A secret never passes through the heap, where an over-read, a core dump or swap would find it.
+    pub fn of(original: BorrowedFd<'_>, length: u64, is_secret: bool) -> io::Result<Self> {
         let parts = written_parts(original)?;
         let in_file = || in_file(original, &parts, length).map(Self::File);
         let on_heap = || on_heap(original, &parts).map(Self::Heap);
         match parts.iter().map(|part| part.end - part.start).sum() {
+            _ if is_secret => in_file(),
             ..=SMALL => on_heap().or_else(|_| in_file()),
             _ => in_file().or_else(|_| on_heap()),
         }

@@ -47,7 +47,7 @@ impl Slot {
     pub(super) fn new(policy: &Policy) -> io::Result<Self> {
         let ((pieces, stale), is_private) = (Default::default(), policy.is_private);
         let windows = if is_private { Windows::none() } else { Windows::few() };
-        let mailbox = Mailbox::with_memory_file()?;
+        let mailbox = Mailbox::with_memory_file(is_private)?;
         let past_cpu_time = Duration::ZERO;
         Ok(Self {
             cpu: Cpu::new(),

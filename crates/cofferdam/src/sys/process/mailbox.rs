@@ -85,8 +85,8 @@ impl Mailbox {
     pub const USED: [Range<u64>; 2] = [0..16 << 10, Self::BYTES - (16 << 10)..Self::BYTES];
 
     /// A file in which each guest address is an offset, and its mailbox.
-    pub fn with_memory_file() -> std::io::Result<Self> {
-        SharedMemory::partly_mapped(super::USABLE.end, FRAME_OFFSET as usize).map(Self)
+    pub fn with_memory_file(is_secret: bool) -> std::io::Result<Self> {
+        SharedMemory::partly_mapped(super::USABLE.end, FRAME_OFFSET as usize, is_secret).map(Self)
     }
 
     pub fn file(&self) -> &Arc<SharedMemory> {
