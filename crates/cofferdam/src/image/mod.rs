@@ -188,6 +188,8 @@ impl Image {
         // A look-up from a callback is the host's own work, which no deadline interrupts.
         let _apart = Enclosure::none();
         let idle = self.finder.lock().take().filter(|finder| !finder.is_outdated());
+        // This mends one whose descriptors the host has closed meanwhile.
+        let idle = idle.and_then(|mut finder| finder.rollback().ok().and(Some(finder)));
         let mut finder = idle.map_or_else(|| Domain::of_image(&self.library), Ok)?;
         finder.set_timeout(loader::time_to_load(&self.library.policy));
         let found = look_up(&mut finder).map(|address| finder.in_image(address));

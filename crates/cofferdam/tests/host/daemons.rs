@@ -130,6 +130,8 @@ fn all_descriptors_can_be_closed_and_their_numbers_used_again() {
             // A child's memory is in a file that only a descriptor led to.
             Err(error) => assert_eq!(common::engine(), Engine::Process, "{error}"),
         }
+        earlier.rollback().unwrap();
+        assert_eq!(tenant.count(&mut earlier), 1);
         Tenant::load().exercise();
         drop((tenant, earlier, unused));
         assert_untouched(files);

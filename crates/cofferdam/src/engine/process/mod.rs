@@ -167,6 +167,10 @@ impl Runner for Supervisor {
         // A child that had been taken over would outlive any change to its memory.
         memory.slot.process().end_child();
         self.lost_registers = false;
+        let is_new = memory.slot.process().replace_if_lost();
+        if is_new.map_err(|cause| Error::system("make a domain's memory", cause))? {
+            memory.loosen(memory.usable());
+        }
         memory.roll_back().map_err(|cause| Error::system("roll back", cause))
     }
 

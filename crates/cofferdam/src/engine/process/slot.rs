@@ -45,7 +45,22 @@ pub(crate) struct Slot {
 
 impl Slot {
     pub(super) fn new(policy: &Policy) -> io::Result<Self> {
-        let ((pieces, stale), is_private) = (Default::default(), policy.is_private);
+        Self::empty(policy.is_private, policy.locks_writes())
+    }
+
+    /// Starts again with nothing mapped, if a fork or the host has left it no memory file. Says
+    /// whether it has.
+    pub(super) fn replace_if_lost(&mut self) -> io::Result<bool> {
+        let is_lost = self.mailbox.file().file().is_none();
+        if is_lost {
+            let new = Self::empty(self.is_private, self.written.is_some())?;
+            *self = Self { past_cpu_time: self.cpu_time(), ..new };
+        }
+        Ok(is_lost)
+    }
+
+    fn empty(is_private: bool, locks_writes: bool) -> io::Result<Self> {
+        let (pieces, stale) = Default::default();
         let windows = if is_private { Windows::none() } else { Windows::few() };
         let mailbox = Mailbox::with_memory_file(is_private)?;
         let past_cpu_time = Duration::ZERO;
@@ -55,7 +70,7 @@ impl Slot {
             past_cpu_time,
             pieces,
             stale,
-            written: policy.locks_writes().then(|| Locks::in_memory(mailbox.file())),
+            written: locks_writes.then(|| Locks::in_memory(mailbox.file())),
             is_private,
             mailbox,
             windows,
