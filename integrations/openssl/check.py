@@ -127,7 +127,9 @@ def check_halves(folder: Path, provider: dict[str, str]) -> None:
         for name in key, "other":
             kind = "ec" if key == "ecdsa" else "rsa"
             options = ["-outform", "DER", *["-traditional"] * (key == "rsa")]
-            output_of("openssl", kind, "-in", folder / f"{name}.key", *options, "-out", folder / name)
+            output_of(
+                "openssl", kind, "-in", folder / f"{name}.key", *options, "-out", folder / name
+            )
         mixed = bytearray((folder / key).read_bytes())
         command = ["openssl", "pkey", "-in", folder / "other.ref", "-check", "-noout"]
         (folder / "other.key").write_bytes(mixed)

@@ -16,6 +16,8 @@ static char *path_in(char *text) {
     if (strncmp(text, label, strlen(label)))
         return NULL;
     text += strlen(label), text += strspn(text, blank);
+    /* What follows may be anything, and a path goes into error messages. */
+    text[strcspn(text, "\r\n")] = 0;
     for (size_t length = strlen(text); length && strchr(blank, text[length - 1]);)
         text[--length] = 0;
     return text;
