@@ -142,7 +142,7 @@ impl Domain {
             return Err(self.monitor.ended(ErrorKind::StackOverflow, detail.into()));
         }
         // No other domain has this epoch, and no rollback can end it during a call.
-        let (identity, _enclosure) = (self.epoch, self.monitor.enclose());
+        let (identity, mut enclosure) = (self.epoch, self.monitor.enclose());
         // Keeps a callback alive while it runs, without counting references at each.
         let mut callbacks = self.callbacks.clone();
         loop {
@@ -171,6 +171,7 @@ impl Domain {
                 ));
             }
             self.depth -= 1;
+            self.monitor.leave(&enclosure);
             match outcome {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => return Err(self.callback_failed(error)),
@@ -185,6 +186,7 @@ impl Domain {
                 Stop::Returned => return Ok(()),
                 Stop::Callback(next) => index = next,
             }
+            self.monitor.enclose_again(&mut enclosure);
             self.before_callback();
         }
     }

@@ -57,6 +57,10 @@ impl Deadline {
         self.at != NEVER
     }
 
+    pub(super) fn later_by(self, time: Time) -> Self {
+        Self { at: self.at.saturating_add(time).min(self.at.max(Self::DISTANT.at)), ..self }
+    }
+
     pub(super) fn timeout(self) -> Duration {
         Duration::from_nanos(self.length)
     }
@@ -185,13 +189,23 @@ impl Monitor {
     }
 
     /// Moves the deadline, since natively the guest would not have waited for this work of ours.
-    fn excuse_preparation(&mut self) {
+    pub(super) fn excuse_preparation(&mut self) {
         let time = (self.machine.take_preparation_time() + take_indexing_time()).as_nanos() as Time;
-        if self.process.role == Role::Library
-            && self.deadline.at < Deadline::DISTANT.at - MAX_EXCUSED
-        {
-            let time = time.min(MAX_EXCUSED - self.excused);
-            (self.deadline.at, self.excused) = (self.deadline.at + time, self.excused + time);
+        let time = time.min(self.allowance());
+        if time > 0 {
+            (self.deadline, self.excused) = (self.deadline.later_by(time), self.excused + time);
+            if enclosing::is_possible() {
+                enclosing::excuse(time);
+            }
+        }
+    }
+
+    /// By how much the deadline may still be moved. A program's covers its whole run.
+    pub(super) fn allowance(&self) -> Time {
+        if self.process.role == Role::Library {
+            MAX_EXCUSED.saturating_sub(self.excused)
+        } else {
+            0
         }
     }
 
