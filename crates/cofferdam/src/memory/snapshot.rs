@@ -35,7 +35,7 @@ pub(crate) struct Snapshot {
 impl Snapshot {
     /// Copies all that `space` has written, except in `dead`, which is taken to hold zeros.
     ///
-    /// Each page that needs saving goes into one sparse file, at its own offset in the slot.
+    /// The runs of pages that need saving go into one sparse file, each after the last.
     pub fn take(
         space: &mut Space,
         dead: Range<u64>,
@@ -43,20 +43,19 @@ impl Snapshot {
     ) -> io::Result<Self> {
         let mut table = (*space.table).clone();
         space.regions.iter().for_each(|region| table.replace(&region.range, []));
-        let (file, origin) = (memory_file("snapshot")?, space.usable().start);
-        let mut saved: Vec<Range<u64>> = Vec::new();
+        let (file, mut saved) = (memory_file("snapshot")?, Vec::new());
         for mapping in table.all() {
             if !mapping.pristine && !mapping.backing.is_shared() && !mapping.traits.wiped_in_copies
             {
                 let live =
                     [0..dead.start, dead.end..u64::MAX].map(|side| overlap(&mapping.range, &side));
                 for range in live.into_iter().filter(|range| !range.is_empty()) {
-                    check_file_size(range.end - origin)?;
+                    check_file_size(length_of(&saved) + (range.end - range.start))?;
                     save(&mut space.slot, &mapping.part(&range), &file, &mut saved, &mut visit)?;
                 }
             }
         }
-        file.set_len(saved.last().map_or(0, |last| last.end - origin))?;
+        file.set_len(length_of(&saved))?;
         let _locks = space.slot.locked_bytes().map(|_| Locks::on_data(file.as_fd())).transpose()?;
         let contents = if space.is_private { Sealed::unseen(file) } else { Sealed::new(file) }?;
         contents.keep_out_of_core_dumps()?;
@@ -71,11 +70,11 @@ impl Snapshot {
         };
         let mut contents = Table::default();
         table.all().iter().for_each(|each| contents.push(clean(each, &each.backing, each.offset)));
-        for range in &saved {
+        for run @ Run { range, .. } in &saved {
             let parts = table.parts(range);
             contents.replace(
                 range,
-                parts.iter().map(|part| clean(part, &file, part.range.start - origin)),
+                parts.iter().map(|part| clean(part, &file, run.offset_of(part.range.start))),
             );
         }
         let has_locked_memory = table.locked().next().is_some();
@@ -114,29 +113,45 @@ impl Snapshot {
     }
 }
 
+/// Addresses that the snapshot's file stands for, and where in it they start.
+struct Run {
+    range: Range<u64>,
+    offset: u64,
+}
+
+impl Run {
+    fn offset_of(&self, address: u64) -> u64 {
+        self.offset + (address - self.range.start)
+    }
+}
+
+fn length_of(saved: &[Run]) -> u64 {
+    saved.last().map_or(0, |last| last.offset_of(last.range.end))
+}
+
 /// Writes the mapping's pages that are not all zeros, and notes what the file now stands for.
 fn save(
     slot: &mut Slot,
     mapping: &Mapping,
     file: &File,
-    saved: &mut Vec<Range<u64>>,
+    saved: &mut Vec<Run>,
     visit: &mut impl FnMut(u64, &[u8]),
 ) -> io::Result<()> {
     let is_sparse = matches!(mapping.backing, Backing::Zeros) && mapping.len() > WORTHWHILE_GAP;
-    let (first, origin) = (saved.len(), slot.usable().start);
+    let first = saved.len();
     if !is_sparse {
-        saved.push(mapping.range.clone());
+        saved.push(Run { range: mapping.range.clone(), offset: length_of(saved) });
     }
     for_each_page(slot, mapping, |page, bytes| {
         if bytes != ZEROS {
             visit(page, bytes);
-            file.write_all_at(bytes, page - origin)?;
             match saved[first..].last_mut() {
-                Some(last) if page < last.end + WORTHWHILE_GAP => {
-                    last.end = last.end.max(page + PAGE)
+                Some(Run { range, .. }) if page < range.end + WORTHWHILE_GAP => {
+                    range.end = range.end.max(page + PAGE)
                 }
-                _ => saved.push(page..page + PAGE),
+                _ => saved.push(Run { range: page..page + PAGE, offset: length_of(saved) }),
             }
+            file.write_all_at(bytes, saved[saved.len() - 1].offset_of(page))?;
         }
         Ok(())
     })
