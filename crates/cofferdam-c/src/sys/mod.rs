@@ -47,7 +47,18 @@ impl Parameter for Span {}
 /// Runs the body of an exported function. A failure or a panic becomes the thread's latest.
 #[inline(always)]
 pub fn boundary(body: impl FnOnce() -> Result) -> Status {
-    match catch_unwind(AssertUnwindSafe(body)) {
+    unsafe extern "C" {
+        fn pthread_setcancelstate(new: i32, old: *mut i32) -> i32;
+    }
+    const DISABLED: i32 = 1;
+    // A cancellation unwinds the thread's stack, which aborts the process if it meets our frames.
+    let mut state = DISABLED;
+    // SAFETY: the pointer is to a local.
+    unsafe { pthread_setcancelstate(DISABLED, &mut state) };
+    let outcome = catch_unwind(AssertUnwindSafe(body));
+    // SAFETY: as above. A deferred cancellation waits for the caller's next cancellation point.
+    unsafe { pthread_setcancelstate(state, &mut state) };
+    match outcome {
         Ok(Ok(())) => Status::OK,
         Ok(Err(failure)) => last_error::set(failure),
         Err(panic) => last_error::set(panicked(&*panic)),

@@ -59,7 +59,7 @@ static void sort_in_task(void) {
 }
 
 TEST(callbacks_can_switch_coroutines_and_end_in_any_order) {
-    enum { STACK = 1 << 20 };
+    enum { STACK = 1 << 17 };
     char *stacks = malloc(2 * STACK);
     for (running = 0; running < 2; running++) {
         getcontext(&tasks[running]);

@@ -182,3 +182,24 @@ TEST(the_handlers_can_be_put_back_in_front) {
     OK(cofferdam_reinstall_signal_handlers());
     CHECK(cofferdam_call(spawn(image, 0), &function, NULL, 0, NULL) == COFFERDAM_BAD_WRITE);
 }
+
+static cofferdam_status status_before_cancellation;
+
+static void *sleep_while_cancelled(void *unused) {
+    cofferdam_image *libc = library("libc.so.6");
+    cofferdam_domain *domain = spawn(libc, 0);
+    cofferdam_function doze = find(libc, "sleep", "unsigned (unsigned)");
+    OK(cofferdam_domain_set_timeout(domain, 0.02));
+    pthread_cancel(pthread_self());
+    status_before_cancellation = cofferdam_call(domain, &doze, ARGS(cofferdam_uint(1000)), NULL);
+    pthread_testcancel();
+    return unused;
+}
+
+TEST(a_cancelled_thread_finishes_its_call_first) {
+    pthread_t thread;
+    void *result;
+    CHECK(pthread_create(&thread, NULL, sleep_while_cancelled, NULL) == 0);
+    CHECK(pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
+    CHECK(status_before_cancellation == COFFERDAM_TIMEOUT);
+}

@@ -188,6 +188,10 @@ impl Domain {
     #[cold]
     fn prepare_call(&mut self, sp: u64) -> Result<()> {
         self.monitor.prepare_call()?;
+        self.run_fork_handlers(sp)
+    }
+
+    fn run_fork_handlers(&mut self, sp: u64) -> Result<()> {
         let mut handlers = self.monitor.take_fork_handlers().into_iter();
         handlers.try_for_each(|handler| self.run(handler, &Registers::default(), sp))
     }
@@ -216,6 +220,9 @@ impl Domain {
     ) -> Result<Returned> {
         let cpu = self.monitor.machine.cpu();
         let outer = (cpu.general, cpu.ip);
+        if self.monitor.is_fresh_copy()? {
+            self.run_fork_handlers(sp)?;
+        }
         self.run(address, registers, sp)?;
         if self.monitor.machine.cpu().general[reg::SP] > sp.wrapping_add(RETURN_ADDRESS_BYTES) {
             let detail =

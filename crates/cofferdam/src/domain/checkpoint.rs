@@ -9,6 +9,7 @@ use super::{Domain, Health};
 use crate::image::{Library, Loan, Runtime};
 use crate::monitor::Saved;
 use crate::policy::HostState;
+use crate::sys::signal_check;
 use crate::value::{Epoch, Provenance};
 use crate::{Error, ErrorKind, Result};
 
@@ -120,6 +121,7 @@ impl Domain {
     /// or else after loading.
     pub fn rollback(&mut self) -> Result<()> {
         self.check_idle("roll back")?;
+        signal_check::when_due();
         self.reset()
     }
 
@@ -154,6 +156,7 @@ impl Domain {
         output: Option<Output>,
     ) -> Result<Checkpoint> {
         self.check_idle("take a checkpoint")?;
+        signal_check::when_due();
         if self.vault_grants > 0 {
             let message = "cannot take a checkpoint while a vault is granted: it would keep a copy";
             return Err(Error::new(ErrorKind::InvalidInput, message));
@@ -175,7 +178,7 @@ impl Domain {
         });
         self.loan.take().into_iter().for_each(Loan::write_off);
         self.health = Health::Broken;
-        self.monitor.restore(&self.base.saved)?;
+        self.monitor.go_on_from(&self.base.saved)?;
         self.start_epoch();
         Ok(Checkpoint { library: self.library.clone(), base: self.base.clone() })
     }

@@ -111,6 +111,7 @@ impl Domain {
     }
 
     fn thaw(library: &Arc<Library>, base: Arc<Base>) -> Result<Self> {
+        signal_check::when_due();
         Ok(Self::around(Monitor::thaw(&base.saved, library.policy.clone())?, library, base))
     }
 

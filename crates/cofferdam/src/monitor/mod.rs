@@ -209,6 +209,14 @@ impl Monitor {
         self.renew_canary(&saved.canary)
     }
 
+    /// Switches to the checkpoint that it has just saved. To the guest, that is no new life.
+    pub fn go_on_from(&mut self, saved: &Saved) -> Result<()> {
+        let is_fresh_copy = self.is_fresh_copy;
+        self.restore(saved)?;
+        self.is_fresh_copy = is_fresh_copy;
+        Ok(())
+    }
+
     /// Returns to the checkpoint that was last thawed or restored.
     #[inline]
     pub fn roll_back(&mut self, saved: &Saved) -> Result<()> {

@@ -1,13 +1,18 @@
 //! Descriptors that outlive a call, in a host that may close them all and reuse their numbers.
 //!
 //! One more descriptor, the sentinel, stands for the rest. Once it is gone, so are all that were
-//! opened before: they are neither used nor closed, and those that can be are opened again.
+//! opened before. So is one that no longer leads to its own inode, which alone would not tell: the
+//! host may open the same file, and all `epoll` instances have one inode. Those that are gone are
+//! neither used nor closed, and those that can be are opened again.
 
 use std::cell::Cell;
 use std::fmt;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{
+    AtomicI32, AtomicU32, AtomicU64,
+    Ordering::{Relaxed, SeqCst},
+};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use rustix::fs::{MemfdFlags, OFlags};
@@ -24,12 +29,20 @@ static REPLACING: Mutex<()> = Mutex::new(());
 /// How often the sentinel has been found gone.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
+/// Numbers the looks of all threads.
+static LOOKS: AtomicU64 = AtomicU64::new(1);
+
+/// In [`Descriptor::seen_at`].
+const GONE: u64 = u64::MAX;
+
 // SAFETY: no process has a descriptor of this number, and a static is never dropped.
 static CLOSED: LazyLock<OwnedFd> = LazyLock::new(|| unsafe { OwnedFd::from_raw_fd(RawFd::MAX) });
 
 thread_local! {
     /// Within a [`Scope`]: whether the sentinel has been seen in it.
     static IS_SEEN: Cell<Option<bool>> = const { Cell::new(None) };
+    /// The number of the last look at the sentinel that has found it there.
+    static LOOK: Cell<u64> = const { Cell::new(0) };
 }
 
 /// A time in which this thread runs none of the host's code, so that one look will do.
@@ -53,6 +66,7 @@ fn generation() -> u32 {
             replace_sentinel();
         }
         IS_SEEN.set(IS_SEEN.get().and(Some(true)));
+        LOOK.set(LOOKS.fetch_add(1, Relaxed));
     }
     GENERATION.load(SeqCst)
 }
@@ -77,7 +91,7 @@ fn replace_sentinel() {
     }
     let new = rustix::fs::memfd_create("cofferdam-sentinel", MemfdFlags::CLOEXEC);
     if let Ok((status, new)) =
-        new.and_then(above_streams).and_then(|it| Ok((rustix::fs::fstat(&it)?, it)))
+        new.map(above_streams).and_then(|it| Ok((rustix::fs::fstat(&it)?, it)))
     {
         IDENTITY[0].store(status.st_dev, SeqCst);
         IDENTITY[1].store(status.st_ino, SeqCst);
@@ -86,11 +100,16 @@ fn replace_sentinel() {
 }
 
 /// A host that has closed a standard stream may yet write to its number, or put a file there.
-fn above_streams(fd: OwnedFd) -> Result<OwnedFd> {
+pub(super) fn above_streams(fd: OwnedFd) -> OwnedFd {
     match std::os::fd::AsRawFd::as_raw_fd(&fd) {
-        0..=2 => rustix::io::fcntl_dupfd_cloexec(fd, 3),
-        _ => Ok(fd),
+        0..=2 => rustix::io::fcntl_dupfd_cloexec(&fd, 3).unwrap_or(fd),
+        _ => fd,
     }
+}
+
+/// The device and the inode.
+fn identity(fd: &OwnedFd) -> Option<(u64, u64)> {
+    rustix::fs::fstat(fd).ok().map(|status| (status.st_dev, status.st_ino))
 }
 
 type Reopen = Arc<dyn Fn() -> Result<OwnedFd> + Send + Sync>;
@@ -100,6 +119,9 @@ pub(crate) struct Descriptor {
     /// `None` only while it is dropped.
     fd: Option<OwnedFd>,
     generation: u32,
+    identity: Option<(u64, u64)>,
+    /// The look at which its identity was last confirmed.
+    seen_at: AtomicU64,
     reopen: Option<(Reopen, OnceLock<Box<Self>>)>,
     /// For a file that the host may have locked.
     opening: Option<deferred::Opening>,
@@ -114,14 +136,14 @@ impl Descriptor {
     pub fn lasting(
         fd: OwnedFd,
         reopen: impl Fn() -> Result<OwnedFd> + Send + Sync + 'static,
-    ) -> Result<Self> {
+    ) -> Self {
         Self::reopened_by(fd, Arc::new(reopen))
     }
 
-    fn reopened_by(fd: OwnedFd, reopen: Reopen) -> Result<Self> {
-        let mut descriptor = Self::from(above_streams(fd)?);
+    fn reopened_by(fd: OwnedFd, reopen: Reopen) -> Self {
+        let mut descriptor = Self::from(fd);
         descriptor.reopen = Some((reopen, OnceLock::new()));
-        Ok(descriptor)
+        descriptor
     }
 
     /// Opens a file for a guest, in such a way that closing it leaves the host's locks alone.
@@ -132,7 +154,7 @@ impl Descriptor {
         open: impl FnOnce() -> Result<OwnedFd>,
     ) -> Result<Self> {
         let opening = deferred::Opening { flags, fork_generation: fork::generation() };
-        let kept = expected.and_then(|identity| deferred::take(identity, opening));
+        let kept = expected.map_or(Ok(None), |identity| deferred::take(identity, opening))?;
         let mut descriptor = kept.map_or_else(|| open().map(Self::from), Ok)?;
         descriptor.opening = Some(opening);
         Ok(descriptor)
@@ -145,22 +167,32 @@ impl Descriptor {
 
     /// The same for one that stays open. A file system reports when any duplicate is closed.
     pub fn report_failed_writes(&self) -> Result<()> {
-        let duplicate =
-            (!deferred::is_locked(self)).then(|| rustix::io::fcntl_dupfd_cloexec(self, 0));
+        let is_safe = self.identity.is_some_and(|it| !deferred::may_be_locked(self, it));
+        let duplicate = is_safe.then(|| rustix::io::fcntl_dupfd_cloexec(self, 0));
         duplicate.and_then(Result::ok).map_or(Ok(()), super::io::close)
     }
 
     /// Gives the descriptor, if it is to be closed now.
     fn release(&mut self) -> Option<OwnedFd> {
-        let fd = self.fd.take()?;
-        if self.generation != generation() {
+        let (is_open, fd) = (self.is_open(), self.fd.take()?);
+        if !is_open {
             std::mem::forget(fd);
             return None;
         }
-        match self.opening {
-            Some(opening) => deferred::keep_if_locked(fd, opening),
+        match self.identity.zip(self.opening) {
+            Some((identity, opening)) => deferred::keep_if_locked(fd, identity, opening),
             None => Some(fd),
         }
+    }
+
+    /// Whether its number still leads to what it did at first.
+    pub(super) fn is_open(&self) -> bool {
+        let seen_at = self.seen_at.load(Relaxed);
+        let Some(fd) = self.fd.as_ref().filter(|_| seen_at != GONE) else { return false };
+        let is_open = self.generation == generation()
+            && (seen_at == LOOK.get() || identity(fd) == self.identity);
+        self.seen_at.fetch_max(if is_open { LOOK.get() } else { GONE }, Relaxed);
+        is_open
     }
 
     #[cold]
@@ -169,14 +201,16 @@ impl Descriptor {
         if let Some(replacement) = replacement.get() {
             return Ok(replacement);
         }
-        let new = Box::new(Self::reopened_by(reopen()?, reopen.clone())?);
+        let new = Box::new(Self::reopened_by(reopen()?, reopen.clone()));
         Ok(replacement.get_or_init(|| new))
     }
 }
 
 impl From<OwnedFd> for Descriptor {
     fn from(fd: OwnedFd) -> Self {
-        Self { fd: Some(fd), generation: generation(), reopen: None, opening: None }
+        let (fd, generation) = (above_streams(fd), generation());
+        let (identity, seen_at) = (identity(&fd), LOOK.get().into());
+        Self { fd: Some(fd), generation, identity, seen_at, reopen: None, opening: None }
     }
 }
 
@@ -185,7 +219,7 @@ impl Deref for Descriptor {
 
     fn deref(&self) -> &OwnedFd {
         match &self.fd {
-            Some(fd) if self.generation == generation() => fd,
+            Some(fd) if self.is_open() => fd,
             _ => self.replacement().map_or(&CLOSED, |replacement| replacement),
         }
     }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 use std::sync::{self, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// Read-locked by a thread that holds any [`Mutex`], and write-locked across a fork.
 static NO_FORK: RwLock<()> = RwLock::new(());
@@ -23,9 +24,29 @@ pub(crate) fn generation() -> u32 {
     GENERATION.load(Ordering::Relaxed)
 }
 
+/// The number of forks that this process and those before it have begun.
+pub(crate) fn count() -> u32 {
+    FORKS.load(Ordering::Relaxed)
+}
+
+/// The first handlers to be registered take their locks last. So the host's own cannot then wait
+/// for a thread that is waiting for ours.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static WATCH_EARLY: extern "C" fn() = {
+    extern "C" fn watch_in_host() {
+        // A guest would run the handlers after every rollback.
+        if !super::guest::is_guest() {
+            watch();
+        }
+    }
+    watch_in_host
+};
+
 /// Starts to count forks. Anything that records a [`generation`] calls this first.
 pub(crate) fn watch() {
     extern "C" fn before() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
         // A crash reporter may fork from a signal handler, over a lock that its thread holds.
         if LOCKS_HELD.get() == 0 {
             let regions = super::shared::copy_regions();
@@ -58,6 +79,8 @@ pub(crate) fn watch() {
         after(true);
     }
     extern "C" fn register() {
+        // This keeps the linker from leaving the constructor out.
+        std::hint::black_box(&WATCH_EARLY);
         // SAFETY: the handlers are plain functions, which glibc forgets if we are unloaded.
         let failure =
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };

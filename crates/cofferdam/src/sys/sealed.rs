@@ -11,7 +11,7 @@ use rustix::fs::{MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 
-use super::descriptor::Descriptor;
+use super::descriptor::{Descriptor, above_streams};
 use super::pages::{Pages, Source};
 
 const SEALS: SealFlags =
@@ -20,7 +20,7 @@ const SEALS: SealFlags =
 /// An empty file in memory. Its name shows in `/proc/PID/maps`.
 pub(crate) fn memory_file(name: &str) -> io::Result<File> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    Ok(rustix::fs::memfd_create(format!("cofferdam-{name}"), flags)?.into())
+    Ok(above_streams(rustix::fs::memfd_create(format!("cofferdam-{name}"), flags)?).into())
 }
 
 /// Comes before a file grows, since one that passes `ulimit -f` kills the process.
@@ -51,7 +51,7 @@ impl Sealed {
             let copy = copy_of(bytes(&original, length), &extents);
             copy.map_err(|cause| Errno::from_io_error(&cause).unwrap_or(Errno::IO))
         };
-        Ok(Self { file: Descriptor::lasting(file.into(), copy)?, view, length })
+        Ok(Self { file: Descriptor::lasting(file.into(), copy), view, length })
     }
 
     /// Seals one that only slots may map. It has no [`bytes`](Self::bytes).

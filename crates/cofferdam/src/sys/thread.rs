@@ -1,6 +1,7 @@
 //! The host's threads: readying one to run guests, and interrupting it.
 
 use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::{mem, ptr};
 
@@ -91,14 +92,14 @@ pub(crate) fn stack_left() -> Option<usize> {
     stack.contains(&here).then(|| here - stack.start)
 }
 
+/// No coroutine's is larger than a thread's usually is.
+const LARGEST_STACK: usize = 8 << 20;
+
 /// A place on a stack, which may be a coroutine's.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame(usize);
 
 impl Frame {
-    /// No more than this lies between a callback and the calls that it makes on a coroutine's stack.
-    const NEAR: usize = 128 << 10;
-
     /// The caller's.
     #[inline(always)]
     pub fn here() -> Self {
@@ -112,8 +113,35 @@ impl Frame {
         match (stack.contains(&self.0), stack.contains(&here)) {
             (true, true) => here < self.0,
             (is_on_own_stack, true) | (is_on_own_stack @ true, false) => is_on_own_stack,
-            (false, false) => stack.is_empty() || self.0.wrapping_sub(here) < Self::NEAR,
+            (false, false) => {
+                self.0.wrapping_sub(here) < LARGEST_STACK
+                    && (stack.is_empty() || self.is_reached_by_unwinding())
+            }
         }
+    }
+
+    /// Nothing else tells where a coroutine's stack ends.
+    fn is_reached_by_unwinding(self) -> bool {
+        type Visitor = unsafe extern "C" fn(*mut c_void, *mut [usize; 2]) -> c_int;
+        unsafe extern "C" {
+            fn _Unwind_Backtrace(visit: Visitor, argument: *mut [usize; 2]) -> c_int;
+            fn _Unwind_GetCFA(context: *mut c_void) -> usize;
+        }
+        unsafe extern "C" fn visit(
+            context: *mut c_void,
+            sought_and_reached: *mut [usize; 2],
+        ) -> c_int {
+            // SAFETY: the unwinder passes its context, and the pointer that it was given.
+            let ([sought, reached], top) =
+                unsafe { (&mut *sought_and_reached, _Unwind_GetCFA(context)) };
+            *reached = top;
+            // Anything but zero ends the walk.
+            (top >= *sought).into()
+        }
+        let mut sought_and_reached = [self.0, 0];
+        // SAFETY: the pointer is to a local, and the walk only reads this thread's live frames.
+        unsafe { _Unwind_Backtrace(visit, &mut sought_and_reached) };
+        sought_and_reached[1] >= self.0
     }
 }
 

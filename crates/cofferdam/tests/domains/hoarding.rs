@@ -30,14 +30,14 @@ fn written_pages_count_until_they_are_discarded() {
 #[test]
 fn pipes_and_sockets_count_until_they_are_closed() {
     let mut guest = hoarder(policy().memory((LIMIT as u64) << 20));
-    for uses_sockets in [0, 1] {
-        let kept = guest.run::<fn(i32, i32) -> i64>("keep_unread", (uses_sockets, 0));
+    for kind in [0, libc::SOCK_STREAM, libc::SOCK_DGRAM] {
+        let kept = guest.run::<fn(i32, i32) -> i64>("keep_unread", (kind, 0));
         assert!((LIMIT / 4..=LIMIT).contains(&kept), "{kept} MiB");
         guest.was_refused("memory");
         assert_eq!(guest.run::<fn(i32, i32) -> i64>("keep_closed", (libc::PROT_READ, 0)), 0);
         guest.rollback().unwrap();
 
-        assert!(guest.run::<fn(i32, i32) -> i64>("keep_unread", (uses_sockets, 1)) >= 256);
+        assert!(guest.run::<fn(i32, i32) -> i64>("keep_unread", (kind, 1)) >= 256);
         assert!(guest.run::<fn(i32, i32) -> i64>("keep_closed", (libc::PROT_READ, 0)) > LIMIT / 2);
         guest.rollback().unwrap();
     }

@@ -52,7 +52,9 @@ fn fork_handlers_run_once_in_each_life() {
     for others in [0, 100] {
         let mut guest = Guest::of(&LIVES);
         guest.run::<fn(i32)>("watch_forks", (others,));
-        guest.run::<fn() -> u64>("draw", ());
+        let drawn = guest.run::<fn() -> u64>("draw", ());
+        guest.checkpoint().unwrap();
+        assert_eq!(guest.run::<fn() -> u64>("draw", ()), drawn.wrapping_add(1));
         assert_all_differ(in_each_life(&mut guest, "draw", |guest| {
             let [first, second] = [(); 2].map(|()| guest.run::<fn() -> u64>("draw", ()));
             assert_eq!(second, first.wrapping_add(1));
@@ -96,7 +98,12 @@ fn a_rollback_keeps_the_position_of_a_file_only_if_it_was_written() {
     guest.run::<fn(i32) -> i32>("close", (writer,));
     guest.crash();
     guest.write_text(writer, "end");
-    assert_eq!(fs::read_to_string(path).unwrap(), "One two end");
+    guest.checkpoint().unwrap();
+    guest.seek(writer, 1, libc::SEEK_SET);
+    guest.write_text(writer, "N");
+    guest.crash();
+    guest.write_text(writer, "s");
+    assert_eq!(fs::read_to_string(path).unwrap(), "ONe two ends");
 }
 
 #[test]
@@ -129,7 +136,12 @@ fn the_hosts_locks_outlast_all_that_a_guest_closes() {
     rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive).unwrap();
 
     fcntl_lock(&file, FlockOperation::Unlock).unwrap();
-    guest.open_file(&path, libc::O_RDONLY);
+    assert!(!is_locked());
+    // Its next close lets go of a file that has been removed.
+    let removed = format!("{} (deleted)", name.display());
+    drop((fs::remove_file(&path), file));
+    guest.open_file(&folder.path().join("other"), libc::O_RDWR | libc::O_CREAT);
     guest.crash();
-    assert!(!is_locked() && descriptors() == 1);
+    let mut all = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    assert!(!all.any(|it| fs::read_link(it.path()).is_ok_and(|target| *target == *removed)));
 }

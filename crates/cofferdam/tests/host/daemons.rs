@@ -139,6 +139,67 @@ fn all_descriptors_can_be_closed_and_their_numbers_used_again() {
 }
 
 #[test]
+fn only_the_later_descriptors_can_be_closed() {
+    child::passes(|| {
+        let (_first, boundary) = (Tenant::load(), tempfile::tempfile().unwrap());
+        let gaps = Vec::from_iter((0..8).map(|_| tempfile::tempfile().unwrap()));
+        let last =
+            gaps.iter().chain([&boundary]).map(std::os::fd::AsRawFd::as_raw_fd).max().unwrap();
+        let later = Tenant::load();
+        // SAFETY: this test holds no descriptor above that one.
+        assert_eq!(unsafe { libc::syscall(libc::SYS_close_range, last + 1, u32::MAX, 0) }, 0);
+        let files = Vec::from_iter((0..32).map(|_| tempfile::tempfile().unwrap()));
+        later.exercise();
+        drop(later);
+        assert_untouched(files);
+    });
+}
+
+#[test]
+fn both_sides_of_a_fork_add_to_a_guests_log() {
+    child::passes(|| {
+        let folder = tempfile::tempdir().unwrap();
+        let libc = Image::open_with("libc.so.6", &common::policy().write(folder.path())).unwrap();
+        let (mut domain, path) = (libc.spawn().unwrap(), folder.path().join("log"));
+        let name = domain.copy_in_c_string(path.as_os_str().as_encoded_bytes()).unwrap();
+        let create = libc.function::<fn(Ptr<u8>, u32) -> i32>("creat").unwrap();
+        let write = libc.function::<fn(i32, Ptr<u8>, usize)>("write").unwrap();
+        let log = domain.call(&create, (name, 0o600)).unwrap();
+        let mut add = |text: &str| {
+            let bytes = domain.copy_in(text.as_bytes()).unwrap();
+            domain.call(&write, (log, bytes, text.len())).unwrap();
+        };
+        add("start ");
+        child::passes_in_fork(|| add("child "));
+        add("parent");
+        assert_eq!(fs::read_to_string(path).unwrap(), "start child parent");
+    });
+}
+
+#[test]
+fn a_fork_handler_can_wait_for_a_lock_that_is_held_across_calls() {
+    use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+    static STAGE: AtomicU8 = AtomicU8::new(0);
+    extern "C" fn prepare() {
+        STAGE.store(1, SeqCst);
+        child::wait_until(|| STAGE.load(SeqCst) == 2);
+    }
+    child::passes(|| {
+        // SAFETY: the handler is a plain function.
+        assert_eq!(unsafe { libc::pthread_atfork(Some(prepare), None, None) }, 0);
+        let tenant = Tenant::load();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                child::wait_until(|| STAGE.load(SeqCst) == 1);
+                tenant.count(&mut tenant.spawn());
+                STAGE.store(2, SeqCst);
+            });
+            child::passes_in_fork(|| ());
+        });
+    });
+}
+
+#[test]
 fn paths_are_confined_without_openat2() {
     child::passes(|| {
         forbid(&[libc::SYS_openat2], libc::ENOSYS);
@@ -170,7 +231,8 @@ fn a_guest_hears_of_the_hosts_fork_through_its_handlers() {
         child::passes_in_fork(|| assert_ne!(domain.call(&draw, ()).unwrap(), next));
 
         let parent = std::process::id();
-        let fork = domain.callback::<fn() -> f64>(|_, ()| {
+        let fork = domain.callback::<fn() -> f64>(move |domain, ()| {
+            child::passes_in_fork(|| assert_ne!(domain.call(&draw, ()).unwrap(), next));
             child::fork().into_iter().for_each(child::Forked::assert_passes);
             Ok(2.5)
         });

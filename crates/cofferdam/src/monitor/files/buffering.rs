@@ -7,13 +7,16 @@ use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Weak;
 
+use rustix::event::PollFlags;
 use rustix::io::{Errno, ioctl_fionread};
 
 use super::Files;
 use super::description::{Description, Host, Kind};
 use super::request::Request;
+use super::transfer::check_ready;
 use crate::Refusal;
 use crate::memory::{GuestMemory, PAGE};
+use crate::sys::socket::memory_in_use;
 
 impl Files {
     /// At least as much as the kernel holds.
@@ -30,8 +33,17 @@ impl Files {
             buffers.filter(|it| rustix::fs::fstat(&it.fd).is_ok_and(|it| seen.insert(it.st_ino)));
         let files = self.memory_files.iter().filter_map(Weak::upgrade);
         let files = files.flat_map(rustix::fs::fstat).map(|status| status.st_size as u64);
-        self.held = buffers.map(buffered).chain(files).sum::<u64>() + self.locks.kernel_bytes();
+        self.held =
+            buffers.map(|host| buffered(host, self.most_left_behind)).chain(files).sum::<u64>()
+                + self.locks.kernel_bytes();
         self.held
+    }
+
+    /// What a Unix socket has sent is charged to it, and shows nowhere once it has been closed.
+    pub(super) fn note_closing(&mut self, host: &Host) {
+        if host.is_made() && host.is_socket() {
+            self.most_left_behind = self.most_left_behind.max(memory_in_use(host.fd.as_fd()));
+        }
     }
 }
 
@@ -39,14 +51,17 @@ fn has_buffer(host: &Host) -> bool {
     !host.is_given() && (host.kind == Kind::Pipe || host.is_socket())
 }
 
-fn buffered(host: &Host) -> u64 {
+fn buffered(host: &Host, most_left_behind: u64) -> u64 {
     let unread = ioctl_fionread(&host.fd).unwrap_or(0);
     match host.kind {
         // Each byte in a pipe can have a page to itself.
         Kind::Pipe => {
             (rustix::pipe::fcntl_getpipe_size(&host.fd).unwrap_or(0) as u64).min(unread * PAGE)
         }
-        _ => crate::sys::socket::memory_in_use(host.fd.as_fd()).max(unread),
+        _ if check_ready(host, PollFlags::IN).is_ok() => {
+            memory_in_use(host.fd.as_fd()).max(unread).max(most_left_behind)
+        }
+        _ => memory_in_use(host.fd.as_fd()),
     }
 }
 

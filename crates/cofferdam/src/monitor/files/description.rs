@@ -20,6 +20,8 @@ pub(super) struct Description {
     pub flags: OFlags,
     /// The position, where [`Host::has_private_offset`].
     pub offset: u64,
+    /// The count of forks when the position came to the end of the file, if it has stayed there.
+    pub at_end_since: Option<u32>,
     /// What is written here is also kept for reports.
     pub is_stderr: bool,
     /// The guest asked to write too, and is refused that only if it tries.
@@ -106,7 +108,17 @@ pub(super) struct Name {
 impl Description {
     pub fn new(object: Object, flags: OFlags) -> Self {
         let (offset, is_stderr, awaits_grant, notice, linger, watched_as) = Default::default();
-        Self { object, flags, offset, is_stderr, awaits_grant, notice, linger, watched_as }
+        Self {
+            object,
+            flags,
+            offset,
+            at_end_since: None,
+            is_stderr,
+            awaits_grant,
+            notice,
+            linger,
+            watched_as,
+        }
     }
 
     pub fn made(fd: OwnedFd, kind: Kind, flags: OFlags) -> Self {

@@ -277,7 +277,7 @@ fn hold(directory: OwnedFd, path: &Path) -> Result<Arc<Descriptor>, Errno> {
     let reopen = move || {
         open_by_path(&path).ok().filter(|found| identity(found) == Ok(wanted)).ok_or(Errno::BADF)
     };
-    Descriptor::lasting(directory, reopen).map(Arc::new)
+    Ok(Arc::new(Descriptor::lasting(directory, reopen)))
 }
 
 fn open_by_path(path: &Path) -> Result<OwnedFd, Errno> {

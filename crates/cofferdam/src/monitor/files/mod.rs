@@ -91,6 +91,7 @@ pub(crate) struct Files {
     written: BTreeMap<DescriptionId, u64>,
     /// See `buffering`.
     held: u64,
+    most_left_behind: u64,
     locks: Locks,
     scratch: Option<Scratch>,
     /// The same for a program's files in `/dev/shm`.
@@ -181,6 +182,7 @@ impl Files {
             origin: None,
             written: BTreeMap::new(),
             held: 0,
+            most_left_behind: 0,
             state,
             locks: Locks::default(),
             scratch: None,
@@ -288,6 +290,7 @@ impl Files {
     fn close(&mut self, fd: i32) -> Result<(), Errno> {
         let closed = self.state_mut().table.remove(fd).ok_or(Errno::BADF)?;
         self.locks.release_on_close(&closed, &self.state.table);
+        closed.host().into_iter().for_each(|host| self.note_closing(host));
         let was_written = closed.writable();
         let Description { object: Object::Host(Host { fd, kind, .. }), watched_as, .. } = closed
         else {

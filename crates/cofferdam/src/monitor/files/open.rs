@@ -68,6 +68,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let follows = !exclusive && !flags.contains(OFlags::NOFOLLOW);
         let last = if follows { Last::Follow } else { Last::NoFollow };
 
+        let mut at_end_since = None;
         let object = match self.resolve_text(at.0, &text, last, intent)? {
             Target::Device(_) | Target::Descriptor(_) | Target::Generated(_) if exclusive => {
                 Err(Errno::EXIST)?
@@ -117,11 +118,14 @@ impl<M: GuestMemory> Request<'_, M> {
                     _ => self.create(&place, flags, mode)?,
                 };
                 let kind = FileType::from_raw_mode(status.st_mode).into();
+                let is_empty = status.st_size == 0 || flags.contains(OFlags::TRUNC);
+                at_end_since = is_empty.then(crate::sys::fork::count);
                 let place = Place { reach: place.reach.max(Reach::Public), ..place };
                 Object::Host(Host::named(Arc::new(fd), kind, &place))
             }
         };
-        self.install(Description::new(object, flags & REMEMBERED), raw_flags)
+        let open = Description { at_end_since, ..Description::new(object, flags & REMEMBERED) };
+        self.install(open, raw_flags)
     }
 
     /// The guest's controlling terminal is the host's, if it was given that.

@@ -4,7 +4,20 @@
 
 use std::sync::Arc;
 
+use rustix::fs::OFlags;
+
 use super::Files;
+use super::description::Description;
+use crate::sys::fork;
+
+impl Description {
+    /// Natively a fork's two sides share a position. Here each has its own, so one that has only
+    /// ever added to the end of its file appends from the fork on, and overwrites nothing.
+    pub fn appends(&self) -> bool {
+        self.flags.contains(OFlags::APPEND)
+            || self.at_end_since.is_some_and(|it| it != fork::count())
+    }
+}
 
 impl Files {
     /// Sets the position of a descriptor that has just been written up to there.
@@ -23,6 +36,7 @@ impl Files {
             for (&id, &end) in &old.written {
                 let Some(open) = self.state_mut().table.description_mut(id) else { continue };
                 let status = open.host().and_then(|host| rustix::fs::fstat(&host.fd).ok());
+                let end = end.max(open.offset);
                 open.offset = status.map_or(end, |status| end.min(status.st_size as u64));
             }
             self.written = old.written;

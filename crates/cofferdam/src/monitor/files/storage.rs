@@ -12,10 +12,12 @@ use super::request::{At, Intent, Request, non_negative, only};
 use super::walk::{Last, Target};
 use crate::Refusal;
 use crate::memory::GuestMemory;
-use crate::monitor::syscall::Reply;
+use crate::monitor::syscall::{Reply, Wait};
 use crate::monitor::system::memory_figures;
 use crate::sys::descriptor::Descriptor;
 use crate::sys::io::without_signals;
+
+const STEP: u64 = 8 << 20;
 
 /// Linux's limit.
 const MAX_MEMORY_FILE_NAME: usize = 249;
@@ -89,6 +91,7 @@ impl<M: GuestMemory> Request<'_, M> {
     pub fn truncate(&mut self, fd: i32, length: u64) -> Reply {
         self.files.refuse_late(fd as u64, self.record).map_or(Ok(()), Err)?;
         let host = self.table().usable(fd)?.host().cloned().ok_or(Errno::INVAL)?;
+        self.leave_end(fd)?;
         self.set_length(&host, non_negative(length)?)
     }
 
@@ -104,8 +107,17 @@ impl<M: GuestMemory> Request<'_, M> {
         if !mode.contains(FallocateFlags::KEEP_SIZE) {
             self.check_growth(&host, non_negative(offset)?.saturating_add(non_negative(length)?))?;
         }
-        without_signals(|| rustix::fs::fallocate(&host.fd, mode, offset, length))?;
-        Ok(0)
+        self.leave_end(fd)?;
+        // A file in memory gets real pages, which takes long enough for a deadline to pass.
+        let is_stepped = host.is_made() && mode.is_empty();
+        let (done, most) = (self.call.transferred, if is_stepped { STEP } else { u64::MAX });
+        let step = (length - done).min(most);
+        without_signals(|| rustix::fs::fallocate(&host.fd, mode, offset + done, step))?;
+        self.call.transferred += step;
+        match self.call.transferred < length {
+            true => Err(Wait { uninterruptible: true, ..Wait::a_moment() }.into()),
+            false => Ok(0),
+        }
     }
 
     fn set_length(&mut self, host: &Host, length: u64) -> Reply {

@@ -141,7 +141,7 @@ impl<M: GuestMemory> Request<'_, M> {
         open.host().map_or(Ok(()), |host| self.hold_for(host, bytes.len() as u64))?;
         let count = match &open.object {
             Object::Host(host) if host.kind == Kind::File => {
-                self.put_in_file(fd, open, host, bytes, position)?
+                self.put_in_file(fd, host, bytes, position)?
             }
             Object::Host(host) => without_signals(|| match position {
                 Some(offset) => rustix::io::pwrite(&host.fd, bytes, offset),
@@ -161,13 +161,15 @@ impl<M: GuestMemory> Request<'_, M> {
     fn put_in_file(
         &mut self,
         fd: i32,
-        open: &Description,
         host: &Host,
         bytes: &[u8],
         position: Option<u64>,
     ) -> Result<usize, Errno> {
         let own = host.has_private_offset().then_some(self.table().get(fd)?.offset);
-        let (offset, appends) = (position.or(own), open.flags.contains(OFlags::APPEND));
+        if position.is_some() {
+            self.leave_end(fd)?;
+        }
+        let (offset, appends) = (position.or(own), self.table().get(fd)?.appends());
         let end = || Ok(rustix::fs::fstat(&host.fd)?.st_size as u64);
         let start =
             || if appends { end() } else { offset.map_or_else(|| rustix::fs::tell(&host.fd), Ok) };
@@ -327,9 +329,19 @@ impl<M: GuestMemory> Request<'_, M> {
             _ => rustix::fs::seek(&host.fd, from)?,
         };
         if host.has_private_offset() && offset != open.offset {
-            self.table_mut().get_mut(fd)?.offset = offset;
+            let open = self.table_mut().get_mut(fd)?;
+            open.offset = offset;
+            open.at_end_since = (from == SeekFrom::End(0)).then(crate::sys::fork::count);
         }
         Ok(offset)
+    }
+
+    /// Hears that the file's end may move away from the descriptor's position.
+    pub fn leave_end(&mut self, fd: i32) -> Result<(), Errno> {
+        if self.table().get(fd)?.at_end_since.is_some() {
+            self.table_mut().get_mut(fd)?.at_end_since = None;
+        }
+        Ok(())
     }
 }
 

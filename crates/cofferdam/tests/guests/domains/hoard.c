@@ -24,12 +24,13 @@ long keep_closed(int rights, int discards) {
     return kept;
 }
 
-long keep_unread(int uses_sockets, int is_read) {
+// With a type of zero, it uses pipes.
+long keep_unread(int type, int is_read) {
     static char block[16 * PAGE];
     long kept = 0, more;
     int ends[2];
     while (kept < (long)ENOUGH * MIB &&
-           !(uses_sockets ? socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) : pipe2(ends, O_NONBLOCK))) {
+           !(type ? socketpair(AF_UNIX, type | SOCK_NONBLOCK, 0, ends) : pipe2(ends, O_NONBLOCK))) {
         fcntl(ends[1], F_SETPIPE_SZ, MIB);
         while ((more = write(ends[1], block, sizeof block)) > 0) kept += more;
         close(ends[1]);
