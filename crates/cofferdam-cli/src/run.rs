@@ -1,7 +1,9 @@
 //! `cofferdam run`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -64,7 +66,10 @@ impl Run {
             .map_err(|cause| format!("cannot pass on signals: {cause}"))?;
 
         let recorder = Recorder::new();
+        let named = self.command[1..].iter().filter_map(|argument| named_descriptor(argument));
         let ending = self.grants.policy(|policy| {
+            let policy =
+                named.fold(policy, |policy, (number, file)| policy.descriptor(number, file));
             let policy = self.learn.iter().fold(policy, |policy, _| policy.recorded_by(&recorder));
             policy
                 .max_descriptors(MAX_DESCRIPTORS)
@@ -112,4 +117,22 @@ impl Run {
         to.into_iter().try_for_each(|mut to| to.write(&json()))?;
         Ok(status)
     }
+}
+
+/// The pipe that an argument such as `/dev/fd/63` names, which is how a shell passes `<(command)`.
+fn named_descriptor(argument: &OsStr) -> Option<(u16, File)> {
+    let number = argument.to_str()?.strip_prefix("/dev/fd/")?.parse().ok().filter(|&it| it > 2)?;
+    std::fs::metadata(argument).ok().filter(|it| it.file_type().is_fifo())?;
+    // The link's own mode shows which end this is.
+    let writes = std::fs::symlink_metadata(argument).ok()?.permissions().mode() & 0o200 != 0;
+    // The other end may be gone already, and must not be waited for.
+    let flags = rustix::fs::OFlags::NONBLOCK;
+    let file = File::options()
+        .read(!writes)
+        .write(writes)
+        .custom_flags(flags.bits() as i32)
+        .open(argument)
+        .ok()?;
+    rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty()).ok()?;
+    Some((number, file))
 }

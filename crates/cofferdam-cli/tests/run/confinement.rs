@@ -51,7 +51,7 @@ fn a_read_grant_changes_nothing() {
 fn proc_shows_only_the_guest_under_any_grant() {
     let place = tree();
     for grant in ["", "--read /", "--dangerously-allow-all"] {
-        for path in ["/proc/self/mem", "/proc/1/environ", "/proc/self/mounts"] {
+        for path in ["/proc/self/mem", "/proc/1/environ", "/proc/partitions"] {
             place.run(grant, &["cat", path]).fails(1, "No such file");
         }
         place.run(&format!("{grant} --env A=b"), &["cat", "/proc/self/environ"]).prints("A=b\0");

@@ -12,6 +12,7 @@ fn ordinary_commands_raise_no_alarm() {
         &["bash", "--norc", "-c", "test -d ~; echo $?"],
         &["cp", "text", "/dev/stdout"],
         &["date", "-d", "@86400"],
+        &["df", "--output=fstype,target", "tree"],
         &["du", "--apparent-size", "tree"],
         &["find", "tree", "-type", "f", "-printf", "%u %g %p\n"],
         &["grep", "-r", "-P", r"\w+", "tree"],

@@ -58,6 +58,18 @@ fn the_reader_sees_the_end_when_a_program_closes_its_output() {
 }
 
 #[test]
+fn a_program_inherits_named_pipes_and_ignored_signals() {
+    let place = Place::new();
+    in_shell(&place, "echo through | \"$@\" 7<&0 <&-", &["cat", "/dev/fd/7"]).prints("through\n");
+    let script = "trap '' PIPE USR2; exec env --block-signal=USR1 \"$@\"";
+    let signals = ["env", "--list-signal-handling", "true"];
+    let listed = in_shell(&place, script, &signals).stderr;
+    for (signal, state) in [("PIPE", "IGNORE"), ("USR2", "IGNORE"), ("USR1", "BLOCK")] {
+        assert!(listed.lines().any(|it| it.starts_with(signal) && it.ends_with(state)), "{listed}");
+    }
+}
+
+#[test]
 fn a_broken_pipe_is_141_and_quiet() {
     let place = Place::new();
     let mut child = start(&mut place.confined("", &["yes", "ready"]));

@@ -93,6 +93,9 @@ impl Monitor {
             return Err(Errno::INVAL.into());
         }
         for mapping in self.mapped(address, length)? {
+            if flags & libc::MS_INVALIDATE != 0 && mapping.traits.is_locked {
+                return Err(Errno::BUSY.into());
+            }
             if let (Backing::SharedFile { file, may_write: true }, libc::MS_SYNC) =
                 (&mapping.backing, how)
             {

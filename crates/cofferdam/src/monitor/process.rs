@@ -51,11 +51,19 @@ impl Process {
     pub fn new(role: Role, policy: &crate::Policy) -> Self {
         // A program goes by its host's id, so that the number that it tells others reaches it.
         let chosen_id = (role != Role::Library).then(std::process::id);
+        let (blocked, ignored) = match role {
+            // As in any service, it gets `EPIPE`.
+            Role::Library => (0, 1 << (libc::SIGPIPE - 1)),
+            Role::Program => (0, 0),
+            Role::Owner => crate::sys::start::inherited_signals(),
+        };
+        let mut threads = Threads::new(chosen_id.unwrap_or_else(fresh_id));
+        threads.all[0].blocked_signals = blocked;
         Self {
             role,
             layout: Layout::default(),
-            threads: Threads::new(chosen_id.unwrap_or_else(fresh_id)),
-            signals: Signals::new(role),
+            threads,
+            signals: Signals::ignoring(ignored),
             limits: Limits::new(policy),
             usage: Usage::default(),
             chosen_id,

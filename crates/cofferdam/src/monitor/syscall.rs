@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
+use super::files::Pin;
 use crate::memory::{BadAddress, GuestMemory};
 use crate::sys::descriptor::Descriptor;
 
@@ -24,6 +25,7 @@ pub(crate) struct Syscall {
     pub messages: u32,
     /// What an earlier attempt opened, and must stay open meanwhile.
     pub opened: Option<Arc<Descriptor>>,
+    pub(super) pins: Vec<Pin>,
     /// When its relative timeout ends.
     pub deadline: Option<Option<Instant>>,
 }
@@ -38,6 +40,7 @@ impl Syscall {
             has_waited: false,
             messages: 0,
             opened: None,
+            pins: Vec::new(),
             deadline: None,
         }
     }

@@ -24,6 +24,9 @@ const CATEGORIES: [(i32, &str); 12] = [
     (libc::LC_TIME, "LC_TIME"),
 ];
 
+/// The variables that say where the C library finds time zones, locales and character sets.
+const PLACES: [&str; 3] = ["GCONV_PATH", "LOCPATH", "TZDIR"];
+
 /// The host's settings at one moment, less those that the policy's own variables override.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Inherited {
@@ -48,12 +51,13 @@ impl HostState {
 }
 
 impl Inherited {
-    pub fn time_zone(&self) -> Option<&OsString> {
-        self.variables.get(OsStr::new("TZ"))
+    pub fn time_zone(&self) -> [Option<&OsString>; 2] {
+        ["TZ", "TZDIR"].map(|name| self.variables.get(OsStr::new(name)))
     }
 
     fn is_variable(name: &[u8]) -> bool {
         matches!(name, b"TZ" | b"LANG" | b"LANGUAGE" | b"LC_ALL")
+            || PLACES.iter().any(|variable| variable.as_bytes() == name)
             || CATEGORIES.iter().any(|(_, variable)| variable.as_bytes() == name)
     }
 
@@ -74,7 +78,7 @@ impl Inherited {
 
         let has_own_category = CATEGORIES.iter().any(|(_, name)| overrides(name));
         if has_own_locale {
-            variables.retain(|name, _| name == "TZ");
+            variables.retain(|name, _| name == "TZ" || PLACES.iter().any(|place| name == place));
         } else if has_own_category
             && let Some(all) = variables.remove(OsStr::new("LC_ALL")).filter(|all| !all.is_empty())
         {

@@ -29,20 +29,6 @@ pub(crate) fn count() -> u32 {
     FORKS.load(Ordering::Relaxed)
 }
 
-/// The first handlers to be registered take their locks last. So the host's own cannot then wait
-/// for a thread that is waiting for ours.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static WATCH_EARLY: extern "C" fn() = {
-    extern "C" fn watch_in_host() {
-        // A guest would run the handlers after every rollback.
-        if !super::guest::is_guest() {
-            watch();
-        }
-    }
-    watch_in_host
-};
-
 /// Starts to count forks. Anything that records a [`generation`] calls this first.
 pub(crate) fn watch() {
     extern "C" fn before() {
@@ -80,7 +66,7 @@ pub(crate) fn watch() {
     }
     extern "C" fn register() {
         // This keeps the linker from leaving the constructor out.
-        std::hint::black_box(&WATCH_EARLY);
+        std::hint::black_box(&super::start::CONSTRUCTOR);
         // SAFETY: the handlers are plain functions, which glibc forgets if we are unloaded.
         let failure =
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };

@@ -39,6 +39,7 @@ pub(crate) mod signals;
 pub(crate) mod slot;
 pub(crate) mod socket;
 pub(crate) mod spot;
+pub(crate) mod start;
 pub(crate) mod terminal;
 pub(crate) mod thread;
 pub(crate) mod timer;

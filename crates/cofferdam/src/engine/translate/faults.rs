@@ -102,6 +102,10 @@ pub(super) fn trap(memory: &mut Space) -> Fault {
     let bytes = super::sources::read_executable(memory, ip, ip + 15);
     match (cofferdam_translate::Code { start: ip as u32, bytes: &bytes }).trap(ip as u32) {
         Trap::Truncated => Fault::jump(ip + bytes.len() as u64),
+        // Programs try these under a handler for the signal that the CPU gives, to find a hypervisor.
+        Trap::Refused(name) if matches!(&*name, "in" | "out" | "hlt" | "cli" | "sti") => {
+            illegal(libc::SIGSEGV, libc::SI_KERNEL, name.into())
+        }
         Trap::Refused(name) => illegal(libc::SIGILL, ILL_ILLOPN, name.into()),
         Trap::Breakpoint => {
             memory.slot.cpu_mut().ip += 1;

@@ -9,7 +9,7 @@ use super::beneath::identity;
 use super::description::{Description, Host, Kind};
 use super::request::Request;
 use crate::memory::GuestMemory;
-use crate::monitor::syscall::Stall;
+use crate::monitor::syscall::{Reply, Stall};
 use crate::sys::descriptor::Descriptor;
 use crate::sys::socket::{Control, Received};
 
@@ -117,7 +117,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let mut numbers = Vec::new();
         for file in std::mem::take(&mut received.descriptors) {
             let open = self.describe_received(file)?;
-            match self.install(open, on_exec) {
+            match self.install_received(open, on_exec) {
                 Ok(number) => numbers.push(number as i32),
                 Err(_) => received.flags |= libc::MSG_CTRUNC,
             }
@@ -128,6 +128,14 @@ impl<M: GuestMemory> Request<'_, M> {
         bytes.truncate(room as usize);
         self.memory.write(into, &bytes)?;
         Ok(bytes.len() as u64)
+    }
+
+    /// A file that the guest still has open shares its position and flags with the new descriptor.
+    fn install_received(&mut self, open: Description, flags: i32) -> Reply {
+        let file = |open: &Description| open.host().map(|host| std::sync::Arc::as_ptr(&host.fd));
+        let same = self.table().iter().find(|(_, other)| file(other) == file(&open)).map(|it| it.0);
+        let Some(fd) = same else { return self.install(open, flags) };
+        self.duplicate(fd, 0, flags & libc::O_CLOEXEC != 0)
     }
 
     /// What the guest sent comes back as it was. Anything else counts as given.

@@ -30,6 +30,8 @@ pub(super) struct Description {
     pub notice: Notice,
     /// The seconds for which closing a socket waits for its data to leave.
     pub linger: u32,
+    /// The bytes that a read from a stream socket waits for, if that is more than one.
+    pub low_water: u32,
     /// The guest's numbers that `epoll` has been given for it, each with a host descriptor.
     pub watched_as: Vec<(i32, Arc<Descriptor>)>,
 }
@@ -113,6 +115,7 @@ impl Description {
             flags,
             offset,
             at_end_since: None,
+            low_water: 0,
             is_stderr,
             awaits_grant,
             notice,

@@ -220,8 +220,13 @@ impl<M: GuestMemory> Request<'_, M> {
             if !(has(libc::MSG_TRUNC) && socket.kind == Kind::StreamSocket) {
                 buffers.scatter(request.memory, done, &chunk[..count.min(chunk.len())])?;
             }
-            let goes_on =
-                wants_all && !has(libc::MSG_PEEK) && count > 0 && last.descriptors.is_empty();
+            let is_low = socket.kind == Kind::StreamSocket
+                && open.blocks()
+                && done + (count as u64) < open.low_water.into();
+            let goes_on = (wants_all || is_low)
+                && !has(libc::MSG_PEEK)
+                && count > 0
+                && last.descriptors.is_empty();
             Ok(if goes_on { Progress::More(count) } else { Progress::Last(count) })
         })?;
         Ok(Received { length: length as usize, ..last })

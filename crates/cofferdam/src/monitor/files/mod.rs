@@ -36,6 +36,7 @@ mod messages;
 mod noting;
 mod nscd;
 mod open;
+mod pinning;
 mod places;
 mod poll;
 mod positions;
@@ -69,6 +70,7 @@ use self::description::{Description, Device, Host, Kind, Object, Origin};
 pub(super) use self::distribution::{is_system_library, take_indexing_time};
 use self::grants::{Grants, Reach};
 use self::locks::Locks;
+pub(super) use self::pinning::Pin;
 use self::places::Entered;
 use self::procfs::Generated;
 pub(crate) use self::record::Record;
@@ -207,11 +209,13 @@ impl Files {
         memory: &mut impl GuestMemory,
         record: &mut Record,
     ) -> Option<Reply> {
-        match (Request { files: self, call, process, memory, record }).dispatch()? {
-            // The signal was the host's or the watchdog's, so the guest must not hear of it.
-            Err(Stall::Failed(Errno::INTR)) => Some(Err(request::again_at_once())),
-            reply => Some(reply),
-        }
+        self.with_pins(call, |files, call| {
+            match (Request { files, call, process, memory, record }).dispatch()? {
+                // The signal was the host's or the watchdog's, so the guest must not hear of it.
+                Err(Stall::Failed(Errno::INTR)) => Some(Err(request::again_at_once())),
+                reply => Some(reply),
+            }
+        })
     }
 
     /// Freezes the present state, unless some of it lives in the kernel and cannot be copied.

@@ -208,6 +208,13 @@ impl<M: GuestMemory> Request<'_, M> {
                 raw_flags,
             );
         }
+        if open.host().is_some_and(|host| matches!(host.kind, Kind::Pipe | Kind::Other)) {
+            let flags =
+                (open.flags & OFlags::RWMODE) | (flags & (OFlags::NONBLOCK | OFlags::APPEND));
+            let new =
+                Description { is_stderr: open.is_stderr, ..Description::new(open.object, flags) };
+            return self.install(new, raw_flags);
+        }
         self.table_mut().alias(number, Slot { id, close_on_exec: flags.contains(OFlags::CLOEXEC) });
         Ok(number as u64)
     }

@@ -147,7 +147,11 @@ impl<M: GuestMemory> Request<'_, M> {
             .map_err(|errno| self.stall(&open, PollFlags::IN, errno))?;
         self.write_address(address.as_ref().map_or(&[], address_bytes), peer)?;
         self.install(
-            Description { linger: open.linger, ..described(socket, listener.kind, flags) },
+            Description {
+                linger: open.linger,
+                low_water: open.low_water,
+                ..described(socket, listener.kind, flags)
+            },
             flags,
         )
     }
@@ -210,6 +214,10 @@ impl<M: GuestMemory> Request<'_, M> {
             self.check_network()?;
         }
         option.set(socket.fd.as_fd(), value)?;
+        if name == (libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
+            let bytes = value.first_chunk().copied().map_or(0, u32::from_ne_bytes);
+            self.table_mut().get_mut(fd)?.low_water = bytes;
+        }
         Ok(0)
     }
 

@@ -87,6 +87,17 @@ impl Table {
         self.alias(number, Slot { id: self.latest, close_on_exec });
     }
 
+    /// Puts a file at a free number again. It may have been closed since, or still be open.
+    pub fn reinstall(&mut self, number: usize, id: DescriptionId, description: Description) {
+        self.descriptions.entry(id).or_insert(Counted { slots: 0, description });
+        self.alias(number, Slot { id, close_on_exec: true });
+    }
+
+    pub fn shrink(&mut self) {
+        self.slots
+            .truncate(self.slots.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
+    }
+
     /// Puts a file that is already open at a free number.
     pub fn alias(&mut self, number: usize, slot: Slot) {
         if let Some(counted) = self.descriptions.get_mut(&slot.id) {

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use super::signal_frame::Cause;
 use super::threads::{State, Thread, ThreadId};
 use super::timers::Timers;
-use super::{Process, Role};
+use super::Process;
 
 pub(super) const fn bit(signal: i32) -> u64 {
     1 << (signal - 1)
@@ -83,13 +83,12 @@ pub(super) struct Signals {
 }
 
 impl Signals {
-    pub fn new(role: Role) -> Self {
+    pub fn ignoring(set: u64) -> Self {
         let (pending, timers, is_stopped) = Default::default();
         let mut signals =
             Self { actions: Arc::new([Action::zeroed(); 64]), pending, timers, is_stopped };
-        if role == Role::Library {
-            // As in any service: a library gets `EPIPE`.
-            signals.action_mut(libc::SIGPIPE).handler = IGNORE;
+        for signal in (1..=64).filter(|&signal| set & bit(signal) != 0) {
+            signals.action_mut(signal).handler = IGNORE;
         }
         signals
     }

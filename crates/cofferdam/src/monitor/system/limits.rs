@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Pid, Resource, getrlimit, test_kill_process};
 
 use crate::arch::{linux, reg};
 use crate::memory::{Denied, GuestMemory, Mapping, Rights, page_down, page_up};
@@ -37,6 +36,9 @@ impl Limits {
         };
         let mut all = [[NONE; 2]; 16];
         for (resource, limits) in [
+            (libc::RLIMIT_AS, hosts(Resource::As)),
+            (libc::RLIMIT_CPU, hosts(Resource::Cpu)),
+            (libc::RLIMIT_DATA, hosts(Resource::Data)),
             (libc::RLIMIT_FSIZE, hosts(Resource::Fsize)),
             (
                 libc::RLIMIT_STACK,

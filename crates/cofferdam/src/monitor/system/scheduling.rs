@@ -63,6 +63,10 @@ impl Monitor {
             if self.process.role != Role::Owner {
                 return self.unsupported("changing the host's priority", Errno::PERM);
             }
+            if self.process.threads.len() > 1 {
+                return self
+                    .unsupported("changing the priority of one thread of several", Errno::PERM);
+            }
             setpriority_process(None, wanted)?;
             self.machine.inherit_priority();
         }

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <linux/errqueue.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -96,7 +97,38 @@ static void named_sockets(void) {
     CHECK(read(accept(listener, NULL, NULL), address.sun_path, 1) == 1 && *address.sun_path == 'k');
 }
 
+static int reused[2];
+
+// It waits until the reader has taken the first bytes, and so is in the midst of its call.
+static void *replace_the_descriptor(void *unused) {
+    int unread = 1;
+    while (ioctl(reused[0], FIONREAD, &unread) == 0 && unread > 0) usleep(1000);
+    CHECK(dup2(open("/dev/zero", O_RDONLY), reused[0]) == reused[0]);
+    CHECK(write(reused[1], "cde", 3) == 3);
+    return unused;
+}
+
+static void a_waiting_read_keeps_its_socket_and_its_low_water_mark(void) {
+    pthread_t thread;
+    char text[8] = "";
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, reused) == 0 && write(reused[1], "ab", 2) == 2);
+    CHECK(setsockopt(reused[0], SOL_SOCKET, SO_RCVLOWAT, &(int){5}, sizeof(int)) == 0);
+    CHECK(pthread_create(&thread, NULL, replace_the_descriptor, NULL) == 0);
+    CHECK(read(reused[0], text, 7) == 5 && !strcmp(text, "abcde"));
+    CHECK(pthread_join(thread, NULL) == 0);
+}
+
+static void a_pipe_that_is_opened_again_has_its_own_flags(void) {
+    int ends[2];
+    char path[32];
+    CHECK(pipe(ends) == 0 && snprintf(path, sizeof path, "/dev/fd/%d", ends[0]) > 0);
+    FAILS(read(open(path, O_RDONLY | O_NONBLOCK), path, 1), EAGAIN);
+    CHECK(!(fcntl(ends[0], F_GETFL) & O_NONBLOCK));
+}
+
 static void checks(void) {
+    a_waiting_read_keeps_its_socket_and_its_low_water_mark();
+    a_pipe_that_is_opened_again_has_its_own_flags();
     passing_a_descriptor();
     datagrams();
     streams();

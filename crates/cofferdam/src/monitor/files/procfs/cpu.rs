@@ -122,5 +122,7 @@ fn info_line(line: &str) -> String {
 /// `path` is one that this module has chosen or checked.
 pub(super) fn read_hosts(host_root: &OwnedFd, path: &Path) -> Result<String, Errno> {
     let file = rustix::fs::openat(host_root, &*relative(path), OFlags::CLOEXEC, Mode::empty())?;
-    std::io::read_to_string(File::from(file)).map_err(|_| Errno::IO)
+    let mut bytes = Vec::new();
+    std::io::Read::read_to_end(&mut File::from(file), &mut bytes).map_err(|_| Errno::IO)?;
+    Ok(String::from_utf8_lossy(&bytes).into())
 }

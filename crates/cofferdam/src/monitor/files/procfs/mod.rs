@@ -3,6 +3,7 @@
 //! They describe the guest's own process and its one CPU. The kernel's would describe the host.
 
 mod cpu;
+mod mounts;
 mod process;
 
 use std::hash::BuildHasher;
@@ -63,6 +64,7 @@ pub(super) fn look_up(files: &mut Files, process: &mut Process, path: &Path) -> 
         [] => return Some(Node::Directory),
         ["self"] => return Some(Node::Link(id.to_string().into())),
         ["thread-self"] => return Some(Node::Link(format!("{id}/task/{thread}").into())),
+        ["mounts"] => return Some(Node::Link("self/mounts".into())),
         ["cpuinfo"] => return Some(Node::OfCpu(CpuFile::Info)),
         ["stat"] => return Some(Node::OfCpu(CpuFile::Times)),
         [own, ..] if own != id.to_string() => return None,
@@ -139,7 +141,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let names: Vec<String> = match directory.file_name().and_then(|name| name.to_str()) {
             _ if directory.starts_with(CPUS) => cpu::names(&self.files.grants.host_root, directory),
             Some("proc") => {
-                let fixed = ["cpuinfo", "stat", "self", "thread-self"].map(String::from);
+                let fixed = ["cpuinfo", "mounts", "stat", "self", "thread-self"].map(String::from);
                 fixed.into_iter().chain([self.process.id().to_string()]).collect()
             }
             Some("fd") => self.table().iter().map(|(fd, _)| fd.to_string()).collect(),

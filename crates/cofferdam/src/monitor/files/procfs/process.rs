@@ -21,6 +21,8 @@ pub(in crate::monitor::files) enum ProcessFile {
     Environment,
     Limits,
     Maps,
+    MountInfo,
+    Mounts,
     Name,
     Stat,
     Statm,
@@ -28,13 +30,15 @@ pub(in crate::monitor::files) enum ProcessFile {
 }
 
 impl ProcessFile {
-    pub const ALL: [(&str, Self); 9] = [
+    pub const ALL: [(&str, Self); 11] = [
         ("auxv", Self::AuxiliaryVector),
         ("cmdline", Self::Arguments),
         ("comm", Self::Name),
         ("environ", Self::Environment),
         ("limits", Self::Limits),
         ("maps", Self::Maps),
+        ("mountinfo", Self::MountInfo),
+        ("mounts", Self::Mounts),
         ("stat", Self::Stat),
         ("statm", Self::Statm),
         ("status", Self::Status),
@@ -84,6 +88,8 @@ impl<M: GuestMemory> Request<'_, M> {
             ProcessFile::Environment => copy(&layout.environment)?,
             ProcessFile::Limits => self.limits().into(),
             ProcessFile::Maps => self.shown().flat_map(|mapping| self.maps_line(mapping)).collect(),
+            ProcessFile::MountInfo => super::mounts::describe(self.files, true)?,
+            ProcessFile::Mounts => super::mounts::describe(self.files, false)?,
             ProcessFile::Name => [thread.name.text(), b"\n"].concat(),
             ProcessFile::Stat => self.stat_line(id, &thread),
             ProcessFile::Statm => {
