@@ -9,10 +9,10 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use rustix::io::Errno;
 
+use super::Process;
 use super::signal_frame::Cause;
 use super::threads::{State, Thread, ThreadId};
 use super::timers::Timers;
-use super::Process;
 
 pub(super) const fn bit(signal: i32) -> u64 {
     1 << (signal - 1)
