@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Domain, Health};
 use crate::arch::{RED_ZONE, reg};
 use crate::error::Interface;
-use crate::memory::{Backing, Denied, Mapping, PAGE, Rights, Space, page_up};
+use crate::memory::{Backing, Denied, Mapping, MemoryManager, PAGE, Rights, page_up};
 use crate::{Access, Error, ErrorKind, Ptr, Result};
 
 pub(super) type Attachment = Arc<dyn Any + Send + Sync>;
@@ -116,7 +116,7 @@ impl Domain {
     }
 
     /// The guest may have put a file in their place, and must not gain a right to that.
-    fn anonymous(&mut self, pages: &Range<u64>) -> Result<&mut Space, Denied> {
+    fn anonymous(&mut self, pages: &Range<u64>) -> Result<&mut MemoryManager, Denied> {
         let memory = &mut self.monitor.machine.memory;
         let is_whole = pages.start < pages.end && (pages.start | pages.end).is_multiple_of(PAGE);
         let is_anonymous = |mapping: &Mapping| matches!(mapping.backing, Backing::Zeros);

@@ -70,7 +70,7 @@ impl Domain {
         call.pack(&self.provenance(), top, &mut registers, &mut [])?;
         self.tally.calls.add_one();
         let returned =
-            self.monitor.machine.call_plainly(address, &registers, top - RETURN_ADDRESS_BYTES);
+            self.monitor.machine.call_fast(address, &registers, top - RETURN_ADDRESS_BYTES);
         let returned = match returned {
             Some(returned) => returned,
             None => self.finish_plain_call().map_err(|error| self.fail(error))?,

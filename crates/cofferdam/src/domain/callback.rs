@@ -10,7 +10,7 @@ use super::call::with_zeros;
 use super::data::write_bytes;
 use crate::arch::{RETURN_ADDRESS_BYTES, reg};
 use crate::engine::Machine;
-use crate::memory::Space;
+use crate::memory::MemoryManager;
 use crate::monitor::{ForGuest, Stop, ThreadId};
 use crate::sys::{signal_check, thread};
 use crate::value::{Provenance, Returned};
@@ -118,7 +118,7 @@ impl Domain {
     #[inline(always)]
     pub(super) fn answer(
         &mut self,
-        place: impl FnOnce(&Provenance, &mut Space) -> Result<Returned>,
+        place: impl FnOnce(&Provenance, &mut MemoryManager) -> Result<Returned>,
     ) -> Result<()> {
         let provenance = self.base.provenance(self.epoch);
         let returned = place(&provenance, &mut self.monitor.machine.memory)?;
@@ -152,14 +152,14 @@ impl Domain {
             let doorkeeper;
             let callback = match callbacks.get(index) {
                 Some(Some(callback)) => callback,
-                _ if index == Machine::DOOR => {
+                _ if index == Machine::HOST_CALL => {
                     doorkeeper = self.doorkeeper()?;
                     &doorkeeper
                 }
                 _ => return Err(self.monitor.bad_jump()),
             };
             self.depth += 1;
-            let for_guest = (index == Machine::DOOR).then(ForGuest::start);
+            let for_guest = (index == Machine::HOST_CALL).then(ForGuest::start);
             let outcome = catch_unwind(AssertUnwindSafe(|| callback(self)));
             if let Some(for_guest) = for_guest {
                 self.monitor.inherit_refusals(for_guest.finish());

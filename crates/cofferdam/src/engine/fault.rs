@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::{Exit, no_room};
-use crate::memory::{GuestMemory, Space};
+use crate::memory::{GuestMemory, MemoryManager};
 use crate::{ErrorKind, Result};
 
 const SEGV_MAPERR: i32 = 1;
@@ -37,7 +37,7 @@ impl Fault {
         signal: i32,
         code: i32,
         access: Option<(ErrorKind, u64)>,
-        memory: &Space,
+        memory: &MemoryManager,
     ) -> Self {
         let fault = |kind| Self::new(kind, signal, code);
         match (signal, access) {
@@ -65,7 +65,7 @@ impl Fault {
 
     /// If this is only the first write to a page that is being tracked, opens the page and returns
     /// `true`. The instruction can then be tried again.
-    pub(super) fn is_first_write(&self, memory: &mut Space) -> Result<bool> {
+    pub(super) fn is_first_write(&self, memory: &mut MemoryManager) -> Result<bool> {
         let is_write = (self.kind, self.signal) == (ErrorKind::BadWrite, libc::SIGSEGV);
         match self.address.filter(|&address| is_write && memory.check_writable(address, 1).is_ok())
         {
@@ -79,15 +79,15 @@ impl Fault {
 
 /// An x86 raises the same fault for such an instruction as for an impossible address.
 #[cfg(target_arch = "x86_64")]
-fn is_privileged(memory: &Space) -> bool {
-    use crate::memory::Mirror;
+fn is_privileged(memory: &MemoryManager) -> bool {
+    use crate::memory::AddressSpace;
     let byte = |offset| memory.read_value::<u8>(memory.slot.cpu().ip.wrapping_add(offset)).ok();
     let bytes: Vec<_> = (0..15).map_while(byte).collect();
     cofferdam_translate::Code { start: 0, bytes: &bytes }.is_privileged(0)
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn is_privileged(_: &Space) -> bool {
+fn is_privileged(_: &MemoryManager) -> bool {
     false
 }
 

@@ -1,6 +1,6 @@
 //! Engines. Each has one job: to run a guest thread, confined, until it needs the monitor.
 //!
-//! An engine has two halves. Its [`Mirror`] holds the guest's memory, and its [`Runner`] runs code
+//! An engine has two halves. Its [`AddressSpace`] holds the guest's memory, and its [`Runner`] runs code
 //! there. [`Machine`] joins them, and is all that the rest of the crate sees.
 
 mod fault;
@@ -29,17 +29,17 @@ use self::spares::Spares;
 use self::translate::{SharedCode, Translator};
 use crate::arch::Cpu;
 use crate::error::{Interface, Module};
-use crate::memory::{GuestMemory, Mirror, Room, Slot, Snapshot, Space};
+use crate::memory::{AddressSpace, GuestMemory, MemoryManager, Room, Slot, Snapshot};
 use crate::sys::locked;
 use crate::value::{Registers, Returned};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
 
 /// Guest addresses that lead to the host lie just below the usable ones. The first is where calls
 /// return, and the rest are callbacks.
-const PORTAL_BYTES: u64 = 1 << 16;
+const TRAMPOLINE_BYTES: u64 = 1 << 16;
 
 /// Room for a call instruction, and even, as C++ requires of a function's address.
-const PORTAL_STRIDE: u64 = 8;
+const TRAMPOLINE_STRIDE: u64 = 8;
 
 /// Why a guest thread stopped. Its registers are in the [`Cpu`].
 pub(crate) enum Exit {
@@ -56,12 +56,12 @@ pub(crate) enum Exit {
 }
 
 impl Exit {
-    /// The exit of a guest that has gone `offset` bytes into the portals.
+    /// The exit of a guest that has gone `offset` bytes into the trampolines.
     #[inline(always)]
-    fn through_portal(offset: u64) -> Self {
+    fn through_trampoline(offset: u64) -> Self {
         match offset {
             0 => Self::Returned,
-            _ => Self::Callback((offset.div_ceil(PORTAL_STRIDE) - 1) as usize),
+            _ => Self::Callback((offset.div_ceil(TRAMPOLINE_STRIDE) - 1) as usize),
         }
     }
 }
@@ -70,33 +70,39 @@ impl Exit {
 trait Runner {
     /// Calls a function with `arguments`, and nothing else in any register. The return address is
     /// still to be written, at `sp`.
-    fn call(&mut self, memory: &mut Space, function: u64, arguments: &Registers, sp: u64) -> Exit;
+    fn call(
+        &mut self,
+        memory: &mut MemoryManager,
+        function: u64,
+        arguments: &Registers,
+        sp: u64,
+    ) -> Exit;
 
     /// Returns from a callback, with the general registers and `floats` in the [`Cpu`].
-    fn answer(&mut self, memory: &mut Space) -> Exit;
+    fn answer(&mut self, memory: &mut MemoryManager) -> Exit;
 
     /// Goes on from the whole state in the [`Cpu`].
-    fn resume(&mut self, memory: &mut Space) -> Exit;
+    fn resume(&mut self, memory: &mut MemoryManager) -> Exit;
 
     /// Makes `memory`, whose snapshot is that of `frozen`, hold that snapshot again.
-    fn roll_back(&mut self, memory: &mut Space, frozen: &Frozen) -> Result<()>;
+    fn roll_back(&mut self, memory: &mut MemoryManager, frozen: &EngineState) -> Result<()>;
 
     /// Gives a forked child its own copy of all that it would otherwise share with its parent.
-    fn adopt_after_fork(&mut self, memory: &mut Space) -> Result<()>;
+    fn adopt_after_fork(&mut self, memory: &mut MemoryManager) -> Result<()>;
 
     /// The files that the guest has mapped as code.
-    fn modules(&mut self, memory: &mut Space) -> Arc<[Module]> {
+    fn modules(&mut self, memory: &mut MemoryManager) -> Arc<[Module]> {
         memory.modules()
     }
 
     /// Hears that the stack is not the one that the last exit left.
-    fn switched_stack(&mut self, _: &mut Space) {}
+    fn switched_stack(&mut self, _: &mut MemoryManager) {}
 
     /// Hears that the monitor has put a return address on top of the stack.
-    fn trust_return_address(&mut self, _: &mut Space) {}
+    fn trust_return_address(&mut self, _: &mut MemoryManager) {}
 
     /// A clock that runs while the guest does. All of its threads are on the caller's.
-    fn cpu_time(&mut self, _: &mut Space) -> Duration {
+    fn cpu_time(&mut self, _: &mut MemoryManager) -> Duration {
         clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
     }
 
@@ -106,19 +112,19 @@ trait Runner {
     }
 
     /// The bytes of the guest's that do not count as the host's resident memory.
-    fn memory_elsewhere(&mut self, _: &mut Space) -> u64 {
+    fn memory_elsewhere(&mut self, _: &mut MemoryManager) -> u64 {
         0
     }
 
     /// Hears that the calling thread's priority has changed.
-    fn inherit_priority(&mut self, _: &mut Space) {}
+    fn inherit_priority(&mut self, _: &mut MemoryManager) {}
 
     /// Makes sure that a guest which has left runs no instruction until it is entered again.
-    fn hold_still(&mut self, _: &mut Space) {}
+    fn hold_still(&mut self, _: &mut MemoryManager) {}
 
     /// Wipes its own copies of a private guest's registers. If the guest has made just one plain
     /// call since the last time, says where the host's stack pointer was meanwhile.
-    fn forget_registers(&mut self, _: &mut Space) -> Option<usize> {
+    fn forget_registers(&mut self, _: &mut MemoryManager) -> Option<usize> {
         None
     }
 }
@@ -165,13 +171,13 @@ macro_rules! each {
 
 /// A slot, and the means to run code in it.
 pub(crate) struct Machine {
-    pub memory: Space,
+    pub memory: MemoryManager,
     runner: AnyRunner,
     lodging: Lodging,
 }
 
 /// The state of a machine that is between calls.
-pub(crate) struct Frozen {
+pub(crate) struct EngineState {
     memory: Arc<Snapshot>,
     cpu: Cpu,
     kept: Kept,
@@ -185,7 +191,7 @@ enum Kept {
     Process,
 }
 
-impl Frozen {
+impl EngineState {
     pub fn has_locked_memory(&self) -> bool {
         self.memory.has_locked_memory
     }
@@ -204,9 +210,9 @@ impl Frozen {
 }
 
 impl Machine {
-    /// The index of the last portal, which every guest has.
-    pub const DOOR: usize = (PORTAL_BYTES / PORTAL_STRIDE - 2) as usize;
-    pub const MAX_CALLBACKS: usize = Self::DOOR;
+    /// The index of the last trampoline, which every guest has.
+    pub const HOST_CALL: usize = (TRAMPOLINE_BYTES / TRAMPOLINE_STRIDE - 2) as usize;
+    pub const MAX_CALLBACKS: usize = Self::HOST_CALL;
 
     /// A machine with nothing mapped, on the engine that the policy chooses.
     pub fn new(policy: &Policy) -> Result<Self> {
@@ -238,7 +244,7 @@ impl Machine {
         Ok(Self::assemble(runner, slot, policy))
     }
 
-    pub fn thaw(frozen: &Arc<Frozen>, policy: &Arc<Policy>) -> Result<Self> {
+    pub fn thaw(frozen: &Arc<EngineState>, policy: &Arc<Policy>) -> Result<Self> {
         if let Some(spare) = frozen.spares.take(policy) {
             return Ok(spare);
         }
@@ -259,10 +265,10 @@ impl Machine {
     }
 
     fn assemble(runner: AnyRunner, slot: Slot, policy: &Policy) -> Self {
-        Self { memory: Space::new(slot, policy), runner, lodging: Lodging::Own }
+        Self { memory: MemoryManager::new(slot, policy), runner, lodging: Lodging::Own }
     }
 
-    fn in_new_slot(frozen: &Arc<Frozen>, policy: &Policy) -> Result<Self> {
+    fn in_new_slot(frozen: &Arc<EngineState>, policy: &Policy) -> Result<Self> {
         check_room("map a domain")?;
         let (runner, slot) = match &frozen.kept {
             Kept::Translate(code) => AnyRunner::translate(Some(code), policy)?,
@@ -276,7 +282,11 @@ impl Machine {
 
     /// Freezes the present state, leaving out the `dead` part of the stack.
     /// `visit` sees each page that is saved, unless it is all zeros.
-    pub fn freeze(&mut self, dead: Range<u64>, visit: impl FnMut(u64, &[u8])) -> Result<Frozen> {
+    pub fn freeze(
+        &mut self,
+        dead: Range<u64>,
+        visit: impl FnMut(u64, &[u8]),
+    ) -> Result<EngineState> {
         check_room("take a checkpoint")?;
         let memory = Snapshot::take(&mut self.memory, dead, visit);
         let memory = Arc::new(memory.map_err(|cause| system_or_lock("take a checkpoint", cause))?);
@@ -287,11 +297,11 @@ impl Machine {
             AnyRunner::Keys(_) => Kept::Keys(keys::place_of(&mut self.memory)),
             AnyRunner::Process(_) => Kept::Process,
         };
-        Ok(Frozen { memory, cpu: self.cpu().clone(), kept, spares: Spares::default() })
+        Ok(EngineState { memory, cpu: self.cpu().clone(), kept, spares: Spares::default() })
     }
 
     /// Makes `frozen` the state that [`roll_back`](Self::roll_back) returns to, and returns to it.
-    pub fn restore(&mut self, frozen: &Arc<Frozen>) -> Result<()> {
+    pub fn restore(&mut self, frozen: &Arc<EngineState>) -> Result<()> {
         self.wake()?;
         self.lodge_with(frozen);
         if let Kept::Keys(place) = &frozen.kept {
@@ -304,7 +314,7 @@ impl Machine {
     }
 
     #[inline]
-    pub fn roll_back(&mut self, frozen: &Frozen) -> Result<()> {
+    pub fn roll_back(&mut self, frozen: &EngineState) -> Result<()> {
         self.wake()?;
         each!(&mut self.runner, runner => runner.roll_back(&mut self.memory, frozen))?;
         self.cpu_mut().clone_from(&frozen.cpu);
@@ -398,11 +408,11 @@ impl Machine {
     }
 
     pub fn return_address(&self) -> u64 {
-        self.memory.usable().start - PORTAL_BYTES
+        self.memory.usable().start - TRAMPOLINE_BYTES
     }
 
     pub fn callback_address(&self, index: usize) -> u64 {
-        self.return_address() + (index as u64 + 1) * PORTAL_STRIDE
+        self.return_address() + (index as u64 + 1) * TRAMPOLINE_STRIDE
     }
 
     /// Whether its addresses are the host's too. Only one machine at a time can then thaw what it
@@ -429,28 +439,23 @@ impl Machine {
         each!(&mut self.runner, runner => runner.call(&mut self.memory, function, arguments, sp))
     }
 
-    /// Whether [`call_plainly`](Self::call_plainly) will do, with no waking before or resting after.
+    /// Whether [`call_fast`](Self::call_fast) will do, with no waking before or resting after.
     #[inline(always)]
-    pub fn is_plain(&self) -> bool {
-        Translator::is_plain(&self.memory) && !matches!(self.lodging, Lodging::Awake(..))
+    pub fn has_fast_path(&self) -> bool {
+        Translator::has_fast_path(&self.memory) && !matches!(self.lodging, Lodging::Awake(..))
     }
 
     /// Calls a function by the shortest way. If it does not simply return, ask why it left.
     #[inline(always)]
-    pub fn call_plainly(
-        &mut self,
-        function: u64,
-        arguments: &Registers,
-        sp: u64,
-    ) -> Option<Returned> {
-        Translator::call_plainly(&mut self.memory, function, arguments, sp)
+    pub fn call_fast(&mut self, function: u64, arguments: &Registers, sp: u64) -> Option<Returned> {
+        Translator::call_fast(&mut self.memory, function, arguments, sp)
     }
 
-    pub fn why_it_left(&mut self) -> Exit {
+    pub fn fast_call_exit(&mut self) -> Exit {
         let AnyRunner::Translate(translator) = &mut self.runner else {
             unreachable!("no other is plain")
         };
-        translator.why_it_left(&mut self.memory)
+        translator.fast_call_exit(&mut self.memory)
     }
 
     /// The result of the call that has just returned.

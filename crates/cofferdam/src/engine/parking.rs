@@ -21,10 +21,10 @@ use std::sync::{Arc, LazyLock, Weak};
 
 use rustix::io::Errno;
 
-use super::{AnyRunner, Frozen, Kept, Machine, Translator, no_room};
+use super::{AnyRunner, EngineState, Kept, Machine, Translator, no_room};
 use crate::arch::Cpu;
 use crate::memory::{
-    GuestMemory, MAX_MAP_COUNT, Mapping, Mirror, Parked, Rights, Room, Slot, Space,
+    AddressSpace, GuestMemory, MAX_MAP_COUNT, Mapping, MemoryManager, Parked, Rights, Room, Slot,
 };
 use crate::sys::fork::{self, Mutex};
 use crate::sys::process::USABLE;
@@ -73,7 +73,7 @@ pub(super) struct Shelf(Mutex<Tenant>);
 
 struct Tenant {
     state: State,
-    frozen: Arc<Frozen>,
+    frozen: Arc<EngineState>,
     policy: Arc<Policy>,
     /// It has been used since it was last passed over for eviction.
     is_recent: bool,
@@ -84,13 +84,17 @@ enum State {
     InUse,
     Resident(Box<Machine>),
     /// The books, the pages, and the registers if they differ from the checkpoint's.
-    Parked(Box<(Space, Parked, Option<Box<Cpu>>)>),
+    Parked(Box<(MemoryManager, Parked, Option<Box<Cpu>>)>),
 }
 
 impl Machine {
     /// A tenant that holds just `frozen`, and has no slot yet.
-    pub(super) fn tenant(frozen: &Arc<Frozen>, runner: AnyRunner, policy: &Arc<Policy>) -> Self {
-        let books = Space::of_snapshot(nowhere(), &frozen.memory, policy);
+    pub(super) fn tenant(
+        frozen: &Arc<EngineState>,
+        runner: AnyRunner,
+        policy: &Arc<Policy>,
+    ) -> Self {
+        let books = MemoryManager::of_snapshot(nowhere(), &frozen.memory, policy);
         let mut stand_in =
             Self { memory: books.stand_in(nowhere()), runner, lodging: Lodging::Own };
         let shelf = Arc::new(Shelf(Mutex::new(Tenant {
@@ -106,7 +110,7 @@ impl Machine {
     }
 
     /// A machine with no slot, to leave in place of this one.
-    pub(super) fn husk(&self, frozen: &Frozen) -> Option<Self> {
+    pub(super) fn husk(&self, frozen: &EngineState) -> Option<Self> {
         let Kept::Translate(code) = &frozen.kept else { return None };
         let runner = AnyRunner::Translate(Translator::idle(code).ok()?);
         Some(Self { memory: self.memory.stand_in(nowhere()), runner, lodging: Lodging::Own })
@@ -127,7 +131,7 @@ impl Machine {
     }
 
     /// Follows a change of checkpoint.
-    pub(super) fn lodge_with(&mut self, frozen: &Arc<Frozen>) {
+    pub(super) fn lodge_with(&mut self, frozen: &Arc<EngineState>) {
         if let Lodging::Awake(shelf, _) = &self.lodging {
             shelf.0.lock().frozen = frozen.clone();
         }
@@ -198,7 +202,7 @@ impl Shelf {
     }
 
     /// Parks the tenant if it is idle, and gives up its machine with the checkpoint that it holds.
-    fn evict(&self) -> Option<(Box<Machine>, Option<Arc<Frozen>>)> {
+    fn evict(&self) -> Option<(Box<Machine>, Option<Arc<EngineState>>)> {
         let mut tenant = self.0.lock();
         let was_recent = std::mem::take(&mut tenant.is_recent);
         let Tenant { state: State::Resident(machine), frozen, .. } = &mut *tenant else {
@@ -222,12 +226,13 @@ impl Tenant {
 }
 
 fn unpark(
-    (books, pages, cpu): &(Space, Parked, Option<Box<Cpu>>),
-    frozen: &Arc<Frozen>,
+    (books, pages, cpu): &(MemoryManager, Parked, Option<Box<Cpu>>),
+    frozen: &Arc<EngineState>,
     policy: &Policy,
 ) -> Result<Box<Machine>> {
     // A rollback wipes a slot, and is far cheaper than a new one.
-    let is_alike = |held: Option<Arc<Frozen>>| held.is_some_and(|held| Arc::ptr_eq(&held, frozen));
+    let is_alike =
+        |held: Option<Arc<EngineState>>| held.is_some_and(|held| Arc::ptr_eq(&held, frozen));
     let reused = make_room().and_then(|(mut machine, held)| {
         (is_alike(held) && !machine.memory.has_regions() && machine.roll_back(frozen).is_ok())
             .then_some(machine)
@@ -243,7 +248,7 @@ fn unpark(
 
 /// Evicts a tenant if they have all their slots, or mappings are scarce. Each that was used lately
 /// gets a second chance.
-fn make_room() -> Option<(Box<Machine>, Option<Arc<Frozen>>)> {
+fn make_room() -> Option<(Box<Machine>, Option<Arc<EngineState>>)> {
     let slots = if Room::now() > Room::Scarce { *SLOTS } else { 0 };
     for _ in 0..2 * *SLOTS + 1 {
         let mut resident = RESIDENT.lock();
@@ -266,7 +271,7 @@ fn nowhere() -> Slot {
 }
 
 impl Shelved {
-    fn visit(&self, copy: impl FnOnce(&mut Space) -> bool) -> bool {
+    fn visit(&self, copy: impl FnOnce(&mut MemoryManager) -> bool) -> bool {
         let Some(shelf) = self.0.upgrade() else { return false };
         shelf.take().is_ok_and(|mut machine| {
             let copied = copy(&mut machine.memory);
@@ -276,7 +281,7 @@ impl Shelved {
     }
 }
 
-impl Mirror for Shelved {
+impl AddressSpace for Shelved {
     fn usable(&self) -> Range<u64> {
         USABLE
     }

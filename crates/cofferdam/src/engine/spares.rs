@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::parking::Lodging;
-use super::{Frozen, Kept, Machine};
+use super::{EngineState, Kept, Machine};
 use crate::Policy;
 use crate::sys::fork::{self, Mutex};
 
@@ -35,7 +35,7 @@ impl Drop for Spares {
 impl Machine {
     /// Rolls back to `frozen`, and leaves the slot for the next domain that starts from it.
     /// The machine must not be used again.
-    pub fn retire(&mut self, frozen: &Frozen) {
+    pub fn retire(&mut self, frozen: &EngineState) {
         let is_wanted =
             IN_ALL.load(Relaxed) < MAX_IN_ALL && frozen.spares.0.lock().len() < MAX_EACH;
         let is_plain =

@@ -6,7 +6,7 @@ use super::{Argument, Runtime};
 use crate::Policy;
 use crate::elf::{Import, View};
 use crate::loader::{self, Binary, Launch};
-use crate::memory::{GuestMemory, PAGE, Rights, Space, page_down};
+use crate::memory::{GuestMemory, MemoryManager, PAGE, Rights, page_down};
 use crate::monitor::{Monitor, Stop};
 use crate::{Error, ErrorKind, Result};
 
@@ -29,37 +29,37 @@ pub(super) fn start(monitor: &mut Monitor, file: &HostFile, policy: &Policy) -> 
     Ok(runtime)
 }
 
-/// Diverts the call of [`START`] to the host, which lets it go on with a portal for `main`.
+/// Diverts the call of [`START`] to the host, which lets it go on with a trampoline for `main`.
 fn run_to_main(monitor: &mut Monitor, slots: &[u64]) -> Result<()> {
     let &first = slots.first().ok_or_else(|| {
         unsupported("it does not start through glibc, or has no section headers: link it with `cc`")
     })?;
     let real: u64 = monitor.machine.memory.read_value(first).map_err(|_| broken_loader())?;
-    let portal = monitor.machine.callback_address(0);
+    let trampoline = monitor.machine.callback_address(0);
     let point_slots_at = |monitor: &mut Monitor, target| {
         let patch = |&slot| patch(&mut monitor.machine.memory, slot, target);
         slots.iter().try_for_each(patch).ok_or_else(broken_loader)
     };
-    let run_to_portal = |monitor: &mut Monitor| match monitor.past_knocks(Monitor::resume)? {
+    let run_to_trampoline = |monitor: &mut Monitor| match monitor.past_knocks(Monitor::resume)? {
         Stop::Callback(0) => Ok(()),
         _ => Err(monitor.bad_jump()),
     };
 
-    point_slots_at(monitor, portal)?;
-    run_to_portal(monitor)?;
+    point_slots_at(monitor, trampoline)?;
+    run_to_trampoline(monitor)?;
     point_slots_at(monitor, real)?;
     let mut arguments = monitor.machine.arguments();
-    arguments.integer[0] = portal;
+    arguments.integer[0] = trampoline;
     monitor.machine.cpu_mut().set_arguments(&arguments);
     monitor.machine.cpu_mut().ip = real;
     monitor.machine.switched_stack();
-    run_to_portal(monitor)?;
+    run_to_trampoline(monitor)?;
     monitor.machine.switched_stack();
     Ok(())
 }
 
 /// Writes a word that the dynamic loader may have made read-only.
-fn patch(memory: &mut Space, address: u64, value: u64) -> Option<()> {
+fn patch(memory: &mut MemoryManager, address: u64, value: u64) -> Option<()> {
     let (page, rights) = (page_down(address), memory.table().at(address)?.rights);
     memory.protect(page..page + PAGE, Rights::READ | Rights::WRITE).ok()?;
     memory.write_value(address, &value).ok()?;

@@ -23,7 +23,8 @@ use self::stack::InitialStack;
 use crate::arch::reg;
 use crate::elf::{Executable, Segment};
 use crate::memory::{
-    Backing, Denied, GuestMemory, Mapping, PAGE, Rights, SealedFile, Space, page_down, page_up,
+    Backing, Denied, GuestMemory, Mapping, MemoryManager, PAGE, Rights, SealedFile, page_down,
+    page_up,
 };
 use crate::monitor::{Deadline, Layout, Monitor, Role, STACK_RESERVE, Stop};
 use crate::{Error, ErrorKind, Policy, Result};
@@ -74,7 +75,7 @@ impl Binary {
     }
 
     /// Maps it at `lowest` or a little above if it can move, and returns by how much it moved.
-    fn map(&self, memory: &mut Space, lowest: u64) -> Result<u64> {
+    fn map(&self, memory: &mut MemoryManager, lowest: u64) -> Result<u64> {
         let span = self.span();
         let bias = match self.elf.relocatable {
             true => lowest.saturating_sub(span.start).next_multiple_of(self.elf.align),
@@ -91,7 +92,12 @@ impl Binary {
         Ok(bias)
     }
 
-    fn map_segment(&self, memory: &mut Space, segment: &Segment, bias: u64) -> Result<(), Denied> {
+    fn map_segment(
+        &self,
+        memory: &mut MemoryManager,
+        segment: &Segment,
+        bias: u64,
+    ) -> Result<(), Denied> {
         let flags = [
             (segment.read, Rights::READ),
             (segment.write, Rights::WRITE),

@@ -13,24 +13,24 @@
 
 mod access;
 mod bounce;
+mod manager;
 mod parked;
 mod ranges;
 mod rollback;
 mod sealed_file;
 mod slot;
 mod snapshot;
-mod space;
 mod splits;
 mod table;
 
 pub(crate) use access::{BadAddress, GuestMemory};
 pub(crate) use bounce::Bounce;
+pub(crate) use manager::{Denied, MemoryManager};
 pub(crate) use parked::Parked;
 pub(crate) use ranges::Ranges;
 pub(crate) use sealed_file::SealedFile;
-pub(crate) use slot::{Mirror, Slot};
+pub(crate) use slot::{AddressSpace, Slot};
 pub(crate) use snapshot::Snapshot;
-pub(crate) use space::{Denied, Space};
 pub(crate) use splits::{MAX_MAP_COUNT, Room};
 pub(crate) use table::{Backing, Mapping, Rights, Table};
 

@@ -6,7 +6,9 @@ use rustix::io::Errno;
 
 use super::snapshot::{ZEROS, for_each_page};
 use super::table::Table;
-use super::{Backing, Mapping, Mirror, PAGE, Rights, Slot, Snapshot, Space, page_down};
+use super::{
+    AddressSpace, Backing, Mapping, MemoryManager, PAGE, Rights, Slot, Snapshot, page_down,
+};
 use crate::Policy;
 
 #[derive(Default)]
@@ -37,7 +39,7 @@ impl Parked {
     }
 }
 
-impl Space {
+impl MemoryManager {
     /// Copies out every page that [`unpark`](Self::unpark) could not get from anywhere else.
     pub fn park(&mut self) -> Result<Parked, Errno> {
         let snapshot = self.snapshot.clone().ok_or(Errno::INVAL)?;

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::ranges::overlap;
-use super::{Bounce, Mapping, Mirror, PAGE, Ranges, Rights, Room, Snapshot, Space, page_down};
+use super::{
+    AddressSpace, Bounce, Mapping, MemoryManager, PAGE, Ranges, Rights, Room, Snapshot, page_down,
+};
 use crate::sys::locked;
 
 /// Past this many, copying pages back costs more than it is likely to save.
@@ -20,7 +22,7 @@ const ROLLBACKS_BEFORE_COOLING: u32 = 128;
 
 const WRITABLE: Rights = Rights::READ.union(Rights::WRITE);
 
-impl Space {
+impl MemoryManager {
     /// Lets writes through to `range`, where the guest has the right to write.
     pub fn open(&mut self, range: Range<u64>) -> Result<(), Errno> {
         let mut page = page_down(range.start);

@@ -11,8 +11,8 @@ use crate::engine::{KeyedSlot, ProcessSlot, Shelved};
 use crate::sys::slot;
 
 /// The memory half of an engine: it mirrors changes to the mappings, and copies in and out.
-pub(crate) trait Mirror {
-    /// The guest addresses that can be mapped. The portals lie in the MiB below.
+pub(crate) trait AddressSpace {
+    /// The guest addresses that can be mapped. The trampolines lie in the MiB below.
     fn usable(&self) -> Range<u64>;
 
     /// Maps fresh pages from the mapping's backing, in place of what was there.
@@ -114,7 +114,7 @@ impl Slot {
     }
 }
 
-impl Mirror for Slot {
+impl AddressSpace for Slot {
     #[inline(always)]
     fn usable(&self) -> Range<u64> {
         each!(self, slot => slot.usable())
@@ -129,48 +129,48 @@ impl Mirror for Slot {
     }
 
     fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Errno> {
-        each!(self, slot => Mirror::set_undumped(slot, range, is_undumped))
+        each!(self, slot => AddressSpace::set_undumped(slot, range, is_undumped))
     }
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
-        each!(self, slot => Mirror::protect(slot, range, rights))
+        each!(self, slot => AddressSpace::protect(slot, range, rights))
     }
 
     fn open(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
-        each!(self, slot => Mirror::open(slot, range, rights))
+        each!(self, slot => AddressSpace::open(slot, range, rights))
     }
 
     fn locked_bytes(&self) -> Option<u64> {
-        each!(self, slot => Mirror::locked_bytes(slot))
+        each!(self, slot => AddressSpace::locked_bytes(slot))
     }
 
     fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
-        each!(self, slot => Mirror::set_locked(slot, range, is_locked))
+        each!(self, slot => AddressSpace::set_locked(slot, range, is_locked))
     }
 
     #[inline]
     fn read(&self, address: u64, into: &mut [u8]) -> bool {
-        each!(self, slot => Mirror::read(slot, address, into))
+        each!(self, slot => AddressSpace::read(slot, address, into))
     }
 
     #[inline]
     fn write(&mut self, address: u64, bytes: &[u8]) -> bool {
-        each!(self, slot => Mirror::write(slot, address, bytes))
+        each!(self, slot => AddressSpace::write(slot, address, bytes))
     }
 
     #[inline(always)]
     fn cpu(&self) -> &Cpu {
-        each!(self, slot => Mirror::cpu(slot))
+        each!(self, slot => AddressSpace::cpu(slot))
     }
 
     #[inline(always)]
     fn cpu_mut(&mut self) -> &mut Cpu {
-        each!(self, slot => Mirror::cpu_mut(slot))
+        each!(self, slot => AddressSpace::cpu_mut(slot))
     }
 }
 
 #[cfg(target_arch = "x86_64")]
-impl Mirror for slot::Slot {
+impl AddressSpace for slot::Slot {
     #[inline(always)]
     fn usable(&self) -> Range<u64> {
         slot::USABLE

@@ -11,7 +11,9 @@ use rustix::io::Errno;
 
 use super::ranges::overlap;
 use super::table::Table;
-use super::{Backing, Bounce, Mapping, Mirror, PAGE, Rights, SealedFile, Slot, Space};
+use super::{
+    AddressSpace, Backing, Bounce, Mapping, MemoryManager, PAGE, Rights, SealedFile, Slot,
+};
 use crate::sys::locked::Locks;
 use crate::sys::sealed::{Sealed, check_file_size, memory_file};
 
@@ -37,7 +39,7 @@ impl Snapshot {
     ///
     /// The runs of pages that need saving go into one sparse file, each after the last.
     pub fn take(
-        space: &mut Space,
+        space: &mut MemoryManager,
         dead: Range<u64>,
         mut visit: impl FnMut(u64, &[u8]),
     ) -> io::Result<Self> {

@@ -41,7 +41,7 @@ impl Monitor {
     pub fn past_knocks(&mut self, run: impl FnOnce(&mut Self) -> Result<Stop>) -> Result<Stop> {
         let caller = self.thread();
         let mut stop = run(self)?;
-        while stop == Stop::Callback(Machine::DOOR) {
+        while stop == Stop::Callback(Machine::HOST_CALL) {
             self.knock()?;
             self.set_door_answer(REFUSED);
             stop = self.answer(caller)?;

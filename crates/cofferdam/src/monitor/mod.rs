@@ -49,7 +49,7 @@ pub(crate) use self::run::{Deadline, Stop};
 pub(crate) use self::system::STACK_RESERVE;
 pub(crate) use self::threads::ThreadId;
 use crate::arch::reg;
-use crate::engine::{Frozen, Machine};
+use crate::engine::{EngineState, Machine};
 use crate::memory::{SealedFile, page_down};
 use crate::sys::fork;
 use crate::{Error, ErrorKind, Policy, Refusal, Result};
@@ -92,7 +92,7 @@ pub(crate) struct Monitor {
 
 /// All of a guest, between calls.
 pub(crate) struct Saved {
-    pub machine: Arc<Frozen>,
+    pub machine: Arc<EngineState>,
     files: Files,
     process: Process,
     has_chores: bool,

@@ -105,14 +105,14 @@ impl Monitor {
             && !self.has_chores
             && !enclosing::is_possible()
             && self.fork_generation == fork::generation()
-            && self.machine.is_plain()
+            && self.machine.has_fast_path()
     }
 
     /// Takes over a plain call that has left for some other reason than to return.
     pub fn take_over(&mut self) -> Result<Stop> {
         self.begin(Deadline::NONE)?;
         let caller = self.thread();
-        self.attended(caller, |monitor| monitor.machine.why_it_left())
+        self.attended(caller, |monitor| monitor.machine.fast_call_exit())
     }
 
     /// Returns from a callback, within the call that `caller` made.

@@ -11,13 +11,13 @@ use super::context::{Context, Extended};
 use crate::value::{Registers, Returned};
 
 /// Guest addresses that lead to the host: the first is where calls return, the rest are callbacks.
-pub(crate) const PORTALS: Range<u32> = 0xf_0000..0x10_0000;
-const _: () = assert!(PORTALS.end - PORTALS.start == 1 << 16, "the look-up tests 16 bits");
+pub(crate) const TRAMPOLINES: Range<u32> = 0xf_0000..0x10_0000;
+const _: () = assert!(TRAMPOLINES.end - TRAMPOLINES.start == 1 << 16, "the look-up tests 16 bits");
 
 /// Reasons for leaving, after those that translated code gives.
 pub(super) const UNLINKED: u32 = 0x100;
 pub(super) const MISSED: u32 = 0x101;
-pub(super) const PORTAL: u32 = 0x102;
+pub(super) const TRAMPOLINE: u32 = 0x102;
 
 pub(super) const TRAP_FLAG: u64 = 1 << 8;
 
@@ -53,11 +53,11 @@ global_asm!(
     mxcsr = const offset_of!(Context, cpu.extended.vector) + Extended::MXCSR,
     x87 = const offset_of!(Context, cpu.extended.x87),
     private_top = const PRIVATE_TOP,
-    return_address = const PORTALS.start,
+    return_address = const TRAMPOLINES.start,
     trap_flag = const TRAP_FLAG,
     unlinked = const UNLINKED,
     missed = const MISSED,
-    portal = const PORTAL,
+    trampoline = const TRAMPOLINE,
 );
 
 /// A place in `gate.s`. It is never called as a function.

@@ -69,10 +69,10 @@
     jmp qword ptr [rdi + {host_ip}]
 .endm
 
-.macro leave_through_portal
+.macro leave_through_trampoline
     movq qword ptr [rdi + {floats}], xmm0
     movq qword ptr [rdi + {floats} + 8], xmm1
-    mov dword ptr [rdi + {reason}], {portal}
+    mov dword ptr [rdi + {reason}], {trampoline}
     // Reading MXCSR is slow, and a guest that never touches it cannot miss its status bits.
     cmp dword ptr [rdi + {uses_mxcsr}], 0
     jne .Lkeep_mxcsr
@@ -191,7 +191,7 @@ routine cofferdam_guest_end
     mov [rdi + {general} + 8 * 2], rdx
     mov [rdi + {general} + 8 * 11], r11
     mov esi, 1
-    leave_through_portal
+    leave_through_trampoline
 
 // Leaves with what the calling convention passes or keeps.
 .p2align 4
@@ -205,7 +205,7 @@ routine cofferdam_guest_end
     movq qword ptr [rdi + {floats} + 8 * \n], xmm\n
     .endr
     xor esi, esi
-    leave_through_portal
+    leave_through_trampoline
 
 .Lmissed:
     mov rcx, [rsp - 8]
@@ -290,6 +290,6 @@ routine cofferdam_claim_x87
 .purgem leave_host
 .purgem clear_vectors
 .purgem return_to_host
-.purgem leave_through_portal
+.purgem leave_through_trampoline
 .purgem find_context
 .purgem find_in_shadow

@@ -24,7 +24,7 @@ use rustix::mm::ProtFlags;
 use super::code::CodeMemory;
 use super::context::{Caught, Context, Cpu, reg};
 use super::cpu::Features;
-pub(crate) use super::gate::PORTALS;
+pub(crate) use super::gate::TRAMPOLINES;
 use super::gate::{self, Routine};
 use super::pages::Pages;
 use super::pages::Source;
@@ -34,7 +34,7 @@ use crate::value::{Registers, Returned};
 pub(crate) const SLOT_BYTES: usize = 1 << 32;
 
 /// The guest addresses that can be mapped. Small and slightly negative pointers always fault.
-pub(crate) const USABLE: Range<u64> = PORTALS.end as u64..SLOT_BYTES as u64 - (1 << 20);
+pub(crate) const USABLE: Range<u64> = TRAMPOLINES.end as u64..SLOT_BYTES as u64 - (1 << 20);
 
 /// Larger than the reach of any probe of the private stack.
 pub(super) const GUARD: usize = 256 << 10;
@@ -64,8 +64,8 @@ pub(super) fn context_of_stack(address: usize) -> Option<*mut Context> {
 /// Why a guest left. Except after a signal, its stack pointer is in `r11`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Left {
-    /// It reached this address in [`PORTALS`].
-    Portal(u32),
+    /// It reached this address in [`TRAMPOLINES`].
+    Trampoline(u32),
     /// A direct branch to this address has no translation to go to.
     Unlinked(u32),
     /// The table has nothing for this address.
@@ -93,7 +93,7 @@ impl Slot {
         let base = (pages.address() + BELOW).next_multiple_of(SLOT_BYTES);
         let start = base - BELOW - pages.address();
         let pages = pages.trim(start..start + BELOW + SLOT_BYTES + GUARD);
-        let return_address = BELOW + PORTALS.start as usize;
+        let return_address = BELOW + TRAMPOLINES.start as usize;
         // SAFETY: the pages are new.
         unsafe {
             pages.protect(GUARD..BELOW, ProtFlags::READ | ProtFlags::WRITE)?;
@@ -275,11 +275,11 @@ impl Slot {
         unsafe { gate::enter(self.context_pointer(), entry) };
     }
 
-    /// The address in [`PORTALS`] through which the guest left, if it left that way.
+    /// The address in [`TRAMPOLINES`] through which the guest left, if it left that way.
     #[inline(always)]
-    pub fn portal(&self) -> Option<u32> {
+    pub fn trampoline(&self) -> Option<u32> {
         let context = self.context();
-        (context.caught.signal == 0 && context.cells.reason == gate::PORTAL)
+        (context.caught.signal == 0 && context.cells.reason == gate::TRAMPOLINE)
             .then_some(context.cells.target)
     }
 
@@ -293,7 +293,7 @@ impl Slot {
             return Left::Signal(std::mem::take(&mut context.caught));
         }
         match context.cells.reason {
-            gate::PORTAL => Left::Portal(target),
+            gate::TRAMPOLINE => Left::Trampoline(target),
             gate::UNLINKED => Left::Unlinked(target),
             gate::MISSED => Left::Missed(target),
             reason => Left::Exit(Reason::from_cell(reason), target),

@@ -2,7 +2,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#define PORTALS 0xf0000
+#define TRAMPOLINES 0xf0000
 #define MAILBOX ((volatile uint32_t *)(1L << 36))
 #define MAILBOX_WORDS 4096
 #define RETURNED 1
@@ -27,10 +27,10 @@ __asm__(".text\nown_site: svc 0\nret");
 
 const char *site_in_guest(void) { return own_site; }
 
-// The next system call instruction of the stub, which ends where the portals start.
+// The next system call instruction of the stub, which ends where the trampolines start.
 const char *site_in_stub(const char *after) {
-    const char *at = after ? after + 1 : (const char *)PORTALS - 4096;
-    for (; at + sizeof system_call < (const char *)PORTALS; at++)
+    const char *at = after ? after + 1 : (const char *)TRAMPOLINES - 4096;
+    for (; at + sizeof system_call < (const char *)TRAMPOLINES; at++)
         if (memcmp(at, system_call, sizeof system_call) == 0) return at;
     return NULL;
 }

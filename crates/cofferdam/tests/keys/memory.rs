@@ -89,7 +89,7 @@ fn no_page_loses_its_key() {
         let (mut guest, mut others) =
             (Guest::under(policy().descriptor(9, file)), Guest::crowd(16));
         let check = |guest: &Guest, step: &str| {
-            // The portals, in the first MiB, are the same for all.
+            // The trampolines, in the first MiB, are the same for all.
             let slot = (guest.global >> 32 << 32) + (1 << 20)..(guest.global | u64::from(u32::MAX));
             let mappings = keyed_mappings().into_iter();
             let own = mappings.filter(|(range, _)| slot.contains(&range.start));

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::{Exit, Frozen, Runner};
+use super::{EngineState, Exit, Runner};
 use crate::arch::Cpu;
-use crate::memory::{Mapping, Mirror, Rights, Space};
+use crate::memory::{AddressSpace, Mapping, MemoryManager, Rights};
 use crate::value::Registers;
 use crate::{Error, ErrorKind, Policy, Result};
 
@@ -24,45 +24,45 @@ impl KeyedSlot {
     }
 }
 
-pub(super) fn place_of(memory: &mut Space) -> Arc<Place> {
+pub(super) fn place_of(memory: &mut MemoryManager) -> Arc<Place> {
     match *memory.slot.keys() {}
 }
 
-pub(super) fn move_to(memory: &mut Space, _: &Arc<Place>) -> Result<()> {
+pub(super) fn move_to(memory: &mut MemoryManager, _: &Arc<Place>) -> Result<()> {
     match *memory.slot.keys() {}
 }
 
-pub(super) fn move_to_lowest(memory: &mut Space) -> Result<(), &'static str> {
+pub(super) fn move_to_lowest(memory: &mut MemoryManager) -> Result<(), &'static str> {
     match *memory.slot.keys() {}
 }
 
-pub(super) fn set_pinned(memory: &mut Space, _: bool) -> Result<()> {
+pub(super) fn set_pinned(memory: &mut MemoryManager, _: bool) -> Result<()> {
     match *memory.slot.keys() {}
 }
 
 impl Runner for Native {
-    fn call(&mut self, memory: &mut Space, _: u64, _: &Registers, _: u64) -> Exit {
+    fn call(&mut self, memory: &mut MemoryManager, _: u64, _: &Registers, _: u64) -> Exit {
         match *memory.slot.keys() {}
     }
 
-    fn answer(&mut self, memory: &mut Space) -> Exit {
+    fn answer(&mut self, memory: &mut MemoryManager) -> Exit {
         match *memory.slot.keys() {}
     }
 
-    fn resume(&mut self, memory: &mut Space) -> Exit {
+    fn resume(&mut self, memory: &mut MemoryManager) -> Exit {
         match *memory.slot.keys() {}
     }
 
-    fn roll_back(&mut self, memory: &mut Space, _: &Frozen) -> Result<()> {
+    fn roll_back(&mut self, memory: &mut MemoryManager, _: &EngineState) -> Result<()> {
         match *memory.slot.keys() {}
     }
 
-    fn adopt_after_fork(&mut self, memory: &mut Space) -> Result<()> {
+    fn adopt_after_fork(&mut self, memory: &mut MemoryManager) -> Result<()> {
         match *memory.slot.keys() {}
     }
 }
 
-impl Mirror for KeyedSlot {
+impl AddressSpace for KeyedSlot {
     fn usable(&self) -> Range<u64> {
         match *self {}
     }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Exit, Frozen, Runner};
-use crate::memory::{Slot, Snapshot, Space};
+use super::{EngineState, Exit, Runner};
+use crate::memory::{MemoryManager, Slot, Snapshot};
 use crate::value::{Registers, Returned};
 use crate::{Error, ErrorKind, Policy, Result};
 
@@ -17,15 +17,15 @@ impl Translator {
         Err(Error::new(ErrorKind::Unsupported, message))
     }
 
-    pub fn is_plain(_: &Space) -> bool {
+    pub fn has_fast_path(_: &MemoryManager) -> bool {
         false
     }
 
-    pub fn call_plainly(_: &mut Space, _: u64, _: &Registers, _: u64) -> Option<Returned> {
+    pub fn call_fast(_: &mut MemoryManager, _: u64, _: &Registers, _: u64) -> Option<Returned> {
         None
     }
 
-    pub fn why_it_left(&mut self, _: &mut Space) -> Exit {
+    pub fn fast_call_exit(&mut self, _: &mut MemoryManager) -> Exit {
         match *self {}
     }
 
@@ -33,29 +33,29 @@ impl Translator {
         match **code {}
     }
 
-    pub fn share(&mut self, _: &mut Space, _: &Arc<Snapshot>) -> Result<Arc<SharedCode>> {
+    pub fn share(&mut self, _: &mut MemoryManager, _: &Arc<Snapshot>) -> Result<Arc<SharedCode>> {
         match *self {}
     }
 }
 
 impl Runner for Translator {
-    fn call(&mut self, _: &mut Space, _: u64, _: &Registers, _: u64) -> Exit {
+    fn call(&mut self, _: &mut MemoryManager, _: u64, _: &Registers, _: u64) -> Exit {
         match *self {}
     }
 
-    fn answer(&mut self, _: &mut Space) -> Exit {
+    fn answer(&mut self, _: &mut MemoryManager) -> Exit {
         match *self {}
     }
 
-    fn resume(&mut self, _: &mut Space) -> Exit {
+    fn resume(&mut self, _: &mut MemoryManager) -> Exit {
         match *self {}
     }
 
-    fn roll_back(&mut self, _: &mut Space, _: &Frozen) -> Result<()> {
+    fn roll_back(&mut self, _: &mut MemoryManager, _: &EngineState) -> Result<()> {
         match *self {}
     }
 
-    fn adopt_after_fork(&mut self, _: &mut Space) -> Result<()> {
+    fn adopt_after_fork(&mut self, _: &mut MemoryManager) -> Result<()> {
         match *self {}
     }
 }

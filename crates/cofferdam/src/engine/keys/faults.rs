@@ -5,7 +5,7 @@ use iced_x86::{Decoder, DecoderOptions, Instruction, Register};
 use super::{inspect, serve};
 use crate::arch::reg;
 use crate::engine::{Exit, Fault};
-use crate::memory::{Backing, GuestMemory, Mirror, PAGE, Space};
+use crate::memory::{AddressSpace, Backing, GuestMemory, MemoryManager, PAGE};
 use crate::sys::context::Caught;
 use crate::sys::keys::{self, Entry, Left};
 use crate::sys::signals::INTERRUPT;
@@ -20,7 +20,7 @@ const SEGV_PKUERR: i32 = 4;
 /// What the kernel may need below a stack pointer for a signal's frame.
 const FRAME_ROOM: u64 = 2 * PAGE;
 
-pub(super) fn after_signal(memory: &mut Space, caught: Caught) -> Result<Exit> {
+pub(super) fn after_signal(memory: &mut MemoryManager, caught: Caught) -> Result<Exit> {
     if let Some(pages) = memory.slot.keys().raw.take_trampled() {
         if !pages.is_empty() {
             memory.loosen(pages);
@@ -65,7 +65,7 @@ fn wrap_new_handlers() -> Result<bool> {
 }
 
 /// Looks for the instruction that inspection has made a trap.
-fn illegal_instruction(memory: &mut Space, caught: Caught) -> Exit {
+fn illegal_instruction(memory: &mut MemoryManager, caught: Caught) -> Exit {
     let original = original_instruction(memory, memory.slot.cpu().ip);
     let name = original.as_ref().and_then(inspect::name_of);
     let area = original.filter(|_| name == Some("xrstor")).and_then(|instruction| {
@@ -87,14 +87,14 @@ fn illegal_instruction(memory: &mut Space, caught: Caught) -> Exit {
     }
 }
 
-fn original_instruction(memory: &Space, ip: u64) -> Option<Instruction> {
+fn original_instruction(memory: &MemoryManager, ip: u64) -> Option<Instruction> {
     let mapping = memory.table().at(ip)?;
     let Backing::Sealed(file) = &mapping.backing else { return None };
     let bytes = file.bytes().get((mapping.offset + (ip - mapping.range.start)) as usize..)?;
     Some(Decoder::with_ip(64, bytes, ip, DecoderOptions::NONE).decode())
 }
 
-fn value_of(register: Register, memory: &Space) -> Option<u64> {
+fn value_of(register: Register, memory: &MemoryManager) -> Option<u64> {
     let cpu = memory.slot.cpu();
     match register {
         Register::FS => Some(cpu.thread_pointer),

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::inspect::{self, Hazard};
 use crate::arch::Cpu;
-use crate::memory::{Backing, Mapping, Mirror, PAGE, Ranges, Rights, page_down};
+use crate::memory::{AddressSpace, Backing, Mapping, PAGE, Ranges, Rights, page_down};
 use crate::sys::keys::{self, Exposure, Place, Support};
 use crate::sys::locked::making_room;
 use crate::{Error, ErrorKind, Policy, Result};
@@ -161,7 +161,7 @@ impl KeyedSlot {
     }
 }
 
-impl Mirror for KeyedSlot {
+impl AddressSpace for KeyedSlot {
     #[inline(always)]
     fn usable(&self) -> Range<u64> {
         self.raw.usable()

@@ -7,33 +7,41 @@ mod mirror;
 use std::sync::Arc;
 
 pub(crate) use self::mirror::KeyedSlot;
-use super::{Exit, Fault, Frozen, PORTAL_BYTES, PORTAL_STRIDE, Runner};
+use super::{EngineState, Exit, Fault, Runner, TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE};
 use crate::arch::{RETURN_ADDRESS_BYTES, reg};
-use crate::memory::{GuestMemory, Mirror, Space};
+use crate::memory::{AddressSpace, GuestMemory, MemoryManager};
 pub(super) use crate::sys::keys::Place;
 use crate::sys::keys::{self, Entry, Left};
 use crate::sys::pkey::Unseated;
 use crate::value::Registers;
 use crate::{Error, ErrorKind, Result};
 
-const _: () = assert!(keys::PORTAL_BYTES == PORTAL_BYTES && keys::PORTAL_STRIDE == PORTAL_STRIDE);
+const _: () = assert!(
+    keys::TRAMPOLINE_BYTES == TRAMPOLINE_BYTES && keys::TRAMPOLINE_STRIDE == TRAMPOLINE_STRIDE
+);
 
 /// All of its state is in the slot.
 pub(super) struct Native;
 
 impl Runner for Native {
     #[inline(always)]
-    fn call(&mut self, memory: &mut Space, function: u64, arguments: &Registers, sp: u64) -> Exit {
+    fn call(
+        &mut self,
+        memory: &mut MemoryManager,
+        function: u64,
+        arguments: &Registers,
+        sp: u64,
+    ) -> Exit {
         memory.slot.keys().cpu_mut().set_call(arguments, sp);
         run(memory, Entry::Call(function))
     }
 
     #[inline(always)]
-    fn answer(&mut self, memory: &mut Space) -> Exit {
+    fn answer(&mut self, memory: &mut MemoryManager) -> Exit {
         run(memory, Entry::Answer)
     }
 
-    fn resume(&mut self, memory: &mut Space) -> Exit {
+    fn resume(&mut self, memory: &mut MemoryManager) -> Exit {
         let slot = memory.slot.keys();
         if let Err(error) = slot.check_code() {
             Exit::Failed(error)
@@ -44,7 +52,7 @@ impl Runner for Native {
         }
     }
 
-    fn roll_back(&mut self, memory: &mut Space, _: &Frozen) -> Result<()> {
+    fn roll_back(&mut self, memory: &mut MemoryManager, _: &EngineState) -> Result<()> {
         let slot = memory.slot.keys();
         let _reach = slot.raw.reach();
         slot.raw.wipe_landing();
@@ -52,23 +60,23 @@ impl Runner for Native {
         memory.roll_back().map_err(|cause| no_room("roll back", cause))
     }
 
-    fn adopt_after_fork(&mut self, memory: &mut Space) -> Result<()> {
+    fn adopt_after_fork(&mut self, memory: &mut MemoryManager) -> Result<()> {
         // Pages keep their keys, and each thread is prepared again when it first enters.
         memory.slot.keys().lock_again().map_err(|_| super::cannot_lock())
     }
 
     #[inline(always)]
-    fn forget_registers(&mut self, memory: &mut Space) -> Option<usize> {
+    fn forget_registers(&mut self, memory: &mut MemoryManager) -> Option<usize> {
         memory.slot.keys().raw.take_plain_call()
     }
 }
 
 /// Where the slot is, which is where a checkpoint of it must be restored.
-pub(super) fn place_of(memory: &mut Space) -> Arc<Place> {
+pub(super) fn place_of(memory: &mut MemoryManager) -> Arc<Place> {
     memory.slot.keys().raw.place().clone()
 }
 
-pub(super) fn move_to(memory: &mut Space, place: &Arc<Place>) -> Result<()> {
+pub(super) fn move_to(memory: &mut MemoryManager, place: &Arc<Place>) -> Result<()> {
     let slot = memory.slot.keys();
     if !Arc::ptr_eq(slot.raw.place(), place) {
         slot.move_to(place)?;
@@ -78,7 +86,7 @@ pub(super) fn move_to(memory: &mut Space, place: &Arc<Place>) -> Result<()> {
 }
 
 /// Makes an empty slot start at address 0, or says why it cannot.
-pub(super) fn move_to_lowest(memory: &mut Space) -> Result<(), &'static str> {
+pub(super) fn move_to_lowest(memory: &mut MemoryManager) -> Result<(), &'static str> {
     let place = memory.slot.keys().lowest_place();
     place.and_then(|place| move_to(memory, &place).ok()).ok_or(
         "it is not position-independent, and under the keys engine such a program needs the \
@@ -87,7 +95,7 @@ pub(super) fn move_to_lowest(memory: &mut Space) -> Result<(), &'static str> {
     )
 }
 
-pub(super) fn set_pinned(memory: &mut Space, pinned: bool) -> Result<()> {
+pub(super) fn set_pinned(memory: &mut MemoryManager, pinned: bool) -> Result<()> {
     let message = "cannot pin another domain, since too few protection keys would be left for \
                    the rest: unpin or drop one";
     let is_set = memory.slot.keys().raw.set_pinned(pinned);
@@ -95,24 +103,24 @@ pub(super) fn set_pinned(memory: &mut Space, pinned: bool) -> Result<()> {
 }
 
 #[inline(always)]
-fn run(memory: &mut Space, entry: Entry) -> Exit {
+fn run(memory: &mut MemoryManager, entry: Entry) -> Exit {
     let slot = memory.slot.keys();
     match slot.raw.enter(entry) {
-        Left::Portal(number) => through_portal(slot, number),
+        Left::Trampoline(number) => through_trampoline(slot, number),
         left => serve(memory, entry, left),
     }
 }
 
 #[inline(always)]
-fn through_portal(slot: &mut KeyedSlot, number: u32) -> Exit {
-    slot.cpu_mut().ip = slot.raw.return_address() + u64::from(number) * PORTAL_STRIDE;
+fn through_trampoline(slot: &mut KeyedSlot, number: u32) -> Exit {
+    slot.cpu_mut().ip = slot.raw.return_address() + u64::from(number) * TRAMPOLINE_STRIDE;
     number.checked_sub(1).map_or(Exit::Returned, |index| Exit::Callback(index as usize))
 }
 
 #[inline(never)]
-fn serve(memory: &mut Space, entry: Entry, left: Left) -> Exit {
+fn serve(memory: &mut MemoryManager, entry: Entry, left: Left) -> Exit {
     match left {
-        Left::Portal(number) => through_portal(memory.slot.keys(), number),
+        Left::Trampoline(number) => through_trampoline(memory.slot.keys(), number),
         Left::Signal(caught) => faults::after_signal(memory, caught).unwrap_or_else(Exit::Failed),
         Left::Restored | Left::InGate => {
             let detail = Some("in the gate between the domain and the host".into());
@@ -132,7 +140,7 @@ fn serve(memory: &mut Space, entry: Entry, left: Left) -> Exit {
 }
 
 /// Lets the monitor look up from a wait for a key, with a state that it can resume.
-fn postpone(memory: &mut Space, entry: Entry) -> Exit {
+fn postpone(memory: &mut MemoryManager, entry: Entry) -> Exit {
     let call_site = memory.slot.keys().raw.call_site();
     let returns_to = memory.read_value(memory.slot.cpu().general[reg::SP]);
     let cpu = memory.slot.cpu_mut();

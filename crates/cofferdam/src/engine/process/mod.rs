@@ -13,17 +13,17 @@ use std::time::Duration;
 
 use self::child::{Child, Lost};
 use self::slot::Slot;
-use super::{Exit, Fault, Frozen, PORTAL_BYTES, PORTAL_STRIDE, Runner};
+use super::{EngineState, Exit, Fault, Runner, TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE};
 use crate::arch::Cpu;
-use crate::memory::{self, Mirror, Space};
+use crate::memory::{self, AddressSpace, MemoryManager};
 use crate::sys::process::cpu::{self, Modes};
 use crate::sys::process::mailbox::{Command, Mailbox, Report};
-use crate::sys::process::{self, Access, PORTALS, Signal};
+use crate::sys::process::{self, Access, Signal, TRAMPOLINES};
 use crate::value::Registers;
 use crate::{Error, ErrorKind, Policy, Result};
 
-const _: () = assert!(PORTALS.end - PORTALS.start == PORTAL_BYTES);
-const _: () = assert!(process::PORTAL_STRIDE == PORTAL_STRIDE);
+const _: () = assert!(TRAMPOLINES.end - TRAMPOLINES.start == TRAMPOLINE_BYTES);
+const _: () = assert!(process::TRAMPOLINE_STRIDE == TRAMPOLINE_STRIDE);
 
 /// Boxed, so that the other engines' slots stay small.
 pub(crate) type ProcessSlot = Box<Slot>;
@@ -51,7 +51,7 @@ impl Supervisor {
 
     /// Never inlined, to keep it out of the other engines' call paths.
     #[inline(never)]
-    fn run(&mut self, memory: &mut Space, entry: Entry) -> Exit {
+    fn run(&mut self, memory: &mut MemoryManager, entry: Entry) -> Exit {
         if self.lost_registers {
             return Exit::Failed(Lost::Deaf.into());
         }
@@ -61,7 +61,7 @@ impl Supervisor {
             crate::sys::vault::wipe_traces(None);
         }
         match left {
-            Ok(Ok(None)) => Exit::through_portal(slot.cpu().ip - PORTALS.start),
+            Ok(Ok(None)) => Exit::through_trampoline(slot.cpu().ip - TRAMPOLINES.start),
             Ok(Ok(Some(signal))) => after_signal(signal, memory),
             Ok(Err(lost)) => {
                 slot.end_child();
@@ -81,7 +81,7 @@ enum Entry {
     Resume,
 }
 
-/// Runs the guest until it meets a signal, or else is at a portal.
+/// Runs the guest until it meets a signal, or else is at a trampoline.
 #[inline(never)]
 fn exchange(child: &mut Child, cpu: &mut Cpu, entry: Entry) -> Result<Option<Signal>, Lost> {
     let has_modes = child.modes.take().is_some_and(|modes| Modes::of(cpu) == Some(modes));
@@ -95,7 +95,7 @@ fn exchange(child: &mut Child, cpu: &mut Cpu, entry: Entry) -> Result<Option<Sig
         Report::StepsTaken | Report::Nonsense => return Err(Lost::Tampered),
     }
     child.modes = Modes::of(cpu);
-    if PORTALS.contains(&cpu.ip) { Ok(None) } else { Err(Lost::Tampered) }
+    if TRAMPOLINES.contains(&cpu.ip) { Ok(None) } else { Err(Lost::Tampered) }
 }
 
 #[inline]
@@ -122,7 +122,7 @@ fn put_entry(
     }
 }
 
-fn after_signal(signal: Signal, memory: &mut Space) -> Exit {
+fn after_signal(signal: Signal, memory: &mut MemoryManager) -> Exit {
     let fault = match signal {
         Signal::Syscall => return Exit::Syscall,
         Signal::Sent => return Exit::Paused,
@@ -149,21 +149,27 @@ fn after_signal(signal: Signal, memory: &mut Space) -> Exit {
 
 impl Runner for Supervisor {
     #[inline(always)]
-    fn call(&mut self, memory: &mut Space, function: u64, arguments: &Registers, sp: u64) -> Exit {
+    fn call(
+        &mut self,
+        memory: &mut MemoryManager,
+        function: u64,
+        arguments: &Registers,
+        sp: u64,
+    ) -> Exit {
         memory.slot.process().cpu_mut().set_call(arguments, sp);
         self.run(memory, Entry::Call(function))
     }
 
-    fn answer(&mut self, memory: &mut Space) -> Exit {
+    fn answer(&mut self, memory: &mut MemoryManager) -> Exit {
         self.run(memory, Entry::Answer)
     }
 
-    fn resume(&mut self, memory: &mut Space) -> Exit {
+    fn resume(&mut self, memory: &mut MemoryManager) -> Exit {
         self.run(memory, Entry::Resume)
     }
 
     #[inline(never)]
-    fn roll_back(&mut self, memory: &mut Space, _: &Frozen) -> Result<()> {
+    fn roll_back(&mut self, memory: &mut MemoryManager, _: &EngineState) -> Result<()> {
         // A child that had been taken over would outlive any change to its memory.
         memory.slot.process().end_child();
         self.lost_registers = false;
@@ -174,28 +180,28 @@ impl Runner for Supervisor {
         memory.roll_back().map_err(|cause| Error::system("roll back", cause))
     }
 
-    fn adopt_after_fork(&mut self, memory: &mut Space) -> Result<()> {
+    fn adopt_after_fork(&mut self, memory: &mut MemoryManager) -> Result<()> {
         memory.slot.process().end_child();
         Ok(())
     }
 
-    fn cpu_time(&mut self, memory: &mut Space) -> Duration {
+    fn cpu_time(&mut self, memory: &mut MemoryManager) -> Duration {
         memory.slot.process().cpu_time()
     }
 
-    fn memory_elsewhere(&mut self, memory: &mut Space) -> u64 {
+    fn memory_elsewhere(&mut self, memory: &mut MemoryManager) -> u64 {
         memory.slot.process().written()
     }
 
-    fn inherit_priority(&mut self, memory: &mut Space) {
+    fn inherit_priority(&mut self, memory: &mut MemoryManager) {
         memory.slot.process().end_child();
     }
 
-    fn hold_still(&mut self, memory: &mut Space) {
+    fn hold_still(&mut self, memory: &mut MemoryManager) {
         memory.slot.process().hold_child();
     }
 
-    fn forget_registers(&mut self, memory: &mut Space) -> Option<usize> {
+    fn forget_registers(&mut self, memory: &mut MemoryManager) -> Option<usize> {
         memory.slot.process().forget_registers();
         None
     }

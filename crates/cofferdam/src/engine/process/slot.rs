@@ -19,7 +19,7 @@ use super::files::{copy_sparsely, punch, read_as_mapped, write_all, write_as_map
 use crate::Policy;
 use crate::arch::Cpu;
 use crate::engine::system_or_lock;
-use crate::memory::{Backing, Mapping, Mirror, Ranges, Rights, Room, Table};
+use crate::memory::{AddressSpace, Backing, Mapping, Ranges, Rights, Room, Table};
 use crate::sys::LockedPages;
 use crate::sys::locked::Locks;
 use crate::sys::process::mailbox::Mailbox;
@@ -281,7 +281,7 @@ impl Slot {
     }
 }
 
-impl Mirror for ProcessSlot {
+impl AddressSpace for ProcessSlot {
     #[inline(always)]
     fn usable(&self) -> Range<u64> {
         USABLE

@@ -16,10 +16,10 @@ use super::cache::{Cache, Original};
 use super::no_room;
 use super::sources::{Sources, is_among, read_executable};
 use crate::error::Module;
-use crate::memory::{GuestMemory, PAGE, Rights, Snapshot, Space, page_down};
+use crate::memory::{GuestMemory, MemoryManager, PAGE, Rights, Snapshot, page_down};
 use crate::sys::code::CodeMemory;
 use crate::sys::fork::Mutex;
-use crate::sys::slot::PORTALS;
+use crate::sys::slot::TRAMPOLINES;
 use crate::{Error, ErrorKind, Result, elf};
 
 const LONGEST_INSTRUCTION: u64 = 15;
@@ -62,7 +62,7 @@ struct Own {
 
 impl Own {
     /// Ends the doubt.
-    fn settle(&mut self, space: &mut Space, modules: &[Module]) -> Result<()> {
+    fn settle(&mut self, space: &mut MemoryManager, modules: &[Module]) -> Result<()> {
         self.cache.forget(&self.sources.take_changed(space, modules).map_err(cannot_watch)?)?;
         self.is_in_doubt = false;
         Ok(())
@@ -109,7 +109,7 @@ impl Code {
 
     /// Follows a rollback of `space`.
     #[inline]
-    pub fn return_to(&mut self, shared: &Arc<SharedCode>, space: &mut Space) -> Result<()> {
+    pub fn return_to(&mut self, shared: &Arc<SharedCode>, space: &mut MemoryManager) -> Result<()> {
         space.code_changes.layout = false;
         if !Arc::ptr_eq(&self.modules, &shared.modules) {
             self.modules = shared.modules.clone();
@@ -125,18 +125,18 @@ impl Code {
         self.catch_up(space)
     }
 
-    pub fn start_afresh(&mut self, space: &mut Space) -> Result<()> {
+    pub fn start_afresh(&mut self, space: &mut MemoryManager) -> Result<()> {
         self.replace_fixed(space)
     }
 
     /// Drops the translations that changes to `space` have outdated.
     #[inline(always)]
-    pub fn catch_up(&mut self, space: &mut Space) -> Result<()> {
+    pub fn catch_up(&mut self, space: &mut MemoryManager) -> Result<()> {
         if space.code_changes == Default::default() { Ok(()) } else { self.apply_changes(space) }
     }
 
     #[cold]
-    fn apply_changes(&mut self, space: &mut Space) -> Result<()> {
+    fn apply_changes(&mut self, space: &mut MemoryManager) -> Result<()> {
         if space.code_changes.layout {
             let modules = space.modules();
             if !self.fixed_modules().iter().all(|old| is_among(old, &modules)) {
@@ -167,7 +167,7 @@ impl Code {
         &mut self,
         address: u32,
         publish: bool,
-        space: &mut Space,
+        space: &mut MemoryManager,
     ) -> Result<Option<(Arc<CodeMemory>, u32)>> {
         let unwatched = std::mem::replace(&mut self.unwatched, Unwatched::No);
         if unwatched == Unwatched::Done {
@@ -221,7 +221,7 @@ impl Code {
         module: &Module,
         address: u32,
         publish: bool,
-        space: &Space,
+        space: &MemoryManager,
     ) -> Result<Option<u32>> {
         let modules = self.fixed_modules();
         let likely_target = |slot: u32| {
@@ -253,7 +253,7 @@ impl Code {
         address: u32,
         mut publish: bool,
         unwatched: Unwatched,
-        space: &mut Space,
+        space: &mut MemoryManager,
     ) -> Result<Option<(Arc<CodeMemory>, u32)>> {
         self.ready_own(unwatched, space)?;
         let Some(Own { cache, sources, .. }) = &mut self.own else { return Ok(None) };
@@ -276,7 +276,8 @@ impl Code {
             }
         };
         let fixed = self.shared.as_ref().map_or(&self.modules, |shared| &shared.modules);
-        let is_linkable = |target| module_at(fixed, target).is_none() && !PORTALS.contains(&target);
+        let is_linkable =
+            |target| module_at(fixed, target).is_none() && !TRAMPOLINES.contains(&target);
         let original = Original {
             code,
             module,
@@ -299,7 +300,7 @@ impl Code {
     }
 
     /// Makes sure that there is an own cache, and that all of it is up to date and watched.
-    fn ready_own(&mut self, unwatched: Unwatched, space: &mut Space) -> Result<()> {
+    fn ready_own(&mut self, unwatched: Unwatched, space: &mut MemoryManager) -> Result<()> {
         let Some(own) = &mut self.own else {
             let (cache, sources) = (Cache::new(Some(&self.fixed))?, Sources::default());
             self.own = Some(Own { cache, sources, is_in_doubt: false });
@@ -320,7 +321,7 @@ impl Code {
         Ok(())
     }
 
-    fn replace_fixed(&mut self, space: &mut Space) -> Result<()> {
+    fn replace_fixed(&mut self, space: &mut MemoryManager) -> Result<()> {
         let fixed = match &self.shared {
             Some(shared) => shared.cache(Some(&self.fixed))?,
             None => Arc::new(Cache::new(None)?),
@@ -329,18 +330,18 @@ impl Code {
         Ok(())
     }
 
-    fn set_fixed(&mut self, fixed: Arc<Cache>, space: &mut Space) {
+    fn set_fixed(&mut self, fixed: Arc<Cache>, space: &mut MemoryManager) {
         self.fixed = fixed;
         self.drop_own(space);
     }
 
-    fn drop_own(&mut self, space: &mut Space) {
+    fn drop_own(&mut self, space: &mut MemoryManager) {
         self.own = None;
         space.stop_watching();
         self.attach(space);
     }
 
-    fn clear_own(&mut self, space: &mut Space) {
+    fn clear_own(&mut self, space: &mut MemoryManager) {
         if let Some(own) = &mut self.own {
             own.cache.clear();
             (own.sources, own.is_in_doubt) = (Sources::default(), false);
@@ -349,7 +350,7 @@ impl Code {
         self.attach(space);
     }
 
-    fn attach(&self, space: &mut Space) {
+    fn attach(&self, space: &mut MemoryManager) {
         let top = self.own.as_ref().map_or(&*self.fixed, |own| &own.cache);
         space.slot.translate().attach(&top.memory);
     }
@@ -357,7 +358,7 @@ impl Code {
 
 /// What a cache may take of the host's memory: enough for the files' code, and half of the guest's
 /// limit for what it makes of that.
-fn room_for(modules: &[Module], space: &Space) -> u64 {
+fn room_for(modules: &[Module], space: &MemoryManager) -> u64 {
     const EXPANSION: u64 = 16;
     let code: u64 = modules.iter().map(|module| module.range.end - module.range.start).sum();
     EXPANSION * code + space.memory_limit.min(1 << 32) / 2

@@ -4,7 +4,7 @@ use cofferdam_translate::{Frame, Trap};
 
 use super::Translator;
 use crate::engine::{Exit, Fault};
-use crate::memory::{Mirror, Space};
+use crate::memory::{AddressSpace, MemoryManager};
 use crate::sys::context::Caught;
 use crate::sys::signals::INTERRUPT;
 use crate::sys::slot::Slot;
@@ -19,7 +19,7 @@ impl Translator {
     /// Gives `None` if the guest has run on, and left again.
     pub(super) fn after_signal(
         &mut self,
-        memory: &mut Space,
+        memory: &mut MemoryManager,
         caught: Caught,
     ) -> Result<Option<Exit>> {
         let slot = memory.slot.translate();
@@ -80,7 +80,7 @@ impl Translator {
 }
 
 /// The fault that the CPU raises for the instruction pointer's access outside the slot.
-fn wild_access(memory: &mut Space) -> Fault {
+fn wild_access(memory: &mut MemoryManager) -> Fault {
     let (ip, registers) = (memory.slot.cpu().ip, memory.slot.cpu().general);
     let bytes = super::sources::read_executable(memory, ip, ip + 15);
     let code = cofferdam_translate::Code { start: ip as u32, bytes: &bytes };
@@ -93,7 +93,7 @@ fn wild_access(memory: &mut Space) -> Fault {
 }
 
 /// Explains why the instruction at the instruction pointer was not translated.
-pub(super) fn trap(memory: &mut Space) -> Fault {
+pub(super) fn trap(memory: &mut MemoryManager) -> Fault {
     let ip = memory.slot.cpu().ip;
     let illegal = |signal, code, name| Fault {
         detail: Some(name),

@@ -16,17 +16,17 @@ use rustc_hash::FxHashMap;
 use self::cache::Cache;
 use self::code::Code;
 pub(super) use self::code::SharedCode;
-use super::{Exit, Fault, Frozen, Kept, PORTAL_BYTES, Runner, no_room};
+use super::{EngineState, Exit, Fault, Kept, Runner, TRAMPOLINE_BYTES, no_room};
 use crate::error::Module;
-use crate::memory::{self, Snapshot, Space};
+use crate::memory::{self, MemoryManager, Snapshot};
 use crate::sys::context::reg;
 use crate::sys::cpu;
 use crate::sys::fork::Mutex;
-use crate::sys::slot::{Left, PORTALS, Slot};
+use crate::sys::slot::{Left, Slot, TRAMPOLINES};
 use crate::value::{Registers, Returned};
 use crate::{Error, ErrorKind, Policy, Result};
 
-const _: () = assert!((PORTALS.end - PORTALS.start) as u64 == PORTAL_BYTES);
+const _: () = assert!((TRAMPOLINES.end - TRAMPOLINES.start) as u64 == TRAMPOLINE_BYTES);
 
 /// An interrupt that comes during a translation is lost, so the monitor gets a turn this often.
 const PAUSE_AFTER: Duration = Duration::from_millis(2);
@@ -72,7 +72,7 @@ impl Translator {
     /// The code of a checkpoint of `memory`.
     pub fn share(
         &mut self,
-        memory: &mut Space,
+        memory: &mut MemoryManager,
         snapshot: &Arc<Snapshot>,
     ) -> Result<Arc<SharedCode>> {
         self.code.catch_up(memory)?;
@@ -81,25 +81,25 @@ impl Translator {
 
     /// Enters the guest, and deals with the exits that are the engine's own business.
     #[inline(always)]
-    fn run(&mut self, memory: &mut Space, enter: impl FnOnce(&mut Slot)) -> Exit {
+    fn run(&mut self, memory: &mut MemoryManager, enter: impl FnOnce(&mut Slot)) -> Exit {
         if let Err(error) = self.code.catch_up(memory) {
             return Exit::Failed(error);
         }
         enter(memory.slot.translate());
-        self.why_it_left(memory)
+        self.fast_call_exit(memory)
     }
 
     /// Whether a call needs nothing but the gate.
     #[inline(always)]
-    pub fn is_plain(memory: &Space) -> bool {
+    pub fn has_fast_path(memory: &MemoryManager) -> bool {
         matches!(&memory.slot, memory::Slot::Translate(slot) if !slot.has_shadow())
             && memory.code_changes == Default::default()
     }
 
-    /// Makes a call that [`is_plain`](Self::is_plain). If it gives no results, ask why it left.
+    /// Makes a call that [`has_fast_path`](Self::has_fast_path). If it gives no results, ask why it left.
     #[inline(always)]
-    pub fn call_plainly(
-        memory: &mut Space,
+    pub fn call_fast(
+        memory: &mut MemoryManager,
         function: u64,
         arguments: &Registers,
         sp: u64,
@@ -108,20 +108,20 @@ impl Translator {
     }
 
     #[inline(always)]
-    pub fn why_it_left(&mut self, memory: &mut Space) -> Exit {
+    pub fn fast_call_exit(&mut self, memory: &mut MemoryManager) -> Exit {
         let slot = memory.slot.translate();
-        match slot.portal() {
-            Some(address) => through_portal(slot, address),
+        match slot.trampoline() {
+            Some(address) => through_trampoline(slot, address),
             None => self.serve(memory),
         }
     }
 
     #[cold]
-    fn serve(&mut self, memory: &mut Space) -> Exit {
+    fn serve(&mut self, memory: &mut MemoryManager) -> Exit {
         loop {
             let slot = memory.slot.translate();
             let exit = match slot.left() {
-                Left::Portal(address) => return through_portal(slot, address),
+                Left::Trampoline(address) => return through_trampoline(slot, address),
                 Left::Unlinked(address) => self.translate_and_run(memory, address, false),
                 Left::Missed(address) => self.translate_and_run(memory, address, true),
                 Left::Exit(reason, address) => {
@@ -139,7 +139,7 @@ impl Translator {
     /// Gives `None` if the guest has run on, and left again.
     fn translate_and_run(
         &mut self,
-        memory: &mut Space,
+        memory: &mut MemoryManager,
         address: u32,
         publish: bool,
     ) -> Result<Option<Exit>> {
@@ -167,19 +167,25 @@ impl Translator {
 
 impl Runner for Translator {
     #[inline(always)]
-    fn call(&mut self, memory: &mut Space, function: u64, arguments: &Registers, sp: u64) -> Exit {
+    fn call(
+        &mut self,
+        memory: &mut MemoryManager,
+        function: u64,
+        arguments: &Registers,
+        sp: u64,
+    ) -> Exit {
         self.run(
             memory,
             #[inline(always)]
             |slot| {
-                slot.note_return(sp as u32, PORTALS.start.into());
+                slot.note_return(sp as u32, TRAMPOLINES.start.into());
                 slot.call(function as u32, arguments, sp);
             },
         )
     }
 
     #[inline(always)]
-    fn answer(&mut self, memory: &mut Space) -> Exit {
+    fn answer(&mut self, memory: &mut MemoryManager) -> Exit {
         if memory.slot.checks_returns()
             && let Err(fault) = returns::check(memory)
         {
@@ -195,7 +201,7 @@ impl Runner for Translator {
         )
     }
 
-    fn resume(&mut self, memory: &mut Space) -> Exit {
+    fn resume(&mut self, memory: &mut MemoryManager) -> Exit {
         self.run(memory, |slot| {
             enter_standard_frame(slot);
             slot.resume(slot.cpu().ip as u32);
@@ -203,7 +209,7 @@ impl Runner for Translator {
     }
 
     #[inline]
-    fn roll_back(&mut self, memory: &mut Space, frozen: &Frozen) -> Result<()> {
+    fn roll_back(&mut self, memory: &mut MemoryManager, frozen: &EngineState) -> Result<()> {
         memory.roll_back().map_err(|cause| no_room("roll back", cause))?;
         if memory.slot.checks_returns() {
             renew_shadow(memory.slot.translate())?;
@@ -216,11 +222,11 @@ impl Runner for Translator {
         self.code.return_to(shared, memory)
     }
 
-    fn adopt_after_fork(&mut self, memory: &mut Space) -> Result<()> {
+    fn adopt_after_fork(&mut self, memory: &mut MemoryManager) -> Result<()> {
         self.code.start_afresh(memory)
     }
 
-    fn modules(&mut self, memory: &mut Space) -> Arc<[Module]> {
+    fn modules(&mut self, memory: &mut MemoryManager) -> Arc<[Module]> {
         if memory.code_changes.layout { memory.modules() } else { self.code.modules() }
     }
 
@@ -228,11 +234,11 @@ impl Runner for Translator {
         std::mem::take(&mut self.unreported)
     }
 
-    fn switched_stack(&mut self, memory: &mut Space) {
+    fn switched_stack(&mut self, memory: &mut MemoryManager) {
         memory.slot.translate().forget_returns();
     }
 
-    fn trust_return_address(&mut self, memory: &mut Space) {
+    fn trust_return_address(&mut self, memory: &mut MemoryManager) {
         returns::trust(memory);
     }
 }
@@ -243,12 +249,12 @@ fn renew_shadow(slot: &mut Slot) -> Result<()> {
 }
 
 #[inline(always)]
-fn through_portal(slot: &mut Slot, address: u32) -> Exit {
+fn through_trampoline(slot: &mut Slot, address: u32) -> Exit {
     leave_standard_frame(slot, address);
-    Exit::through_portal((address - PORTALS.start).into())
+    Exit::through_trampoline((address - TRAMPOLINES.start).into())
 }
 
-fn emulate(memory: &mut Space, reason: Reason) -> Exit {
+fn emulate(memory: &mut MemoryManager, reason: Reason) -> Exit {
     let cpu = memory.slot.translate().cpu_mut();
     let (leaf, subleaf) = (cpu.general[reg::RAX] as u32, cpu.general[reg::RCX] as u32);
     match reason {

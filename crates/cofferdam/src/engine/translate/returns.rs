@@ -3,13 +3,13 @@
 use crate::ErrorKind;
 use crate::arch::reg;
 use crate::engine::Fault;
-use crate::memory::{GuestMemory, Mirror, Space};
+use crate::memory::{AddressSpace, GuestMemory, MemoryManager};
 
 /// What Linux reports when a hardware shadow stack disagrees.
 const SEGV_CPERR: i32 = 10;
 
 /// Notes the word on top of the stack, which the host has put there, as a return address.
-pub(super) fn trust(memory: &mut Space) {
+pub(super) fn trust(memory: &mut MemoryManager) {
     let sp = memory.slot.cpu().general[reg::SP] as u32;
     if let Ok(word) = memory.read_value(sp.into()) {
         memory.slot.translate().note_return(sp, word);
@@ -18,7 +18,7 @@ pub(super) fn trust(memory: &mut Space) {
 
 /// Checks the word on top of the stack, and notes it again if the guest may return through it.
 #[cold]
-pub(super) fn check(memory: &mut Space) -> Result<(), Fault> {
+pub(super) fn check(memory: &mut MemoryManager) -> Result<(), Fault> {
     let sp = memory.slot.cpu().general[reg::SP] as u32;
     let found = memory.read_value::<u64>(sp.into()).unwrap_or(0);
     // A rollback empties the shadow. For a call that was made earlier, the checkpoint is the record.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use crate::error::Module;
-use crate::memory::{GuestMemory, PAGE, Ranges, Rights, Space, page_down, page_up};
+use crate::memory::{GuestMemory, MemoryManager, PAGE, Ranges, Rights, page_down, page_up};
 use crate::sys::code::CODE_BYTES;
 
 /// Bounds the memory of the copies at that of the code.
@@ -25,7 +25,7 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    pub fn add_module(&mut self, space: &mut Space, module: &Module) -> Result<(), Errno> {
+    pub fn add_module(&mut self, space: &mut MemoryManager, module: &Module) -> Result<(), Errno> {
         if !is_among(module, &self.modules) {
             self.modules.push(module.clone());
         }
@@ -33,7 +33,7 @@ impl Sources {
     }
 
     /// Nothing that has been added so far may be in doubt.
-    pub fn add_bytes(&mut self, space: &mut Space, new: Range<u64>) -> Result<(), Errno> {
+    pub fn add_bytes(&mut self, space: &mut MemoryManager, new: Range<u64>) -> Result<(), Errno> {
         let (range, bytes) =
             self.copies.entry(page_down(new.start)).or_insert((new.start..new.start, Vec::new()));
         if range.start <= new.start && new.end <= range.end {
@@ -50,7 +50,11 @@ impl Sources {
 
     /// Takes out the pages that differ now, and the modules that are not among `modules`. The rest are
     /// watched again.
-    pub fn take_changed(&mut self, space: &mut Space, modules: &[Module]) -> Result<Ranges, Errno> {
+    pub fn take_changed(
+        &mut self,
+        space: &mut MemoryManager,
+        modules: &[Module],
+    ) -> Result<Ranges, Errno> {
         let gone = self.modules.extract_if(.., |module| !is_among(module, modules));
         let (mut changed, mut kept) = (Ranges::default(), Ranges::default());
         gone.for_each(|module| changed.insert(module.range));
@@ -74,7 +78,7 @@ impl Sources {
 }
 
 /// As many of the bytes from `start` to `end` as the guest may run.
-pub(super) fn read_executable(space: &Space, start: u64, end: u64) -> Vec<u8> {
+pub(super) fn read_executable(space: &MemoryManager, start: u64, end: u64) -> Vec<u8> {
     let end = space.table().first_without(start..end, Rights::EXEC).unwrap_or(end);
     let mut bytes = vec![0; (end - start) as usize];
     space.read(start, &mut bytes).map(|()| bytes).unwrap_or_default()

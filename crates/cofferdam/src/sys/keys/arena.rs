@@ -14,7 +14,7 @@ use rustix::mm::ProtFlags;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::pages::{KeyedPages, Tenant};
-use super::{Support, portals};
+use super::{Support, trampolines};
 use crate::sys::copy::Rescue;
 use crate::sys::loaded;
 use crate::sys::pages::{Pages, Source};
@@ -79,13 +79,13 @@ impl Place {
     }
 
     fn at(base: usize, length: usize, support: &Support) -> Result<Arc<Self>, Errno> {
-        let pages = Pages::reserve(base + portals::LANDING..base + length)?;
+        let pages = Pages::reserve(base + trampolines::LANDING..base + length)?;
         let tenant = KeyedPages::tenant(pages, support.idle_key);
         Ok(Arc::new(Self { tenant, is_occupied: false.into(), is_empty: true.into() }))
     }
 
     pub(super) fn base(&self) -> usize {
-        self.tenant.pages.range().start - portals::LANDING
+        self.tenant.pages.range().start - trampolines::LANDING
     }
 
     pub(super) fn usable(&self) -> Range<u64> {

@@ -21,8 +21,8 @@ pub(super) struct Context {
     pub host_ip: usize,
     /// The function to call, or the top of the landing page.
     pub target: u64,
-    /// The number of the portal through which the guest left, unless a signal was caught.
-    pub portal: u32,
+    /// The number of the trampoline through which the guest left, unless a signal was caught.
+    pub trampoline: u32,
     pub components: u32,
     pub host_mxcsr: u32,
     pub host_x87_control: u16,
@@ -49,7 +49,7 @@ global_asm!(
     host_sp = const offset_of!(Context, host_sp),
     host_ip = const offset_of!(Context, host_ip),
     target = const offset_of!(Context, target),
-    portal = const offset_of!(Context, portal),
+    trampoline = const offset_of!(Context, trampoline),
     components = const offset_of!(Context, components),
     host_mxcsr = const offset_of!(Context, host_mxcsr),
     host_x87_control = const offset_of!(Context, host_x87_control),

@@ -185,7 +185,7 @@ routine cofferdam_keys_returned
     mov [rdi + {general} + 8 * .Lnumber_rax], rsi
 5:  mov [rdi + {general} + 8 * .Lnumber_rdx], r10
     mov [rdi + {general} + 8 * .Lnumber_rsp], rsp
-    mov [rdi + {portal}], r11d
+    mov [rdi + {trampoline}], r11d
     movq qword ptr [rdi + {floats}], xmm0
     movq qword ptr [rdi + {floats} + 8], xmm1
     stmxcsr [rdi + {mxcsr}]

@@ -5,17 +5,17 @@
 //! | the host's own | 0, or one that it allocated | as before | nothing, or read key 0 |
 //! | a slot or Region that has a key | that key | nothing, outside a copy | what it is granted |
 //! | one that has lost its key | the idle key | nothing, outside a copy | nothing |
-//! | the portals, and a thread's terms | the gate key | read and write | read |
+//! | the trampolines, and a thread's terms | the gate key | read and write | read |
 //! | a signal stack, before Linux 6.12 | the stack key | read and write | read and write |
 
 mod arena;
 mod claim;
 mod gate;
 mod pages;
-mod portals;
 mod region;
 mod slot;
 mod thread;
+mod trampolines;
 mod wrap;
 
 use std::io;
@@ -24,8 +24,8 @@ use std::sync::OnceLock;
 pub(crate) use self::arena::Place;
 pub(super) use self::arena::rescue_at;
 pub(super) use self::gate::skip_peek;
-pub(crate) use self::portals::{BYTES as PORTAL_BYTES, STRIDE as PORTAL_STRIDE};
 pub(crate) use self::slot::{Entry, Exposure, Left, Slot};
+pub(crate) use self::trampolines::{BYTES as TRAMPOLINE_BYTES, STRIDE as TRAMPOLINE_STRIDE};
 pub(super) use self::wrap::{unwrapped, wrap, wrap_handlers};
 use super::cpu::{self, Features};
 use super::fork::Mutex;

@@ -14,7 +14,7 @@ use super::claim::{CODE_SEGMENT, STACK_SEGMENT};
 use super::gate::{self, Context, Routine};
 use super::pages::Tenant;
 use super::region::Grant;
-use super::{Place, Support, portals, rescue_at, thread};
+use super::{Place, Support, rescue_at, thread, trampolines};
 use crate::arch::{Cpu, reg};
 use crate::sys::context::Caught;
 use crate::sys::copy::Rescue;
@@ -44,8 +44,8 @@ pub(crate) enum Entry {
 /// Why a guest left, or never ran.
 #[derive(Debug)]
 pub(crate) enum Left {
-    /// Through the portal with this number.
-    Portal(u32),
+    /// Through the trampoline with this number.
+    Trampoline(u32),
     Signal(Caught),
     /// An [`Entry::Restore`] is done.
     Restored,
@@ -84,13 +84,13 @@ impl Slot {
         Exposure { reads_host, is_private }: Exposure,
     ) -> io::Result<Self> {
         super::wrap_new_handlers()?;
-        let portals = portals::file()?;
+        let trampolines = trampolines::file()?;
         let features = support.features;
         let context = Context {
             host_sp: 0,
             host_ip: 0,
             target: 0,
-            portal: 0,
+            trampoline: 0,
             // The x87 is saved apart.
             components: features.components & !1,
             host_mxcsr: 0,
@@ -124,10 +124,13 @@ impl Slot {
         if is_private {
             place.tenant.pages.keep_out_of_core_dumps()?;
         }
-        let (base, code) = (place.base(), Source::Private(portals, 0));
-        place.tenant.pages.protect(base + portals::LANDING..base + portals::CODE, WRITABLE)?;
+        let (base, code) = (place.base(), Source::Private(trampolines, 0));
+        place
+            .tenant
+            .pages
+            .protect(base + trampolines::LANDING..base + trampolines::CODE, WRITABLE)?;
         let (range, protection) =
-            (base + portals::CODE..base + portals::END, ProtFlags::READ | ProtFlags::EXEC);
+            (base + trampolines::CODE..base + trampolines::END, ProtFlags::READ | ProtFlags::EXEC);
         place.tenant.pages.map_apart(range, protection, code, support.gate_key)?;
         Ok(slot)
     }
@@ -141,7 +144,7 @@ impl Slot {
         self.usable.clone()
     }
 
-    /// Whether an instruction at `address` would be the guest's own, or a portal's.
+    /// Whether an instruction at `address` would be the guest's own, or a trampoline's.
     pub fn holds(&self, address: u64) -> bool {
         self.context().slot.contains(&(address as usize))
     }
@@ -158,13 +161,13 @@ impl Slot {
 
     #[inline(always)]
     pub fn return_address(&self) -> u64 {
-        self.usable.start - (portals::END - portals::RETURN) as u64
+        self.usable.start - (trampolines::END - trampolines::RETURN) as u64
     }
 
     /// Where an [`Entry::Call`] goes on in the slot, with the function in `r11`.
     #[inline(always)]
     pub fn call_site(&self) -> u64 {
-        self.usable.start - (portals::END - portals::CALL) as u64
+        self.usable.start - (trampolines::END - trampolines::CALL) as u64
     }
 
     #[inline(always)]
@@ -200,7 +203,7 @@ impl Slot {
         pkey::release(&self.tenants[..held]);
         context.displaced_fs = None;
         if context.caught.signal == 0 {
-            return Left::Portal(context.portal);
+            return Left::Trampoline(context.trampoline);
         }
         match std::mem::take(&mut context.caught) {
             Caught { ip, .. } if gate::code().contains(&ip) => match entry {
@@ -253,15 +256,17 @@ impl Slot {
     }
 
     fn landing(&self) -> *mut Landing {
-        ptr::with_exposed_provenance_mut(self.place.base() + portals::CODE - size_of::<Landing>())
+        ptr::with_exposed_provenance_mut(
+            self.place.base() + trampolines::CODE - size_of::<Landing>(),
+        )
     }
 
     /// Leaves nothing of the last call in the landing page, where a guest could also have written.
     #[inline]
     pub fn wipe_landing(&mut self) {
         let _reach = self.reach();
-        let page = self.place.base() + portals::LANDING;
-        let length = portals::CODE - portals::LANDING;
+        let page = self.place.base() + trampolines::LANDING;
+        let length = trampolines::CODE - trampolines::LANDING;
         // SAFETY: the page is always writable, its key is open, and no guest runs.
         unsafe { ptr::with_exposed_provenance_mut::<u8>(page).write_bytes(0, length) };
     }

@@ -46,7 +46,7 @@ pub(super) struct Terms {
     pub host_rights: KeyRights,
     /// Where the gate goes on in the slot.
     pub call_site: usize,
-    /// Where the portals go on in the gate.
+    /// Where the trampolines go on in the gate.
     pub returned: usize,
     pub called: usize,
 }

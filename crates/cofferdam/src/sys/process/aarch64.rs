@@ -7,7 +7,7 @@ use std::arch::global_asm;
 use std::mem::offset_of;
 
 use super::mailbox::{self, Command, Layout, Mailbox, Report};
-use super::{Access, MAILBOX_ADDRESS, PORTAL_STRIDE, PORTALS, Signal, Stub};
+use super::{Access, MAILBOX_ADDRESS, Signal, Stub, TRAMPOLINE_STRIDE, TRAMPOLINES};
 use crate::arch::signal_frame::{
     Context, DATA_FAILED, FETCH_FAILED, Frame, SYNDROME_HEADER, WAS_WRITE,
 };
@@ -25,10 +25,10 @@ pub(super) const ADDRESS_SPACE_ENDS: &[u64] = &[1 << 39, 1 << 48];
 pub(crate) const SPINS: u32 = 4096;
 
 /// Where a guest's signal handler returns to: two instructions that are otherwise in the vDSO.
-pub(crate) const SIGNAL_RETURN: u64 = PORTALS.start - 8;
+pub(crate) const SIGNAL_RETURN: u64 = TRAMPOLINES.start - 8;
 
 /// Linkers may use it between a call and its function, so it is free for a function's address on
-/// the way in, and a portal's on the way out.
+/// the way in, and a trampoline's on the way out.
 const TARGET: usize = 16;
 
 /// The mailbox's first registers.
@@ -102,7 +102,7 @@ global_asm!(
     signal = const Report::Signal as u32,
     steps_taken = const Report::StepsTaken as u32,
     interrupt = const super::INTERRUPT,
-    portal_count = const (PORTALS.end - PORTALS.start) / PORTAL_STRIDE,
+    trampoline_count = const (TRAMPOLINES.end - TRAMPOLINES.start) / TRAMPOLINE_STRIDE,
     futex_wait = const libc::FUTEX_WAIT,
     futex_wake = const libc::FUTEX_WAKE,
     set_enabled_keys = const libc::PR_PAC_SET_ENABLED_KEYS,
@@ -112,7 +112,7 @@ global_asm!(
     sys_rt_sigreturn = const libc::SYS_rt_sigreturn,
 );
 
-const _: () = assert!(PORTAL_STRIDE == 8, "a portal is two instructions");
+const _: () = assert!(TRAMPOLINE_STRIDE == 8, "a trampoline is two instructions");
 
 unsafe extern "C" {
     static cofferdam_stub_entry: u8;
@@ -125,7 +125,7 @@ unsafe extern "C" {
 
 /// Where a label is in the child.
 fn address(label: *const u8) -> u64 {
-    PORTALS.end - ((&raw const cofferdam_stub_end).addr() - label.addr()) as u64
+    TRAMPOLINES.end - ((&raw const cofferdam_stub_end).addr() - label.addr()) as u64
 }
 
 /// Any value but zero stands for all of them.
@@ -135,7 +135,7 @@ pub(super) fn registers_to_wipe() -> u64 {
 
 pub(super) fn stub() -> Stub {
     let first = &raw const cofferdam_stub_entry;
-    let length = (PORTALS.end - address(first)) as usize;
+    let length = (TRAMPOLINES.end - address(first)) as usize;
     Stub {
         // SAFETY: the bytes between the two labels are one constant.
         bytes: unsafe { std::slice::from_raw_parts(first, length) },
@@ -160,7 +160,7 @@ impl Modes {
 /// Readies [`Command::Call`].
 #[inline]
 pub(crate) fn put_call(mailbox: &Mailbox, cpu: &mut Cpu, function: u64) {
-    (cpu.general[reg::FRAME], cpu.general[reg::LINK]) = (0, PORTALS.start);
+    (cpu.general[reg::FRAME], cpu.general[reg::LINK]) = (0, TRAMPOLINES.start);
     put_registers(mailbox, cpu, function);
 }
 
@@ -182,16 +182,16 @@ fn put_registers(mailbox: &Mailbox, cpu: &Cpu, target: u64) {
 #[inline]
 pub(crate) fn take_return(mailbox: &Mailbox, cpu: &mut Cpu) {
     take_callback(mailbox, cpu);
-    cpu.ip = PORTALS.start;
+    cpu.ip = TRAMPOLINES.start;
 }
 
-/// Follows [`Report::Callback`]. The instruction pointer is then the portal's address.
+/// Follows [`Report::Callback`]. The instruction pointer is then the trampoline's address.
 #[inline]
 pub(crate) fn take_callback(mailbox: &Mailbox, cpu: &mut Cpu) {
     (0..).zip(GENERAL).for_each(|(cell, register)| cpu.general[register] = mailbox.get(cell));
     let halves: &mut [u64] = bytemuck::cast_slice_mut(&mut cpu.extended.vector);
     vector_cells().for_each(|(cell, half)| halves[half] = mailbox.get(cell));
-    cpu.ip = cpu.general[TARGET] / PORTAL_STRIDE * PORTAL_STRIDE;
+    cpu.ip = cpu.general[TARGET] / TRAMPOLINE_STRIDE * TRAMPOLINE_STRIDE;
     cpu.thread_pointer = mailbox.get(cell::THREAD_POINTER);
     cpu.extended.control = mailbox.get(cell::MODES) as u32;
     cpu.extended.status = mailbox.get(cell::MODES + 1) as u32;

@@ -88,7 +88,7 @@ label handler
     mov w13, {returned}
     b 2f
 
-// A portal has put its address in x16.
+// A trampoline has put its address in x16.
 .Lcofferdam_callback:
     mov w13, {callback}
 2:  mov x17, {mailbox}
@@ -167,14 +167,14 @@ label enter
     br x16
 
 // A guest's signal handler returns here, and unwinders look for just these two instructions. The
-// filter sees the address after them, which is a portal's, so the call goes to the monitor.
+// filter sees the address after them, which is a trampoline's, so the call goes to the monitor.
     mov x8, {sys_rt_sigreturn}
     svc 0
 
-// The portals. The first is the return address of a call.
+// The trampolines. The first is the return address of a call.
     b .Lcofferdam_returned
     udf 0
-    .rept {portal_count} - 1
+    .rept {trampoline_count} - 1
     adr x16, .
     b .Lcofferdam_callback
     .endr

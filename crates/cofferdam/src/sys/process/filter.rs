@@ -12,7 +12,7 @@ use std::os::fd::RawFd;
 use bytemuck::{Pod, Zeroable};
 use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, SECCOMP_RET_USER_NOTIF};
 
-use super::{MAILBOX_ADDRESS, PORTALS, cpu};
+use super::{MAILBOX_ADDRESS, TRAMPOLINES, cpu};
 
 /// A `sock_filter`.
 #[repr(C)]
@@ -37,7 +37,7 @@ pub(super) fn program(handover: RawFd, listener: RawFd) -> Vec<Instruction> {
         (ARCH, libc::BPF_JEQ, cpu::AUDIT_ARCH, true),
         (IP + 4, libc::BPF_JEQ, 0, true),
         (IP, libc::BPF_JGE, stub.start() as u32, true),
-        (IP, libc::BPF_JGE, PORTALS.start as u32, false),
+        (IP, libc::BPF_JGE, TRAMPOLINES.start as u32, false),
     ] {
         let (if_true, if_false) = (passes.into(), (!passes).into());
         let skip = Instruction { if_true, if_false, ..instruction(libc::BPF_JMP | test, operand) };

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!                         1 MiB          4 GiB      32 GiB     64 GiB
-//!   | .. | stub | portals | guest memory | .. ..    | steps | .. | mailbox | signal stack |
+//!   | .. | stub | trampolines | guest memory | .. ..    | steps | .. | mailbox | signal stack |
 //! ```
 //!
 //! The stub has no judgement of its own, and no secret: the guest can read it, jump into it and
@@ -32,10 +32,10 @@ pub(crate) use self::window::{Windows, check_mappable};
 /// The guest addresses that can be mapped.
 pub(crate) const USABLE: Range<u64> = 1 << 20..(4 << 30) - (1 << 20);
 
-pub(crate) const PORTALS: Range<u64> = USABLE.start - (1 << 16)..USABLE.start;
+pub(crate) const TRAMPOLINES: Range<u64> = USABLE.start - (1 << 16)..USABLE.start;
 
-/// The room that the code of one portal takes.
-pub(crate) const PORTAL_STRIDE: u64 = 8;
+/// The room that the code of one trampoline takes.
+pub(crate) const TRAMPOLINE_STRIDE: u64 = 8;
 
 /// A multiple of the page size on every CPU.
 const LARGEST_PAGE: u64 = 1 << 16;
@@ -47,7 +47,7 @@ const MAILBOX_ADDRESS: u64 = 1 << 36;
 /// send, and it also undoes a `SIGSTOP` from outside.
 const INTERRUPT: i32 = libc::SIGCONT;
 
-/// The stub's code, as it lies in the child. It ends with the portals.
+/// The stub's code, as it lies in the child. It ends with the trampolines.
 struct Stub {
     bytes: &'static [u8],
     entry: u64,
@@ -60,7 +60,7 @@ struct Stub {
 
 impl Stub {
     fn start(&self) -> u64 {
-        PORTALS.end - self.bytes.len() as u64
+        TRAMPOLINES.end - self.bytes.len() as u64
     }
 }
 

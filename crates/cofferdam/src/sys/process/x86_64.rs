@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use bytemuck::{Pod, Zeroable};
 
 use super::mailbox::{self, Command, FRAME_OFFSET, Layout, Mailbox, Report};
-use super::{Access, MAILBOX_ADDRESS, PORTAL_STRIDE, PORTALS, Signal, Stub};
+use super::{Access, MAILBOX_ADDRESS, Signal, Stub, TRAMPOLINE_STRIDE, TRAMPOLINES};
 use crate::arch::{Cpu, Extended, reg};
 
 pub(super) const AUDIT_ARCH: u32 = 0xc000_003e;
@@ -28,7 +28,7 @@ pub(crate) const SPINS: u32 = 2048;
 const ARCH_SET_FS: u64 = 0x1002;
 
 /// The mailbox's first registers, `r11` last. A return puts `xmm0` and `xmm1` in place of `rdi`
-/// and `rsi`; a call has its function in `r11`, and a callback the address after its portal's.
+/// and `rsi`; a call has its function in `r11`, and a callback the address after its trampoline's.
 const FIRST: [usize; 6] = [reg::RSP, reg::RAX, reg::RDX, reg::RDI, reg::RSI, reg::R11];
 const OTHERS: [usize; 10] = [reg::RCX, 8, 9, 10, 5, 12, 13, 14, 15, reg::RBX];
 
@@ -90,8 +90,8 @@ global_asm!(
     signal = const Report::Signal as u32,
     steps_taken = const Report::StepsTaken as u32,
     interrupt = const super::INTERRUPT,
-    portal_stride = const PORTAL_STRIDE,
-    portal_count = const (PORTALS.end - PORTALS.start) / PORTAL_STRIDE,
+    trampoline_stride = const TRAMPOLINE_STRIDE,
+    trampoline_count = const (TRAMPOLINES.end - TRAMPOLINES.start) / TRAMPOLINE_STRIDE,
     futex_wait = const libc::FUTEX_WAIT,
     futex_wake = const libc::FUTEX_WAKE,
     arch_set_fs = const ARCH_SET_FS,
@@ -118,14 +118,14 @@ pub(super) fn registers_to_wipe() -> u64 {
 
 /// Where a label is in the child.
 fn address(label: *const u8) -> u64 {
-    PORTALS.end - ((&raw const cofferdam_stub_end).addr() - label.addr()) as u64
+    TRAMPOLINES.end - ((&raw const cofferdam_stub_end).addr() - label.addr()) as u64
 }
 
 pub(super) fn stub() -> Stub {
     let first = &raw const cofferdam_stub_entry;
     // SAFETY: the bytes between the two labels are one constant.
     let bytes =
-        unsafe { std::slice::from_raw_parts(first, (PORTALS.end - address(first)) as usize) };
+        unsafe { std::slice::from_raw_parts(first, (TRAMPOLINES.end - address(first)) as usize) };
     Stub {
         bytes,
         entry: address(first),
@@ -173,17 +173,17 @@ pub(crate) fn put_answer(mailbox: &Mailbox, cpu: &Cpu) {
 pub(crate) fn take_return(mailbox: &Mailbox, cpu: &mut Cpu) {
     (0..).zip(&FIRST[..3]).for_each(|(cell, &register)| cpu.general[register] = mailbox.get(cell));
     (cpu.floats[0], cpu.floats[1]) = (mailbox.get(cell::RDI), mailbox.get(cell::RSI));
-    cpu.ip = PORTALS.start;
+    cpu.ip = TRAMPOLINES.start;
     take_modes(mailbox, &mut cpu.extended);
 }
 
-/// Follows [`Report::Callback`]. The instruction pointer is then the portal's address.
+/// Follows [`Report::Callback`]. The instruction pointer is then the trampoline's address.
 #[inline]
 pub(crate) fn take_callback(mailbox: &Mailbox, cpu: &mut Cpu) {
     let cells = (0..).zip(FIRST).chain((cell::OTHERS..).zip(OTHERS));
     cells.for_each(|(cell, register)| cpu.general[register] = mailbox.get(cell));
     cpu.floats = std::array::from_fn(|index| mailbox.get(cell::FLOATS + index));
-    cpu.ip = std::mem::take(&mut cpu.general[reg::R11]) / PORTAL_STRIDE * PORTAL_STRIDE;
+    cpu.ip = std::mem::take(&mut cpu.general[reg::R11]) / TRAMPOLINE_STRIDE * TRAMPOLINE_STRIDE;
     take_modes(mailbox, &mut cpu.extended);
 }
 

@@ -93,7 +93,7 @@ label handler
     mov r13d, {signal}
     jmp .Lcofferdam_report
 
-// A portal has called here, which tells which one it is.
+// A trampoline has called here, which tells which one it is.
 .Lcofferdam_callback:
     movabs r11, {mailbox}
     pop qword ptr [r11 + {r11_cell}]
@@ -199,14 +199,14 @@ label call
     ret
 2:  call r11
 
-// The portals. The first is the return address of that call.
+// The trampolines. The first is the return address of that call.
     .byte 0xe9
     .long .Lcofferdam_returned - . - 4
-    .fill {portal_stride} - 5, 1, 0xcc
-    .rept {portal_count} - 1
+    .fill {trampoline_stride} - 5, 1, 0xcc
+    .rept {trampoline_count} - 1
     .byte 0xe8
     .long .Lcofferdam_callback - . - 4
-    .fill {portal_stride} - 5, 1, 0xcc
+    .fill {trampoline_stride} - 5, 1, 0xcc
     .endr
 label end
 

@@ -20,7 +20,7 @@ const PAGE: usize = 4096;
 pub(crate) const BYTES: u64 = 1 << 16;
 pub(crate) const STRIDE: u64 = 8;
 
-/// A portal has room for the low byte of its number. Each 256 share a hub, which adds the rest.
+/// A trampoline has room for the low byte of its number. Each 256 share a hub, which adds the rest.
 const HUB_BYTES: usize = 32;
 
 // Offsets in the slot.
@@ -46,7 +46,7 @@ pub(super) fn file() -> io::Result<BorrowedFd<'static>> {
         return Ok(file.as_fd());
     }
     check_file_size((END - CODE) as u64)?;
-    let mut file = memory_file("portals")?;
+    let mut file = memory_file("trampolines")?;
     file.write_all(&code())?;
     let sealed = Sealed::new(file)?;
     Ok(FILE.get_or_init(|| sealed).as_fd())

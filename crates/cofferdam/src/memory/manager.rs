@@ -9,7 +9,7 @@ use super::ranges::{Ranges, overlap};
 use super::snapshot::ZEROS;
 use super::splits::Splits;
 use super::table::{Guesses, Table};
-use super::{Backing, BadAddress, GuestMemory, Mapping, Mirror, Rights, Slot, Snapshot};
+use super::{AddressSpace, Backing, BadAddress, GuestMemory, Mapping, Rights, Slot, Snapshot};
 use crate::Policy;
 use crate::error::Module;
 use crate::sys::fork;
@@ -40,11 +40,11 @@ impl From<Errno> for Denied {
 pub(crate) struct CodeChanges {
     /// An executable mapping came, went or changed.
     pub layout: bool,
-    /// A page that was passed to [`Space::watch`] may have changed: see [`Space::take_disturbed`].
+    /// A page that was passed to [`MemoryManager::watch`] may have changed: see [`MemoryManager::take_disturbed`].
     pub watched: bool,
 }
 
-pub(crate) struct Space {
+pub(crate) struct MemoryManager {
     pub slot: Slot,
     pub(super) table: Arc<Table>,
     pub(super) guesses: Guesses,
@@ -74,7 +74,7 @@ pub(crate) struct Space {
     pub(super) is_private: bool,
 }
 
-impl Space {
+impl MemoryManager {
     pub fn new(slot: Slot, policy: &Policy) -> Self {
         let space = Self::with_limits(slot, policy.memory, policy.max_mappings);
         Self { is_private: policy.is_private, ..space }
@@ -325,7 +325,7 @@ impl Space {
     }
 }
 
-impl GuestMemory for Space {
+impl GuestMemory for MemoryManager {
     fn mappings(&self) -> &[Mapping] {
         self.table.all()
     }
