@@ -21,7 +21,7 @@ const MAX_NAME: usize = 8 << 10;
 #[derive(Clone, Copy)]
 pub enum Caller<'a> {
     Host,
-    /// A guest at the door. Nothing that it passes is trusted.
+    /// A guest that has made a host call. Nothing that it passes is trusted.
     Guest(&'a Loan),
 }
 

@@ -7,7 +7,7 @@ use std::ffi::{CString, c_char, c_int};
 use bytemuck::{Pod, Zeroable};
 
 use crate::status::{Failure, Status};
-use crate::sys::door;
+use crate::sys::host_call;
 
 #[derive(Default)]
 struct Latest {
@@ -81,7 +81,7 @@ impl Whereabouts {
         match self {
             Self::Nowhere => None,
             Self::Here(failure) => part.of(failure, index),
-            Self::InTheHost => door::fetch_error(part, index),
+            Self::InTheHost => host_call::fetch_error(part, index),
         }
     }
 }

@@ -48,7 +48,7 @@ impl Routine {
         })
     }
 
-    /// Acts for whoever gave the routine. If that is a guest, it is waiting at the door, since
+    /// Acts for whoever gave the routine. If that is a guest, it is waiting in a host call, since
     /// nobody else can use its children.
     #[inline]
     pub fn as_author<R>(&self, body: impl FnOnce(Caller) -> Result<R>) -> Result<R> {

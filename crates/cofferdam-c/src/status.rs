@@ -108,7 +108,7 @@ impl Failure {
         ours.last().map_or(self.status, |first| Status::of(first.kind()))
     }
 
-    /// For ending the call that a callback or the door is serving.
+    /// For ending the call that a callback or a host call is serving.
     pub fn into_any(self) -> AnyError {
         Arc::try_unwrap(self.error).map_or_else(AnyError::from, AnyError::from)
     }

@@ -2,12 +2,12 @@
 
 use std::fmt::Display;
 
-use crate::monitor::door::FAIL;
+use crate::monitor::host_call::FAIL;
 #[doc(hidden)]
-pub use crate::monitor::door::REFUSED;
+pub use crate::monitor::host_call::REFUSED;
+#[doc(hidden)]
+pub use crate::sys::guest::host_call;
 pub use crate::sys::guest::is_guest;
-#[doc(hidden)]
-pub use crate::sys::guest::knock;
 use crate::sys::guest::tell;
 
 /// Ends the call in progress with [`ErrorKind::Failed`](crate::ErrorKind::Failed) and the first

@@ -95,7 +95,7 @@ pub struct Outcome {
 }
 
 fn run_to_end(monitor: &mut Monitor) -> Error {
-    match monitor.past_knocks(Monitor::resume) {
+    match monitor.refusing_host_calls(Monitor::resume) {
         Ok(Stop::Returned | Stop::Callback(_)) => monitor.bad_jump(),
         Err(ending) => ending,
     }

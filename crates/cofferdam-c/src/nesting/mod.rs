@@ -4,8 +4,8 @@
 //! else, and forgetting them at a rollback frees its children, and theirs.
 
 mod account;
-mod door;
 mod holdings;
+mod host_call;
 mod record;
 
 pub use self::account::{Charge, Quota};

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use cofferdam::{Access, Domain, Lease};
 
 use super::account::{Account, Charge};
-use super::door;
 use super::holdings::{Given, Holdings};
+use super::host_call;
 use crate::api::image::CImage;
 use crate::api::region::CRegion;
 use crate::caller::Caller;
@@ -39,7 +39,7 @@ pub struct Record {
     /// The name by which its callbacks know it.
     handle: AtomicU64,
     flags: AtomicU32,
-    /// Whether it is a guest's child or has come to the door. If not, calls skip the accounts.
+    /// Whether it is a guest's child or has made a host call. If not, calls skip the accounts.
     is_nested: AtomicBool,
     holdings: Mutex<Holdings>,
     /// What it returns to when a lease ends, unless its pool keeps state.
@@ -149,7 +149,7 @@ impl Record {
         record.account.set_own(domain.memory());
         domain.set_memory_limit(image.policy.memory_limit());
         domain.attach(record.clone());
-        domain.set_door(door::answer);
+        domain.on_host_call(host_call::answer);
         Ok(record)
     }
 

@@ -7,7 +7,7 @@ use std::ptr;
 
 use cofferdam::guest;
 
-use super::door::{Request, service};
+use super::host_call::{Request, service};
 use super::{Code, Nullable, Parameter, Required, Text, boundary};
 use crate::api::*;
 use crate::caller::Caller;

@@ -5,8 +5,8 @@
 //! pointers are only ever given to its `Domain` to copy through.
 #![allow(unsafe_code)]
 
-pub mod door;
 mod exports;
+pub mod host_call;
 pub mod loan;
 mod pointer;
 mod system;

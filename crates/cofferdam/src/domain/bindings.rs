@@ -27,7 +27,7 @@ impl Domain {
     /// Its mappings in bytes, as its memory limit counts them.
     #[inline]
     pub fn memory(&self) -> u64 {
-        self.monitor.machine.memory.charged()
+        self.monitor.memory().charged()
     }
 
     /// Lets `body` reach a private domain's memory, for the bytes that the guest itself has named.
@@ -52,8 +52,8 @@ impl Domain {
 
     /// Whether an address could be one of the guest's, mapped or not.
     pub fn spans(&self, address: u64) -> bool {
-        let machine = &self.monitor.machine;
-        (machine.return_address()..=machine.memory.usable().end).contains(&address)
+        let monitor = &self.monitor;
+        (monitor.return_address()..=monitor.memory().usable().end).contains(&address)
             || self.regions.iter().any(|(it, _)| it.offset_of(Ptr::<u8>::at(address)).is_some())
             || self.library.policy.reads_host_memory
     }
@@ -61,12 +61,12 @@ impl Domain {
     /// Where the guest may have stored an address: its writable memory, without the part of the
     /// stack that no frame uses.
     pub fn live_memory(&self) -> impl Iterator<Item = Range<u64>> {
-        let (machine, top) = (&self.monitor.machine, self.base.runtime.stack);
+        let (monitor, top) = (&self.monitor, self.base.runtime.stack);
         let lowest_frame = match self.depth {
             0 => top,
-            _ => machine.cpu().general[reg::SP].wrapping_sub(RED_ZONE),
+            _ => monitor.cpu().general[reg::SP].wrapping_sub(RED_ZONE),
         };
-        let mappings = machine.memory.table().all().iter();
+        let mappings = monitor.memory().table().all().iter();
         mappings.filter(|it| it.rights.contains(Rights::WRITE)).map(move |it| {
             let is_stack = it.range.contains(&top) && it.range.contains(&lowest_frame);
             (if is_stack { lowest_frame } else { it.range.start })..it.range.end
@@ -76,7 +76,7 @@ impl Domain {
     /// What an aligned word held at the checkpoint, if that is known.
     #[cfg(target_arch = "x86_64")]
     pub fn word_at_checkpoint(&self, address: u64) -> Option<u64> {
-        self.monitor.machine.memory.saved_word(address)
+        self.monitor.memory().saved_word(address)
     }
 
     #[cfg(not(target_arch = "x86_64"))]
@@ -86,7 +86,7 @@ impl Domain {
 
     /// The registers in which the guest may be holding an address.
     pub fn live_registers(&self) -> impl Iterator<Item = u64> {
-        let running = (self.depth > 0).then(|| self.monitor.machine.cpu());
+        let running = (self.depth > 0).then(|| self.monitor.cpu());
         running.into_iter().chain(self.monitor.stopped_threads()).flat_map(|cpu| cpu.general)
     }
 
@@ -94,7 +94,7 @@ impl Domain {
     pub fn reserve_pages(&mut self, length: u64) -> Result<u64> {
         self.changing_pages(|domain| {
             let range = domain.monitor.find_room(0, page_up(length), u64::MAX)?;
-            domain.monitor.machine.memory.map(Mapping::zeros(range.clone(), Rights::empty()))?;
+            domain.monitor.memory_mut().map(Mapping::zeros(range.clone(), Rights::empty()))?;
             Ok(range.start)
         })
     }
@@ -117,7 +117,7 @@ impl Domain {
 
     /// The guest may have put a file in their place, and must not gain a right to that.
     fn anonymous(&mut self, pages: &Range<u64>) -> Result<&mut MemoryManager, Denied> {
-        let memory = &mut self.monitor.machine.memory;
+        let memory = self.monitor.memory_mut();
         let is_whole = pages.start < pages.end && (pages.start | pages.end).is_multiple_of(PAGE);
         let is_anonymous = |mapping: &Mapping| matches!(mapping.backing, Backing::Zeros);
         if is_whole && memory.mapped_parts(pages)?.iter().all(is_anonymous) {
@@ -132,7 +132,7 @@ impl Domain {
     ) -> Result<T> {
         self.make_ready()?;
         self.monitor.notice_fork()?;
-        self.monitor.machine.wake()?;
+        self.monitor.wake()?;
         let outcome = change(self);
         self.rest();
         outcome.map_err(|denied| {

@@ -40,7 +40,7 @@ impl Domain {
             && !call.returns_x87()
             && self.depth == 0
             && self.timeout.is_none()
-            && self.monitor.is_plain();
+            && self.monitor.has_fast_path();
         let output = if is_plain {
             self.invoke_plainly(address, call)
         } else {
@@ -69,8 +69,7 @@ impl Domain {
         let (top, mut registers) = (self.base.runtime.stack, Registers::default());
         call.pack(&self.provenance(), top, &mut registers, &mut [])?;
         self.tally.calls.add_one();
-        let returned =
-            self.monitor.machine.call_fast(address, &registers, top - RETURN_ADDRESS_BYTES);
+        let returned = self.monitor.call_fast(address, &registers, top - RETURN_ADDRESS_BYTES);
         let returned = match returned {
             Some(returned) => returned,
             None => self.finish_plain_call().map_err(|error| self.fail(error))?,
@@ -83,11 +82,11 @@ impl Domain {
         let caller = self.monitor.thread();
         let stop = self.monitor.take_over()?;
         self.go_on(stop, caller)?;
-        let returned = self.monitor.machine.returned(false);
-        if self.monitor.has_chores() {
-            self.finish_chores(self.base.runtime.stack)?;
+        let returned = self.monitor.cpu_mut().take_result(false);
+        if self.monitor.needs_slow_path() {
+            self.finish_call(self.base.runtime.stack)?;
         }
-        self.tally.memory.set(self.monitor.machine.memory.charged());
+        self.tally.memory.set(self.monitor.memory().charged());
         Ok(returned)
     }
 
@@ -107,7 +106,7 @@ impl Domain {
         counts: bool,
     ) -> Result<C::Output> {
         let output = self.invoke_in_full(address, call, counts);
-        self.monitor.machine.cover_tracks(self.depth > 0);
+        self.monitor.cover_tracks(self.depth > 0);
         output
     }
 
@@ -118,10 +117,10 @@ impl Domain {
         mut call: C,
         counts: bool,
     ) -> Result<C::Output> {
-        self.monitor.machine.wake()?;
+        self.monitor.wake()?;
         let top = match self.depth {
             0 => self.base.runtime.stack,
-            _ => self.monitor.machine.cpu().general[reg::SP].wrapping_sub(RED_ZONE) & !15,
+            _ => self.monitor.cpu().general[reg::SP].wrapping_sub(RED_ZONE) & !15,
         };
         let stack_address = top.wrapping_sub(call.stack_bytes() as u64);
         with_zeros(
@@ -135,8 +134,7 @@ impl Domain {
                 }
                 if call.stack_bytes() > 0 {
                     self.monitor
-                        .machine
-                        .memory
+                        .memory_mut()
                         .write(stack_address, stack)
                         .map_err(|at| self.no_stack(at))?;
                 }
@@ -150,11 +148,10 @@ impl Domain {
                     Ok(returned) => returned,
                     Err(error) => return Err(self.fail(error)),
                 };
-                self.tally.memory.set(self.monitor.machine.memory.charged());
+                self.tally.memory.set(self.monitor.memory().charged());
                 if call.returns_in_memory() {
                     self.monitor
-                        .machine
-                        .memory
+                        .memory()
                         .read(stack_address, stack)
                         .map_err(|at| self.no_stack(at))?;
                 }
@@ -174,13 +171,13 @@ impl Domain {
     ) -> Result<Returned> {
         self.monitor.begin(Deadline::after(self.timeout))?;
         self.monitor.notice_fork()?;
-        if self.monitor.has_chores() {
+        if self.monitor.needs_slow_path() {
             self.prepare_call(sp)?;
         }
         self.run(address, registers, sp)?;
-        let returned = self.monitor.machine.returned(x87);
-        if self.monitor.has_chores() {
-            self.finish_chores(sp)?;
+        let returned = self.monitor.cpu_mut().take_result(x87);
+        if self.monitor.needs_slow_path() {
+            self.finish_call(sp)?;
         }
         Ok(returned)
     }
@@ -199,12 +196,12 @@ impl Domain {
     /// Tells the guest of a `fork` in the callback that it is about to return from.
     #[cold]
     pub(super) fn run_fork_handlers_in_callback(&mut self) -> Result<()> {
-        let answer = self.monitor.machine.cpu().clone();
+        let answer = self.monitor.cpu().clone();
         let top = answer.general[reg::SP].wrapping_sub(RED_ZONE) & !15;
         for handler in self.monitor.take_fork_handlers() {
             let sp = top.wrapping_sub(RETURN_ADDRESS_BYTES);
             self.run_nested(handler, &Registers::default(), sp, false)?;
-            self.monitor.machine.cpu_mut().clone_from(&answer);
+            self.monitor.cpu_mut().clone_from(&answer);
         }
         Ok(())
     }
@@ -218,21 +215,21 @@ impl Domain {
         sp: u64,
         x87: bool,
     ) -> Result<Returned> {
-        let cpu = self.monitor.machine.cpu();
+        let cpu = self.monitor.cpu();
         let outer = (cpu.general, cpu.ip);
         if self.monitor.is_fresh_copy()? {
             self.run_fork_handlers(sp)?;
         }
         self.run(address, registers, sp)?;
-        if self.monitor.machine.cpu().general[reg::SP] > sp.wrapping_add(RETURN_ADDRESS_BYTES) {
+        if self.monitor.cpu().general[reg::SP] > sp.wrapping_add(RETURN_ADDRESS_BYTES) {
             let detail =
                 "a longjmp or an exception cannot pass through a callback: return an error from it";
             return Err(self.monitor.ended(ErrorKind::BadJump, detail.into()));
         }
-        let returned = self.monitor.machine.returned(x87);
-        let cpu = self.monitor.machine.cpu_mut();
+        let returned = self.monitor.cpu_mut().take_result(x87);
+        let cpu = self.monitor.cpu_mut();
         (cpu.general, cpu.ip) = outer;
-        self.monitor.machine.switched_stack();
+        self.monitor.switched_stack();
         Ok(returned)
     }
 
@@ -284,7 +281,7 @@ impl Domain {
 
     #[cold]
     fn no_stack(&mut self, BadAddress(address): BadAddress) -> Error {
-        if let Some(error) = self.monitor.machine.memory.take_lock_failure() {
+        if let Some(error) = self.monitor.memory_mut().take_lock_failure() {
             return self.fail(error);
         }
         let error = self

@@ -73,14 +73,13 @@ impl Domain {
         }
         callbacks.resize(callbacks.len().max(index + 1), None);
         callbacks[index] = Some(callback);
-        Ok(Ptr::new(self.monitor.machine.callback_address(index), self.epoch))
+        Ok(Ptr::new(self.monitor.callback_address(index), self.epoch))
     }
 
     /// Drops a callback that the guest no longer needs. A later one may get its address.
     pub fn forget_callback<S: Signature>(&mut self, callback: Function<S>) -> Result<()> {
         self.provenance().locate(callback.epoch(), callback.address())?;
-        let is_it =
-            |&index: &usize| self.monitor.machine.callback_address(index) == callback.address();
+        let is_it = |&index: &usize| self.monitor.callback_address(index) == callback.address();
         let index = (0..self.callbacks.len()).find(is_it);
         self.has_changed = true;
         let forgotten = index.and_then(|index| Arc::make_mut(&mut self.callbacks)[index].take());
@@ -94,7 +93,7 @@ impl Domain {
         &mut self,
         body: &impl Fn(&mut Domain, S::Args) -> Result<S::Output, AnyError>,
     ) -> Result<(), AnyError> {
-        let registers = self.monitor.machine.arguments();
+        let registers = self.monitor.cpu().arguments();
         let args = with_zeros(S::ARGUMENT_BYTES, |stack| {
             self.read_stack_arguments(stack)?;
             S::receive(&registers, stack, &self.provenance(), |at, into| self.read_bytes(at, into))
@@ -110,7 +109,7 @@ impl Domain {
         if stack.is_empty() {
             return Ok(());
         }
-        let sp = self.monitor.machine.cpu().general[reg::SP];
+        let sp = self.monitor.cpu().general[reg::SP];
         self.read_bytes(sp.wrapping_add(RETURN_ADDRESS_BYTES), stack)
     }
 
@@ -121,8 +120,8 @@ impl Domain {
         place: impl FnOnce(&Provenance, &mut MemoryManager) -> Result<Returned>,
     ) -> Result<()> {
         let provenance = self.base.provenance(self.epoch);
-        let returned = place(&provenance, &mut self.monitor.machine.memory)?;
-        self.monitor.machine.set_result(&returned);
+        let returned = place(&provenance, self.monitor.memory_mut())?;
+        self.monitor.cpu_mut().set_result(&returned);
         Ok(())
     }
 
@@ -130,7 +129,7 @@ impl Domain {
     #[inline(always)]
     pub(super) fn before_callback(&mut self) {
         if self.is_private {
-            self.monitor.machine.cover_tracks(true);
+            self.monitor.cover_tracks(true);
         }
     }
 
@@ -149,12 +148,12 @@ impl Domain {
             if !Arc::ptr_eq(&callbacks, &self.callbacks) {
                 callbacks = self.callbacks.clone();
             }
-            let doorkeeper;
+            let host_call_handler;
             let callback = match callbacks.get(index) {
                 Some(Some(callback)) => callback,
                 _ if index == Machine::HOST_CALL => {
-                    doorkeeper = self.doorkeeper()?;
-                    &doorkeeper
+                    host_call_handler = self.host_call_handler()?;
+                    &host_call_handler
                 }
                 _ => return Err(self.monitor.bad_jump()),
             };

@@ -7,7 +7,7 @@ use super::callback::Callbacks;
 use super::set_up::{Output, Step};
 use super::{Domain, Health};
 use crate::image::{Library, Loan, Runtime};
-use crate::monitor::Saved;
+use crate::monitor::MonitorState;
 use crate::policy::HostState;
 use crate::sys::signal_check;
 use crate::value::{Epoch, Provenance};
@@ -15,14 +15,14 @@ use crate::{Error, ErrorKind, Result};
 
 /// A guest as loading has left it.
 pub(crate) struct Start {
-    pub saved: Saved,
+    pub saved: MonitorState,
     pub runtime: Runtime,
     pub host: Arc<HostState>,
 }
 
 /// A state that domains start from and return to.
 pub(crate) struct Base {
-    pub(super) saved: Saved,
+    pub(super) saved: MonitorState,
     pub(super) runtime: Runtime,
     pub(super) host: Arc<HostState>,
     /// The epochs that led up to it, in ascending order. The first is the image's.
@@ -40,7 +40,7 @@ pub(crate) struct Base {
 
 impl Base {
     pub fn engine(&self) -> crate::Engine {
-        self.saved.machine.engine()
+        self.saved.engine()
     }
 
     pub fn loaded(Start { saved, runtime, host }: Start, reloads: u32) -> Self {
@@ -192,7 +192,7 @@ impl Domain {
         if !Arc::ptr_eq(&self.host.inherited, &self.base.host.inherited) {
             self.host = self.base.host.clone();
         }
-        self.tally.memory.set(self.monitor.machine.memory.charged());
+        self.tally.memory.set(self.monitor.memory().charged());
         self.rest();
     }
 

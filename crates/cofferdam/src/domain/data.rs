@@ -34,7 +34,7 @@ impl Domain {
         let bytes = value::encode_slice(values, &self.provenance())?;
         let ptr = self.call_import::<fn(usize) -> Ptr<T>>(Import::Malloc, (length.max(1),))?;
         self.allocated(ptr, length)?;
-        write_bytes(&mut self.monitor.machine.memory, ptr.address(), &bytes).and(Ok(ptr))
+        write_bytes(self.monitor.memory_mut(), ptr.address(), &bytes).and(Ok(ptr))
     }
 
     /// Allocates bytes, and leaves them as they are.
@@ -86,7 +86,7 @@ impl Domain {
     pub fn copy_out<T: CType>(&self, ptr: Ptr<T>, count: usize) -> Result<Vec<T>> {
         let length = value::byte_length::<T>(count)?;
         let address = self.reachable(ptr, length)?;
-        let is_mapped = self.monitor.machine.memory.check(address, length as u64, Rights::READ);
+        let is_mapped = self.monitor.memory().check(address, length as u64, Rights::READ);
         is_mapped.map_err(|at| bad_pointer("read", address, length, at))?;
         value::read_vec(count, &self.provenance(), |bytes| self.read_bytes(address, bytes))
     }
@@ -98,7 +98,7 @@ impl Domain {
 
     /// Reads a string of up to 256 MiB that ends with a NUL.
     pub fn read_c_string(&self, ptr: Ptr<u8>) -> Result<CString> {
-        let (address, memory) = (self.reachable(ptr, 1)?, &self.monitor.machine.memory);
+        let (address, memory) = (self.reachable(ptr, 1)?, self.monitor.memory());
         // Strings are read in pieces that stay within a page, so this reads nothing past the Region.
         let region = memory.region_at(address).filter(|_| self.is_closed);
         let room = region.map_or(usize::MAX, |region| (region.end - address - 1) as usize);
@@ -123,7 +123,7 @@ impl Domain {
         let address = self.reachable(ptr, T::SIZE)?;
         let provenance = self.base.provenance(self.epoch);
         value::write_value(value, &provenance, |bytes| {
-            write_bytes(&mut self.monitor.machine.memory, address, bytes)
+            write_bytes(self.monitor.memory_mut(), address, bytes)
         })
     }
 
@@ -132,7 +132,7 @@ impl Domain {
         self.make_ready()?;
         let address = self.reachable(ptr, value::byte_length::<T>(values.len())?)?;
         let bytes = value::encode_slice(values, &self.provenance())?;
-        write_bytes(&mut self.monitor.machine.memory, address, &bytes)
+        write_bytes(self.monitor.memory_mut(), address, &bytes)
     }
 
     /// The guest's `errno`. Read it before anything else that allocates or calls.
@@ -161,7 +161,7 @@ impl Domain {
     }
 
     fn check_shared(&self, address: u64, length: usize) -> Result<()> {
-        let region = self.monitor.machine.memory.region_at(address);
+        let region = self.monitor.memory().region_at(address);
         if region.is_some_and(|region| length as u64 <= region.end - address) {
             return Ok(());
         }
@@ -175,8 +175,7 @@ impl Domain {
     #[inline]
     pub(super) fn read_bytes(&self, address: u64, into: &mut [u8]) -> Result<()> {
         self.monitor
-            .machine
-            .memory
+            .memory()
             .read(address, into)
             .map_err(|at| bad_pointer("read", address, into.len(), at))
     }

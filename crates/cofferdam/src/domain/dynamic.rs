@@ -50,7 +50,7 @@ impl Domain {
                     &mut many
                 });
 
-                let registers = domain.monitor.machine.arguments();
+                let registers = domain.monitor.cpu().arguments();
                 domain.read_stack_arguments(stack)?;
                 let read = |at, into: &mut [u8]| domain.read_bytes(at, into);
                 let provenance = domain.provenance();

@@ -20,7 +20,7 @@ pub(crate) struct Home {
     timeout: Option<Duration>,
     memory_limit: u64,
     heartbeat: Heartbeat,
-    door: Option<Callback>,
+    host_calls: Option<Callback>,
     attachment: Option<Attachment>,
     regions: Vec<(Region, Access)>,
 }
@@ -52,7 +52,7 @@ impl Domain {
             timeout: self.timeout,
             memory_limit: self.memory_limit(),
             heartbeat: self.monitor.heartbeat,
-            door: self.door.clone(),
+            host_calls: self.host_calls.clone(),
             attachment: self.attachment.clone(),
             regions: self.grants().map(|(region, access)| (region.clone(), access)).collect(),
         }))
@@ -68,7 +68,7 @@ impl Domain {
 
     fn restore_settings(&mut self, home: &Home) -> Result<()> {
         (self.is_transient, self.timeout) = (home.is_transient, home.timeout);
-        (self.door, self.attachment) = (home.door.clone(), home.attachment.clone());
+        (self.host_calls, self.attachment) = (home.host_calls.clone(), home.attachment.clone());
         self.monitor.heartbeat = home.heartbeat;
         self.set_memory_limit(home.memory_limit);
         if self.is_pinned == home.is_pinned { Ok(()) } else { self.set_pinned(home.is_pinned) }

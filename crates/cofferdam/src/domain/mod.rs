@@ -59,7 +59,7 @@ pub struct Domain {
     is_closed: bool,
     timeout: Option<Duration>,
     callbacks: Callbacks,
-    door: Option<Callback>,
+    host_calls: Option<Callback>,
     attachment: Option<bindings::Attachment>,
     /// Each granted Region, with the claim that lets this guest write it.
     regions: Vec<(Region, Option<Claim>)>,
@@ -107,7 +107,7 @@ impl Domain {
     }
 
     pub(crate) fn has_own_load(&self) -> bool {
-        self.monitor.machine.has_real_addresses()
+        self.monitor.has_real_addresses()
     }
 
     fn thaw(library: &Arc<Library>, base: Arc<Base>) -> Result<Self> {
@@ -117,7 +117,7 @@ impl Domain {
 
     fn around(monitor: Monitor, library: &Arc<Library>, base: Arc<Base>) -> Self {
         let tally = Arc::new(Tally::default());
-        tally.memory.set(monitor.machine.memory.charged());
+        tally.memory.set(monitor.memory().charged());
         Self {
             monitor,
             library: library.clone(),
@@ -134,7 +134,7 @@ impl Domain {
             is_closed: library.policy.is_private,
             timeout: library.policy.timeout,
             callbacks: base.callbacks.clone(),
-            door: None,
+            host_calls: None,
             attachment: None,
             regions: Vec::new(),
             moved_functions: Vec::new(),
@@ -162,7 +162,7 @@ impl Domain {
 
     /// Sets the limit on memory, in place of the policy's.
     pub fn set_memory_limit(&mut self, bytes: u64) {
-        self.monitor.machine.memory.memory_limit = bytes;
+        self.monitor.memory_mut().memory_limit = bytes;
     }
 
     /// Under [`Engine::Keys`](crate::Engine::Keys), keeps the domain's protection key from being
@@ -170,17 +170,17 @@ impl Domain {
     ///
     /// Only a few domains can be pinned at once. The other engines need no keys, and ignore this.
     pub fn set_pinned(&mut self, pinned: bool) -> Result<()> {
-        self.monitor.machine.set_pinned(pinned).map(|()| self.is_pinned = pinned)
+        self.monitor.set_pinned(pinned).map(|()| self.is_pinned = pinned)
     }
 
     /// The engine that runs it. Under [`Auto`](crate::Engine::Auto), that is the process engine
     /// if there was no address space left for the image's own.
     pub fn engine(&self) -> crate::Engine {
-        self.monitor.machine.engine()
+        self.monitor.engine()
     }
 
     pub(crate) fn memory_limit(&self) -> u64 {
-        self.monitor.machine.memory.memory_limit
+        self.monitor.memory().memory_limit
     }
 
     /// A handle through which another thread can end a call.
@@ -233,8 +233,8 @@ impl Domain {
     /// [held still](Self::hold_still), while the host borrows bytes that it may write.
     pub(crate) fn map_region(&mut self, region: &Region, access: Access) -> Result<()> {
         self.monitor.notice_fork()?;
-        self.monitor.machine.wake()?;
-        self.monitor.machine.memory.grant(region.mapping(access)?).map_err(|denied| match denied {
+        self.monitor.wake()?;
+        self.monitor.memory_mut().grant(region.mapping(access)?).map_err(|denied| match denied {
             Denied::System(rustix::io::Errno::EXIST) => Error::new(
                 ErrorKind::Unsupported,
                 "under the keys engine a Region needs its guest address, below 4 GiB, in the host too, and the host has memory there: use the translate or process engine",
@@ -250,7 +250,7 @@ impl Domain {
     }
 
     pub(crate) fn hold_still(&mut self) {
-        self.monitor.machine.hold_still();
+        self.monitor.hold_still();
     }
 
     /// Borrows the bytes of a Region that no other domain may write. This one cannot run meanwhile.
@@ -258,7 +258,7 @@ impl Domain {
         match self.regions.iter_mut().find(|(other, _)| other.is(region)) {
             Some((_, Some(claim))) => {
                 self.monitor.notice_fork()?;
-                self.monitor.machine.hold_still();
+                self.monitor.hold_still();
                 region.lend(claim)
             }
             _ => region.bytes_mut(),
@@ -274,7 +274,7 @@ impl Domain {
     #[inline(always)]
     fn rest(&mut self) {
         if self.depth | self.vault_grants == 0 {
-            self.monitor.machine.rest();
+            self.monitor.rest();
         }
     }
 

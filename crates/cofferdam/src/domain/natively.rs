@@ -24,7 +24,7 @@ impl Domain {
         if new.inherited == old {
             new.inherited = old;
         } else {
-            self.monitor.machine.wake()?;
+            self.monitor.wake()?;
             self.monitor.begin(Deadline::after(self.timeout))?;
             let followed = self.base.runtime.inherit(&mut self.monitor, &old, &new.inherited);
             followed.map_err(|error| self.fail(error))?;
@@ -35,16 +35,16 @@ impl Domain {
 
     /// Comes after an outermost call that has returned. What that left on the stack is above `top`.
     #[cold]
-    pub(super) fn finish_chores(&mut self, top: u64) -> Result<()> {
+    pub(super) fn finish_call(&mut self, top: u64) -> Result<()> {
         let has_streams = self.base.runtime.flush(&mut self.monitor, top)?;
-        self.monitor.finish_chores(has_streams)
+        self.monitor.finish_call(has_streams)
     }
 
     /// Runs the guest's exit handlers and destructors, if it may have buffered output of its own.
     /// The domain then needs a rollback.
     #[doc(hidden)]
     pub fn wind_up(&mut self) {
-        let is_writing = self.monitor.has_chores() || self.monitor.is_writing_a_file();
+        let is_writing = self.monitor.needs_slow_path() || self.monitor.is_writing_a_file();
         if !is_writing
             || self.health != Health::Ready
             || self.depth > 0
@@ -56,7 +56,7 @@ impl Domain {
         crate::sys::signal_check::now();
         let (monitor, runtime) = (&mut self.monitor, self.base.runtime);
         // It ends as an exit, and nobody is left to hear of any other ending.
-        let _ = monitor.machine.wake().and_then(|()| {
+        let _ = monitor.wake().and_then(|()| {
             monitor.begin(Deadline::after(self.timeout.or(Some(TIME_TO_EXIT))))?;
             if runtime.flush(monitor, runtime.stack)? || monitor.is_writing_a_file() {
                 runtime.call(monitor, Import::Exit, &[Argument::Word(0)])?;

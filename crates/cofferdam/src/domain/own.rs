@@ -6,7 +6,7 @@ use super::Domain;
 use super::callback::{AnyError, Callback};
 use crate::image::{in_guest, in_host};
 use crate::memory::Rights;
-use crate::monitor::door::REFUSED;
+use crate::monitor::host_call::REFUSED;
 use crate::value::Typed;
 use crate::{Error, ErrorKind, Function, Ptr, Result, Signature};
 
@@ -43,42 +43,42 @@ impl Domain {
     /// A hostile guest can name any of that code, so run it only in a domain.
     #[doc(hidden)]
     pub fn host_address(&mut self, address: u64) -> Option<usize> {
-        self.monitor.machine.memory.check(address, 1, Rights::EXEC).ok()?;
+        self.monitor.memory().check(address, 1, Rights::EXEC).ok()?;
         let own = self.library.host_file.as_ref().and_then(|file| {
             let offset = address.wrapping_sub(self.base.runtime.own_bias) as usize;
             Some(file.bias.wrapping_add(offset)).filter(|address| file.span.contains(address))
         });
-        own.or_else(|| in_host(&self.monitor.machine.memory.modules(), address))
+        own.or_else(|| in_host(&self.monitor.memory_mut().modules(), address))
     }
 
-    /// Has `serve` answer the guest's [knocks](crate::guest::knock), as a callback would. It is the
+    /// Has `serve` answer the guest's [host calls](crate::guest::host_call), as a callback would. It is the
     /// domain's own: rollbacks and reloads leave it, and checkpoints do not hold it.
     #[doc(hidden)]
-    pub fn set_door(
+    pub fn on_host_call(
         &mut self,
         serve: impl Fn(&mut Domain, u64, [u64; 5]) -> Result<u64, AnyError> + Send + Sync + 'static,
     ) {
-        self.door = Some(Arc::new(move |domain| {
-            let (service, args) = domain.monitor.knock()?;
+        self.host_calls = Some(Arc::new(move |domain| {
+            let (service, args) = domain.monitor.take_host_call()?;
             let answer = serve(domain, service, args)?;
-            domain.monitor.set_door_answer(answer);
+            domain.monitor.set_host_call_result(answer);
             Ok(())
         }));
     }
 
-    /// What answers the knock that has just come, unless that ends the call.
-    pub(super) fn doorkeeper(&mut self) -> Result<Callback> {
-        self.monitor.knock()?;
-        Ok(self.door.clone().unwrap_or_else(|| {
+    /// The handler for the pending host call. Fails if that host call ends the call.
+    pub(super) fn host_call_handler(&mut self) -> Result<Callback> {
+        self.monitor.take_host_call()?;
+        Ok(self.host_calls.clone().unwrap_or_else(|| {
             Arc::new(|domain| {
-                domain.monitor.set_door_answer(REFUSED);
+                domain.monitor.set_host_call_result(REFUSED);
                 Ok(())
             })
         }))
     }
 
     pub(crate) fn own_function_address(&mut self, address: usize) -> Result<u64> {
-        let memory = &self.monitor.machine.memory;
+        let memory = self.monitor.memory();
         let found = match &self.library.host_file {
             Some(file) if file.span.contains(&address) => {
                 Some(self.base.runtime.own_bias.wrapping_add((address - file.bias) as u64))

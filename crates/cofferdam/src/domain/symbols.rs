@@ -34,7 +34,7 @@ impl Domain {
 
     pub(crate) fn function_address(&mut self, name: &str) -> Result<u64> {
         let address = self.symbol_address(name)?;
-        if self.monitor.machine.memory.check(address, 1, Rights::EXEC).is_err() {
+        if self.monitor.memory().check(address, 1, Rights::EXEC).is_err() {
             let message =
                 format!("`{name}` is data, not a function: look it up with `Image::variable`");
             return Err(Error::new(ErrorKind::MissingSymbol, message));

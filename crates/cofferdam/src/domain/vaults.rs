@@ -41,7 +41,7 @@ impl Domain {
     ) -> Result<R> {
         let mut grant = Grant::new(self, vault, Rights::WRITE)?;
         let result = grant.run(scope)?;
-        let (memory, length) = (&grant.domain.monitor.machine.memory, vault.len() as u64);
+        let (memory, length) = (grant.domain.monitor.memory(), vault.len() as u64);
         let is_there = grant.is_live() && memory.check(grant.address, length, Rights::READ).is_ok();
         if is_there && vault.write(|bytes| memory.read(grant.address, bytes))?.is_ok() {
             return Ok(result);
@@ -58,7 +58,7 @@ impl<'a> Grant<'a> {
     fn new(domain: &'a mut Domain, vault: &Vault, rights: Rights) -> Result<Self> {
         domain.make_ready()?;
         domain.monitor.notice_fork()?;
-        domain.monitor.machine.wake()?;
+        domain.monitor.wake()?;
         let refused = |denied| match denied {
             Denied::System(errno) => Error::system("map a vault into a domain", errno),
             _ => Error::new(
@@ -74,7 +74,7 @@ impl<'a> Grant<'a> {
         domain.vault_grants += 1;
         let grant = Self { epoch: domain.epoch, domain, pages: pages.clone(), address };
 
-        let memory = &mut grant.domain.monitor.machine.memory;
+        let memory = grant.domain.monitor.memory_mut();
         memory.map(Mapping::zeros(pages.clone(), Rights::WRITE)).map_err(refused)?;
         let written = vault.read(|bytes| memory.write(address, bytes))?;
         written.map_err(|_| memory.take_lock_failure().unwrap_or_else(|| refused(Denied::Full)))?;
@@ -97,7 +97,7 @@ impl Drop for Grant<'_> {
     fn drop(&mut self) {
         static ZEROS: [u8; PAGE as usize] = [0; PAGE as usize];
         if self.is_live() && self.domain.monitor.notice_fork().is_ok() {
-            let (memory, pages) = (&mut self.domain.monitor.machine.memory, self.pages.clone());
+            let (memory, pages) = (self.domain.monitor.memory_mut(), self.pages.clone());
             // These fail only if the guest has unmapped the pages, and so has thrown the copy away.
             if memory.check_writable(pages.start, pages.end - pages.start).is_err() {
                 let _ = memory.protect(pages.clone(), Rights::WRITE);

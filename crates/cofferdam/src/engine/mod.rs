@@ -458,12 +458,6 @@ impl Machine {
         translator.fast_call_exit(&mut self.memory)
     }
 
-    /// The result of the call that has just returned.
-    #[inline(always)]
-    pub fn returned(&mut self, in_x87: bool) -> Returned {
-        self.cpu_mut().take_result(in_x87)
-    }
-
     /// The arguments of the callback that the guest has just called.
     #[inline(always)]
     pub fn arguments(&self) -> Registers {

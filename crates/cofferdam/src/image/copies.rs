@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Library, load};
 use crate::domain::Base;
 use crate::error::Module;
-use crate::monitor::{Blueprint, Deadline, Enclosure, Monitor};
+use crate::monitor::{Deadline, Enclosure, LoadRecord, Monitor};
 use crate::sys::fork::Mutex;
 use crate::{Error, ErrorKind, Result, loader};
 
@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result, loader};
 const MAX_SPARE: usize = 16;
 
 pub(super) struct Copies {
-    blueprint: Arc<Blueprint>,
+    load_record: Arc<LoadRecord>,
     /// The image's pointers are those of the first load.
     first: Arc<Base>,
     first_slot: u64,
@@ -31,11 +31,11 @@ pub(crate) struct Loan {
 
 impl Copies {
     /// Starts with the load that `monitor` has made, and `first` holds.
-    pub fn new(mut monitor: Monitor, blueprint: Arc<Blueprint>, first: Arc<Base>) -> Arc<Self> {
-        blueprint.complete();
-        let (first_slot, first_code) = (slot_of(&monitor), monitor.machine.modules());
+    pub fn new(mut monitor: Monitor, load_record: Arc<LoadRecord>, first: Arc<Base>) -> Arc<Self> {
+        load_record.complete();
+        let (first_slot, first_code) = (slot_of(&monitor), monitor.modules());
         let spare = Mutex::new(vec![first.clone()]);
-        Arc::new(Self { blueprint, first, first_slot, first_code, spare })
+        Arc::new(Self { load_record, first, first_slot, first_code, spare })
     }
 
     /// A load that no domain is using.
@@ -48,12 +48,12 @@ impl Copies {
     fn load_another(&self, library: &Arc<Library>) -> Result<Base> {
         // Under the other engines, no enclosing call's deadline can make spawning fail.
         let _apart = Enclosure::none();
-        let mut monitor = Monitor::following(&self.blueprint, library.policy.clone())?;
+        let mut monitor = Monitor::replaying(&self.load_record, library.policy.clone())?;
         monitor.begin(Deadline::after(loader::time_to_load(&library.policy)))?;
         let start = load::library(library, &mut monitor)?;
 
         let shift = slot_of(&monitor).wrapping_sub(self.first_slot);
-        let code = monitor.machine.modules();
+        let code = monitor.modules();
         let is_in_place = |first: &Module| {
             let start = first.range.start.wrapping_add(shift);
             code.iter().any(|other| other.range.start == start && other.path == first.path)
@@ -87,5 +87,5 @@ impl Drop for Loan {
 }
 
 fn slot_of(monitor: &Monitor) -> u64 {
-    monitor.machine.memory.usable().start
+    monitor.memory().usable().start
 }

@@ -34,27 +34,28 @@ fn run_to_main(monitor: &mut Monitor, slots: &[u64]) -> Result<()> {
     let &first = slots.first().ok_or_else(|| {
         unsupported("it does not start through glibc, or has no section headers: link it with `cc`")
     })?;
-    let real: u64 = monitor.machine.memory.read_value(first).map_err(|_| broken_loader())?;
-    let trampoline = monitor.machine.callback_address(0);
+    let real: u64 = monitor.memory().read_value(first).map_err(|_| broken_loader())?;
+    let trampoline = monitor.callback_address(0);
     let point_slots_at = |monitor: &mut Monitor, target| {
-        let patch = |&slot| patch(&mut monitor.machine.memory, slot, target);
+        let patch = |&slot| patch(monitor.memory_mut(), slot, target);
         slots.iter().try_for_each(patch).ok_or_else(broken_loader)
     };
-    let run_to_trampoline = |monitor: &mut Monitor| match monitor.past_knocks(Monitor::resume)? {
-        Stop::Callback(0) => Ok(()),
-        _ => Err(monitor.bad_jump()),
-    };
+    let run_to_trampoline =
+        |monitor: &mut Monitor| match monitor.refusing_host_calls(Monitor::resume)? {
+            Stop::Callback(0) => Ok(()),
+            _ => Err(monitor.bad_jump()),
+        };
 
     point_slots_at(monitor, trampoline)?;
     run_to_trampoline(monitor)?;
     point_slots_at(monitor, real)?;
-    let mut arguments = monitor.machine.arguments();
+    let mut arguments = monitor.cpu().arguments();
     arguments.integer[0] = trampoline;
-    monitor.machine.cpu_mut().set_arguments(&arguments);
-    monitor.machine.cpu_mut().ip = real;
-    monitor.machine.switched_stack();
+    monitor.cpu_mut().set_arguments(&arguments);
+    monitor.cpu_mut().ip = real;
+    monitor.switched_stack();
     run_to_trampoline(monitor)?;
-    monitor.machine.switched_stack();
+    monitor.switched_stack();
     Ok(())
 }
 
@@ -68,7 +69,7 @@ fn patch(memory: &mut MemoryManager, address: u64, value: u64) -> Option<()> {
 
 /// Asks the guest's `dlsym`, so that a program's own `malloc` is the one that is found.
 fn find_imports(monitor: &mut Monitor, runtime: &mut Runtime) -> Result<()> {
-    let dlsym = monitor.machine.modules().iter().find_map(|module| {
+    let dlsym = monitor.modules().iter().find_map(|module| {
         let offset = View::new((*module.bytes).as_ref())?.export(Import::Dlsym.name())?;
         Some(bias_of(module)? + offset)
     });

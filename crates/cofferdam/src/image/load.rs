@@ -37,7 +37,7 @@ pub(super) fn absolute(name: &OsStr) -> Result<OsString> {
 /// Loads it into an empty guest, and takes a checkpoint.
 pub(super) fn library(library: &Library, monitor: &mut Monitor) -> Result<Start> {
     let now = || Arc::new(HostState::now(&library.policy));
-    let host = monitor.blueprint().map_or_else(now, |first| first.host.get_or_init(now).clone());
+    let host = monitor.load_record().map_or_else(now, |first| first.host.get_or_init(now).clone());
     let runtime = match &library.host_file {
         Some(file) if file.is_executable => {
             executable::start(monitor, file, &host.inherited.add_to(&library.policy))
@@ -46,12 +46,11 @@ pub(super) fn library(library: &Library, monitor: &mut Monitor) -> Result<Start>
         }
         _ => open(monitor, library, &host.inherited),
     };
-    let runtime =
-        runtime.map_err(|error| monitor.machine.cause_of_failed_load(error.or_refused()))?;
-    monitor.loader = None;
+    let runtime = runtime.map_err(|error| monitor.cause_of_failed_load(error.or_refused()))?;
+    monitor.finish_loading();
     runtime.find_fork_handlers(monitor).map_err(|error| library.while_loading(error))?;
     let saved = runtime.flush(monitor, runtime.stack).and_then(|has_streams| {
-        monitor.finish_chores(has_streams)?;
+        monitor.finish_call(has_streams)?;
         monitor.save(runtime.stack)
     });
     Ok(Start { saved: saved.map_err(|error| library.while_loading(error))?, runtime, host })
@@ -73,7 +72,7 @@ fn open(monitor: &mut Monitor, library: &Library, hosts: &Inherited) -> Result<R
     let handle = open_with_the_hosts(monitor, library, &runtime)?;
     runtime.handle = handle;
     // A handle points to a `link_map`, which starts with the bias.
-    runtime.own_bias = monitor.machine.memory.read_value(handle).map_err(|_| broken_loader())?;
+    runtime.own_bias = monitor.memory().read_value(handle).map_err(|_| broken_loader())?;
     Ok(runtime)
 }
 
@@ -94,7 +93,7 @@ fn open_with_the_hosts(monitor: &mut Monitor, library: &Library, runtime: &Runti
             continue;
         }
         let message = call(Import::Dlerror, &[])?;
-        let message = monitor.machine.memory.read_c_string(message, MAX_MESSAGE).ok().flatten();
+        let message = monitor.memory().read_c_string(message, MAX_MESSAGE).ok().flatten();
         let complaint = String::from_utf8_lossy(&message.unwrap_or_default()).into_owned();
         let supplier =
             hosts_suppliers(&complaint).into_iter().flatten().find(|it| !tried.contains(it));
@@ -144,7 +143,7 @@ fn start_stub(monitor: &mut Monitor, library: &Library, policy: &Policy) -> Resu
     let mut imports = [0; Import::ALL.len()];
     for (address, import) in imports.iter_mut().zip(Import::ALL) {
         *address =
-            monitor.machine.memory.read_value(bias + import.slot()).map_err(|_| broken_loader())?;
+            monitor.memory().read_value(bias + import.slot()).map_err(|_| broken_loader())?;
     }
     let (stack, absent) = (stack_below(monitor)?, bias + elf::ABSENT_START);
     Ok(Runtime { stack, absent, imports, ..Runtime::default() })
@@ -159,7 +158,7 @@ pub(super) fn loader_env(policy: &Policy) -> Vec<OsString> {
 
 /// The top of a stack for calls, clear of the frames that the guest has now.
 pub(super) fn stack_below(monitor: &Monitor) -> Result<u64> {
-    let sp = monitor.machine.cpu().general[reg::SP];
+    let sp = monitor.cpu().general[reg::SP];
     Ok(sp.checked_sub(RED_ZONE + MAX_NAME as u64 + 32).ok_or_else(broken_loader)? & !15)
 }
 

@@ -231,18 +231,18 @@ impl Library {
     /// Returns the domain in which it was loaded, unless that would keep the load from others.
     fn load(self: &Arc<Self>, reloads: u32) -> Result<Option<Domain>> {
         let mut monitor = loader::empty_guest(&self.policy, Role::Library, None)?;
-        let blueprint = monitor.machine.has_real_addresses().then(|| monitor.start_blueprint());
+        let load_record = monitor.has_real_addresses().then(|| monitor.record_load());
         let start = load::library(self, &mut monitor)?;
         if reloads == 0 {
-            let modules = monitor.machine.memory.modules();
+            let modules = monitor.memory_mut().modules();
             let mut files: Vec<_> = modules.iter().map(|it| it.path.to_path_buf()).collect();
             files.dedup();
             files.retain(|path| path.is_absolute());
             *self.first_load.lock() = (files, monitor.refusals().to_vec());
         }
         let base = Arc::new(Base::loaded(start, reloads));
-        let (loaded, domain) = match blueprint {
-            Some(blueprint) => (Loaded::Copied(Copies::new(monitor, blueprint, base)), None),
+        let (loaded, domain) = match load_record {
+            Some(load_record) => (Loaded::Copied(Copies::new(monitor, load_record, base)), None),
             None => (Loaded::Shared(base.clone()), Some(Domain::loaded_in(monitor, self, base)?)),
         };
         let mut latest = self.latest.lock();

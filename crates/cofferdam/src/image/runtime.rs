@@ -77,8 +77,7 @@ impl Runtime {
                 Argument::Text(text) => {
                     top = top.saturating_sub(text.len() as u64 + 1);
                     monitor
-                        .machine
-                        .memory
+                        .memory_mut()
                         .write(top, &[text, &[0]].concat())
                         .map_err(|_| broken_loader())?;
                     top
@@ -86,8 +85,8 @@ impl Runtime {
             };
         }
         let sp = (top & !15).wrapping_sub(RETURN_ADDRESS_BYTES);
-        match monitor.past_knocks(|monitor| monitor.call(function, &registers, sp))? {
-            Stop::Returned => Ok(monitor.machine.returned(false).integer[0]),
+        match monitor.refusing_host_calls(|monitor| monitor.call(function, &registers, sp))? {
+            Stop::Returned => Ok(monitor.cpu_mut().take_result(false).integer[0]),
             Stop::Callback(_) => Err(monitor.bad_jump()),
         }
     }
@@ -105,7 +104,7 @@ impl Runtime {
         let name = Import::RegisterAtfork.name().as_bytes();
         let names_it = |it: &&Module| memchr::memmem::find((*it.bytes).as_ref(), name).is_some();
         // The C library has the name too.
-        if monitor.machine.modules().iter().filter(names_it).count() <= 1 {
+        if monitor.modules().iter().filter(names_it).count() <= 1 {
             return Ok(());
         }
         let message = "its fork handlers cannot be found in this C library, so copies of it could \
@@ -120,8 +119,7 @@ impl Runtime {
             return Ok(());
         }
         let errno = self.call(monitor, Import::ErrnoLocation, &[])?;
-        let errno_before: i32 =
-            monitor.machine.memory.read_value(errno).map_err(|_| broken_loader())?;
+        let errno_before: i32 = monitor.memory().read_value(errno).map_err(|_| broken_loader())?;
         for name in old.variables.keys().filter(|name| !new.variables.contains_key(*name)) {
             self.call(monitor, Import::Unsetenv, &[Text(name.as_bytes())])?;
         }
@@ -142,16 +140,16 @@ impl Runtime {
         for (category, name) in reset.chain(set.map(|(&category, name)| (category, &**name))) {
             self.call(monitor, Import::Setlocale, &[Word(category as u64), Text(name.to_bytes())])?;
         }
-        monitor.machine.memory.write_value(errno, &errno_before).map_err(|_| broken_loader())
+        monitor.memory_mut().write_value(errno, &errno_before).map_err(|_| broken_loader())
     }
 
     /// Writes out what the guest's streams hold, which a rollback or the host's exit would lose.
     /// Says whether any stream could be filled again with no system call.
     pub fn flush(&self, monitor: &mut Monitor, top: u64) -> Result<bool> {
-        let mut next = monitor.machine.memory.read_value(self.import(Import::Streams)).unwrap_or(0);
+        let mut next = monitor.memory().read_value(self.import(Import::Streams)).unwrap_or(0);
         let mut has_streams = false;
         for _ in 0..MAX_STREAMS {
-            let Ok(stream) = monitor.machine.memory.read_value::<Stream>(next) else { break };
+            let Ok(stream) = monitor.memory().read_value::<Stream>(next) else { break };
             let (address, fd) = (std::mem::replace(&mut next, stream.next), stream.descriptor);
             let is_standard = fd <= libc::STDERR_FILENO;
             if stream.flags & (UNBUFFERED | READ_ONLY) != 0

@@ -57,9 +57,9 @@ impl Binary {
         name: &[u8],
         make: impl FnOnce() -> Result<Self>,
     ) -> Result<Self> {
-        let Some(blueprint) = monitor.blueprint() else { return make() };
-        let binary = blueprint.recall(name).map_or_else(make, Self::new)?;
-        blueprint.remember(name, binary.file.clone());
+        let Some(load_record) = monitor.load_record() else { return make() };
+        let binary = load_record.recall(name).map_or_else(make, Self::new)?;
+        load_record.remember(name, binary.file.clone());
         Ok(binary)
     }
 
@@ -138,7 +138,7 @@ pub(crate) fn load(monitor: &mut Monitor, launch: &Launch<'_>, policy: &Policy) 
             Error::new(ErrorKind::Unsupported, message)
         })?;
     }
-    let blueprint = monitor.blueprint();
+    let load_record = monitor.load_record();
     let (binary, memory) = (launch.binary, &mut monitor.machine.memory);
     if !STACK_SIZES.contains(&policy.stack) {
         let message =
@@ -146,8 +146,8 @@ pub(crate) fn load(monitor: &mut Monitor, launch: &Launch<'_>, policy: &Policy) 
         return Err(Error::new(ErrorKind::InvalidInput, message));
     }
     let fresh = (random()?, launch.loader_env.clone());
-    let (slides, loader_env): ([u64; 3], _) = match &blueprint {
-        Some(blueprint) => blueprint.choices.get_or_init(|| fresh).clone(),
+    let (slides, loader_env): ([u64; 3], _) = match &load_record {
+        Some(load_record) => load_record.choices.get_or_init(|| fresh).clone(),
         None => fresh,
     };
     let launch = &Launch { loader_env, ..*launch };
@@ -196,7 +196,7 @@ pub(crate) fn load(monitor: &mut Monitor, launch: &Launch<'_>, policy: &Policy) 
         // The auxiliary vector names the host as the entry, so the loader stops when it is done.
         monitor.loader = Some(loader.span().start + bias..loader.span().end + bias);
         monitor.machine.cpu_mut().ip = loader.elf.entry + bias;
-        if monitor.past_knocks(Monitor::resume)? != Stop::Returned {
+        if monitor.refusing_host_calls(Monitor::resume)? != Stop::Returned {
             return Err(monitor.bad_jump());
         }
         initial.tidy(&mut monitor.machine.memory, entry)?;

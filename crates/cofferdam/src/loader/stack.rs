@@ -10,7 +10,7 @@ use super::Launch;
 use crate::arch::{linux, signal_frame};
 use crate::engine::Machine;
 use crate::memory::{GuestMemory, MemoryManager, PAGE};
-use crate::monitor::door::AT_DOOR;
+use crate::monitor::host_call::AT_HOST_CALL;
 use crate::{Error, ErrorKind, Policy, Result};
 
 const PROGRAM_HEADER_BYTES: u64 = 56;
@@ -85,7 +85,7 @@ impl InitialStack {
             [libc::AT_RANDOM, start],
             [libc::AT_PLATFORM, start + size_of_val(&random) as u64],
             [libc::AT_EXECFN, args.first().copied().unwrap_or(0)],
-            [AT_DOOR, machine.callback_address(Machine::HOST_CALL)],
+            [AT_HOST_CALL, machine.callback_address(Machine::HOST_CALL)],
             [libc::AT_MINSIGSTKSZ, signal_frame::MIN_STACK],
         ];
         let auxiliary = [&auxiliary[..], &linux::capabilities(), &[[libc::AT_NULL, 0]]].concat();

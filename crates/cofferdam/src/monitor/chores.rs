@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 impl Monitor {
     #[inline(always)]
-    pub fn has_chores(&self) -> bool {
+    pub fn needs_slow_path(&self) -> bool {
         self.has_chores
     }
 
@@ -43,7 +43,7 @@ impl Monitor {
         Ok(())
     }
 
-    pub fn finish_chores(&mut self, has_streams: bool) -> Result<()> {
+    pub fn finish_call(&mut self, has_streams: bool) -> Result<()> {
         self.has_chores = has_streams || !self.record.missing_grants().is_empty();
         self.check_grants()
     }

@@ -53,7 +53,7 @@ impl Monitor {
                 Ok(self.wake_everywhere(address, word, value.saturating_add(count), ANY))
             }
             FUTEX_REQUEUE | FUTEX_CMP_REQUEUE => {
-                let woken = self.wake(address, value, ANY);
+                let woken = self.wake_waiters(address, value, ANY);
                 let moved = self.requeue(address, second, count);
                 Ok(woken + moved)
             }
@@ -62,7 +62,8 @@ impl Monitor {
             }
             FUTEX_WAKE_OP => {
                 let also = if self.operate(second, last)? { count.max(1) } else { 0 };
-                Ok(self.wake_everywhere(address, word, value, ANY) + self.wake(second, also, ANY))
+                Ok(self.wake_everywhere(address, word, value, ANY)
+                    + self.wake_waiters(second, also, ANY))
             }
             // The kernel would look for the owner among its own threads.
             FUTEX_LOCK_PI | FUTEX_LOCK_PI2 | FUTEX_TRYLOCK_PI | FUTEX_UNLOCK_PI
@@ -134,13 +135,13 @@ impl Monitor {
         count: u32,
         bits: u32,
     ) -> u64 {
-        let here = self.wake(address, count.max(1), bits);
+        let here = self.wake_waiters(address, count.max(1), bits);
         let left = count.max(1) - here as u32;
         here + shared.filter(|_| left > 0).map_or(0, |word| word.wake(left, bits))
     }
 
     /// Wakes up to `count` of the guest's own waiters, and returns how many there were.
-    pub(super) fn wake(&mut self, address: u64, count: u32, bits: u32) -> u64 {
+    pub(super) fn wake_waiters(&mut self, address: u64, count: u32, bits: u32) -> u64 {
         let mut woken = 0;
         for thread in self.waiters(address, bits).take(count as usize) {
             match &mut thread.state {
@@ -241,7 +242,7 @@ impl Monitor {
         }
         let heir = self.waiters(address, ANY).next().map_or(0, |thread| thread.id | HAS_WAITERS);
         self.machine.memory.write_value(address, &heir)?;
-        self.wake(address, 1, ANY);
+        self.wake_waiters(address, 1, ANY);
         Ok(0)
     }
 }

@@ -4,13 +4,13 @@
 //! guest's threads take turns on the host thread that made the call, so between calls nothing of
 //! the guest runs, and its state is a plain value that a checkpoint can copy.
 
+mod access;
 mod advice;
 pub(crate) mod alarm;
 mod canary;
 mod chores;
 mod clocks;
 mod dispatch;
-pub(crate) mod door;
 mod enclosing;
 mod ending;
 mod faults;
@@ -18,6 +18,7 @@ mod files;
 mod fork_handlers;
 mod futex;
 mod heartbeat;
+pub(crate) mod host_call;
 mod mappings;
 mod process;
 mod refusals;
@@ -38,7 +39,7 @@ use std::sync::Arc;
 use self::alarm::Alarm;
 pub(crate) use self::enclosing::Enclosure;
 use self::faults::Faults;
-pub(crate) use self::files::Blueprint;
+pub(crate) use self::files::LoadRecord;
 use self::files::{Files, Record};
 pub(crate) use self::fork_handlers::MARKER as FORK_MARKER;
 pub(crate) use self::heartbeat::Heartbeat;
@@ -91,8 +92,8 @@ pub(crate) struct Monitor {
 }
 
 /// All of a guest, between calls.
-pub(crate) struct Saved {
-    pub machine: Arc<EngineState>,
+pub(crate) struct MonitorState {
+    machine: Arc<EngineState>,
     files: Files,
     process: Process,
     has_chores: bool,
@@ -110,16 +111,16 @@ impl Monitor {
     }
 
     /// A guest with nothing loaded, in which a load goes as it did before.
-    pub fn following(blueprint: &Arc<Blueprint>, policy: Arc<Policy>) -> Result<Self> {
-        Self::empty(Files::following(blueprint), policy, Role::Library)
+    pub fn replaying(load_record: &Arc<LoadRecord>, policy: Arc<Policy>) -> Result<Self> {
+        Self::empty(Files::replaying(load_record), policy, Role::Library)
     }
 
-    pub fn start_blueprint(&mut self) -> Arc<Blueprint> {
-        self.files.start_blueprint()
+    pub fn record_load(&mut self) -> Arc<LoadRecord> {
+        self.files.record_load()
     }
 
-    pub fn blueprint(&self) -> Option<Arc<Blueprint>> {
-        self.files.blueprint.clone()
+    pub fn load_record(&self) -> Option<Arc<LoadRecord>> {
+        self.files.load_record.clone()
     }
 
     fn empty(files: Files, policy: Arc<Policy>, role: Role) -> Result<Self> {
@@ -128,7 +129,7 @@ impl Monitor {
         Ok(Self::assemble(Machine::new(&policy)?, files, process, policy))
     }
 
-    pub fn thaw(saved: &Saved, policy: Arc<Policy>) -> Result<Self> {
+    pub fn thaw(saved: &MonitorState, policy: Arc<Policy>) -> Result<Self> {
         let machine = Machine::thaw(&saved.machine, &policy)?;
         let mut monitor =
             Self::assemble(machine, saved.files.instantiate(), saved.process.clone(), policy);
@@ -173,7 +174,7 @@ impl Monitor {
     }
 
     /// Takes a checkpoint of a guest that is between calls, with its stack pointer at `sp`.
-    pub fn save(&mut self, sp: u64) -> Result<Saved> {
+    pub fn save(&mut self, sp: u64) -> Result<MonitorState> {
         self.notice_fork()?;
         let files = self.files.checkpoint()?;
         self.machine.wake()?;
@@ -184,7 +185,7 @@ impl Monitor {
         let (dead, mut search) =
             (self.process.layout.stack.start..page_down(sp), self.search_for_canary());
         let machine = self.machine.freeze(dead, |page, bytes| search.visit(page, bytes))?;
-        Ok(Saved {
+        Ok(MonitorState {
             machine: Arc::new(machine),
             files,
             process: self.process.clone(),
@@ -197,7 +198,7 @@ impl Monitor {
     }
 
     /// Switches to another checkpoint.
-    pub fn restore(&mut self, saved: &Saved) -> Result<()> {
+    pub fn restore(&mut self, saved: &MonitorState) -> Result<()> {
         self.notice_fork()?;
         self.machine.restore(&saved.machine)?;
         self.touched = true;
@@ -210,7 +211,7 @@ impl Monitor {
     }
 
     /// Switches to the checkpoint that it has just saved. To the guest, that is no new life.
-    pub fn go_on_from(&mut self, saved: &Saved) -> Result<()> {
+    pub fn go_on_from(&mut self, saved: &MonitorState) -> Result<()> {
         let is_fresh_copy = self.is_fresh_copy;
         self.restore(saved)?;
         self.is_fresh_copy = is_fresh_copy;
@@ -219,7 +220,7 @@ impl Monitor {
 
     /// Returns to the checkpoint that was last thawed or restored.
     #[inline]
-    pub fn roll_back(&mut self, saved: &Saved) -> Result<()> {
+    pub fn roll_back(&mut self, saved: &MonitorState) -> Result<()> {
         self.notice_fork()?;
         if self.shares_memory {
             self.abandon_shared_mutexes();
@@ -231,7 +232,7 @@ impl Monitor {
     }
 
     #[inline]
-    fn reset_process(&mut self, saved: &Saved) {
+    fn reset_process(&mut self, saved: &MonitorState) {
         if std::mem::take(&mut self.touched) || saved.has_fork_handlers {
             self.files.roll_back(&saved.files);
             self.machine.memory.held = 0;
@@ -241,7 +242,7 @@ impl Monitor {
         }
     }
 
-    fn start_life(&mut self, saved: &Saved) {
+    fn start_life(&mut self, saved: &MonitorState) {
         saved.missing_grants.iter().for_each(|refusal| self.record.miss_grant(refusal.clone()));
         (self.process.chosen_id, self.faults) = (None, Faults::default());
         self.must_lock_memory = saved.machine.has_locked_memory();
@@ -254,7 +255,7 @@ impl Monitor {
     }
 
     /// Leaves what can be reused for the next guest that starts from `saved`. This one is over.
-    pub fn retire(&mut self, saved: &Saved) {
+    pub fn retire(&mut self, saved: &MonitorState) {
         if self.fork_generation == fork::generation() {
             self.abandon_shared_mutexes();
             self.machine.retire(&saved.machine);
@@ -313,7 +314,11 @@ impl Monitor {
     }
 }
 
-impl Saved {
+impl MonitorState {
+    pub fn engine(&self) -> crate::Engine {
+        self.machine.engine()
+    }
+
     /// Whether it can be thawed only where it was frozen.
     pub fn has_real_addresses(&self) -> bool {
         self.machine.has_real_addresses()

@@ -100,7 +100,7 @@ impl Monitor {
 
     /// Whether a call with no deadline of its own needs no attention unless it asks for some.
     #[inline(always)]
-    pub fn is_plain(&self) -> bool {
+    pub fn has_fast_path(&self) -> bool {
         self.alarm.is_none()
             && !self.has_chores
             && !enclosing::is_possible()

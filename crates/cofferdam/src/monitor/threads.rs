@@ -208,7 +208,7 @@ impl Monitor {
         thread.state = State::Gone;
         let address = thread.clear_on_exit;
         if self.machine.memory.write_value(address, &0u32).is_ok() {
-            self.wake(address, 1, u32::MAX);
+            self.wake_waiters(address, 1, u32::MAX);
         }
     }
 }

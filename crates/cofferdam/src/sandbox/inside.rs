@@ -12,7 +12,7 @@ use super::request::Arguments;
 use super::wire::{Encoder, Spare};
 use super::{records, service};
 use crate::domain::panic_message;
-use crate::monitor::door::PANIC;
+use crate::monitor::host_call::PANIC;
 use crate::sys::guest::{self, Inbox};
 
 /// Bits of the word that comes with each call. The rest say which records the host wants.

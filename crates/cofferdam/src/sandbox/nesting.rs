@@ -31,7 +31,7 @@ const RETURNED: u8 = 0;
 const FAILED: u8 = 1;
 
 thread_local! {
-    /// The groups in whose instances this thread has calls waiting at the door.
+    /// The groups in whose instances this thread has calls waiting in a host call.
     static HELD: RefCell<Vec<&'static Group>> = const { RefCell::new(Vec::new()) };
 }
 

@@ -1,4 +1,4 @@
-//! What a sandboxed function's guest can ask for at the door. It may be hostile, so each service
+//! What a sandboxed function's guest can ask for in a host call. It may be hostile, so each service
 //! has a limit, and none outlasts the call.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -29,7 +29,7 @@ const MAX_LOCATION: u64 = 1 << 10;
 /// The least that a parcel counts for, so that empty ones are not free.
 const PARCEL_OVERHEAD: usize = 64;
 
-/// The host's side of one instance's door.
+/// The host's side of one instance's host calls.
 pub(super) struct Desk {
     group: &'static Group,
     settings: Arc<Settings>,
@@ -39,7 +39,7 @@ pub(super) struct Desk {
     pending: Mutex<Pending>,
 }
 
-/// What has come through the door during the call in progress.
+/// What has come in host calls during the call in progress.
 #[derive(Default)]
 pub(super) struct Pending {
     pub parcels: Vec<Parcel>,
@@ -58,7 +58,7 @@ impl Desk {
         let desk =
             Arc::new(Self { group, settings: settings.clone(), has_pending, is_blamed, pending });
         let kept = desk.clone();
-        domain.set_door(move |domain, service, args| {
+        domain.on_host_call(move |domain, service, args| {
             desk.has_pending.store(true, Relaxed);
             desk.serve(domain, service, args).map_err(|error| {
                 let text = error.to_string();

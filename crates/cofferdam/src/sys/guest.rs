@@ -2,13 +2,13 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::monitor::door::{AT_DOOR, REFUSED};
+use crate::monitor::host_call::{AT_HOST_CALL, REFUSED};
 
 const UNKNOWN: usize = 0;
 const IN_THE_HOST: usize = 1;
 
-/// The door's address, or one of the above.
-static DOOR: AtomicUsize = AtomicUsize::new(UNKNOWN);
+/// The address to which host calls go, or one of the above.
+static TRAMPOLINE: AtomicUsize = AtomicUsize::new(UNKNOWN);
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -22,25 +22,25 @@ static CONSTRUCTOR: extern "C" fn() = {
 };
 
 #[inline(always)]
-fn door() -> usize {
-    match DOOR.load(Relaxed) {
-        UNKNOWN => find_door(),
+fn trampoline() -> usize {
+    match TRAMPOLINE.load(Relaxed) {
+        UNKNOWN => find_trampoline(),
         known => known,
     }
 }
 
 #[cold]
-fn find_door() -> usize {
+fn find_trampoline() -> usize {
     // SAFETY: it only reads the auxiliary vector, and gives 0 for an entry that is not there.
-    let door = (unsafe { libc::getauxval(AT_DOOR) } as usize).max(IN_THE_HOST);
-    DOOR.store(door, Relaxed);
-    door
+    let trampoline = (unsafe { libc::getauxval(AT_HOST_CALL) } as usize).max(IN_THE_HOST);
+    TRAMPOLINE.store(trampoline, Relaxed);
+    trampoline
 }
 
 /// Whether the caller is running inside a domain.
 #[inline(always)]
 pub fn is_guest() -> bool {
-    door() != IN_THE_HOST
+    trampoline() != IN_THE_HOST
 }
 
 /// Asks the host for a service. Outside a domain, the answer is [`REFUSED`].
@@ -48,21 +48,23 @@ pub fn is_guest() -> bool {
 /// # Safety
 /// The arguments must be what the service expects, since the host may write through them.
 #[doc(hidden)]
-pub unsafe fn knock(service: u64, [a, b, c, d, e]: [u64; 5]) -> u64 {
-    type Door = extern "C" fn(u64, u64, u64, u64, u64, u64) -> u64;
-    match door() {
+pub unsafe fn host_call(service: u64, [a, b, c, d, e]: [u64; 5]) -> u64 {
+    type HostCall = extern "C" fn(u64, u64, u64, u64, u64, u64) -> u64;
+    match trampoline() {
         IN_THE_HOST => REFUSED,
         // SAFETY: the host gave this address for a callback of this type.
-        door => unsafe { std::mem::transmute::<usize, Door>(door)(service, a, b, c, d, e) },
+        trampoline => unsafe {
+            std::mem::transmute::<usize, HostCall>(trampoline)(service, a, b, c, d, e)
+        },
     }
 }
 
-/// Knocks with the address and length of `bytes`, and two numbers. Given those, none of this
+/// Makes a host call with the address and length of `bytes`, and two numbers. Given those, none of this
 /// crate's services writes.
 pub(crate) fn tell(service: u64, bytes: &[u8], [c, d]: [u64; 2]) -> u64 {
     // SAFETY: the host only reads `bytes`.
     unsafe {
-        knock(service, [bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64, c, d, 0])
+        host_call(service, [bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64, c, d, 0])
     }
 }
 
@@ -70,7 +72,7 @@ pub(crate) fn tell(service: u64, bytes: &[u8], [c, d]: [u64; 2]) -> u64 {
 pub(crate) fn ask(service: u64, buffer: &mut [u8]) -> u64 {
     let address = buffer.as_mut_ptr().expose_provenance() as u64;
     // SAFETY: the host writes no more than this length there.
-    unsafe { knock(service, [address, buffer.len() as u64, 0, 0, 0]) }
+    unsafe { host_call(service, [address, buffer.len() as u64, 0, 0, 0]) }
 }
 
 /// The arguments of a sandboxed call. Only the host can make one, by calling an entry.

@@ -1,4 +1,4 @@
-//! Images of the host's own files, and the door.
+//! Images of the host's own files, and host calls.
 
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -22,9 +22,9 @@ extern "C" fn add(amount: i64) -> i64 {
 }
 
 #[allow(unsafe_code)]
-extern "C" fn knock(service: i64) -> i64 {
+extern "C" fn ask(service: i64) -> i64 {
     // SAFETY: no service in these tests writes.
-    unsafe { guest::knock(service as u64, [1, 2, 3, 4, 5]) as i64 }
+    unsafe { guest::host_call(service as u64, [1, 2, 3, 4, 5]) as i64 }
 }
 
 #[test]
@@ -60,24 +60,20 @@ fn the_executable_has_fresh_globals_and_outlasts_a_reload() {
 }
 
 #[test]
-fn the_door_answers_only_once_the_host_has_set_it() {
-    let address = knock as *const () as usize;
-    assert_eq!(knock(0x100) as u64, guest::REFUSED);
+fn host_calls_are_refused_until_the_host_sets_a_handler() {
+    let address = ask as *const () as usize;
+    assert_eq!(ask(0x100) as u64, guest::REFUSED);
     let image = Image::containing(address, &policy()).unwrap();
-    let (knock, mut domain) =
-        (image.own_function::<Unary>(address).unwrap(), image.spawn().unwrap());
-    assert_eq!(domain.call(&knock, (0x100,)).unwrap() as u64, guest::REFUSED);
+    let (ask, mut domain) = (image.own_function::<Unary>(address).unwrap(), image.spawn().unwrap());
+    assert_eq!(domain.call(&ask, (0x100,)).unwrap() as u64, guest::REFUSED);
 
-    domain.set_door(|_, service, args| match service {
+    domain.on_host_call(|_, service, args| match service {
         0x100 => Ok(args.iter().sum()),
         _ => Err("no such service".into()),
     });
-    assert_eq!(domain.call(&knock, (0x101,)).unwrap_err().kind(), ErrorKind::Callback);
-    assert_eq!(domain.call(&knock, (0x100,)).unwrap(), 15);
-    assert_eq!(
-        domain.call(&knock, (0,)).unwrap_err().message(),
-        Some("its message cannot be read")
-    );
+    assert_eq!(domain.call(&ask, (0x101,)).unwrap_err().kind(), ErrorKind::Callback);
+    assert_eq!(domain.call(&ask, (0x100,)).unwrap(), 15);
+    assert_eq!(domain.call(&ask, (0,)).unwrap_err().message(), Some("its message cannot be read"));
 }
 
 #[allow(unsafe_code)]

@@ -104,7 +104,7 @@ fn a_reply_cannot_make_the_host_allocate_past_the_limit() {
     #[sandbox(max_reply = "64K")]
     fn flood() -> Result<()> {
         loop {
-            unsafe { guest::knock(PARCEL, [0; 5]) };
+            unsafe { guest::host_call(PARCEL, [0; 5]) };
         }
     }
     start();
@@ -165,26 +165,26 @@ fn a_reply_that_is_damaged_at_random_never_harms_the_host() {
 }
 
 #[test]
-fn what_one_call_leaves_at_the_door_never_reaches_the_next() {
+fn what_one_call_leaves_with_the_host_never_reaches_the_next() {
     #[sandbox(instances = 1)]
     fn maybe_plant(plants: bool) -> Result<()> {
         if plants {
-            unsafe { guest::knock(PARCEL, [black_box(&[1u8; 8]).as_ptr() as u64, 8, 1, 0, 0]) };
+            unsafe { guest::host_call(PARCEL, [black_box(&[1u8; 8]).as_ptr() as u64, 8, 1, 0, 0]) };
         }
         Ok(())
     }
     #[sandbox]
-    fn knock_at_random(seed: u64) -> Result<()> {
+    fn host_calls_at_random(seed: u64) -> Result<()> {
         let mut random = fastrand::Rng::with_seed(seed);
         for service in [0x11, 0x12, CALL, 0x15, u64::MAX].repeat(50) {
             let mut word =
                 || [random.u64(..), random.u64(..64), (&raw const seed) as u64][random.usize(..3)];
-            unsafe { guest::knock(service, [(); 5].map(|()| word())) };
+            unsafe { guest::host_call(service, [(); 5].map(|()| word())) };
         }
         Ok(())
     }
     start();
     fails(maybe_plant(true), BadReply, "more than was expected");
     maybe_plant(false).unwrap();
-    knock_at_random(5).unwrap();
+    host_calls_at_random(5).unwrap();
 }

@@ -15,7 +15,6 @@
 mod addresses;
 mod attributes;
 mod beneath;
-mod blueprint;
 mod buffering;
 mod buffers;
 mod control;
@@ -31,6 +30,7 @@ mod exec;
 mod grants;
 mod ioctls;
 mod listing;
+mod load_record;
 mod locks;
 mod messages;
 mod noting;
@@ -65,10 +65,10 @@ use std::sync::{Arc, Weak};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-pub(crate) use self::blueprint::Blueprint;
 use self::description::{Description, Device, Host, Kind, Object, Origin};
 pub(super) use self::distribution::{is_system_library, take_indexing_time};
 use self::grants::{Grants, Reach};
+pub(crate) use self::load_record::LoadRecord;
 use self::locks::Locks;
 pub(super) use self::pinning::Pin;
 use self::places::Entered;
@@ -114,7 +114,7 @@ pub(crate) struct Files {
     /// What the dynamic loader gets in place of whatever is at this file's path now.
     pub offered: Option<Arc<SealedFile>>,
     /// While an image is loaded that will have to be loaded again. No checkpoint holds it.
-    pub blueprint: Option<Arc<Blueprint>>,
+    pub load_record: Option<Arc<LoadRecord>>,
 }
 
 /// All that a rollback puts back.
@@ -197,7 +197,7 @@ impl Files {
             last_generated: None,
             taken_over: Vec::new(),
             offered: None,
-            blueprint: None,
+            load_record: None,
         }
     }
 

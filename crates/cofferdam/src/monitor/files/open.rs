@@ -41,8 +41,8 @@ const CHANGES: OFlags = OFlags::RWMODE.union(OFlags::TRUNC);
 impl<M: GuestMemory> Request<'_, M> {
     pub fn open(&mut self, at: At, flags: i32, mode: u32) -> Reply {
         let opened = self.open_as_found(at, flags, mode);
-        match self.files.blueprint.clone().filter(|_| self.call.from_loader) {
-            Some(blueprint) => self.keep_to(&blueprint, opened, at, flags),
+        match self.files.load_record.clone().filter(|_| self.call.from_loader) {
+            Some(load_record) => self.keep_to(&load_record, opened, at, flags),
             None => opened,
         }
     }

@@ -82,7 +82,7 @@ impl GuestStat {
 impl<M: GuestMemory> Request<'_, M> {
     pub fn stat(&mut self, subject: Subject, into: u64) -> Reply {
         let intent = if self.call.from_loader { Intent::Search } else { Intent::Read };
-        let is_repeat = self.files.blueprint.as_ref().is_some_and(|first| first.is_complete());
+        let is_repeat = self.files.load_record.as_ref().is_some_and(|first| first.is_complete());
         let status = match self.find(subject, intent) {
             // The loader gives up on a directory that has gone, and the blueprint has its files.
             Err(Stall::Failed(_)) if is_repeat && self.call.from_loader => {

@@ -7,7 +7,7 @@ use super::{Element, Error, LONG, Result, tag};
 use crate::sandbox::service;
 use crate::sys::guest;
 
-/// From this length on, a knock on the door costs less than two more copies.
+/// From this length on, a host call costs less than two more copies.
 const MIN_PARCEL: usize = 2 << 10;
 
 /// A message that is being written.

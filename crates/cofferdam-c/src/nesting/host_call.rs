@@ -1,4 +1,4 @@
-//! The host's side of the door.
+//! The host's side of host calls.
 
 use cofferdam::Domain;
 use cofferdam::guest::REFUSED;
@@ -7,7 +7,7 @@ use super::Record;
 use crate::caller::Caller;
 use crate::last_error::Part;
 use crate::status::{AnyError, Failure, Result};
-use crate::sys::door::{ERROR_SERVICE, Request};
+use crate::sys::host_call::{ERROR_SERVICE, Request};
 use crate::sys::loan::{self, Loan};
 use crate::sys::{self, Nullable};
 

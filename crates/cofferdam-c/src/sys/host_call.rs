@@ -1,7 +1,7 @@
-//! The guest's side of the door.
+//! The guest's side of host calls.
 
 use bytemuck::Pod;
-use cofferdam::guest::{REFUSED, knock};
+use cofferdam::guest::{REFUSED, host_call};
 
 use crate::last_error::{self, Part};
 use crate::status::Status;
@@ -46,7 +46,7 @@ impl Request {
     pub(super) fn send(&self, service: u64) -> Status {
         // SAFETY: the host writes only where the function's caller has asked it to.
         match unsafe {
-            knock(service, [self.bytes.as_ptr().expose_provenance() as u64, 0, 0, 0, 0])
+            host_call(service, [self.bytes.as_ptr().expose_provenance() as u64, 0, 0, 0, 0])
         } {
             0 => Status::OK,
             REFUSED => last_error::set(Status::UNAVAILABLE.because(
@@ -66,7 +66,8 @@ pub fn fetch_error(part: Part, index: usize) -> Option<Vec<u8>> {
     loop {
         let (address, room) = (bytes.as_mut_ptr().expose_provenance() as u64, bytes.len() as u64);
         // SAFETY: the host writes at most `room` bytes.
-        let length = unsafe { knock(ERROR_SERVICE, [part as u64, index as u64, address, room, 0]) };
+        let length =
+            unsafe { host_call(ERROR_SERVICE, [part as u64, index as u64, address, room, 0]) };
         bytes.resize(Some(length).filter(|&length| length != REFUSED)? as usize, 0);
         if length <= room {
             return Some(bytes);

@@ -10,7 +10,7 @@ use crate::value::Returned;
 use crate::{Error, ErrorKind, Result};
 
 /// The entry of the auxiliary vector that holds the door's address.
-pub(crate) const AT_DOOR: u64 = u32::from_be_bytes(*b"door") as u64;
+pub(crate) const AT_HOST_CALL: u64 = u32::from_be_bytes(*b"door") as u64;
 
 /// The answer when the host does not offer a service.
 pub const REFUSED: u64 = u64::MAX;
@@ -23,7 +23,7 @@ const MAX_MESSAGE: u64 = 16 << 10;
 
 impl Monitor {
     /// The service and the arguments of the knock that has just come, unless it ends the call.
-    pub fn knock(&mut self) -> Result<(u64, [u64; 5])> {
+    pub fn take_host_call(&mut self) -> Result<(u64, [u64; 5])> {
         let registers = self.machine.arguments().integer;
         let (service, args) = (registers[0], std::array::from_fn(|index| registers[index + 1]));
         match service {
@@ -33,17 +33,20 @@ impl Monitor {
         }
     }
 
-    pub fn set_door_answer(&mut self, answer: u64) {
+    pub fn set_host_call_result(&mut self, answer: u64) {
         self.machine.set_result(&Returned { integer: [answer, 0], ..Returned::default() });
     }
 
     /// Goes on past any knocks, refusing them, for a guest that is not a domain yet or never is.
-    pub fn past_knocks(&mut self, run: impl FnOnce(&mut Self) -> Result<Stop>) -> Result<Stop> {
+    pub fn refusing_host_calls(
+        &mut self,
+        run: impl FnOnce(&mut Self) -> Result<Stop>,
+    ) -> Result<Stop> {
         let caller = self.thread();
         let mut stop = run(self)?;
         while stop == Stop::Callback(Machine::HOST_CALL) {
-            self.knock()?;
-            self.set_door_answer(REFUSED);
+            self.take_host_call()?;
+            self.set_host_call_result(REFUSED);
             stop = self.answer(caller)?;
         }
         Ok(stop)

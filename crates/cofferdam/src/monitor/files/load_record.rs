@@ -22,7 +22,7 @@ use crate::sys::descriptor::Descriptor;
 use crate::sys::fork::Mutex;
 
 /// All that the first load took from outside. Later ones take it from here.
-pub(crate) struct Blueprint {
+pub(crate) struct LoadRecord {
     /// The grants and descriptors, before any guest had used them.
     files: Files,
     /// The dynamic loader and what it opened, by the names that were asked for.
@@ -33,7 +33,7 @@ pub(crate) struct Blueprint {
     is_complete: AtomicBool,
 }
 
-impl Blueprint {
+impl LoadRecord {
     pub fn complete(&self) {
         self.is_complete.store(true, Ordering::Release);
     }
@@ -53,35 +53,42 @@ impl Blueprint {
 
 impl Files {
     /// Has the load that is about to start leave a blueprint.
-    pub fn start_blueprint(&mut self) -> Arc<Blueprint> {
+    pub fn record_load(&mut self) -> Arc<LoadRecord> {
         let (opened, choices, host, is_complete) = Default::default();
-        let blueprint = Blueprint { files: self.instantiate(), opened, choices, host, is_complete };
-        self.blueprint.insert(Arc::new(blueprint)).clone()
+        let load_record =
+            LoadRecord { files: self.instantiate(), opened, choices, host, is_complete };
+        self.load_record.insert(Arc::new(load_record)).clone()
     }
 
-    pub fn following(blueprint: &Arc<Blueprint>) -> Self {
-        Self { blueprint: Some(blueprint.clone()), ..blueprint.files.instantiate() }
+    pub fn replaying(load_record: &Arc<LoadRecord>) -> Self {
+        Self { load_record: Some(load_record.clone()), ..load_record.files.instantiate() }
     }
 }
 
 impl<M: GuestMemory> Request<'_, M> {
     /// Notes what the loader has `opened`, or else makes that what it was the first time.
-    pub fn keep_to(&mut self, blueprint: &Blueprint, opened: Reply, at: At, flags: i32) -> Reply {
+    pub fn keep_to(
+        &mut self,
+        load_record: &LoadRecord,
+        opened: Reply,
+        at: At,
+        flags: i32,
+    ) -> Reply {
         let name = self.read_path(at.1)?;
         let found = match opened {
             Ok(fd) => self.table().get(fd as i32)?.host().filter(|host| host.kind == Kind::File),
             Err(Stall::Failed(errno)) if !matches!(errno, Errno::MFILE | Errno::NFILE) => None,
             Err(_) => return opened,
         };
-        if !blueprint.is_complete() {
+        if !load_record.is_complete() {
             if let Some(host) = found {
                 let path = host.name().map_or(Path::new(""), |name| &name.path);
                 let copy = SealedFile::copy_of(host.fd.as_fd(), path).map_err(errno_of)?;
-                blueprint.remember(&name, copy);
+                load_record.remember(&name, copy);
             }
             return opened;
         }
-        let expected = blueprint.recall(&name);
+        let expected = load_record.recall(&name);
         // The file itself is better than its copy, since the loader knows libraries by their inodes.
         if found.zip(expected.as_ref()).is_some_and(|(host, copy)| copy.is_copy_of(host.fd.as_fd()))
         {
