@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use cofferdam::embed::DomainExt;
 use cofferdam::{Access, Domain, Function, Ptr};
 use rustc_hash::FxHashMap;
 

@@ -1,5 +1,6 @@
 //! Catching a guest's writes to `bytes` and other read-only objects, which cannot be carried back.
 
+use cofferdam::embed::DomainExt;
 use cofferdam::{Access, Domain, ErrorKind, Ptr};
 
 use crate::block::Role;
@@ -97,7 +98,7 @@ impl Session<'_, '_> {
         }
         self.hint = Some(ADVICE);
         let message = "the library wrote into an immutable object".into();
-        cofferdam::__bindings::error(ErrorKind::BadWrite, message).into()
+        cofferdam::embed::error(ErrorKind::BadWrite, message).into()
     }
 
     pub fn is_sealed(&mut self, address: u64) -> bool {

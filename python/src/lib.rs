@@ -82,7 +82,7 @@ mod native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        cofferdam::__bindings::Interface::Python.adopt();
+        cofferdam::embed::Interface::Python.adopt();
         crate::sys::stray::explain_stray_handles();
         crate::sys::at_exit(module.py(), crate::sandbox::wind_up)?;
         crate::sys::parameter::learn_layout(module.py())?;

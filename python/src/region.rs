@@ -40,7 +40,7 @@ impl Region {
         flags: c_int,
     ) -> PyResult<()> {
         let region = &this.get().0;
-        region.check_contents().map_err(Failure::from)?;
+        cofferdam::embed::check_contents(region).map_err(Failure::from)?;
         let bytes = std::ptr::slice_from_raw_parts_mut(region.as_host_ptr(), region.len());
         // SAFETY: Python passed the view, and the object holds the Region.
         unsafe { sys::memory::export(this.as_any(), bytes, true, view, flags) }

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use cofferdam::embed::DomainExt;
 use cofferdam::{Access, Domain, Ptr};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;

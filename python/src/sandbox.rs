@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use cofferdam::embed::DomainExt;
 use cofferdam::{Access, Domain, Image, Policy};
 use pyo3::prelude::*;
 

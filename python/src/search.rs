@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
+use cofferdam::embed::DomainExt;
 use cofferdam::{Domain, Ptr};
 
 use crate::block::Role;

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use cofferdam::embed::DomainExt;
 use cofferdam::{Domain, Function};
 
 use crate::caller::Caller;

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{OnceLock, PoisonError, RwLock, TryLockError, TryLockResult};
 
 use bytemuck::{Pod, Zeroable};
-use cofferdam::__bindings::Mutex;
+use cofferdam::embed::Mutex;
 
 use crate::status::{Failure, Result, Status};
 

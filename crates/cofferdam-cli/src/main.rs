@@ -36,7 +36,7 @@ enum Command {
 type Ending = Result<u8, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
-    cofferdam::__bindings::Interface::Shell.adopt();
+    cofferdam::embed::Interface::Shell.adopt();
     let ending = match Command::try_parse() {
         Ok(Command::Run(run)) => run.execute(),
         Ok(Command::Check(check)) => check.execute(),

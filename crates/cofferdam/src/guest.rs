@@ -3,10 +3,6 @@
 use std::fmt::Display;
 
 use crate::monitor::host_call::FAIL;
-#[doc(hidden)]
-pub use crate::monitor::host_call::REFUSED;
-#[doc(hidden)]
-pub use crate::sys::guest::host_call;
 pub use crate::sys::guest::is_guest;
 use crate::sys::guest::tell;
 

@@ -29,6 +29,7 @@
 mod arch;
 mod domain;
 mod elf;
+pub mod embed;
 mod engine;
 mod error;
 #[cfg(all(any(test, fuzzing), target_arch = "x86_64"))]
@@ -95,19 +96,6 @@ pub use vault::{Seal, Sealed, ShadowStack, Technique, Vault, VaultBuilder, Vault
 /// ```
 pub mod dynamic {
     pub use crate::value::{Prototype, Type, Value};
-}
-
-/// What bindings to other languages need beyond the public API. It may change in any release.
-#[doc(hidden)]
-pub mod __bindings {
-    pub use crate::domain::panic_message;
-    pub use crate::error::Interface;
-    pub use crate::sys::fork::Mutex;
-    pub use crate::sys::thread::Frame;
-
-    pub fn error(kind: crate::ErrorKind, message: String) -> crate::Error {
-        crate::Error::new(kind, message)
-    }
 }
 
 #[cfg(doctest)]

@@ -94,8 +94,7 @@ impl Region {
     }
 
     /// Fails in a forked child that could not be given a copy of the contents.
-    #[doc(hidden)]
-    pub fn check_contents(&self) -> Result<()> {
+    pub(crate) fn check_contents(&self) -> Result<()> {
         if self.0.memory.has_lost_contents() {
             let message = "this process was forked when there was no memory to copy the Region: \
                            make it again";

@@ -3,6 +3,7 @@
 use std::ffi::c_uint;
 use std::sync::Arc;
 
+use cofferdam::embed::DomainExt;
 use cofferdam::{Checkpoint, Domain};
 
 use super::domain;

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 
 use bytemuck::{Pod, Zeroable};
 use cofferdam::Domain;
+use cofferdam::embed::DomainExt;
 
 use super::domain;
 use crate::caller::Caller;

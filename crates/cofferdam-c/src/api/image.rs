@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use cofferdam::__bindings::Mutex;
+use cofferdam::embed::DomainExt;
+use cofferdam::embed::Mutex;
 use cofferdam::{Counters, Image, Policy};
 
 use super::policy;

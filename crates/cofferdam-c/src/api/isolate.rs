@@ -6,7 +6,8 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cofferdam::__bindings::Mutex;
+use cofferdam::embed::DomainExt;
+use cofferdam::embed::Mutex;
 use cofferdam::{Policy, Ptr};
 
 use super::image::{self, CImage, Source};
@@ -118,7 +119,7 @@ fn image_containing(address: usize) -> Result<Arc<CImage>> {
         (settings.policy.clone().unwrap_or_default(), VERSION.load(Relaxed))
     };
     // A fork would wait for the lock, so threads that meet here each load it, and keep the first.
-    cofferdam::__bindings::Interface::C.adopt();
+    cofferdam::embed::Interface::C.adopt();
     let loaded = Arc::new(CImage::load(Source::Containing(address), policy)?);
     sys::keep_loaded(address);
     let mut settings = SETTINGS.lock();

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;
 
-use cofferdam::__bindings::{Interface, Mutex};
+use cofferdam::embed::{Interface, Mutex};
 use cofferdam::{OverBudget, Policy};
 
 use super::duration;

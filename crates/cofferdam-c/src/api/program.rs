@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, c_int};
 use std::os::unix::ffi::OsStrExt;
 
-use cofferdam::__bindings::Mutex;
+use cofferdam::embed::Mutex;
 use cofferdam::{Program, Signaller};
 
 use super::{lines, policy};

@@ -63,7 +63,7 @@ pub fn ptr(caller: Caller, region: Handle, ptr: Required<CPtr>) -> Result {
 
 pub fn span(caller: Caller, region: Handle, span: Required<Span>) -> Result {
     let region = &caller.get::<CRegion>(region)?.region;
-    region.check_contents()?;
+    cofferdam::embed::check_contents(region)?;
     let address = match caller {
         Caller::Host => region.as_host_ptr().expose_provenance() as u64,
         Caller::Guest(_) => region.ptr().address(),

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cofferdam::__bindings::Mutex;
+use cofferdam::embed::Mutex;
 
 use crate::status::{Result, Status};
 

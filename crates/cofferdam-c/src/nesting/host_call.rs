@@ -1,7 +1,7 @@
 //! The host's side of host calls.
 
 use cofferdam::Domain;
-use cofferdam::guest::REFUSED;
+use cofferdam::embed::REFUSED;
 
 use super::Record;
 use crate::caller::Caller;

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
-use cofferdam::__bindings::Mutex;
 use cofferdam::Ptr;
 use cofferdam::dynamic::Prototype;
+use cofferdam::embed::Mutex;
 
 use crate::caller::Caller;
 use crate::status::{Result, Status, invalid};

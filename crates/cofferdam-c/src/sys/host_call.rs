@@ -1,7 +1,7 @@
 //! The guest's side of host calls.
 
 use bytemuck::Pod;
-use cofferdam::guest::{REFUSED, host_call};
+use cofferdam::embed::{REFUSED, host_call};
 
 use crate::last_error::{self, Part};
 use crate::status::Status;

@@ -8,8 +8,9 @@ use std::cell::Cell;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use cofferdam::__bindings::Frame;
 use cofferdam::Domain;
+use cofferdam::embed::DomainExt;
+use cofferdam::embed::StackMark;
 
 use crate::nesting::Record;
 use crate::status::{Failure, Result, Status};
@@ -25,7 +26,7 @@ pub struct Loan {
     domain: Cell<Option<NonNull<Domain>>>,
     /// A failure that ends the call, whatever the borrower returns.
     doom: Cell<Option<Failure>>,
-    frame: Frame,
+    frame: StackMark,
     outer: Cell<*const Loan>,
 }
 
@@ -40,7 +41,7 @@ pub fn lend<R>(
         record: record.into(),
         domain: Some(domain.into()).into(),
         doom: None.into(),
-        frame: Frame::here(),
+        frame: StackMark::here(),
         outer: INNERMOST.get().into(),
     };
     INNERMOST.set(&raw const loan);

@@ -67,6 +67,6 @@ pub fn boundary(body: impl FnOnce() -> Result) -> Status {
 
 #[cold]
 fn panicked(panic: &(dyn std::any::Any + Send)) -> Failure {
-    let message = cofferdam::__bindings::panic_message(panic);
+    let message = cofferdam::embed::panic_message(panic);
     Status::INTERNAL.because(format!("a bug in Cofferdam, which should be reported: {message}"))
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 
-use super::{Domain, Health};
+use super::{Domain, DomainExt, Health};
 use crate::elf::Import;
 use crate::memory::{BadAddress, GuestMemory, Rights};
 use crate::value;

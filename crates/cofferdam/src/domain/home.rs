@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::bindings::Attachment;
 use super::callback::Callback;
+use super::ext::Attachment;
 use super::{Base, Domain, Health};
 use crate::image::Tally;
 use crate::monitor::Heartbeat;
@@ -26,12 +26,6 @@ pub(crate) struct Home {
 }
 
 impl Domain {
-    /// Keeps a pool from using the domain twice, since it has state that no checkpoint can hold.
-    #[doc(hidden)]
-    pub fn use_only_once(&mut self) {
-        self.is_single_use = true;
-    }
-
     /// Notes the present state. `None` if there is no way back to it.
     pub(crate) fn make_home(&mut self) -> Result<Option<Home>> {
         self.recover()?;

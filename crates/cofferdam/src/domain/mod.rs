@@ -1,11 +1,11 @@
 //! Domains: instances of an image.
 
-mod bindings;
 mod call;
 mod callback;
 mod checkpoint;
 mod data;
 mod dynamic;
+mod ext;
 mod home;
 mod natively;
 mod own;
@@ -21,6 +21,7 @@ pub use self::callback::panic_message;
 use self::callback::{Callback, Callbacks};
 pub use self::checkpoint::Checkpoint;
 pub(crate) use self::checkpoint::{Base, Start};
+pub use self::ext::DomainExt;
 pub(crate) use self::home::Home;
 use crate::image::{Library, Loan, Tally};
 use crate::memory::Denied;
@@ -60,7 +61,7 @@ pub struct Domain {
     timeout: Option<Duration>,
     callbacks: Callbacks,
     host_calls: Option<Callback>,
-    attachment: Option<bindings::Attachment>,
+    attachment: Option<ext::Attachment>,
     /// Each granted Region, with the claim that lets this guest write it.
     regions: Vec<(Region, Option<Claim>)>,
     /// Functions from other loads of the image, and where they are in this one.
@@ -249,6 +250,11 @@ impl Domain {
         Ok(())
     }
 
+    /// Lets the host reach a private domain's memory for good. Only `#[sandbox]` has the domain.
+    pub(crate) fn disclose(&mut self) {
+        self.is_closed = false;
+    }
+
     pub(crate) fn hold_still(&mut self) {
         self.monitor.hold_still();
     }
@@ -320,7 +326,7 @@ impl Domain {
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        self.wind_up();
+        self.run_exit_handlers();
         self.library.ledger.close(&self.tally);
         // A checkpoint that goes with this domain has no use for its slot.
         if self.health != Health::Broken && self.depth == 0 && Arc::strong_count(&self.base) > 1 {

@@ -42,8 +42,7 @@ impl Domain {
 
     /// Runs the guest's exit handlers and destructors, if it may have buffered output of its own.
     /// The domain then needs a rollback.
-    #[doc(hidden)]
-    pub fn wind_up(&mut self) {
+    pub(super) fn run_exit_handlers(&mut self) {
         let is_writing = self.monitor.needs_slow_path() || self.monitor.is_writing_a_file();
         if !is_writing
             || self.health != Health::Ready

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::Domain;
-use super::callback::{AnyError, Callback};
-use crate::image::{in_guest, in_host};
+use super::callback::Callback;
+use crate::image::in_guest;
 use crate::memory::Rights;
 use crate::monitor::host_call::REFUSED;
 use crate::value::Typed;
@@ -36,34 +36,6 @@ impl Domain {
     /// An error with the guest's present state, for a panic that may yet end the call.
     pub(crate) fn panic_report(&mut self, message: u64, length: u64) -> Error {
         self.monitor.ended_by_guest(ErrorKind::Panic, message, length)
-    }
-
-    /// Where the host has the code that this guest has at `address`, if it has the same file.
-    ///
-    /// A hostile guest can name any of that code, so run it only in a domain.
-    #[doc(hidden)]
-    pub fn host_address(&mut self, address: u64) -> Option<usize> {
-        self.monitor.memory().check(address, 1, Rights::EXEC).ok()?;
-        let own = self.library.host_file.as_ref().and_then(|file| {
-            let offset = address.wrapping_sub(self.base.runtime.own_bias) as usize;
-            Some(file.bias.wrapping_add(offset)).filter(|address| file.span.contains(address))
-        });
-        own.or_else(|| in_host(&self.monitor.memory_mut().modules(), address))
-    }
-
-    /// Has `serve` answer the guest's [host calls](crate::guest::host_call), as a callback would. It is the
-    /// domain's own: rollbacks and reloads leave it, and checkpoints do not hold it.
-    #[doc(hidden)]
-    pub fn on_host_call(
-        &mut self,
-        serve: impl Fn(&mut Domain, u64, [u64; 5]) -> Result<u64, AnyError> + Send + Sync + 'static,
-    ) {
-        self.host_calls = Some(Arc::new(move |domain| {
-            let (service, args) = domain.monitor.take_host_call()?;
-            let answer = serve(domain, service, args)?;
-            domain.monitor.set_host_call_result(answer);
-            Ok(())
-        }));
     }
 
     /// The handler for the pending host call. Fails if that host call ends the call.

@@ -17,6 +17,7 @@ use super::service;
 use super::template::Settings;
 use super::wire::{Decoder, Encoder};
 use crate::monitor::Enclosure;
+use crate::monitor::host_call::REFUSED;
 use crate::sys::fork::{self, Mutex};
 use crate::sys::guest;
 use crate::{Domain, Error, ErrorKind, Ptr, Result};
@@ -49,7 +50,7 @@ pub(super) fn call(function: &'static Declaration, request: Request<'_>) -> Resu
 
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let length = guest::tell(service::CALL, &arguments, identity);
-    if length == crate::guest::REFUSED {
+    if length == REFUSED {
         let message = "this domain cannot call sandboxed functions: call it from the host, or from \
                        another sandboxed function, and not from a constructor";
         return Err(Error::new(ErrorKind::Unsupported, message));

@@ -9,7 +9,8 @@ use super::instance::{bad_reply, too_large};
 use super::template::Settings;
 use super::wire::Parcel;
 use super::{nesting, records};
-use crate::guest::REFUSED;
+use crate::domain::DomainExt;
+use crate::monitor::host_call::REFUSED;
 use crate::{Domain, Error, ErrorKind, Ptr, Result};
 
 /// Each takes the address and the length of some bytes. This one also takes the size of their

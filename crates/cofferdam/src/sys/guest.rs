@@ -47,7 +47,6 @@ pub fn is_guest() -> bool {
 ///
 /// # Safety
 /// The arguments must be what the service expects, since the host may write through them.
-#[doc(hidden)]
 pub unsafe fn host_call(service: u64, [a, b, c, d, e]: [u64; 5]) -> u64 {
     type HostCall = extern "C" fn(u64, u64, u64, u64, u64, u64) -> u64;
     match trampoline() {

@@ -6,7 +6,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
-use cofferdam::{ErrorKind, Image, OverBudget, Ptr, guest};
+use cofferdam::embed::DomainExt;
+use cofferdam::{ErrorKind, Image, OverBudget, Ptr, embed, guest};
 
 use crate::common::{guest_library, policy};
 use crate::support::Unary;
@@ -24,7 +25,7 @@ extern "C" fn add(amount: i64) -> i64 {
 #[allow(unsafe_code)]
 extern "C" fn ask(service: i64) -> i64 {
     // SAFETY: no service in these tests writes.
-    unsafe { guest::host_call(service as u64, [1, 2, 3, 4, 5]) as i64 }
+    unsafe { embed::host_call(service as u64, [1, 2, 3, 4, 5]) as i64 }
 }
 
 #[test]
@@ -62,10 +63,10 @@ fn the_executable_has_fresh_globals_and_outlasts_a_reload() {
 #[test]
 fn host_calls_are_refused_until_the_host_sets_a_handler() {
     let address = ask as *const () as usize;
-    assert_eq!(ask(0x100) as u64, guest::REFUSED);
+    assert_eq!(ask(0x100) as u64, embed::REFUSED);
     let image = Image::containing(address, &policy()).unwrap();
     let (ask, mut domain) = (image.own_function::<Unary>(address).unwrap(), image.spawn().unwrap());
-    assert_eq!(domain.call(&ask, (0x100,)).unwrap() as u64, guest::REFUSED);
+    assert_eq!(domain.call(&ask, (0x100,)).unwrap() as u64, embed::REFUSED);
 
     domain.on_host_call(|_, service, args| match service {
         0x100 => Ok(args.iter().sum()),

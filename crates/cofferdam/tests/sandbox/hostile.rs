@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use cofferdam::ErrorKind::BadReply;
-use cofferdam::{Result, guest, sandbox};
+use cofferdam::{Result, embed, sandbox};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -104,7 +104,7 @@ fn a_reply_cannot_make_the_host_allocate_past_the_limit() {
     #[sandbox(max_reply = "64K")]
     fn flood() -> Result<()> {
         loop {
-            unsafe { guest::host_call(PARCEL, [0; 5]) };
+            unsafe { embed::host_call(PARCEL, [0; 5]) };
         }
     }
     start();
@@ -169,7 +169,7 @@ fn what_one_call_leaves_with_the_host_never_reaches_the_next() {
     #[sandbox(instances = 1)]
     fn maybe_plant(plants: bool) -> Result<()> {
         if plants {
-            unsafe { guest::host_call(PARCEL, [black_box(&[1u8; 8]).as_ptr() as u64, 8, 1, 0, 0]) };
+            unsafe { embed::host_call(PARCEL, [black_box(&[1u8; 8]).as_ptr() as u64, 8, 1, 0, 0]) };
         }
         Ok(())
     }
@@ -179,7 +179,7 @@ fn what_one_call_leaves_with_the_host_never_reaches_the_next() {
         for service in [0x11, 0x12, CALL, 0x15, u64::MAX].repeat(50) {
             let mut word =
                 || [random.u64(..), random.u64(..64), (&raw const seed) as u64][random.usize(..3)];
-            unsafe { guest::host_call(service, [(); 5].map(|()| word())) };
+            unsafe { embed::host_call(service, [(); 5].map(|()| word())) };
         }
         Ok(())
     }

@@ -1,0 +1,234 @@
+//! [`DomainExt`]: the methods of a domain that only bindings need.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::callback::AnyError;
+use super::{Domain, Health};
+use crate::arch::{RED_ZONE, reg};
+use crate::error::Interface;
+use crate::image::in_host;
+use crate::memory::{Backing, Denied, Mapping, MemoryManager, PAGE, Rights, page_up};
+use crate::{Access, Error, ErrorKind, Ptr, Result};
+
+pub(super) type Attachment = Arc<dyn Any + Send + Sync>;
+
+pub trait Sealed {}
+
+impl Sealed for Domain {}
+
+/// The methods of a [`Domain`] that only bindings need.
+pub trait DomainExt: Sealed {
+    /// Stores a value with the domain, for its callbacks and for whoever leases it next.
+    fn attach(&mut self, attachment: Arc<dyn Any + Send + Sync>);
+
+    /// The value that [`attach`](Self::attach) stored.
+    fn attachment(&self) -> Option<&Arc<dyn Any + Send + Sync>>;
+
+    /// Sets the handler of the guest's [host calls](crate::embed::host_call). It gets the service
+    /// and the arguments, and runs as a callback does.
+    ///
+    /// The handler outlasts rollbacks and reloads, and checkpoints do not hold it. Any code in the
+    /// guest can make a host call, so offer only services that a hostile guest may have.
+    fn on_host_call(
+        &mut self,
+        handler: impl Fn(&mut Domain, u64, [u64; 5]) -> Result<u64, AnyError> + Send + Sync + 'static,
+    );
+
+    /// Keeps a pool from reusing the domain, because it has state that no checkpoint can hold.
+    fn use_only_once(&mut self);
+
+    /// True if the domain is transient and has made its call, so that a rollback is due.
+    fn is_spent(&self) -> bool;
+
+    /// Runs the guest's exit handlers and destructors, if it may have buffered output. Dropping a
+    /// domain does this too. The next use of the domain rolls it back.
+    fn wind_up(&mut self);
+
+    /// The size of the guest's mappings in bytes, as its memory limit counts them.
+    fn memory(&self) -> u64;
+
+    /// Lets `body` read and write a private domain's memory. Use it only for bytes that the guest
+    /// itself has named.
+    fn disclosing<R>(&mut self, body: impl FnOnce(&mut Domain) -> R) -> R;
+
+    /// True if `address` could be one of the guest's, mapped or not.
+    fn spans(&self, address: u64) -> bool;
+
+    /// The host's address of the code that the guest has at `address`, if both have the same file.
+    ///
+    /// A hostile guest can name any of that code, so run it only in a domain.
+    fn host_address(&mut self, address: u64) -> Option<usize>;
+
+    /// The memory in which the guest may have stored an address: all that is writable, less the
+    /// unused part of the stack.
+    fn live_memory(&self) -> impl Iterator<Item = Range<u64>>;
+
+    /// The values of the registers in which the guest may be holding an address.
+    fn live_registers(&self) -> impl Iterator<Item = u64>;
+
+    /// The value that an aligned word had at the checkpoint, if the host can see it.
+    fn word_at_checkpoint(&self, address: u64) -> Option<u64>;
+
+    /// Maps `length` bytes with no rights, which the memory limit does not count.
+    fn reserve_pages(&mut self, length: u64) -> Result<u64>;
+
+    /// Sets the guest's rights to anonymous pages. [`Access::None`] also discards their contents.
+    fn protect_pages(&mut self, pages: Range<u64>, access: Access) -> Result<()>;
+
+    /// Unmaps anonymous pages.
+    fn release_pages(&mut self, pages: Range<u64>) -> Result<()>;
+}
+
+impl DomainExt for Domain {
+    fn attach(&mut self, attachment: Attachment) {
+        self.attachment = Some(attachment);
+    }
+
+    #[inline]
+    fn attachment(&self) -> Option<&Attachment> {
+        self.attachment.as_ref()
+    }
+
+    fn on_host_call(
+        &mut self,
+        handler: impl Fn(&mut Domain, u64, [u64; 5]) -> Result<u64, AnyError> + Send + Sync + 'static,
+    ) {
+        self.host_calls = Some(Arc::new(move |domain| {
+            let (service, args) = domain.monitor.take_host_call()?;
+            let result = handler(domain, service, args)?;
+            domain.monitor.set_host_call_result(result);
+            Ok(())
+        }));
+    }
+
+    fn use_only_once(&mut self) {
+        self.is_single_use = true;
+    }
+
+    #[inline]
+    fn is_spent(&self) -> bool {
+        self.health == Health::Spent
+    }
+
+    fn wind_up(&mut self) {
+        self.run_exit_handlers();
+    }
+
+    #[inline]
+    fn memory(&self) -> u64 {
+        self.monitor.memory().charged()
+    }
+
+    #[inline]
+    fn disclosing<R>(&mut self, body: impl FnOnce(&mut Domain) -> R) -> R {
+        let was_closed = std::mem::replace(&mut self.is_closed, false);
+        let outcome = body(self);
+        self.is_closed = was_closed;
+        outcome
+    }
+
+    fn spans(&self, address: u64) -> bool {
+        let monitor = &self.monitor;
+        (monitor.return_address()..=monitor.memory().usable().end).contains(&address)
+            || self.regions.iter().any(|(it, _)| it.offset_of(Ptr::<u8>::at(address)).is_some())
+            || self.library.policy.reads_host_memory
+    }
+
+    fn host_address(&mut self, address: u64) -> Option<usize> {
+        self.monitor.memory().check(address, 1, Rights::EXEC).ok()?;
+        let own = self.library.host_file.as_ref().and_then(|file| {
+            let offset = address.wrapping_sub(self.base.runtime.own_bias) as usize;
+            Some(file.bias.wrapping_add(offset)).filter(|address| file.span.contains(address))
+        });
+        own.or_else(|| in_host(&self.monitor.memory_mut().modules(), address))
+    }
+
+    fn live_memory(&self) -> impl Iterator<Item = Range<u64>> {
+        let (monitor, top) = (&self.monitor, self.base.runtime.stack);
+        let lowest_frame = match self.depth {
+            0 => top,
+            _ => monitor.cpu().general[reg::SP].wrapping_sub(RED_ZONE),
+        };
+        let mappings = monitor.memory().table().all().iter();
+        mappings.filter(|it| it.rights.contains(Rights::WRITE)).map(move |it| {
+            let is_stack = it.range.contains(&top) && it.range.contains(&lowest_frame);
+            (if is_stack { lowest_frame } else { it.range.start })..it.range.end
+        })
+    }
+
+    fn live_registers(&self) -> impl Iterator<Item = u64> {
+        let running = (self.depth > 0).then(|| self.monitor.cpu());
+        running.into_iter().chain(self.monitor.stopped_threads()).flat_map(|cpu| cpu.general)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn word_at_checkpoint(&self, address: u64) -> Option<u64> {
+        self.monitor.memory().saved_word(address)
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn word_at_checkpoint(&self, _: u64) -> Option<u64> {
+        None
+    }
+
+    fn reserve_pages(&mut self, length: u64) -> Result<u64> {
+        self.changing_pages(|domain| {
+            let range = domain.monitor.find_room(0, page_up(length), u64::MAX)?;
+            domain.monitor.memory_mut().map(Mapping::zeros(range.clone(), Rights::empty()))?;
+            Ok(range.start)
+        })
+    }
+
+    fn protect_pages(&mut self, pages: Range<u64>, access: Access) -> Result<()> {
+        self.changing_pages(|domain| {
+            let memory = domain.anonymous(&pages)?;
+            match access {
+                Access::None => memory.map(Mapping::zeros(pages, Rights::empty())),
+                Access::Read => memory.protect(pages, Rights::READ),
+                Access::ReadWrite => memory.protect(pages, Rights::READ | Rights::WRITE),
+            }
+        })
+    }
+
+    fn release_pages(&mut self, pages: Range<u64>) -> Result<()> {
+        self.changing_pages(|domain| domain.anonymous(&pages)?.unmap(pages))
+    }
+}
+
+impl Domain {
+    /// Checks that `pages` are whole and anonymous. The guest may have mapped a file in their
+    /// place, and must not gain a right to that file.
+    fn anonymous(&mut self, pages: &Range<u64>) -> Result<&mut MemoryManager, Denied> {
+        let memory = self.monitor.memory_mut();
+        let is_whole = pages.start < pages.end && (pages.start | pages.end).is_multiple_of(PAGE);
+        let is_anonymous = |mapping: &Mapping| matches!(mapping.backing, Backing::Zeros);
+        if is_whole && memory.mapped_parts(pages)?.iter().all(is_anonymous) {
+            return Ok(memory);
+        }
+        Err(rustix::io::Errno::INVAL.into())
+    }
+
+    fn changing_pages<T>(
+        &mut self,
+        change: impl FnOnce(&mut Self) -> Result<T, Denied>,
+    ) -> Result<T> {
+        self.make_ready()?;
+        self.monitor.notice_fork()?;
+        self.monitor.wake()?;
+        let outcome = change(self);
+        self.rest();
+        outcome.map_err(|denied| {
+            let raise = |limit| format!("raise {}", Interface::current().option(limit));
+            let fix = match denied {
+                Denied::System(errno) => return Error::system("change a guest's pages", errno),
+                Denied::MemoryLimit => raise("memory"),
+                Denied::MappingLimit => raise("max_mappings"),
+                Denied::HostsReserve => "raise vm.max_map_count, or drop some domains".into(),
+                Denied::Full => "free some of its 4 GiB, or work in pieces".into(),
+            };
+            Error::new(ErrorKind::OutOfMemory, format!("the guest has no room for a buffer: {fix}"))
+        })
+    }
+}
