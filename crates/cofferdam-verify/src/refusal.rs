@@ -11,7 +11,7 @@ pub struct Refusal {
     pub rule: Rule,
 }
 
-/// The rules, as `docs/verifier.md` names them.
+/// The [rules](crate#the-rules) that verified code obeys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "`Display` describes each")]
 pub enum Rule {
