@@ -11,17 +11,17 @@ use crate::sys::host_call;
 
 #[derive(Default)]
 struct Latest {
-    failure: Whereabouts,
+    failure: Location,
     /// What C has been given pointers to, by part and index.
     texts: BTreeMap<(Part, usize), CString>,
 }
 
 #[derive(Default)]
-enum Whereabouts {
+enum Location {
     #[default]
     Nowhere,
     Here(Failure),
-    /// This is a guest, and the host has kept it.
+    /// This is a guest, whose failure the host keeps.
     InTheHost,
 }
 
@@ -76,7 +76,7 @@ impl Part {
     }
 }
 
-impl Whereabouts {
+impl Location {
     fn part(&self, part: Part, index: usize) -> Option<Vec<u8>> {
         match self {
             Self::Nowhere => None,
@@ -86,8 +86,8 @@ impl Whereabouts {
     }
 }
 
-/// A thread that is ending has nowhere to keep it, and makes do with the status.
-fn replace(failure: Whereabouts) -> Whereabouts {
+/// Swaps the latest failure. A thread that is ending cannot keep one, and has only the status.
+fn replace(failure: Location) -> Location {
     let latest = Latest { failure, texts: BTreeMap::new() };
     LATEST.try_with(|cell| cell.replace(latest).failure).unwrap_or_default()
 }
@@ -95,17 +95,17 @@ fn replace(failure: Whereabouts) -> Whereabouts {
 #[cold]
 pub fn set(failure: Failure) -> Status {
     let status = failure.status;
-    replace(Whereabouts::Here(failure));
+    replace(Location::Here(failure));
     status
 }
 
 pub fn set_in_the_host() {
-    replace(Whereabouts::InTheHost);
+    replace(Location::InTheHost);
 }
 
 pub fn take() -> Option<Failure> {
-    match replace(Whereabouts::Nowhere) {
-        Whereabouts::Here(failure) => Some(failure),
+    match replace(Location::Nowhere) {
+        Location::Here(failure) => Some(failure),
         _ => None,
     }
 }

@@ -2,88 +2,88 @@
 
 use std::sync::{Arc, Weak};
 
+use cofferdam::Domain;
 use cofferdam::embed::DomainExt;
-use cofferdam::{Domain, Function};
 
 use crate::caller::Caller;
 use crate::last_error;
 use crate::nesting::{Charge, Record};
 use crate::status::{Failure, Result, Status};
-use crate::sys::Code;
-use crate::sys::loan::{self, Loan};
+use crate::sys::activation::{self, Activation};
+use crate::sys::{Convention, Function};
 
-/// About what the host spends on keeping one.
+/// About how many bytes the host spends on keeping a routine.
 const COST: u64 = 256;
 
-/// It runs where it came from: in the host, or in the guest that gave it.
-pub struct Routine {
-    code: Code,
-    pub context: u64,
+/// A function that runs where it came from: in the host, or in the guest that gave it.
+pub struct Routine<T> {
+    function: Function<T>,
+    /// The guest that gave it.
     author: Option<Weak<Record>>,
     _charge: Option<Charge>,
 }
 
-impl Routine {
-    pub fn new(caller: Caller, code: Code, context: u64) -> Result<Self> {
+impl<T: Convention> Routine<T> {
+    pub fn new(caller: Caller, function: Function<T>) -> Result<Self> {
         let author = match caller {
             Caller::Host => None,
-            Caller::Guest(loan) => Some(Arc::downgrade(loan.record())),
+            Caller::Guest(guest) => Some(Arc::downgrade(guest.record())),
         };
-        Ok(Self { code, context, author, _charge: caller.charge(COST, 0)? })
+        Ok(Self { function, author, _charge: caller.charge(COST, 0)? })
     }
 
-    /// Runs it on `block`, which it may change. `prepare` is told where the routine will see the
-    /// block, fills it in, and returns the arguments.
+    /// Runs the function on `block`, which it may change. Returns the address at which it saw that.
     #[inline]
-    pub fn run(
-        &self,
-        block: &mut [u8],
-        prepare: impl FnOnce(&mut [u8], u64) -> [u64; 4],
-    ) -> Result {
-        self.as_author(|author| match author {
-            Caller::Host => match self.code.call_in_host(block, prepare) {
-                Status::OK => Ok(()),
+    pub fn run(&self, input: &T::Input<'_>, block: &mut [u8]) -> Result<u64> {
+        match self.function {
+            Function::Host(ref function) => match function.call_with(input, block) {
+                Status::OK => Ok(block.as_ptr().addr() as u64),
                 status => Err(passed_on(status, last_error::take())),
             },
-            Caller::Guest(loan) => self.run_in_guest(loan, block, prepare),
-        })
+            Function::Guest { code, context } => self.as_author(|author| match author {
+                Caller::Guest(guest) => run_in_guest::<T>(guest, code, context, input, block),
+                Caller::Host => unreachable!("a guest's function has an author"),
+            }),
+        }
     }
 
-    /// Acts for whoever gave the routine. If that is a guest, it is waiting in a host call, since
-    /// nobody else can use its children.
-    #[inline]
+    /// Acts for whoever gave the routine. A guest that did is waiting in a host call, since nobody
+    /// else can use its children.
     pub fn as_author<R>(&self, body: impl FnOnce(Caller) -> Result<R>) -> Result<R> {
         let Some(author) = &self.author else { return body(Caller::Host) };
         let absent = || Status::UNAVAILABLE.because("the guest that made it is not running");
-        loan::find(
-            |loan| Weak::as_ptr(author) == Arc::as_ptr(loan.record()),
-            |loan| body(Caller::Guest(loan.ok_or_else(absent)?)),
+        activation::find(
+            |guest| Weak::as_ptr(author) == Arc::as_ptr(guest.record()),
+            |guest| body(Caller::Guest(guest.ok_or_else(absent)?)),
         )
     }
+}
 
-    fn run_in_guest(
-        &self,
-        loan: &Loan,
-        block: &mut [u8],
-        prepare: impl FnOnce(&mut [u8], u64) -> [u64; 4],
-    ) -> Result {
-        let run = |guest: &mut Domain| {
-            let copy = guest.alloc::<u8>(block.len())?;
-            let args = prepare(block, guest.address(copy)?);
-            guest.disclosing(|guest| guest.write_slice(copy, block))?;
-            let code = Function::from_ptr(guest.pointer(self.code.address()));
-            let status = guest.call::<fn(u64, u64, u64, u64) -> i32>(&code, args.into())?;
-            guest.disclosing(|guest| guest.read_into(copy, block))?;
-            guest.free(copy)?;
-            Ok(Status(status))
-        };
-        match loan.borrow(|guest| loan.record().run(guest, run)) {
-            Ok(Status::OK) => Ok(()),
-            Ok(status) => Err(passed_on(status, loan.record().holdings().made.failure.take())),
-            Err(failure) => {
-                loan.doom(failure);
-                Err(Status::CALLBACK_FAILED.because("the guest that serves it has failed"))
-            }
+/// Copies `block` into the guest, calls the function there, and copies the block back.
+fn run_in_guest<T: Convention>(
+    guest: &Activation,
+    code: u64,
+    context: u64,
+    input: &T::Input<'_>,
+    block: &mut [u8],
+) -> Result<u64> {
+    let run = |domain: &mut Domain| {
+        let copy = domain.alloc::<u8>(block.len())?;
+        let address = domain.address(copy)?;
+        let args = T::encode(input, block, address, context);
+        domain.disclosing(|domain| domain.write_slice(copy, block))?;
+        let code = cofferdam::Function::from_ptr(domain.pointer(code));
+        let status = domain.call::<fn(u64, u64, u64, u64) -> i32>(&code, args.into())?;
+        domain.disclosing(|domain| domain.read_into(copy, block))?;
+        domain.free(copy)?;
+        Ok((Status(status), address))
+    };
+    match guest.borrow(|domain| guest.record().run(domain, run)) {
+        Ok((Status::OK, address)) => Ok(address),
+        Ok((status, _)) => Err(passed_on(status, guest.record().handles().made.failure.take())),
+        Err(failure) => {
+            guest.fail_call(failure);
+            Err(Status::CALLBACK_FAILED.because("the guest that serves it has failed"))
         }
     }
 }

@@ -1,11 +1,11 @@
-//! The host's handles. One is never an address, so no value that C passes can lead us astray.
+//! The host's handles. A handle is never an address, so any value that C passes is safe to look up.
 //!
 //! ```text
 //!  63    56 55           24 23     0
 //!  | type  |  generation   | index |
 //! ```
 //!
-//! Using an object takes only its own slot's lock, and never waits for that: so threads share no
+//! Using an object takes only its own entry's lock, and never waits for that: so threads share no
 //! cache line, and a forked child cannot hang on a lock whose holder is gone.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -18,7 +18,7 @@ use crate::status::{Failure, Result, Status};
 
 const INDEX_BITS: u32 = 24;
 const TYPE_SHIFT: u32 = 56;
-/// In the type of a handle that a guest has made, which is in no table.
+/// A bit in the type of each handle that a guest has made. Those are in no table.
 const GUESTS: u8 = 0x80;
 
 /// To C, a pointer to an incomplete type.
@@ -55,7 +55,7 @@ impl<T: Default> Chunks<T> {
         self.0.get(chunk)?.get()?.get(within)
     }
 
-    /// Call it under a lock that a fork waits for. `None` once there are about 16 million.
+    /// The caller must hold a lock that a fork waits for. `None` past about 16 million elements.
     pub fn get_or_grow(&self, index: usize) -> Option<&T> {
         let (chunk, within) = Self::locate(index)?;
         let fresh = || (0..FIRST_CHUNK << chunk).map(|_| T::default()).collect();
@@ -71,13 +71,13 @@ impl<T: Default> Chunks<T> {
 }
 
 #[repr(align(128))]
-struct Slot<T> {
-    /// Zero while it is empty. It changes only under the write lock.
+struct Entry<T> {
+    /// Zero while the entry is empty. It changes only under the write lock.
     handle: AtomicU64,
     object: RwLock<Option<T>>,
 }
 
-impl<T> Default for Slot<T> {
+impl<T> Default for Entry<T> {
     fn default() -> Self {
         Self { handle: 0.into(), object: RwLock::new(None) }
     }
@@ -87,46 +87,46 @@ impl<T> Default for Slot<T> {
 pub struct Table<T> {
     tag: u8,
     name: &'static str,
-    slots: Chunks<Slot<T>>,
-    /// The next handle of each empty slot, and the number of slots that have ever been used.
+    entries: Chunks<Entry<T>>,
+    /// The next handle of each empty entry, and the number of entries that have ever been used.
     vacancies: Mutex<(Vec<Handle>, usize)>,
 }
 
 impl<T> Table<T> {
     /// `tag` is a letter that no other table has.
     pub const fn new(tag: u8, name: &'static str) -> Self {
-        Self { tag, name, slots: Chunks::new(), vacancies: Mutex::new((Vec::new(), 0)) }
+        Self { tag, name, entries: Chunks::new(), vacancies: Mutex::new((Vec::new(), 0)) }
     }
 
     pub fn insert(&self, object: T) -> Result<Handle> {
-        let (handle, slot) = self.vacancy().ok_or_else(|| {
+        let (handle, entry) = self.vacancy().ok_or_else(|| {
             Status::SYSTEM.because(format!("there are too many {} handles: free some", self.name))
         })?;
-        let mut place = slot.object.write().unwrap_or_else(PoisonError::into_inner);
-        *place = Some(object);
-        slot.handle.store(handle.0, Relaxed);
+        let mut guard = entry.object.write().unwrap_or_else(PoisonError::into_inner);
+        *guard = Some(object);
+        entry.handle.store(handle.0, Relaxed);
         Ok(handle)
     }
 
-    /// Lends the object, which other threads may be reading too.
+    /// Runs `body` on the object, which other threads may be reading too.
     #[inline]
     pub fn with<R>(&self, handle: Handle, body: impl FnOnce(&T) -> Result<R>) -> Result<R> {
-        let (place, _) = self.lock(handle, RwLock::try_read)?;
-        body(place.as_ref().ok_or_else(|| self.bad(handle))?)
+        let (guard, _) = self.lock(handle, RwLock::try_read)?;
+        body(guard.as_ref().ok_or_else(|| self.bad(handle))?)
     }
 
     #[inline]
     pub fn with_mut<R>(&self, handle: Handle, body: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
-        let (mut place, _) = self.lock(handle, RwLock::try_write)?;
-        body(place.as_mut().ok_or_else(|| self.bad(handle))?)
+        let (mut guard, _) = self.lock(handle, RwLock::try_write)?;
+        body(guard.as_mut().ok_or_else(|| self.bad(handle))?)
     }
 
     pub fn remove(&self, handle: Handle) -> Result<T> {
-        let (mut place, slot) = self.lock(handle, RwLock::try_write)?;
-        slot.handle.store(0, Relaxed);
-        let object = place.take();
-        drop(place);
-        // A slot whose generations have run out is not used again.
+        let (mut guard, entry) = self.lock(handle, RwLock::try_write)?;
+        entry.handle.store(0, Relaxed);
+        let object = guard.take();
+        drop(guard);
+        // An entry whose generations have run out is not used again.
         let next = Handle(handle.0 + (1 << INDEX_BITS));
         self.vacancies.lock().0.extend(Some(next).filter(|next| next.tag() == self.tag));
         object.ok_or_else(|| self.bad(handle))
@@ -163,27 +163,27 @@ impl<T> Table<T> {
         &'a self,
         handle: Handle,
         try_lock: impl FnOnce(&'a RwLock<Option<T>>) -> TryLockResult<G>,
-    ) -> Result<(G, &'a Slot<T>)> {
-        let is_named = |slot: &&Slot<T>| slot.handle.load(Relaxed) == handle.0;
-        // Looking first keeps a stale handle from making the slot's new object busy.
-        let slot = self.slots.get(handle.index()).filter(is_named);
-        let slot = slot.filter(|_| handle != Handle::NULL).ok_or_else(|| self.bad(handle))?;
-        let guard = match try_lock(&slot.object) {
+    ) -> Result<(G, &'a Entry<T>)> {
+        let is_named = |entry: &&Entry<T>| entry.handle.load(Relaxed) == handle.0;
+        // Looking first keeps a stale handle from making the entry's new object busy.
+        let entry = self.entries.get(handle.index()).filter(is_named);
+        let entry = entry.filter(|_| handle != Handle::NULL).ok_or_else(|| self.bad(handle))?;
+        let guard = match try_lock(&entry.object) {
             Ok(guard) => guard,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return Err(self.busy()),
         };
-        if is_named(&slot) { Ok((guard, slot)) } else { Err(self.bad(handle)) }
+        if is_named(&entry) { Ok((guard, entry)) } else { Err(self.bad(handle)) }
     }
 
-    fn vacancy(&self) -> Option<(Handle, &Slot<T>)> {
+    fn vacancy(&self) -> Option<(Handle, &Entry<T>)> {
         let (free, used) = &mut *self.vacancies.lock();
         if let Some(handle) = free.pop() {
-            return Some((handle, self.slots.get(handle.index())?));
+            return Some((handle, self.entries.get(handle.index())?));
         }
-        let slot = self.slots.get_or_grow(*used)?;
+        let entry = self.entries.get_or_grow(*used)?;
         let handle = Handle(u64::from(self.tag) << TYPE_SHIFT | *used as u64);
         *used += 1;
-        Some((handle, slot))
+        Some((handle, entry))
     }
 }

@@ -7,7 +7,6 @@ use cofferdam::Ptr;
 use cofferdam::dynamic::Value;
 
 use crate::status::{Failure, Result, Status, invalid};
-use crate::sys::{Nullable, Pointer};
 
 /// `cofferdam_ptr`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -64,7 +63,7 @@ pub struct CFunction {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Span {
-    pub data: Nullable<u8>,
+    pub address: u64,
     pub size: usize,
 }
 
@@ -111,12 +110,11 @@ impl CValue {
         Self { kind, padding: 0, union }
     }
 
-    /// Where its bytes are, in the memory of whoever gave it.
+    /// Where the value's bytes are, in the memory of whoever gave it.
     #[inline]
     pub fn span(&self) -> Option<Span> {
         let [address, size] = self.union;
-        (self.kind == Kind::BYTES)
-            .then(|| Span { data: Pointer::from_caller(address), size: size as usize })
+        (self.kind == Kind::BYTES).then_some(Span { address, size: size as usize })
     }
 
     #[inline]
@@ -128,7 +126,7 @@ impl CValue {
         }
     }
 
-    /// A value that has passed its [`check`](Self::check). `bytes` fetches those of its span.
+    /// Converts a value that has passed [`check`](Self::check). `bytes` fetches its span's contents.
     #[inline]
     pub fn get<'a>(&self, bytes: impl FnOnce(Span) -> &'a [u8]) -> Value<'a> {
         let [word, _] = self.union;
@@ -142,9 +140,9 @@ impl CValue {
     }
 }
 
-/// Lends `body` zeros that are aligned for any C type. Up to 512 need no allocation.
+/// Runs `body` on a zeroed buffer that is aligned for any C type. Up to 512 bytes are on the stack.
 #[inline]
-pub fn with_room<R>(size: usize, body: impl FnOnce(&mut [u8]) -> R) -> R {
+pub fn with_scratch<R>(size: usize, body: impl FnOnce(&mut [u8]) -> R) -> R {
     let (mut small, mut medium, mut large);
     let words: &mut [u128] = match size {
         0 => &mut [],

@@ -5,13 +5,13 @@ use cofferdam::Canceller;
 use super::domain;
 use crate::caller::{Caller, shared};
 use crate::status::Result;
-use crate::sys::Required;
+use crate::sys::Out;
 use crate::table::Handle;
 
 shared!(Canceller, b'X', "canceller");
 
-pub fn new(caller: Caller, domain: Handle, canceller: Required<Handle>) -> Result {
-    // None of a guest's threads runs while its child does.
+pub fn new(caller: Caller, domain: Handle, canceller: Out<Handle>) -> Result {
+    // A guest could never cancel: none of its threads runs while its child does.
     caller.host_only("cancel calls")?;
     caller.publish(canceller, domain::with(caller, domain, |domain, _| Ok(domain.canceller()?))?)
 }

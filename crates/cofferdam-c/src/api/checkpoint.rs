@@ -3,18 +3,19 @@
 use std::ffi::c_uint;
 use std::sync::Arc;
 
+use bytemuck::Zeroable;
 use cofferdam::embed::DomainExt;
 use cofferdam::{Checkpoint, Domain};
 
 use super::domain;
 use super::image::CImage;
 use crate::caller::{Caller, shared};
-use crate::nesting::{Charge, Flags, Held, Record};
+use crate::nesting::{CDomain, Charge, Flags, Record};
 use crate::routine::Routine;
 use crate::status::{Failure, Result, invalid};
-use crate::sys::{Code, Nullable, Required, loan};
+use crate::sys::{DomainUser, Function, Out, activation};
 use crate::table::Handle;
-use crate::value::{CPtr, with_room};
+use crate::value::{CPtr, with_scratch};
 
 pub struct CCheckpoint {
     checkpoint: Checkpoint,
@@ -29,21 +30,21 @@ shared!(CCheckpoint, b'C', "checkpoint");
 fn keep(
     caller: Caller,
     domain: Handle,
-    to: Nullable<Handle>,
+    to: Option<Out<Handle>>,
     freeze: impl FnOnce(&mut Domain, &Record) -> Result<Checkpoint>,
 ) -> Result {
     let kept = domain::with(caller, domain, |domain, record| {
         let reserved = caller.charge(domain.memory(), 1)?;
         let checkpoint = freeze(domain, record)?;
-        // A set-up may have made it larger, and it is too late to refuse.
+        // A set-up may have made the domain larger, but it is too late to refuse.
         let charge = reserved.map(|charge| Arc::new(charge.grown_to(domain.memory())));
-        record.holdings().checkpoint.clone_from(&charge);
+        record.handles().checkpoint.clone_from(&charge);
         Ok(CCheckpoint { checkpoint, image: record.image.clone(), charge })
     })?;
-    if to.is_null() { Ok(()) } else { caller.publish(to, kept) }
+    to.map_or(Ok(()), |to| caller.publish(to, kept))
 }
 
-pub fn take(caller: Caller, domain: Handle, checkpoint: Nullable<Handle>) -> Result {
+pub fn take(caller: Caller, domain: Handle, checkpoint: Option<Out<Handle>>) -> Result {
     keep(caller, domain, checkpoint, |domain, _| Ok(domain.checkpoint()?))
 }
 
@@ -54,11 +55,10 @@ pub fn rollback(caller: Caller, domain: Handle) -> Result {
 pub fn set_up(
     caller: Caller,
     domain: Handle,
-    set_up: Code,
-    context: u64,
-    checkpoint: Nullable<Handle>,
+    set_up: Function<DomainUser>,
+    checkpoint: Option<Out<Handle>>,
 ) -> Result {
-    let routine = Routine::new(caller, set_up, context)?;
+    let routine = Routine::new(caller, set_up)?;
     keep(caller, domain, checkpoint, |domain, record| {
         let image = record.image.clone();
         Ok(domain
@@ -66,34 +66,31 @@ pub fn set_up(
     })
 }
 
-fn run(routine: &Routine, image: &Arc<CImage>, domain: &mut Domain) -> Result<CPtr> {
+fn run(routine: &Routine<DomainUser>, image: &Arc<CImage>, domain: &mut Domain) -> Result<CPtr> {
     // After a reload, a checkpoint repeats its set-ups in a domain that it has yet to return.
     let record = match Record::of(domain) {
         Some(record) => record,
         None => routine.as_author(|author| Record::attach(author, domain, image))?,
     };
-    let args = |_: &mut [u8], output| [record.handle().0, output, routine.context, 0];
-    with_room(size_of::<CPtr>(), |output| {
-        record.run(domain, |domain| loan::lend(domain, &record, |_| routine.run(output, args)))?;
+    let input = (record.handle(), CPtr::zeroed());
+    with_scratch(size_of::<CPtr>(), |output| {
+        record.run(domain, |domain| {
+            activation::enter(domain, &record, |_| routine.run(&input, output))
+        })?;
         Ok(bytemuck::pod_read_unaligned(output))
     })
 }
 
-pub fn set_up_output(caller: Caller, domain: Handle, output: Required<CPtr>) -> Result {
+pub fn set_up_output(caller: Caller, domain: Handle, output: Out<CPtr>) -> Result {
     let latest = domain::with(caller, domain, |domain, _| {
         domain.set_up_output().copied().map_err(|_| invalid("the domain has had no set-up"))
     })?;
-    caller.write(output, latest)
+    output.write(latest)
 }
 
-pub fn spawn(
-    caller: Caller,
-    checkpoint: Handle,
-    flags: c_uint,
-    domain: Required<Handle>,
-) -> Result {
+pub fn spawn(caller: Caller, checkpoint: Handle, flags: c_uint, domain: Out<Handle>) -> Result {
     let (from, flags) = (caller.get::<CCheckpoint>(checkpoint)?, Flags::new(flags)?);
-    let held = Held::new(caller, from.checkpoint.spawn()?, &from.image, flags)?;
-    held.record.holdings().checkpoint.clone_from(&from.charge);
-    domain::publish(caller, domain, held)
+    let owned = CDomain::new(caller, from.checkpoint.spawn()?, &from.image, flags)?;
+    owned.record.handles().checkpoint.clone_from(&from.charge);
+    domain::publish(caller, domain, owned)
 }

@@ -9,12 +9,9 @@ use cofferdam::embed::DomainExt;
 use super::domain;
 use crate::caller::Caller;
 use crate::status::{Result, Status};
-use crate::sys::{Nullable, Required, Text};
+use crate::sys::{Allocation, MAX_BYTES, Out, Slice, SliceMut, Text};
 use crate::table::Handle;
 use crate::value::{CPtr, not_the_domains};
-
-/// No domain holds more.
-const MAX_BYTES: usize = 4 << 30;
 
 /// `cofferdam_kept`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,7 +19,7 @@ const MAX_BYTES: usize = 4 << 30;
 pub struct Kept {
     from: CPtr,
     size: usize,
-    to: Nullable<u8>,
+    to: u64,
 }
 
 /// Lends `body` a domain whose memory the caller may reach.
@@ -35,24 +32,18 @@ fn with<R>(
     domain::with(caller, domain, |domain, _| Ok(body(domain)?))
 }
 
-pub fn alloc(caller: Caller, domain: Handle, size: usize, ptr: Required<CPtr>) -> Result {
-    caller.write(ptr, with(caller, domain, |domain| domain.alloc::<u8>(size))?.into())
+pub fn alloc(caller: Caller, domain: Handle, size: usize, ptr: Out<CPtr>) -> Result {
+    ptr.write(with(caller, domain, |domain| domain.alloc::<u8>(size))?.into())
 }
 
-pub fn copy_in(
-    caller: Caller,
-    domain: Handle,
-    data: Nullable<u8>,
-    size: usize,
-    ptr: Required<CPtr>,
-) -> Result {
-    let data = caller.bytes(data, size)?;
-    caller.write(ptr, with(caller, domain, |domain| domain.copy_in(&data))?.into())
+pub fn copy_in(caller: Caller, domain: Handle, data: Slice<u8>, ptr: Out<CPtr>) -> Result {
+    let data = data.get()?;
+    ptr.write(with(caller, domain, |domain| domain.copy_in(&data))?.into())
 }
 
-pub fn copy_in_string(caller: Caller, domain: Handle, text: Text, ptr: Required<CPtr>) -> Result {
-    let size = caller.text(text)?.len() + 1;
-    copy_in(caller, domain, text.cast(), size, ptr)
+pub fn copy_in_string(caller: Caller, domain: Handle, text: Text, ptr: Out<CPtr>) -> Result {
+    let text = text.get()?;
+    ptr.write(with(caller, domain, |domain| domain.copy_in(text.to_bytes_with_nul()))?.into())
 }
 
 pub fn free(caller: Caller, domain: Handle, ptr: CPtr) -> Result {
@@ -60,76 +51,63 @@ pub fn free(caller: Caller, domain: Handle, ptr: CPtr) -> Result {
     with(caller, domain, |domain| domain.free(ptr))
 }
 
-pub fn read(caller: Caller, domain: Handle, from: CPtr, to: Nullable<u8>, size: usize) -> Result {
+pub fn read(caller: Caller, domain: Handle, from: CPtr, mut to: SliceMut<u8>) -> Result {
     let from = from.get()?;
-    caller.fill(to, size, |room| with(caller, domain, |domain| domain.read_into(from, room)))
+    to.fill(|to| with(caller, domain, |domain| domain.read_into(from, to)))
 }
 
-pub fn write(caller: Caller, domain: Handle, to: CPtr, from: Nullable<u8>, size: usize) -> Result {
-    let (to, bytes) = (to.get()?, caller.bytes(from, size)?);
+pub fn write(caller: Caller, domain: Handle, to: CPtr, from: Slice<u8>) -> Result {
+    let (to, bytes) = (to.get()?, from.get()?);
     with(caller, domain, |domain| domain.write_slice(to, &bytes))
 }
 
-/// A copy in the caller's heap. The size may be one that the guest chose.
-fn duplicate(caller: Caller, domain: Handle, from: CPtr, size: usize) -> Result<Nullable<u8>> {
+/// A copy in the caller's heap. The guest may have chosen the size.
+fn duplicate(caller: Caller, domain: Handle, from: CPtr, size: usize) -> Result<Allocation> {
     let from = from.get()?;
     if size > MAX_BYTES {
         return Err(Status::BAD_POINTER.because(format!("no domain holds {size} bytes")));
     }
-    caller.allocate(size, |room| with(caller, domain, |domain| domain.read_into(from, room)))
+    Allocation::new(caller, size, |to| with(caller, domain, |domain| domain.read_into(from, to)))
 }
 
-pub fn copy_out(
-    caller: Caller,
-    domain: Handle,
-    from: CPtr,
-    size: usize,
-    copy: Required<Nullable<u8>>,
-) -> Result {
-    caller.write(copy, duplicate(caller, domain, from, size)?)
+pub fn copy_out(caller: Caller, domain: Handle, from: CPtr, size: usize, copy: Out<u64>) -> Result {
+    copy.write(duplicate(caller, domain, from, size)?.leak())
 }
 
-pub fn copy_out_string(
-    caller: Caller,
-    domain: Handle,
-    from: CPtr,
-    copy: Required<Nullable<u8>>,
-) -> Result {
+pub fn copy_out_string(caller: Caller, domain: Handle, from: CPtr, copy: Out<u64>) -> Result {
     let from = from.get()?;
     caller.give_text(copy, with(caller, domain, |domain| domain.read_c_string(from))?.as_bytes())
 }
 
-pub fn free_keeping(caller: Caller, domain: Handle, kept: Nullable<Kept>, count: usize) -> Result {
-    let mut wanted = caller.slice(kept, count)?.into_owned();
-    wanted.iter_mut().for_each(|kept| kept.to = Nullable::zeroed());
-    let copied = wanted.iter_mut().try_for_each(|kept| {
-        if !kept.from.get::<u8>()?.is_null() {
-            kept.to = duplicate(caller, domain, kept.from, kept.size)?;
-        }
-        Ok(())
-    });
-    if let Err(failure) = copied.and_then(|()| domain::free(caller, domain)) {
-        wanted.iter().filter(|kept| !kept.to.is_null()).for_each(|kept| caller.release(kept.to));
-        return Err(failure);
+pub fn free_keeping(caller: Caller, domain: Handle, mut kept: SliceMut<Kept>) -> Result {
+    let mut wanted = kept.get()?.into_owned();
+    let copy = |kept: &Kept| match kept.from.get::<u8>()?.is_null() {
+        true => Ok(None),
+        false => duplicate(caller, domain, kept.from, kept.size).map(Some),
+    };
+    let copies = wanted.iter().map(copy).collect::<Result<Vec<_>>>()?;
+    domain::free(caller, domain)?;
+    for (kept, copy) in wanted.iter_mut().zip(copies) {
+        kept.to = copy.map_or(0, Allocation::leak);
     }
-    caller.write_bytes(kept.cast(), bytemuck::cast_slice(&wanted))
+    kept.write(&wanted)
 }
 
-pub fn from_address(caller: Caller, domain: Handle, address: u64, ptr: Required<CPtr>) -> Result {
+pub fn from_address(caller: Caller, domain: Handle, address: u64, ptr: Out<CPtr>) -> Result {
     let found = domain::with(caller, domain, |domain, _| match address {
         1.. if !domain.spans(address) => Err(not_the_domains(address)),
         _ => Ok(domain.pointer::<u8>(address)),
     })?;
-    caller.write(ptr, found.into())
+    ptr.write(found.into())
 }
 
-pub fn to_address(caller: Caller, domain: Handle, ptr: CPtr, address: Required<u64>) -> Result {
+pub fn to_address(caller: Caller, domain: Handle, ptr: CPtr, address: Out<u64>) -> Result {
     let ptr = ptr.get::<u8>()?;
-    caller.write(address, domain::with(caller, domain, |domain, _| Ok(domain.address(ptr)?))?)
+    address.write(domain::with(caller, domain, |domain, _| Ok(domain.address(ptr)?))?)
 }
 
-pub fn get_errno(caller: Caller, domain: Handle, value: Required<c_int>) -> Result {
-    caller.write(value, with(caller, domain, Domain::errno)?)
+pub fn get_errno(caller: Caller, domain: Handle, value: Out<c_int>) -> Result {
+    value.write(with(caller, domain, Domain::errno)?)
 }
 
 pub fn set_errno(caller: Caller, domain: Handle, value: c_int) -> Result {

@@ -8,42 +8,42 @@ use cofferdam::{Access, Domain};
 use super::image::CImage;
 use super::{duration, lines, policy};
 use crate::caller::Caller;
-use crate::nesting::{Flags, Held, Record};
+use crate::nesting::{CDomain, Flags, Record};
 use crate::signature::Signature;
 use crate::status::Result;
-use crate::sys::loan::{self, Loan};
-use crate::sys::{Nullable, Required, Text};
+use crate::sys::activation::{self, Activation};
+use crate::sys::{Out, Text};
 use crate::table::{Handle, Table};
 use crate::value::{CFunction, CPtr};
 
 /// The mutex is never locked. It only tells the compiler that the table may be shared.
-pub static TABLE: Table<Mutex<Held>> = Table::new(b'D', "domain");
+pub static TABLE: Table<Mutex<CDomain>> = Table::new(b'D', "domain");
 
-/// Lends `body` a domain of the caller's, which may be waiting for a callback on this thread.
+/// Runs `body` on one of the caller's domains, even one that is waiting for a callback on this thread.
 #[inline(always)]
 pub fn with<R>(
     caller: Caller,
     handle: Handle,
     body: impl FnOnce(&mut Domain, &Record) -> Result<R>,
 ) -> Result<R> {
-    loan::find(
-        |loan| is_named(loan, caller, handle),
-        |loan| match (loan, caller) {
-            (None, Caller::Host) => TABLE.with_mut(handle, |held| {
-                held.get_mut().unwrap_or_else(PoisonError::into_inner).run(body)
+    activation::find(
+        |waiting| is_named(waiting, caller, handle),
+        |waiting| match (waiting, caller) {
+            (None, Caller::Host) => TABLE.with_mut(handle, |owned| {
+                owned.get_mut().unwrap_or_else(PoisonError::into_inner).run(body)
             }),
             (None, Caller::Guest(parent)) => with_child(parent.record(), handle, body),
-            (Some(loan), _) => {
-                let record = loan.record();
-                loan.borrow(|domain| record.run(domain, |domain| body(domain, record)))
+            (Some(waiting), _) => {
+                let record = waiting.record();
+                waiting.borrow(|domain| record.run(domain, |domain| body(domain, record)))
             }
         },
     )
 }
 
 #[inline]
-fn is_named(loan: &Loan, caller: Caller, handle: Handle) -> bool {
-    loan.record().handle() == handle && loan.record().is_made_by(caller)
+fn is_named(waiting: &Activation, caller: Caller, handle: Handle) -> bool {
+    waiting.record().handle() == handle && waiting.record().is_made_by(caller)
 }
 
 #[inline(never)]
@@ -54,39 +54,39 @@ pub fn with_child<R>(
 ) -> Result<R> {
     let mut child = take_child(parent, handle)?;
     let outcome = child.run(body);
-    parent.holdings().made.children.insert(handle, Some(child));
+    parent.handles().made.children.insert(handle, Some(child));
     outcome
 }
 
-fn take_child(parent: &Record, handle: Handle) -> Result<Held> {
-    let mut holdings = parent.holdings();
-    let place = holdings.made.children.get_mut(&handle).ok_or_else(|| TABLE.bad(handle))?;
-    place.take().ok_or_else(|| TABLE.busy())
+fn take_child(parent: &Record, handle: Handle) -> Result<CDomain> {
+    let mut handles = parent.handles();
+    let entry = handles.made.children.get_mut(&handle).ok_or_else(|| TABLE.bad(handle))?;
+    entry.take().ok_or_else(|| TABLE.busy())
 }
 
-pub fn publish(caller: Caller, to: Required<Handle>, held: Held) -> Result {
-    let record = held.record.clone();
+pub fn publish(caller: Caller, to: Out<Handle>, owned: CDomain) -> Result {
+    let record = owned.record.clone();
     match caller {
-        Caller::Host => record.set_handle(TABLE.insert(Mutex::new(held))?),
-        Caller::Guest(loan) => {
-            loan.record().holdings().made.children.insert(record.handle(), Some(held));
+        Caller::Host => record.set_handle(TABLE.insert(Mutex::new(owned))?),
+        Caller::Guest(guest) => {
+            guest.record().handles().made.children.insert(record.handle(), Some(owned));
         }
     }
-    caller.write(to, record.handle())
+    to.write(record.handle())
 }
 
-pub fn remove(caller: Caller, handle: Handle) -> Result<Held> {
-    let Caller::Guest(loan) = caller else {
+pub fn remove(caller: Caller, handle: Handle) -> Result<CDomain> {
+    let Caller::Guest(guest) = caller else {
         return Ok(TABLE.remove(handle)?.into_inner().unwrap_or_else(PoisonError::into_inner));
     };
-    let child = take_child(loan.record(), handle)?;
-    loan.record().holdings().made.children.remove(&handle);
+    let child = take_child(guest.record(), handle)?;
+    guest.record().handles().made.children.remove(&handle);
     Ok(child)
 }
 
-pub fn new(caller: Caller, image: Handle, flags: c_uint, domain: Required<Handle>) -> Result {
+pub fn new(caller: Caller, image: Handle, flags: c_uint, domain: Out<Handle>) -> Result {
     let (image, flags) = (caller.get::<CImage>(image)?, Flags::new(flags)?);
-    publish(caller, domain, Held::new(caller, image.image.spawn()?, &image, flags)?)
+    publish(caller, domain, CDomain::new(caller, image.image.spawn()?, &image, flags)?)
 }
 
 pub fn free(caller: Caller, domain: Handle) -> Result {
@@ -121,7 +121,7 @@ pub fn set_pinned(caller: Caller, domain: Handle, pinned: u8) -> Result {
     with(caller, domain, |domain, _| Ok(domain.set_pinned(pinned != 0)?))
 }
 
-pub fn engine(caller: Caller, domain: Handle, name: Required<Nullable<u8>>) -> Result {
+pub fn engine(caller: Caller, domain: Handle, name: Out<u64>) -> Result {
     caller.give_text(name, with(caller, domain, |domain, _| Ok(domain.engine()))?.name().as_bytes())
 }
 
@@ -129,12 +129,12 @@ pub fn give_image(caller: Caller, domain: Handle, image: Handle) -> Result {
     let given = caller.get::<CImage>(image)?;
     with(caller, domain, |_, record| {
         given.policy.check_within(&record.image.policy).map_err(policy::excessive)?;
-        record.holdings().given.insert(image, (given, Access::None));
+        record.handles().given.insert(image, (given, Access::None));
         Ok(())
     })
 }
 
-pub fn refusals(caller: Caller, domain: Handle, text: Required<Nullable<u8>>) -> Result {
+pub fn refusals(caller: Caller, domain: Handle, text: Out<u64>) -> Result {
     let refusals = with(caller, domain, |domain, _| Ok(lines(domain.refusals())))?;
     caller.give_text(text, refusals.as_bytes())
 }
@@ -144,14 +144,14 @@ pub fn function(
     domain: Handle,
     name: Text,
     signature: Text,
-    function: Required<CFunction>,
+    function: Out<CFunction>,
 ) -> Result {
-    let (name, signature) = (caller.name(name)?, Signature::read(caller, signature)?);
+    let (name, signature) = (name.name()?, Signature::read(caller, signature)?);
     let code = with(caller, domain, |domain, _| Ok(domain.function::<fn()>(&name)?))?;
-    caller.write(function, signature.function(code.as_ptr()))
+    function.write(signature.function(code.as_ptr()))
 }
 
-pub fn variable(caller: Caller, domain: Handle, name: Text, ptr: Required<CPtr>) -> Result {
-    let name = caller.name(name)?;
-    caller.write(ptr, with(caller, domain, |domain, _| Ok(domain.variable::<u8>(&name)?))?.into())
+pub fn variable(caller: Caller, domain: Handle, name: Text, ptr: Out<CPtr>) -> Result {
+    let name = name.name()?;
+    ptr.write(with(caller, domain, |domain, _| Ok(domain.variable::<u8>(&name)?))?.into())
 }

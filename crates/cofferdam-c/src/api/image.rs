@@ -12,8 +12,8 @@ use crate::caller::{Caller, shared};
 use crate::nesting::{Charge, Quota};
 use crate::signature::Signature;
 use crate::status::{Result, Status};
-use crate::sys::loan::Loan;
-use crate::sys::{Code, Required, Text};
+use crate::sys::activation::Activation;
+use crate::sys::{Address, Out, Text};
 use crate::table::Handle;
 use crate::value::{CFunction, CPtr};
 
@@ -35,7 +35,7 @@ pub struct CImage {
     source: Source,
     /// The same code with no grants, once a guest has asked for that.
     bare: Mutex<Option<Image>>,
-    /// If a guest has loaded it.
+    /// What the guest that loaded the image pays for it. `None` for the host's.
     charge: Option<Charge>,
 }
 
@@ -56,17 +56,17 @@ impl CImage {
         Ok(Self { image, policy, quota, source, bare: Mutex::default(), charge: None })
     }
 
-    /// A guest's own code again, for its children. It can load nothing else, since the loader
-    /// reads libraries that the guest may not.
-    pub fn for_children(loan: &Loan, policy: Handle) -> Result<Self> {
-        let (caller, parent) = (Caller::Guest(loan), &loan.record().image);
+    /// Loads a guest's own code again, for its children. A guest can load nothing else, since the
+    /// loader reads libraries that the guest may not.
+    pub fn for_children(guest: &Activation, policy: Handle) -> Result<Self> {
+        let (caller, parent) = (Caller::Guest(guest), &guest.record().image);
         let (is_default, policy) = (policy == Handle::NULL, policy::current(caller, policy)?);
         let (image, charge) = match is_default {
             true => (parent.bare(&policy)?, None),
             false => {
                 caller.charge(0, HANDLES_EACH)?;
-                let room = policy.memory_limit().min(loan.record().account.room());
-                let image = parent.source.load(&policy.clone().memory(room))?;
+                let limit = policy.memory_limit().min(guest.record().account.available());
+                let image = parent.source.load(&policy.clone().memory(limit))?;
                 let charge = caller.charge(image.spawn()?.memory(), HANDLES_EACH)?;
                 (image, charge)
             }
@@ -75,7 +75,7 @@ impl CImage {
         Ok(Self { image, policy, quota, source, bare: Mutex::default(), charge })
     }
 
-    /// It outlasts the guest that asks for it, so that the next request need not load it again.
+    /// This code with no grants. It is kept, so that the next guest to ask need not load it again.
     fn bare(&self, policy: &Policy) -> Result<Image> {
         if self.policy.grants_nothing() {
             return Ok(self.image.clone());
@@ -87,24 +87,24 @@ impl CImage {
 }
 
 /// Where the host has one of the caller's functions.
-pub fn host_address(caller: Caller, code: Code) -> Result<usize> {
-    let Caller::Guest(loan) = caller else { return Ok(code.address() as usize) };
-    loan.borrow(|guest| {
-        guest.host_address(code.address()).ok_or_else(|| {
+pub fn host_address(caller: Caller, code: Address) -> Result<usize> {
+    let Caller::Guest(guest) = caller else { return Ok(code.get() as usize) };
+    guest.borrow(|domain| {
+        domain.host_address(code.get()).ok_or_else(|| {
             Status::MISSING_SYMBOL.because(format!(
                 "{:#x} is not code that the host has too: look the function up by its name",
-                code.address()
+                code.get()
             ))
         })
     })
 }
 
-pub fn open(caller: Caller, library: Text, policy: Handle, image: Required<Handle>) -> Result {
-    let source = Source::Library(caller.path(library)?);
+pub fn open(caller: Caller, library: Text, policy: Handle, image: Out<Handle>) -> Result {
+    let source = Source::Library(library.path()?);
     let loaded = match caller {
         Caller::Host => CImage::load(source, policy::current(caller, policy)?)?,
-        Caller::Guest(loan) if loan.record().image.source == source => {
-            CImage::for_children(loan, policy)?
+        Caller::Guest(guest) if guest.record().image.source == source => {
+            CImage::for_children(guest, policy)?
         }
         Caller::Guest(_) => {
             return Err(Status::DENIED.because(
@@ -116,17 +116,12 @@ pub fn open(caller: Caller, library: Text, policy: Handle, image: Required<Handl
     caller.publish(image, loaded)
 }
 
-pub fn containing(
-    caller: Caller,
-    function: Code,
-    policy: Handle,
-    image: Required<Handle>,
-) -> Result {
-    let source = Source::Containing(function.address() as usize);
+pub fn containing(caller: Caller, function: Address, policy: Handle, image: Out<Handle>) -> Result {
+    let source = Source::Containing(function.get() as usize);
     let loaded = match caller {
         Caller::Host => CImage::load(source, policy::current(caller, policy)?)?,
-        // Its image holds every function that it can name.
-        Caller::Guest(loan) => CImage::for_children(loan, policy)?,
+        // A guest's own image holds every function that the guest can name.
+        Caller::Guest(guest) => CImage::for_children(guest, policy)?,
     };
     caller.publish(image, loaded)
 }
@@ -136,39 +131,39 @@ pub fn function(
     image: Handle,
     name: Text,
     signature: Text,
-    function: Required<CFunction>,
+    function: Out<CFunction>,
 ) -> Result {
     let (image, signature) = (caller.get::<CImage>(image)?, Signature::read(caller, signature)?);
-    let code = image.image.function::<fn()>(&caller.name(name)?)?;
-    caller.write(function, signature.function(code.as_ptr()))
+    let code = image.image.function::<fn()>(&name.name()?)?;
+    function.write(signature.function(code.as_ptr()))
 }
 
 pub fn own_function(
     caller: Caller,
     image: Handle,
-    code: Code,
+    code: Address,
     signature: Text,
-    function: Required<CFunction>,
+    function: Out<CFunction>,
 ) -> Result {
     let (image, signature) = (caller.get::<CImage>(image)?, Signature::read(caller, signature)?);
     let address = host_address(caller, code)?;
-    if let Caller::Guest(loan) = caller {
-        loan.record().image.quota.admit(address)?;
+    if let Caller::Guest(guest) = caller {
+        guest.record().image.quota.admit(address)?;
     }
-    caller.write(function, signature.function(image.image.own_function::<fn()>(address)?.as_ptr()))
+    function.write(signature.function(image.image.own_function::<fn()>(address)?.as_ptr()))
 }
 
-pub fn variable(caller: Caller, image: Handle, name: Text, ptr: Required<CPtr>) -> Result {
-    let found = caller.get::<CImage>(image)?.image.variable::<u8>(&caller.name(name)?)?;
-    caller.write(ptr, found.into())
+pub fn variable(caller: Caller, image: Handle, name: Text, ptr: Out<CPtr>) -> Result {
+    let found = caller.get::<CImage>(image)?.image.variable::<u8>(&name.name()?)?;
+    ptr.write(found.into())
 }
 
-pub fn counters(caller: Caller, image: Handle, counters: Required<[u64; 6]>) -> Result {
+pub fn counters(caller: Caller, image: Handle, counters: Out<[u64; 6]>) -> Result {
     let image = caller.get::<CImage>(image)?;
     if image.charge.is_none() {
         caller.host_only("read the counters of an image that other guests use too")?;
     }
     let Counters { calls, faults, rollbacks, reloads, domains, memory, .. } =
         image.image.counters();
-    caller.write(counters, [calls, faults, rollbacks, reloads, domains, memory])
+    counters.write([calls, faults, rollbacks, reloads, domains, memory])
 }

@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cofferdam::embed::DomainExt;
 use cofferdam::embed::Mutex;
-use cofferdam::{Policy, Ptr};
+use cofferdam::{Domain, Policy, Ptr};
 
 use super::image::{self, CImage, Source};
 use super::policy;
 use crate::caller::Caller;
-use crate::nesting::{Flags, Held};
+use crate::nesting::{CDomain, Flags, Record};
 use crate::status::{Result, Status};
-use crate::sys::{self, Code, Nullable};
+use crate::sys::{self, Address, Out, SliceMut};
 use crate::table::Handle;
 
 struct Settings {
@@ -25,12 +25,12 @@ struct Settings {
 
 static SETTINGS: Mutex<Settings> = Mutex::new(Settings { policy: None, images: Vec::new() });
 
-/// Counts changes of the policy. It changes under the lock.
+/// Counts changes of the policy. It changes only while `SETTINGS` is locked.
 static VERSION: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     /// A domain for each file, and the version of the policy that they have.
-    static DOMAINS: Cell<(Vec<Held>, u64)> = const { Cell::new((Vec::new(), 0)) };
+    static DOMAINS: Cell<(Vec<CDomain>, u64)> = const { Cell::new((Vec::new(), 0)) };
 }
 
 pub fn set_policy(caller: Caller, policy: Handle) -> Result {
@@ -47,47 +47,44 @@ pub fn set_policy(caller: Caller, policy: Handle) -> Result {
 #[inline]
 pub fn isolate(
     caller: Caller,
-    function: Code,
-    data: Nullable<u8>,
-    size: usize,
-    result: Nullable<c_int>,
+    function: Address,
+    mut data: SliceMut<u8>,
+    result: Option<Out<c_int>>,
 ) -> Result {
     let address = image::host_address(caller, function)?;
-    let returned =
-        with_domain(caller, address, |held| {
-            held.run(|domain, record| {
-                let bytes = caller.bytes(data, size)?;
-                let copy = if data.is_null() { Ptr::null() } else { domain.copy_in(&bytes)? };
-                let function = domain.own_function::<fn(Ptr<u8>, usize) -> c_int>(address)?;
-                let returned = domain.call(&function, (copy, size))?;
-                record.after_call(domain);
-                caller.fill(data, size, |room| {
-                    Ok(domain.disclosing(|it| it.read_into(copy, room))?)
-                })?;
-                Ok(returned)
-            })
-        })?;
-    if result.is_null() { Ok(()) } else { caller.write(result, returned) }
+    let call = |domain: &mut Domain, record: &Record| {
+        let copy = match data.get()? {
+            _ if data.is_null() => Ptr::null(),
+            bytes => domain.copy_in(&bytes)?,
+        };
+        let function = domain.own_function::<fn(Ptr<u8>, usize) -> c_int>(address)?;
+        let returned = domain.call(&function, (copy, data.len()))?;
+        record.after_call(domain);
+        data.fill(|data| Ok(domain.disclosing(|it| it.read_into(copy, data))?))?;
+        Ok(returned)
+    };
+    let returned = with_domain(caller, address, |owned| owned.run(call))?;
+    result.map_or(Ok(()), |result| result.write(returned))
 }
 
 #[inline]
 fn with_domain(
     caller: Caller,
     address: usize,
-    body: impl FnOnce(&mut Held) -> Result<c_int>,
+    body: impl FnOnce(&mut CDomain) -> Result<c_int>,
 ) -> Result<c_int> {
     let spawn =
-        |image: Arc<CImage>| Held::new(caller, image.image.spawn()?, &image, Flags::TRANSIENT);
-    // One whose rollback has failed is not kept.
-    let run = |mut held: Held| match body(&mut held) {
+        |image: Arc<CImage>| CDomain::new(caller, image.image.spawn()?, &image, Flags::TRANSIENT);
+    // A domain whose rollback has failed is not kept.
+    let run = |mut owned: CDomain| match body(&mut owned) {
         Err(failure) if failure.status == Status::UNAVAILABLE => (Err(failure), None),
-        outcome => (outcome, Some(held)),
+        outcome => (outcome, Some(owned)),
     };
-    if let Caller::Guest(loan) = caller {
-        let kept = loan.record().holdings().made.isolation.take();
-        let fresh = || spawn(CImage::for_children(loan, Handle::NULL)?.into());
-        let (outcome, held) = run(kept.map_or_else(fresh, Ok)?);
-        loan.record().holdings().made.isolation = held;
+    if let Caller::Guest(guest) = caller {
+        let kept = guest.record().handles().made.isolation.take();
+        let fresh = || spawn(CImage::for_children(guest, Handle::NULL)?.into());
+        let (outcome, owned) = run(kept.map_or_else(fresh, Ok)?);
+        guest.record().handles().made.isolation = owned;
         return outcome;
     }
 
@@ -97,12 +94,12 @@ fn with_domain(
     if version != latest {
         domains.clear();
     }
-    let held = match domains.iter().position(|held| held.record.image.image.holds(address)) {
+    let owned = match domains.iter().position(|owned| owned.record.image.image.holds(address)) {
         Some(index) => Ok(domains.swap_remove(index)),
         None => image_containing(address).and_then(spawn),
     };
-    let (outcome, held) = held.map_or_else(|failure| (Err(failure), None), run);
-    domains.extend(held);
+    let (outcome, owned) = owned.map_or_else(|failure| (Err(failure), None), run);
+    domains.extend(owned);
     let _ = DOMAINS.try_with(|cell| cell.set((domains, latest)));
     outcome
 }
@@ -118,7 +115,7 @@ fn image_containing(address: usize) -> Result<Arc<CImage>> {
         }
         (settings.policy.clone().unwrap_or_default(), VERSION.load(Relaxed))
     };
-    // A fork would wait for the lock, so threads that meet here each load it, and keep the first.
+    // A fork waits for the lock, so none is held while loading. If threads race, the first one wins.
     cofferdam::embed::Interface::C.adopt();
     let loaded = Arc::new(CImage::load(Source::Containing(address), policy)?);
     sys::keep_loaded(address);

@@ -1,7 +1,8 @@
 //! Policies.
 
-use std::ffi::{OsStr, c_int, c_uint};
+use std::ffi::{OsStr, OsString, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;
+use std::str::FromStr;
 
 use cofferdam::embed::{Interface, Mutex};
 use cofferdam::{OverBudget, Policy};
@@ -10,11 +11,11 @@ use super::duration;
 use crate::caller::{Caller, shared};
 use crate::nesting::Charge;
 use crate::status::{Failure, Result, Status, invalid};
-use crate::sys::{self, Required, Text};
+use crate::sys::{self, Out, Text};
 use crate::table::Handle;
 
 pub struct CPolicy {
-    /// A guest's is never more than its own.
+    /// A policy that a guest has made never grants more than the guest has.
     policy: Mutex<Policy>,
     _charge: Option<Charge>,
 }
@@ -33,7 +34,7 @@ pub fn current(caller: Caller, policy: Handle) -> Result<Policy> {
 fn bounded(caller: Caller, policy: Policy) -> Result<Policy> {
     match caller {
         Caller::Host => Ok(policy),
-        Caller::Guest(loan) => within(policy, &loan.record().image.policy),
+        Caller::Guest(guest) => within(policy, &guest.record().image.policy),
     }
 }
 
@@ -46,12 +47,12 @@ pub fn excessive(why: String) -> Failure {
     Status::DENIED.because(format!("a guest's child can have no more than the guest: {why}"))
 }
 
-fn publish(caller: Caller, to: Required<Handle>, policy: Policy) -> Result {
+fn publish(caller: Caller, to: Out<Handle>, policy: Policy) -> Result {
     caller.publish(to, CPolicy { policy: Mutex::new(policy), _charge: caller.charge(0, 1)? })
 }
 
 /// A change that fails leaves the policy as it was.
-fn change(caller: Caller, policy: Handle, edit: impl FnOnce(Policy) -> Policy) -> Result {
+pub fn change(caller: Caller, policy: Handle, edit: impl FnOnce(Policy) -> Policy) -> Result {
     try_to_change(caller, policy, |policy| Ok(edit(policy)))
 }
 
@@ -66,60 +67,55 @@ fn try_to_change(
     Ok(())
 }
 
-pub fn new(caller: Caller, policy: Required<Handle>) -> Result {
+pub fn new(caller: Caller, policy: Out<Handle>) -> Result {
     publish(caller, policy, current(caller, Handle::NULL)?)
 }
 
 pub fn load(caller: Caller, policy: Handle, path: Text) -> Result {
     caller.host_only("read a policy file")?;
-    let path = caller.path(path)?;
+    let path = path.path()?;
     try_to_change(caller, policy, |policy| Ok(policy.with_file(path)?))
 }
 
-pub fn parse(caller: Caller, toml: Text, policy: Required<Handle>) -> Result {
-    // It can ask for the host's environment.
+pub fn parse(caller: Caller, toml: Text, policy: Out<Handle>) -> Result {
+    // With `pass_env`, the text could ask for the host's environment.
     caller.host_only("parse a policy")?;
-    let toml = caller.text(toml)?;
-    let toml = str::from_utf8(&toml).map_err(|_| invalid("the policy is not UTF-8"))?;
+    let toml = toml.get()?;
+    let toml = toml.to_str().map_err(|_| invalid("the policy is not UTF-8"))?;
     publish(caller, policy, Policy::from_toml(toml)?)
 }
 
-pub fn engine(caller: Caller, policy: Handle, name: Text) -> Result {
-    let engine = caller.name(name)?.parse()?;
-    change(caller, policy, |policy| policy.engine(engine))
+/// Sets an option whose values have names, such as the engine.
+pub fn named<T: FromStr>(
+    caller: Caller,
+    policy: Handle,
+    name: Text,
+    set: fn(Policy, T) -> Policy,
+) -> Result
+where
+    Failure: From<T::Err>,
+{
+    let value = name.name()?.parse()?;
+    change(caller, policy, |policy| set(policy, value))
 }
 
-pub fn read(caller: Caller, policy: Handle, path: Text) -> Result {
-    let path = caller.path(path)?;
-    change(caller, policy, |policy| policy.read(path))
+pub fn path(
+    caller: Caller,
+    policy: Handle,
+    path: Text,
+    add: fn(Policy, OsString) -> Policy,
+) -> Result {
+    let path = path.path()?;
+    change(caller, policy, |policy| add(policy, path))
 }
 
-pub fn write(caller: Caller, policy: Handle, path: Text) -> Result {
-    let path = caller.path(path)?;
-    change(caller, policy, |policy| policy.write(path))
-}
-
-pub fn hide(caller: Caller, policy: Handle, path: Text) -> Result {
-    let path = caller.path(path)?;
-    change(caller, policy, |policy| policy.hide(path))
-}
-
-pub fn preset(caller: Caller, policy: Handle, name: Text) -> Result {
-    let preset = caller.name(name)?.parse()?;
-    change(caller, policy, |policy| policy.preset(preset))
-}
-
-pub fn discard_output(caller: Caller, policy: Handle) -> Result {
-    change(caller, policy, Policy::discard_output)
+pub fn limit<T>(caller: Caller, policy: Handle, limit: T, set: fn(Policy, T) -> Policy) -> Result {
+    change(caller, policy, |policy| set(policy, limit))
 }
 
 pub fn env(caller: Caller, policy: Handle, name: Text, value: Text) -> Result {
-    let (name, value) = (caller.path(name)?, caller.text(value)?);
-    change(caller, policy, |policy| policy.env(name, OsStr::from_bytes(&value)))
-}
-
-pub fn scratch_directory(caller: Caller, policy: Handle) -> Result {
-    change(caller, policy, Policy::scratch_directory)
+    let (name, value) = (name.path()?, value.get()?);
+    change(caller, policy, |policy| policy.env(name, OsStr::from_bytes(value.to_bytes())))
 }
 
 pub fn descriptor(caller: Caller, policy: Handle, number: c_int, fd: c_int) -> Result {
@@ -130,53 +126,9 @@ pub fn descriptor(caller: Caller, policy: Handle, number: c_int, fd: c_int) -> R
     change(caller, policy, |policy| policy.descriptor(number, file))
 }
 
-pub fn allow_all(caller: Caller, policy: Handle) -> Result {
-    change(caller, policy, Policy::and_all_files_and_network)
-}
-
-pub fn private(caller: Caller, policy: Handle) -> Result {
-    change(caller, policy, Policy::private)
-}
-
-pub fn allow_swap(caller: Caller, policy: Handle) -> Result {
-    change(caller, policy, Policy::allow_swap)
-}
-
-pub fn check_return_addresses(caller: Caller, policy: Handle) -> Result {
-    change(caller, policy, Policy::check_return_addresses)
-}
-
-pub fn strict_inspection(caller: Caller, policy: Handle) -> Result {
-    change(caller, policy, Policy::strict_inspection)
-}
-
-pub fn allow_reading_host(caller: Caller, policy: Handle) -> Result {
-    change(caller, policy, Policy::dangerously_allow_reading_host_memory)
-}
-
 pub fn timeout(caller: Caller, policy: Handle, seconds: f64) -> Result {
     let timeout = duration(seconds)?;
     change(caller, policy, |policy| policy.timeout(timeout))
-}
-
-pub fn memory(caller: Caller, policy: Handle, bytes: u64) -> Result {
-    change(caller, policy, |policy| policy.memory(bytes))
-}
-
-pub fn stack(caller: Caller, policy: Handle, bytes: u64) -> Result {
-    change(caller, policy, |policy| policy.stack(bytes))
-}
-
-pub fn max_mappings(caller: Caller, policy: Handle, count: usize) -> Result {
-    change(caller, policy, |policy| policy.max_mappings(count))
-}
-
-pub fn max_descriptors(caller: Caller, policy: Handle, count: usize) -> Result {
-    change(caller, policy, |policy| policy.max_descriptors(count))
-}
-
-pub fn max_threads(caller: Caller, policy: Handle, count: usize) -> Result {
-    change(caller, policy, |policy| policy.max_threads(count))
 }
 
 pub fn fault_budget(

@@ -1,7 +1,6 @@
 //! Whole programs.
 
-use std::ffi::{OsStr, c_int};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::c_int;
 
 use cofferdam::embed::Mutex;
 use cofferdam::{Program, Signaller};
@@ -9,11 +8,11 @@ use cofferdam::{Program, Signaller};
 use super::{lines, policy};
 use crate::caller::{Caller, shared};
 use crate::status::{Result, invalid};
-use crate::sys::{Nullable, Required, Text};
+use crate::sys::{Argv, Out};
 use crate::table::Handle;
 
 pub struct CProgram {
-    /// Until it runs.
+    /// `None` once the program has started.
     program: Mutex<Option<Program>>,
     signaller: Signaller,
     refusals: Mutex<String>,
@@ -21,12 +20,9 @@ pub struct CProgram {
 
 shared!(CProgram, b'G', "program");
 
-pub fn new(caller: Caller, argv: Required<Text>, to: Required<Handle>) -> Result {
+pub fn new(caller: Caller, argv: Argv, to: Out<Handle>) -> Result {
     caller.host_only("run a program")?;
-    let mut args = Vec::new();
-    while let Some(arg) = Some(caller.read(argv.add(args.len()))?).filter(|arg| !arg.is_null()) {
-        args.push(OsStr::from_bytes(&caller.text(arg)?).to_owned());
-    }
+    let args = argv.get()?;
     let (name, args) = args.split_first().ok_or_else(|| invalid("`argv` names no program"))?;
     let mut program = Program::new(name).args(args);
     let signaller = program.signaller()?;
@@ -36,18 +32,13 @@ pub fn new(caller: Caller, argv: Required<Text>, to: Required<Handle>) -> Result
     )
 }
 
-pub fn run(
-    caller: Caller,
-    program: Handle,
-    policy: Handle,
-    exit_status: Required<c_int>,
-) -> Result {
+pub fn run(caller: Caller, program: Handle, policy: Handle, exit_status: Out<c_int>) -> Result {
     let (object, policy) = (caller.get::<CProgram>(program)?, policy::current(caller, policy)?);
     let program = object.program.lock().take();
     let ending = program.ok_or_else(|| invalid("the program has run: make another"))?.run(&policy);
     *object.refusals.lock() =
         lines(ending.as_ref().map_or_else(|it| it.refusals(), |it| &it.refusals));
-    caller.write(exit_status, ending?.status)
+    exit_status.write(ending?.status)
 }
 
 pub fn signal(caller: Caller, program: Handle, signal: c_int) -> Result {
@@ -57,7 +48,7 @@ pub fn signal(caller: Caller, program: Handle, signal: c_int) -> Result {
     caller.get::<CProgram>(program).map(|program| program.signaller.send(signal))
 }
 
-pub fn refusals(caller: Caller, program: Handle, text: Required<Nullable<u8>>) -> Result {
+pub fn refusals(caller: Caller, program: Handle, text: Out<u64>) -> Result {
     let refusals = caller.get::<CProgram>(program)?.refusals.lock().clone();
     caller.give_text(text, refusals.as_bytes())
 }

@@ -9,7 +9,7 @@ use super::domain;
 use crate::caller::{Caller, shared};
 use crate::nesting::{Charge, Record};
 use crate::status::{Result, Status, invalid};
-use crate::sys::{Pointer, Required};
+use crate::sys::{MAX_BYTES, Out};
 use crate::table::Handle;
 use crate::value::{CPtr, Span};
 
@@ -36,46 +36,46 @@ fn exceeds(wanted: Access, held: Access) -> bool {
     number_of(wanted) > number_of(held)
 }
 
-pub fn new(caller: Caller, size: usize, to: Required<Handle>) -> Result {
-    if size > 4 << 30 {
+pub fn new(caller: Caller, size: usize, to: Out<Handle>) -> Result {
+    if size > MAX_BYTES {
         return Err(invalid(format!("a region of {size} bytes would not fit in a domain")));
     }
     let (_charge, region) = (caller.charge(size as u64, 1)?, Region::new(size)?);
-    if let Caller::Guest(loan) = caller {
-        loan.borrow(|guest| Ok(guest.grant(&region, Access::ReadWrite)?))?;
+    if let Caller::Guest(guest) = caller {
+        guest.borrow(|domain| Ok(domain.grant(&region, Access::ReadWrite)?))?;
     }
     caller.publish(to, CRegion { region, _charge })
 }
 
 pub fn free(caller: Caller, region: Handle) -> Result {
-    if let Caller::Guest(loan) = caller
-        && loan.record().holdings().made.objects.contains_key(&region)
+    if let Caller::Guest(guest) = caller
+        && guest.record().handles().made.objects.contains_key(&region)
     {
         let made = caller.get::<CRegion>(region)?;
-        loan.borrow(|guest| Ok(guest.grant(&made.region, Access::None)?))?;
+        guest.borrow(|domain| Ok(domain.grant(&made.region, Access::None)?))?;
     }
     caller.free::<CRegion>(region)
 }
 
-pub fn ptr(caller: Caller, region: Handle, ptr: Required<CPtr>) -> Result {
-    caller.write(ptr, caller.get::<CRegion>(region)?.region.ptr().into())
+pub fn ptr(caller: Caller, region: Handle, ptr: Out<CPtr>) -> Result {
+    ptr.write(caller.get::<CRegion>(region)?.region.ptr().into())
 }
 
-pub fn span(caller: Caller, region: Handle, span: Required<Span>) -> Result {
+pub fn span(caller: Caller, region: Handle, span: Out<Span>) -> Result {
     let region = &caller.get::<CRegion>(region)?.region;
     cofferdam::embed::check_contents(region)?;
     let address = match caller {
         Caller::Host => region.as_host_ptr().expose_provenance() as u64,
         Caller::Guest(_) => region.ptr().address(),
     };
-    caller.write(span, Span { data: Pointer::from_caller(address), size: region.len() })
+    span.write(Span { address, size: region.len() })
 }
 
 pub fn grant(caller: Caller, domain: Handle, handle: Handle, access: c_uint) -> Result {
     let region = caller.get::<CRegion>(handle)?;
     let access = self::access(access)?;
-    if let Caller::Guest(loan) = caller
-        && exceeds(access, loan.record().holdings().rights(handle))
+    if let Caller::Guest(guest) = caller
+        && exceeds(access, guest.record().handles().rights(handle))
     {
         return Err(Status::DENIED
             .because("a guest that may only read a region cannot let a child write it"));
@@ -85,7 +85,7 @@ pub fn grant(caller: Caller, domain: Handle, handle: Handle, access: c_uint) -> 
     })
 }
 
-/// What a domain loses, its descendants lose first.
+/// Sets a domain's access to a region. Its descendants lose any access that it loses, and first.
 fn set_rights(
     domain: &mut Domain,
     record: &Record,
@@ -93,19 +93,19 @@ fn set_rights(
     region: &Arc<CRegion>,
     access: Access,
 ) -> Result {
-    if exceeds(record.holdings().rights(handle), access) {
-        let children: Vec<_> = record.holdings().made.children.keys().copied().collect();
+    if exceeds(record.handles().rights(handle), access) {
+        let children: Vec<_> = record.handles().made.children.keys().copied().collect();
         for child in children {
             domain::with_child(record, child, |domain, record| {
-                let has_more = exceeds(record.holdings().rights(handle), access);
+                let has_more = exceeds(record.handles().rights(handle), access);
                 if has_more { set_rights(domain, record, handle, region, access) } else { Ok(()) }
             })?;
         }
     }
     domain.grant(&region.region, access)?;
     match access {
-        Access::None => record.holdings().given.remove(&handle),
-        _ => record.holdings().given.insert(handle, (region.clone(), access)),
+        Access::None => record.handles().given.remove(&handle),
+        _ => record.handles().given.insert(handle, (region.clone(), access)),
     };
     Ok(())
 }

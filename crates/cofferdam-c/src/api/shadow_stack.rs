@@ -5,16 +5,15 @@ use std::cell::RefCell;
 use cofferdam::ShadowStack;
 
 use super::vault;
-use crate::caller::Caller;
 use crate::status::Result;
-use crate::sys::Nullable;
+use crate::sys::Text;
 
 thread_local! {
     static SHADOW: RefCell<Option<ShadowStack>> = const { RefCell::new(None) };
 }
 
-/// A signal handler that interrupts a hook, and a destructor that outlives the shadow, find none.
-/// Both of a function's hooks then do, so it runs unchecked.
+/// Skips `body` in a signal handler that has interrupted a hook, and in a destructor that outlives
+/// the shadow stack. Both of a function's hooks are then skipped, so the function runs unchecked.
 #[inline(always)]
 fn with_shadow(body: impl FnOnce(&mut Option<ShadowStack>) -> Result) -> Result {
     let run = |cell: &RefCell<_>| cell.try_borrow_mut().map_or(Ok(()), |mut it| body(&mut it));
@@ -23,7 +22,7 @@ fn with_shadow(body: impl FnOnce(&mut Option<ShadowStack>) -> Result) -> Result 
 
 #[inline]
 pub fn enter(
-    technique: Nullable<u8>,
+    technique: Option<Text>,
     function: usize,
     return_address: usize,
     frame: usize,
@@ -31,7 +30,7 @@ pub fn enter(
     with_shadow(|shadow| {
         let shadow = match shadow {
             Some(shadow) => shadow,
-            None => shadow.insert(ShadowStack::new(vault::technique(Caller::Host, technique)?)?),
+            None => shadow.insert(ShadowStack::new(vault::technique(technique)?)?),
         };
         Ok(shadow.enter(function, return_address, frame)?)
     })

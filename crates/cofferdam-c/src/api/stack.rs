@@ -8,7 +8,7 @@ use cofferdam::VaultStack;
 use super::vault;
 use crate::caller::Caller;
 use crate::status::{Result, Status};
-use crate::sys::{Code, Nullable, Required, Text};
+use crate::sys::{Body, Function, Out, Text};
 use crate::table::{Handle, Table};
 
 static STACKS: Table<VaultStack> = Table::new(b'K', "stack");
@@ -18,12 +18,12 @@ pub fn new(
     caller: Caller,
     name: Text,
     size: usize,
-    technique: Nullable<u8>,
+    technique: Option<Text>,
     flags: c_uint,
-    stack: Required<Handle>,
+    stack: Out<Handle>,
 ) -> Result {
     let made = vault::builder(caller, name, technique, flags)?.stack(size)?;
-    caller.write(stack, STACKS.insert(made)?)
+    stack.write(STACKS.insert(made)?)
 }
 
 pub fn free(caller: Caller, stack: Handle) -> Result {
@@ -31,21 +31,15 @@ pub fn free(caller: Caller, stack: Handle) -> Result {
     STACKS.remove(stack).map(drop)
 }
 
-pub fn run(caller: Caller, stack: Handle, body: Code, context: u64) -> Result {
-    caller.host_only("use a stack")?;
-    STACKS.with_mut(stack, |stack| Ok(stack.run(|| body.run_in_host([context, 0, 0]))?))
+pub fn run(_: Caller, stack: Handle, body: Function<Body>) -> Result {
+    let body = body.host_only("use a stack")?;
+    STACKS.with_mut(stack, |stack| Ok(stack.run(|| body.call())?))
 }
 
-pub fn spawn(
-    caller: Caller,
-    stack: Handle,
-    body: Code,
-    context: u64,
-    thread: Required<Handle>,
-) -> Result {
-    caller.host_only("use a stack")?;
-    let started = STACKS.remove(stack)?.spawn(move || body.run_in_host([context, 0, 0]))?;
-    caller.write(thread, THREADS.insert(started)?)
+pub fn spawn(_: Caller, stack: Handle, body: Function<Body>, thread: Out<Handle>) -> Result {
+    let body = body.host_only("use a stack")?;
+    let started = STACKS.remove(stack)?.spawn(move || body.call())?;
+    thread.write(THREADS.insert(started)?)
 }
 
 pub fn join(caller: Caller, thread: Handle) -> Result {

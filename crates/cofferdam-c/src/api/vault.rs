@@ -12,9 +12,9 @@ use crate::caller::{Caller, shared};
 use crate::nesting::Record;
 use crate::routine::Routine;
 use crate::status::{Failure, Result, invalid};
-use crate::sys::{self, Code, Nullable, Pointer, Required, Text, loan};
+use crate::sys::{self, Address, BytesUser, DomainUser, Function, Out, Text, activation};
 use crate::table::Handle;
-use crate::value::{CPtr, Span, with_room};
+use crate::value::{CPtr, Span, with_scratch};
 
 const INTEGRITY_ONLY: c_uint = 1;
 const ALLOW_SWAP: c_uint = 2;
@@ -26,26 +26,27 @@ shared!(Vault, b'V', "vault");
 #[repr(C)]
 pub struct State {
     bytes: Span,
-    technique: Nullable<u8>,
+    /// The address of a static string.
+    technique: u64,
     access: c_uint,
     padding: c_uint,
 }
 
-pub fn technique(caller: Caller, name: Nullable<u8>) -> Result<Technique> {
-    if name.is_null() { Ok(Technique::Auto) } else { Ok(caller.name(name.cast())?.parse()?) }
+pub fn technique(name: Option<Text>) -> Result<Technique> {
+    name.map_or(Ok(Technique::Auto), |name| Ok(name.name()?.parse()?))
 }
 
 pub fn builder(
     caller: Caller,
     name: Text,
-    how: Nullable<u8>,
+    how: Option<Text>,
     flags: c_uint,
 ) -> Result<VaultBuilder> {
     caller.host_only("make a vault")?;
     if flags & !(INTEGRITY_ONLY | ALLOW_SWAP) != 0 {
         return Err(invalid(format!("{flags:#x} has bits that are not a vault's flags")));
     }
-    let builder = Vault::builder(&caller.name(name)?).technique(technique(caller, how)?);
+    let builder = Vault::builder(&name.name()?).technique(technique(how)?);
     let builder = if flags & INTEGRITY_ONLY == 0 { builder } else { builder.integrity_only() };
     Ok(if flags & ALLOW_SWAP == 0 { builder } else { builder.allow_swap() })
 }
@@ -54,9 +55,9 @@ pub fn make(
     caller: Caller,
     name: Text,
     size: usize,
-    technique: Nullable<u8>,
+    technique: Option<Text>,
     flags: c_uint,
-    vault: Required<Handle>,
+    vault: Out<Handle>,
 ) -> Result {
     caller.publish(vault, builder(caller, name, technique, flags)?.bytes(size)?)
 }
@@ -65,32 +66,30 @@ pub fn from_file(
     caller: Caller,
     name: Text,
     path: Text,
-    technique: Nullable<u8>,
+    technique: Option<Text>,
     flags: c_uint,
-    vault: Required<Handle>,
+    vault: Out<Handle>,
 ) -> Result {
-    caller.publish(vault, builder(caller, name, technique, flags)?.file(caller.path(path)?)?)
+    caller.publish(vault, builder(caller, name, technique, flags)?.file(path.path()?)?)
 }
 
 pub fn adopt(
     caller: Caller,
     name: Text,
-    pages: Span,
+    pages: sys::vault::Pages,
     access: c_uint,
-    technique: Nullable<u8>,
+    technique: Option<Text>,
     flags: c_uint,
-    vault: Required<Handle>,
+    vault: Out<Handle>,
 ) -> Result {
     let builder = builder(caller, name, technique, flags)?;
-    caller.publish(vault, sys::adopt(&builder, pages, region::access(access)?)?)
+    caller.publish(vault, pages.adopt(&builder, region::access(access)?)?)
 }
 
 #[inline]
-pub fn with(caller: Caller, vault: Handle, writable: c_int, user: Code, context: u64) -> Result {
+pub fn with(caller: Caller, vault: Handle, writable: c_int, user: Function<BytesUser>) -> Result {
     let vault = caller.get::<Vault>(vault)?;
-    let Span { data, size } = span(&vault);
-    Ok(vault
-        .with_raw(writable != 0, || user.run_in_host([data.address(), size as u64, context]))?)
+    sys::vault::with_open(&vault, writable != 0, &user.host_only("open a vault")?)
 }
 
 thread_local! {
@@ -133,31 +132,30 @@ pub fn free(handle: Handle) -> Result {
     Caller::Host.free::<Vault>(handle)
 }
 
-pub fn query(caller: Caller, vault: Handle, state: Required<State>) -> Result {
+pub fn query(caller: Caller, vault: Handle, state: Out<State>) -> Result {
     let vault = caller.get::<Vault>(vault)?;
     let name = match vault.technique() {
         Technique::Keys => c"keys",
         Technique::Cipher => c"cipher",
         _ => c"pages",
     };
-    let technique = Pointer::from_caller(name.as_ptr().expose_provenance() as u64);
+    let technique = name.as_ptr().expose_provenance() as u64;
     let access = region::number_of(vault.access());
-    caller.write(state, State { bytes: span(&vault), technique, access, padding: 0 })
+    state.write(State { bytes: span(&vault), technique, access, padding: 0 })
 }
 
 pub fn set_pinned(caller: Caller, vault: Handle, pinned: u8) -> Result {
     Ok(caller.get::<Vault>(vault)?.set_pinned(pinned != 0)?)
 }
 
-pub fn alloc(caller: Caller, vault: Handle, size: usize, block: Required<Nullable<u8>>) -> Result {
+pub fn alloc(caller: Caller, vault: Handle, size: usize, block: Out<u64>) -> Result {
     let vault = caller.get::<Vault>(vault)?;
-    caller.write(block, span(&vault).data.add(vault.alloc(size)?.start))
+    block.write(span(&vault).address + vault.alloc(size)?.start as u64)
 }
 
-pub fn release(caller: Caller, vault: Handle, block: Required<u8>) -> Result {
+pub fn release(caller: Caller, vault: Handle, block: Address) -> Result {
     let vault = caller.get::<Vault>(vault)?;
-    let offset = block.address().wrapping_sub(span(&vault).data.address());
-    Ok(sys::alias(&vault).free(offset as usize)?)
+    sys::vault::free_block(&vault, block.get().wrapping_sub(span(&vault).address) as usize)
 }
 
 pub fn grant(
@@ -165,30 +163,27 @@ pub fn grant(
     domain: Handle,
     vault: Handle,
     writable: c_int,
-    user: Code,
-    context: u64,
+    user: Function<DomainUser>,
 ) -> Result {
-    let (vault, routine) = (caller.get::<Vault>(vault)?, Routine::new(caller, user, context)?);
+    let (vault, routine) = (caller.get::<Vault>(vault)?, Routine::new(caller, user)?);
     domain::with(caller, domain, |domain, _| {
         let scope =
             |domain: &mut _, bytes| run(&routine, domain, bytes).map_err(Failure::into_error);
         match writable {
             0 => Ok(domain.with_vault(&vault, scope)?),
-            _ => Ok(domain.with_vault_mut(&mut sys::alias(&vault), scope)?),
+            _ => sys::vault::grant_writable(domain, &vault, scope),
         }
     })
 }
 
-fn run(routine: &Routine, domain: &mut Domain, bytes: Ptr<u8>) -> Result {
+fn run(routine: &Routine<DomainUser>, domain: &mut Domain, bytes: Ptr<u8>) -> Result {
     let record = Record::of(domain).expect("each domain that C has a handle to has a record");
-    let args = |block: &mut [u8], address| {
-        block.copy_from_slice(bytemuck::bytes_of(&CPtr::from(bytes)));
-        [record.handle().0, address, routine.context, 0]
-    };
-    with_room(size_of::<CPtr>(), |block| loan::lend(domain, &record, |_| routine.run(block, args)))
+    let input = (record.handle(), bytes.into());
+    with_scratch(size_of::<CPtr>(), |block| {
+        activation::enter(domain, &record, |_| routine.run(&input, block).map(drop))
+    })
 }
 
 fn span(vault: &Vault) -> Span {
-    let data = Pointer::from_caller(vault.as_ptr().cast::<u8>().expose_provenance() as u64);
-    Span { data, size: vault.len() }
+    Span { address: vault.as_ptr().cast::<u8>().expose_provenance() as u64, size: vault.len() }
 }

@@ -17,13 +17,13 @@ const MAX_HANDLES: u64 = 256;
 
 const MAX_LOOK_UPS: usize = 2048;
 
-/// One domain's. Only the thread that is using the outermost domain changes it.
+/// What one domain and its descendants use. Only the thread that is using the outermost domain changes it.
 pub struct Account {
     parent: Option<Arc<Account>>,
     limit: AtomicU64,
     /// The domain's writable mappings, when it last stopped.
     own: AtomicU64,
-    /// All that it and its descendants have made.
+    /// The memory of all that the domain and its descendants have made.
     below: AtomicU64,
     handles: AtomicU64,
 }
@@ -58,8 +58,8 @@ impl Account {
         self.parent.iter().for_each(|parent| parent.add(change, 0));
     }
 
-    /// How much more it may use before it, or a domain around it, reaches its limit.
-    pub fn room(&self) -> u64 {
+    /// The bytes that the domain may still use before it, or an ancestor, reaches its limit.
+    pub fn available(&self) -> u64 {
         let left = |account: &Self| {
             let used = account.own.load(Relaxed) + account.below.load(Relaxed);
             account.limit.load(Relaxed).min(SLOT_BYTES).saturating_sub(used)
@@ -68,10 +68,10 @@ impl Account {
     }
 
     pub fn charge(self: &Arc<Self>, bytes: u64, handles: u64) -> Result<Charge> {
-        let room = self.room();
-        if bytes > room {
+        let available = self.available();
+        if bytes > available {
             return Err(Status::OUT_OF_MEMORY.because(format!(
-                "that takes {bytes} bytes, and this guest's memory limit leaves it {room}: what a \
+                "that takes {bytes} bytes, and this guest's memory limit leaves it {available}: what a \
                  guest makes counts against it"
             )));
         }
@@ -85,7 +85,7 @@ impl Account {
         Ok(Charge { account: self.clone(), bytes, handles })
     }
 
-    /// The amounts wrap, so they can be negative.
+    /// Adds to this account and its ancestors. The sums wrap, so an amount can be negative.
     fn add(&self, bytes: u64, handles: u64) {
         for account in self.and_ancestors() {
             account.below.fetch_add(bytes, Relaxed);
@@ -105,7 +105,7 @@ impl Drop for Account {
 }
 
 impl Charge {
-    /// Counts more, even past the limit.
+    /// Raises the charge to `bytes`, even past the limit.
     pub fn grown_to(mut self, bytes: u64) -> Self {
         let more = bytes.saturating_sub(self.bytes);
         self.account.add(more, 0);

@@ -4,9 +4,9 @@
 //! else, and forgetting them at a rollback frees its children, and theirs.
 
 mod account;
-mod holdings;
+mod handles;
 mod host_call;
 mod record;
 
 pub use self::account::{Charge, Quota};
-pub use self::record::{Flags, Held, Record};
+pub use self::record::{CDomain, Flags, Record};

@@ -9,7 +9,7 @@ use cofferdam::embed::DomainExt;
 use cofferdam::{Access, Domain, Lease};
 
 use super::account::{Account, Charge};
-use super::holdings::{Given, Holdings};
+use super::handles::{Given, GuestHandles};
 use super::host_call;
 use crate::api::image::CImage;
 use crate::api::region::CRegion;
@@ -33,35 +33,36 @@ impl Flags {
     }
 }
 
-/// It is attached to the domain, so it goes wherever that does: into a pool, or to a callback.
+/// The C API's state for one domain. It is attached to the domain, so it follows that into a pool or a
+/// callback.
 pub struct Record {
     pub image: Arc<CImage>,
     pub account: Arc<Account>,
-    /// The name by which its callbacks know it.
+    /// The handle that the domain's callbacks are given.
     handle: AtomicU64,
     flags: AtomicU32,
-    /// Whether it is a guest's child or has made a host call. If not, calls skip the accounts.
+    /// True if the domain is a guest's child or has made a host call. If not, calls skip the accounts.
     is_nested: AtomicBool,
-    holdings: Mutex<Holdings>,
-    /// What it returns to when a lease ends, unless its pool keeps state.
-    home: OnceLock<Home>,
+    handles: Mutex<GuestHandles>,
+    /// What the record returns to when a lease ends, unless the pool keeps state.
+    baseline: OnceLock<Baseline>,
     _charge: Option<Charge>,
 }
 
 /// The part of a domain's state that a pool knows nothing of.
-struct Home {
+struct Baseline {
     flags: c_uint,
     memory_limit: u64,
     given: Given,
 }
 
 /// A domain and its record.
-pub struct Held {
-    body: Body,
+pub struct CDomain {
+    domain: Ownership,
     pub record: Arc<Record>,
 }
 
-enum Body {
+enum Ownership {
     Own(Box<Domain>),
     Leased(Leased),
 }
@@ -71,12 +72,12 @@ struct Leased(Lease);
 impl Drop for Leased {
     fn drop(&mut self) {
         if let Some(record) = Record::of(&self.0) {
-            record.go_home();
+            record.reset();
         }
     }
 }
 
-impl Held {
+impl CDomain {
     /// Makes a domain that has just been spawned the caller's.
     pub fn new(
         caller: Caller,
@@ -86,44 +87,44 @@ impl Held {
     ) -> Result<Self> {
         let record = Record::attach(caller, &mut domain, image)?;
         record.set_flags(&mut domain, flags);
-        Ok(Self { body: Body::Own(domain.into()), record })
+        Ok(Self { domain: Ownership::Own(domain.into()), record })
     }
 
     pub fn leased(lease: Lease) -> Self {
         Self {
             record: Record::of(&lease).expect("a pool gets its domains from C"),
-            body: Body::Leased(Leased(lease)),
+            domain: Ownership::Leased(Leased(lease)),
         }
     }
 
-    /// For a pool that returns it to its present state after each lease.
+    /// Takes the domain out, for a pool that returns it to its present state after each lease.
     pub fn into_reset_domain(self) -> Result<Domain> {
         let (record, mut domain) = (self.record.clone(), self.into_domain()?);
-        let holdings = record.holdings();
-        // The pool's checkpoint would be the end of what the guest has made.
-        if !holdings.made.is_empty() {
+        let handles = record.handles();
+        // The pool's checkpoint would free what the guest has made.
+        if !handles.made.is_empty() {
             domain.use_only_once();
         }
-        record.home.get_or_init(|| Home {
+        record.baseline.get_or_init(|| Baseline {
             flags: record.flags.load(Relaxed),
             memory_limit: record.account.limit(),
-            given: holdings.given.clone(),
+            given: handles.given.clone(),
         });
         Ok(domain)
     }
 
     pub fn into_domain(self) -> Result<Domain> {
-        match self.body {
-            Body::Own(domain) => Ok(*domain),
-            Body::Leased(_) => Err(invalid("a pool cannot be given a domain that is leased")),
+        match self.domain {
+            Ownership::Own(domain) => Ok(*domain),
+            Ownership::Leased(_) => Err(invalid("a pool cannot be given a domain that is leased")),
         }
     }
 
     #[inline(always)]
     pub fn run<R>(&mut self, body: impl FnOnce(&mut Domain, &Record) -> Result<R>) -> Result<R> {
-        let domain = match &mut self.body {
-            Body::Own(domain) => &mut **domain,
-            Body::Leased(Leased(lease)) => &mut **lease,
+        let domain = match &mut self.domain {
+            Ownership::Own(domain) => &mut **domain,
+            Ownership::Leased(Leased(lease)) => &mut **lease,
         };
         self.record.run(domain, |domain| body(domain, &self.record))
     }
@@ -133,9 +134,9 @@ impl Record {
     pub fn attach(caller: Caller, domain: &mut Domain, image: &Arc<CImage>) -> Result<Arc<Self>> {
         let parent = match caller {
             Caller::Host => None,
-            Caller::Guest(loan) => Some(loan.record().account.clone()),
+            Caller::Guest(guest) => Some(guest.record().account.clone()),
         };
-        // Its memory must fit now. From then on, its own account follows it.
+        // The domain's memory must fit now. From then on, its own account counts that.
         caller.charge(domain.memory(), 0)?;
         let record = Arc::new(Self {
             image: image.clone(),
@@ -143,8 +144,8 @@ impl Record {
             flags: Flags::PERSISTENT.0.into(),
             is_nested: parent.is_some().into(),
             account: Account::new(parent, image.policy.memory_limit()),
-            holdings: Mutex::default(),
-            home: OnceLock::new(),
+            handles: Mutex::default(),
+            baseline: OnceLock::new(),
             _charge: caller.charge(0, 1)?,
         });
         record.account.set_own(domain.memory());
@@ -171,7 +172,7 @@ impl Record {
     #[inline]
     pub fn is_made_by(&self, caller: Caller) -> bool {
         match (caller, self.account.parent()) {
-            (Caller::Guest(loan), Some(parent)) => Arc::ptr_eq(&loan.record().account, parent),
+            (Caller::Guest(guest), Some(parent)) => Arc::ptr_eq(&guest.record().account, parent),
             (caller, parent) => matches!((caller, parent), (Caller::Host, None)),
         }
     }
@@ -186,23 +187,24 @@ impl Record {
         domain.set_transient(self.has(Flags::TRANSIENT));
     }
 
-    /// The pool itself takes back the grants of the regions that are forgotten here.
-    fn go_home(&self) {
-        let Some(home) = self.home.get() else { return };
-        self.flags.store(home.flags, Relaxed);
-        self.account.set_limit(home.memory_limit);
+    /// Returns to the baseline. The pool itself revokes the regions that are forgotten here.
+    fn reset(&self) {
+        let Some(baseline) = self.baseline.get() else { return };
+        self.flags.store(baseline.flags, Relaxed);
+        self.account.set_limit(baseline.memory_limit);
         let _dropped_unlocked = {
-            let mut holdings = self.holdings();
-            (mem::take(&mut holdings.made), mem::replace(&mut holdings.given, home.given.clone()))
+            let mut handles = self.handles();
+            (mem::take(&mut handles.made), mem::replace(&mut handles.given, baseline.given.clone()))
         };
     }
 
     /// Only the thread that is using the domain takes this lock. Run no guest while holding it.
-    pub fn holdings(&self) -> MutexGuard<'_, Holdings> {
-        self.holdings.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn handles(&self) -> MutexGuard<'_, GuestHandles> {
+        self.handles.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Anything that may run the guest, roll it back or let its parent run goes through here.
+    /// Keeps the accounts current around `body`. Use it for anything that may run the guest, roll it
+    /// back or let its parent run.
     #[inline(always)]
     pub fn run<R>(&self, domain: &mut Domain, body: impl FnOnce(&mut Domain) -> R) -> R {
         self.catch_up(domain);
@@ -218,8 +220,7 @@ impl Record {
         }
     }
 
-    /// Comes after a call. A transient domain's rollback waits for its next use, but its children
-    /// should not.
+    /// Frees a transient domain's children as its call ends, though its rollback waits for its next use.
     #[inline(always)]
     pub fn after_call(&self, domain: &mut Domain) {
         if self.is_nested.load(Relaxed) && domain.is_spent() {
@@ -227,27 +228,27 @@ impl Record {
         }
     }
 
-    /// Catches up with what the guest has done, and leaves it the memory that it still may use.
+    /// Updates the account with the guest's memory, and limits the guest to what is still available.
     #[inline(never)]
     pub(super) fn settle(&self, domain: &mut Domain) {
         self.is_nested.store(true, Relaxed);
-        // Each pointer says which stretch between rollbacks and checkpoints it is from.
+        // Each pointer carries the domain's epoch, which rollbacks and checkpoints change.
         let [_, epoch] = domain.pointer::<u8>(1).to_raw();
-        if mem::replace(&mut self.holdings().epoch, epoch) != epoch {
+        if mem::replace(&mut self.handles().epoch, epoch) != epoch {
             self.forget_all_made(domain);
         }
         self.account.set_own(domain.memory());
-        domain.set_memory_limit(domain.memory() + self.account.room());
+        domain.set_memory_limit(domain.memory() + self.account.available());
     }
 
     #[inline(never)]
     fn forget_all_made(&self, domain: &mut Domain) {
-        let made = mem::take(&mut self.holdings().made);
+        let made = mem::take(&mut self.handles().made);
         for (handle, object) in made.objects {
             let revoke = |region: &CRegion| domain.grant(&region.region, Access::None);
-            // One that cannot be unmapped stays charged, until the next rollback tries again.
+            // A region that cannot be unmapped stays charged, until the next rollback tries again.
             if let Some(Err(_)) = object.downcast_ref().map(revoke) {
-                self.holdings().made.objects.insert(handle, object);
+                self.handles().made.objects.insert(handle, object);
             }
         }
     }

@@ -27,33 +27,33 @@ pub struct Signature {
     pub prototype: Prototype,
     pub result: Kind,
     /// The size of a result that is bytes, or else zero.
-    pub result_room: usize,
+    pub result_size: usize,
 }
 
 impl Signature {
     pub fn read(caller: Caller, text: Text) -> Result<&'static Self> {
-        let text = caller.name(text)?;
+        let text = text.name()?;
         let known = INDEXES.lock().get(&text).copied();
         if let Some(index) = known {
             return Self::numbered(FIRST + index as u64);
         }
         let (prototype, result) = parse::signature(&text)
             .map_err(|why| invalid(format!("in the signature {text:?}: {why}")))?;
-        if let Caller::Guest(loan) = caller {
-            loan.record().image.quota.admit(&text)?;
+        if let Caller::Guest(guest) = caller {
+            guest.record().image.quota.admit(&text)?;
         }
-        let result_room = if result == Kind::BYTES { prototype.result().size() } else { 0 };
+        let result_size = if result == Kind::BYTES { prototype.result().size() } else { 0 };
 
         let mut indexes = INDEXES.lock();
         let next = indexes.len();
         let index = *indexes.entry(text).or_insert(next);
-        let place = PREPARED.get_or_grow(index);
-        let place = place.ok_or_else(|| Status::SYSTEM.because("there are too many signatures"))?;
-        Ok(place.get_or_init(|| Self {
+        let entry = PREPARED.get_or_grow(index);
+        let entry = entry.ok_or_else(|| Status::SYSTEM.because("there are too many signatures"))?;
+        Ok(entry.get_or_init(|| Self {
             number: FIRST + index as u64,
             prototype,
             result,
-            result_room,
+            result_size,
         }))
     }
 

@@ -18,11 +18,11 @@ const SPECIFIERS: [&str; 10] =
 
 const COMPLEX: [&str; 4] = ["_Complex", "complex", "__complex__", "__complex"];
 
-/// Each changes how a value travels, so that leaving it out would give a wrong answer.
+/// Words that change how a value is passed, so that ignoring one would give a wrong answer.
 const UNPASSABLE: [&str; 6] =
     ["__attribute__", "__attribute", "_Alignas", "alignas", "_Imaginary", "_BitInt"];
 
-/// The starts of the names of numbers and vectors that travel as no type of ours does.
+/// Prefixes of the number and vector types that are passed unlike any type that we support.
 const EXOTIC: [&str; 9] =
     ["_Float", "__float", "__fp16", "__bf16", "_Decimal", "__m64", "__m128", "__m256", "__m512"];
 
@@ -61,7 +61,7 @@ struct Parser<'a> {
     rest: &'a str,
 }
 
-/// Tokens. The empty one is the end.
+/// Reading tokens. The empty token is the end of the text.
 impl<'a> Parser<'a> {
     fn next(&mut self) -> &'a str {
         loop {

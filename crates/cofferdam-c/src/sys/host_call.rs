@@ -9,7 +9,7 @@ use crate::status::Status;
 /// The service that fetches part of the guest's latest failure. The core's are all below it.
 pub const ERROR_SERVICE: u64 = 0x100;
 
-/// The service that runs the function with this name. It is a hash, and not a position in a list,
+/// The service that runs the function with this name. Its number is a hash, and not a position in a list,
 /// because a guest may link another version of this library.
 pub const fn service(name: &str) -> u64 {
     let (mut hash, mut bytes) = (0xcbf2_9ce4_8422_2325_u64, name.as_bytes());
@@ -43,7 +43,9 @@ impl Request {
         &mut self.bytes[self.position - size_of::<T>()..self.position]
     }
 
-    pub(super) fn send(&self, service: u64) -> Status {
+    /// # Safety
+    /// The host may write wherever the function for `service` writes, given these arguments.
+    pub(super) unsafe fn send(&self, service: u64) -> Status {
         // SAFETY: the host writes only where the function's caller has asked it to.
         match unsafe {
             host_call(service, [self.bytes.as_ptr().expose_provenance() as u64, 0, 0, 0, 0])
@@ -64,12 +66,12 @@ impl Request {
 pub fn fetch_error(part: Part, index: usize) -> Option<Vec<u8>> {
     let mut bytes = vec![0u8; 256];
     loop {
-        let (address, room) = (bytes.as_mut_ptr().expose_provenance() as u64, bytes.len() as u64);
-        // SAFETY: the host writes at most `room` bytes.
+        let (address, space) = (bytes.as_mut_ptr().expose_provenance() as u64, bytes.len() as u64);
+        // SAFETY: the host writes at most `space` bytes.
         let length =
-            unsafe { host_call(ERROR_SERVICE, [part as u64, index as u64, address, room, 0]) };
+            unsafe { host_call(ERROR_SERVICE, [part as u64, index as u64, address, space, 0]) };
         bytes.resize(Some(length).filter(|&length| length != REFUSED)? as usize, 0);
-        if length <= room {
+        if length <= space {
             return Some(bytes);
         }
     }

@@ -1,48 +1,34 @@
 //! The boundary with C. All of the crate's `unsafe` code is below this module.
 //!
-//! It rests on one promise, which any C library asks for: each pointer, function and descriptor
-//! that the *host* passes is null or is what the header says. A guest promises nothing, and its
+//! It rests on one promise, which any C library asks for: each pointer and function that the *host*
+//! passes is null or is what the header says. Each exported function takes that promise in
+//! [`Parameter::check`], which makes the types that safe code uses. A guest promises nothing, and its
 //! pointers are only ever given to its `Domain` to copy through.
 #![allow(unsafe_code)]
 
+pub mod activation;
+mod arguments;
 mod exports;
+mod function;
 pub mod host_call;
-pub mod loan;
-mod pointer;
+mod memory;
+mod parameter;
 mod system;
-mod vault;
+pub mod vault;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use bytemuck::Pod;
-
+pub use self::arguments::{Arguments, ResultOut};
 pub use self::exports::serve;
-pub use self::pointer::{Code, Nullable, Pointer, Required, Text};
-pub use self::system::{allocate, duplicate, keep_loaded, release};
-pub use self::vault::{adopt, alias};
+pub use self::function::{
+    Body, BytesUser, Callback, Convention, DomainUser, Function, HostFunction, Invocation, Maker,
+};
+pub use self::memory::{Allocation, Argv, In, MAX_BYTES, Out, Slice, SliceMut, Text};
+pub use self::parameter::Address;
+use self::parameter::Parameter;
+pub use self::system::{duplicate, keep_loaded};
 use crate::last_error;
 use crate::status::{Failure, Result, Status};
-use crate::table::Handle;
-use crate::value::{CPtr, Span};
-
-/// The type of a parameter of an exported function.
-pub trait Parameter: Pod {
-    /// Refuses what no function could use, before any has had an effect.
-    #[inline(always)]
-    fn check(self, _name: &'static str) -> Result {
-        Ok(())
-    }
-}
-
-impl Parameter for u8 {}
-impl Parameter for i32 {}
-impl Parameter for u32 {}
-impl Parameter for u64 {}
-impl Parameter for usize {}
-impl Parameter for f64 {}
-impl Parameter for Handle {}
-impl Parameter for CPtr {}
-impl Parameter for Span {}
 
 /// Runs the body of an exported function. A failure or a panic becomes the thread's latest.
 #[inline(always)]

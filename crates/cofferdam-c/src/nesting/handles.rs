@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cofferdam::Access;
 
-use super::{Charge, Held};
+use super::{CDomain, Charge};
 use crate::caller::Shared;
 use crate::status::{Failure, Result, Status};
 use crate::table::Handle;
@@ -16,36 +16,36 @@ pub type Object = Arc<dyn Any + Send + Sync>;
 pub type Given = BTreeMap<Handle, (Object, Access)>;
 
 #[derive(Default)]
-pub struct Holdings {
+pub struct GuestHandles {
     pub made: Made,
-    /// From its parent, with its rights if it is a region. These outlast a rollback.
+    /// Objects from the guest's parent, with the guest's access to each region. They outlast a rollback.
     pub given: Given,
-    /// What its parent pays for its checkpoint.
+    /// What the parent pays for the guest's checkpoint.
     pub checkpoint: Option<Arc<Charge>>,
-    /// The stretch between two rollbacks that `made` belongs to.
+    /// The domain's epoch when `made` was begun. Each rollback and checkpoint starts a new one.
     pub(super) epoch: u64,
 }
 
-/// What dies with a rollback.
+/// What a guest has made. A rollback frees it.
 #[derive(Default)]
 pub struct Made {
     pub objects: BTreeMap<Handle, Object>,
     /// `None` while the child is in use.
-    pub children: BTreeMap<Handle, Option<Held>>,
+    pub children: BTreeMap<Handle, Option<CDomain>>,
     /// The child that `cofferdam_isolate` uses.
-    pub isolation: Option<Held>,
-    /// Its latest, which may tell of a child's data.
+    pub isolation: Option<CDomain>,
+    /// The guest's latest failure. It may hold a child's data, so it must not outlast a rollback.
     pub failure: Option<Failure>,
 }
 
 impl Made {
-    /// Whether the guest holds no handle of its own making.
+    /// True if the guest holds no handle of its own making.
     pub fn is_empty(&self) -> bool {
         self.objects.is_empty() && self.children.is_empty()
     }
 }
 
-impl Holdings {
+impl GuestHandles {
     pub fn get<T: Shared>(&self, handle: Handle) -> Result<Arc<T>> {
         let given = || self.given.get(&handle).map(|(object, _)| object);
         let object = self.made.objects.get(&handle).or_else(given).cloned();
@@ -64,7 +64,7 @@ impl Holdings {
         self.made.objects.remove(&handle).map(|_| object).ok_or_else(denied)
     }
 
-    /// The most that it may do with a region, or let a child do.
+    /// The most access to a region that the guest has, or may give a child.
     pub fn rights(&self, region: Handle) -> Access {
         match self.given.get(&region) {
             Some(&(_, access)) => access,
