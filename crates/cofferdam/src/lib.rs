@@ -69,9 +69,9 @@ mod vault;
 /// `init`, `instances`, `calls`, `read`, `write`, `hide`, `presets`, `engine` and `policy`. The guide, `docs/sandbox.md`,
 /// explains them, and [`sandbox::configure`] changes a policy at run time.
 pub use cofferdam_macros::sandbox;
-pub use domain::{Canceller, Checkpoint, Domain};
+pub use domain::{Canceller, Checkpoint, Domain, Image};
 pub use error::{Error, ErrorKind, Frame, Refusal, Result};
-pub use image::{Counters, Image};
+pub use image::Counters;
 pub use policy::{Engine, Needs, OverBudget, Policy, Preset, Recorder};
 pub use pool::{Lease, Pool};
 pub use program::{Outcome, Program, Signaller};

@@ -30,69 +30,71 @@ impl Domain {
 
     #[inline(always)]
     pub(super) fn call_at<C: Call>(&mut self, code: Ptr<c_void>, call: C) -> Result<C::Output> {
-        self.library.budget.admit()?;
+        self.lifecycle.library().budget.admit()?;
         self.make_ready()?;
-        if !self.host.stamp.is_current() {
+        if !self.lifecycle.host().stamp.is_current() {
             self.follow_host()?;
         }
         let address = self.address_of(code.address(), code.epoch())?;
-        let is_plain = call.stack_bytes() == 0
+        let is_fast = call.stack_bytes() == 0
             && !call.returns_x87()
-            && self.depth == 0
-            && self.timeout.is_none()
+            && !self.callbacks.is_running()
+            && self.lifecycle.settings().timeout.is_none()
             && self.monitor.has_fast_path();
-        let output = if is_plain {
-            self.invoke_plainly(address, call)
+        let output = if is_fast {
+            self.invoke_fast(address, call)
         } else {
             self.invoke(address, call, true)
         }?;
-        if self.is_transient && self.depth == 0 {
-            self.health = Health::Spent;
+        if self.lifecycle.settings().is_transient && !self.callbacks.is_running() {
+            self.lifecycle.spend();
         }
         Ok(output)
     }
 
-    /// Calls the guest's C library on the host's behalf.
+    /// Calls the guest's C library on the host's behalf. This does not count as a call, and does
+    /// not spend a transient domain.
     pub(super) fn call_import<S: Signature>(
         &mut self,
         import: Import,
         args: S::Args,
     ) -> Result<S::Output> {
-        self.check_health()?;
-        self.has_changed = true;
-        self.invoke(self.base.runtime.import(import), Typed::<S>(args), false)
+        self.lifecycle.check_health()?;
+        self.lifecycle.note_change();
+        self.invoke(self.lifecycle.runtime().import(import), Typed::<S>(args), false)
     }
 
-    /// Most calls are short, have all their arguments in registers, and simply return.
+    /// The fast path: the arguments fit in registers, and the monitor acts only if the guest does
+    /// something other than return.
     #[inline(always)]
-    fn invoke_plainly<C: Call>(&mut self, address: u64, mut call: C) -> Result<C::Output> {
-        let (top, mut registers) = (self.base.runtime.stack, Registers::default());
-        call.pack(&self.provenance(), top, &mut registers, &mut [])?;
-        self.tally.calls.add_one();
+    fn invoke_fast<C: Call>(&mut self, address: u64, mut call: C) -> Result<C::Output> {
+        let (top, mut registers) = (self.lifecycle.runtime().stack, Registers::default());
+        call.pack(&self.lifecycle.provenance(), top, &mut registers, &mut [])?;
+        self.lifecycle.stats().calls.add_one();
         let returned = self.monitor.call_fast(address, &registers, top - RETURN_ADDRESS_BYTES);
         let returned = match returned {
             Some(returned) => returned,
-            None => self.finish_plain_call().map_err(|error| self.fail(error))?,
+            None => self.finish_fast_call().map_err(|error| self.fail(error))?,
         };
-        Ok(call.unpack(&returned, &[], &self.provenance()))
+        Ok(call.unpack(&returned, &[], &self.lifecycle.provenance()))
     }
 
     #[cold]
-    fn finish_plain_call(&mut self) -> Result<Returned> {
+    fn finish_fast_call(&mut self) -> Result<Returned> {
         let caller = self.monitor.thread();
         let stop = self.monitor.take_over()?;
         self.go_on(stop, caller)?;
         let returned = self.monitor.cpu_mut().take_result(false);
         if self.monitor.needs_slow_path() {
-            self.finish_call(self.base.runtime.stack)?;
+            self.finish_call(self.lifecycle.runtime().stack)?;
         }
-        self.tally.memory.set(self.monitor.memory().charged());
+        self.publish_memory();
         Ok(returned)
     }
 
     #[inline(always)]
     fn invoke<C: Call>(&mut self, address: u64, call: C, counts: bool) -> Result<C::Output> {
-        match self.is_private {
+        match self.grants.is_private() {
             true => self.invoke_privately(address, call, counts),
             false => self.invoke_in_full(address, call, counts),
         }
@@ -106,7 +108,7 @@ impl Domain {
         counts: bool,
     ) -> Result<C::Output> {
         let output = self.invoke_in_full(address, call, counts);
-        self.monitor.cover_tracks(self.depth > 0);
+        self.monitor.cover_tracks(self.callbacks.is_running());
         output
     }
 
@@ -118,8 +120,8 @@ impl Domain {
         counts: bool,
     ) -> Result<C::Output> {
         self.monitor.wake()?;
-        let top = match self.depth {
-            0 => self.base.runtime.stack,
+        let top = match self.callbacks.depth() {
+            0 => self.lifecycle.runtime().stack,
             _ => self.monitor.cpu().general[reg::SP].wrapping_sub(RED_ZONE) & !15,
         };
         let stack_address = top.wrapping_sub(call.stack_bytes() as u64);
@@ -128,9 +130,9 @@ impl Domain {
             #[inline(always)]
             |stack| {
                 let mut registers = Registers::default();
-                call.pack(&self.provenance(), stack_address, &mut registers, stack)?;
+                call.pack(&self.lifecycle.provenance(), stack_address, &mut registers, stack)?;
                 if counts {
-                    self.tally.calls.add_one();
+                    self.lifecycle.stats().calls.add_one();
                 }
                 if call.stack_bytes() > 0 {
                     self.monitor
@@ -139,7 +141,7 @@ impl Domain {
                         .map_err(|at| self.no_stack(at))?;
                 }
                 let sp = stack_address.wrapping_sub(RETURN_ADDRESS_BYTES);
-                let returned = match self.depth {
+                let returned = match self.callbacks.depth() {
                     0 => self.run_outermost(address, &registers, sp, call.returns_x87()),
                     // A copy, so that the usual path can keep the arguments in registers.
                     _ => self.run_nested(address, &{ registers }, sp, call.returns_x87()),
@@ -148,7 +150,7 @@ impl Domain {
                     Ok(returned) => returned,
                     Err(error) => return Err(self.fail(error)),
                 };
-                self.tally.memory.set(self.monitor.memory().charged());
+                self.publish_memory();
                 if call.returns_in_memory() {
                     self.monitor
                         .memory()
@@ -156,7 +158,7 @@ impl Domain {
                         .map_err(|at| self.no_stack(at))?;
                 }
                 self.rest();
-                Ok(call.unpack(&returned, stack, &self.provenance()))
+                Ok(call.unpack(&returned, stack, &self.lifecycle.provenance()))
             },
         )
     }
@@ -169,7 +171,7 @@ impl Domain {
         sp: u64,
         x87: bool,
     ) -> Result<Returned> {
-        self.monitor.begin(Deadline::after(self.timeout))?;
+        self.monitor.begin(Deadline::after(self.lifecycle.settings().timeout))?;
         self.monitor.notice_fork()?;
         if self.monitor.needs_slow_path() {
             self.prepare_call(sp)?;
@@ -193,7 +195,7 @@ impl Domain {
         handlers.try_for_each(|handler| self.run(handler, &Registers::default(), sp))
     }
 
-    /// Tells the guest of a `fork` in the callback that it is about to return from.
+    /// Runs the guest's fork handlers before a callback that has forked returns to it.
     #[cold]
     pub(super) fn run_fork_handlers_in_callback(&mut self) -> Result<()> {
         let answer = self.monitor.cpu().clone();
@@ -206,7 +208,7 @@ impl Domain {
         Ok(())
     }
 
-    /// A call from a callback, which goes below the frames of the guest thread that called back.
+    /// Makes a call from a callback, below the frames of the guest thread that called back.
     #[cold]
     fn run_nested(
         &mut self,
@@ -254,28 +256,32 @@ impl Domain {
     #[inline(always)]
     fn address_of(&mut self, address: u64, epoch: Epoch) -> Result<u64> {
         // Most functions come from the image, whose epoch is the first.
-        if self.base.epochs.first() == Some(&epoch) {
-            Ok(address.wrapping_add(self.base.shift))
+        let state = self.lifecycle.state();
+        if state.epochs.first() == Some(&epoch) {
+            Ok(address.wrapping_add(state.shift))
         } else {
-            self.vet(address, epoch)
+            self.locate_function(address, epoch)
         }
     }
 
+    /// Checks a function pointer's epoch, and finds one from before a reload again by its name.
     #[cold]
-    fn vet(&mut self, address: u64, epoch: Epoch) -> Result<u64> {
+    fn locate_function(&mut self, address: u64, epoch: Epoch) -> Result<u64> {
         if address == 0 {
             return Err(Error::new(ErrorKind::BadPointer, "cannot call a null function pointer"));
         }
         let key = (epoch, address);
-        if let Some(&(_, moved)) = self.moved_functions.iter().find(|(other, _)| *other == key) {
+        if let Some(moved) = self.lifecycle.moved_function(key) {
             return Ok(moved);
         }
-        let Err(stale) = self.provenance().locate(epoch, address) else { return Ok(address) };
-        let moved = match self.library.name_of(epoch, address).ok_or(stale)? {
+        let Err(stale) = self.lifecycle.provenance().locate(epoch, address) else {
+            return Ok(address);
+        };
+        let moved = match self.lifecycle.library().name_of(epoch, address).ok_or(stale)? {
             Name::Symbol(name) => self.function_address(&name)?,
             Name::HostAddress(address) => self.own_function_address(address)?,
         };
-        self.moved_functions.push((key, moved));
+        self.lifecycle.note_moved_function(key, moved);
         Ok(moved)
     }
 
@@ -293,33 +299,36 @@ impl Domain {
     /// Ends a call that has failed: rolls back, or leaves that to the outermost call.
     #[cold]
     pub(crate) fn fail(&mut self, error: Error) -> Error {
-        let error = self.library.explain(error, &self.base.runtime);
+        let library = self.lifecycle.library();
+        let error = library.explain(error, self.lifecycle.runtime());
         // A callback that answers a crash with an error of its own must not hide it from the budget.
-        let cause = match self.health {
+        let cause = match self.lifecycle.health() {
             Health::Doomed(first) => first,
             _ => error.kind(),
         };
-        if self.depth > 0 {
-            self.health = Health::Doomed(cause);
+        if self.callbacks.is_running() {
+            self.lifecycle.doom(cause);
             return error;
         }
         let error = error.or_refused();
-        tracing::warn!(image = ?self.library.name, kind = ?error.kind(), %error, "guest call failed");
-        self.tally.faults.add_one();
-        let is_meant = matches!(
+        tracing::warn!(image = ?library.name, kind = ?error.kind(), %error, "guest call failed");
+        self.lifecycle.stats().faults.add_one();
+        let is_deliberate = matches!(
             cause,
             ErrorKind::Cancelled | ErrorKind::Callback | ErrorKind::Failed | ErrorKind::Refused
         );
-        if cause.ends_call() && !is_meant {
-            self.library.budget.charge(&self.library.name, || self.library.reload());
+        if cause.ends_call() && !is_deliberate {
+            library.charge_fault();
         }
         if let Err(error) = self.reset() {
-            tracing::error!(image = ?self.library.name, %error, "rollback failed; the domain refuses calls");
+            let image = &self.lifecycle.library().name;
+            tracing::error!(?image, %error, "rollback failed; the domain refuses calls");
         }
         error
     }
 }
 
+/// Gives `body` a zeroed buffer, which is on the stack if it is small.
 #[inline(always)]
 pub(super) fn with_zeros<R>(length: usize, body: impl FnOnce(&mut [u8]) -> R) -> R {
     let (mut small, mut large);

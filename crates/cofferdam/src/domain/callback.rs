@@ -8,27 +8,21 @@ use std::sync::Arc;
 use super::Domain;
 use super::call::with_zeros;
 use super::data::write_bytes;
+use super::parts::callbacks::{AnyError, Callback};
 use crate::arch::{RETURN_ADDRESS_BYTES, reg};
 use crate::engine::Machine;
 use crate::memory::MemoryManager;
+use crate::monitor::host_call::REFUSED;
 use crate::monitor::{ForGuest, Stop, ThreadId};
 use crate::sys::{signal_check, thread};
 use crate::value::{Provenance, Returned};
 use crate::{Error, ErrorKind, Function, Ptr, Result, Signature};
 
-pub(super) type AnyError = Box<dyn std::error::Error + Send + Sync>;
-
-/// Takes its arguments from the guest's registers, and leaves its result there.
-pub(super) type Callback = Arc<dyn Fn(&mut Domain) -> Result<(), AnyError> + Send + Sync>;
-
-/// By index. A checkpoint and its domains share the list until one of them changes it.
-pub(super) type Callbacks = Arc<Vec<Option<Callback>>>;
-
-/// A guest that recurses through callbacks must not overflow the host's stack.
+/// The host stack that a callback must have, so that a recursing guest cannot overflow it.
 const HOST_STACK_NEEDED: usize = 48 << 10;
 
-/// The limit instead, on a coroutine's stack, whose size is unknown.
-const BLIND_DEPTH: u32 = 16;
+/// The limit on nesting where the stack's size is unknown, as on a coroutine's.
+const MAX_DEPTH_ON_UNKNOWN_STACK: u32 = 16;
 
 impl Domain {
     /// Makes a C function pointer that runs `body` in the host.
@@ -63,27 +57,16 @@ impl Domain {
 
     pub(super) fn add_callback(&mut self, callback: Callback) -> Result<Ptr<c_void>> {
         self.make_ready()?;
-        let callbacks = Arc::make_mut(&mut self.callbacks);
-        let index = callbacks.iter().position(Option::is_none).unwrap_or(callbacks.len());
-        if index == Machine::MAX_CALLBACKS {
-            let message = format!(
-                "a domain can have {index} callbacks: reuse one, or call `forget_callback`"
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        callbacks.resize(callbacks.len().max(index + 1), None);
-        callbacks[index] = Some(callback);
-        Ok(Ptr::new(self.monitor.callback_address(index), self.epoch))
+        let index = self.callbacks.add(callback)?;
+        Ok(Ptr::new(self.monitor.callback_address(index), self.lifecycle.epoch()))
     }
 
     /// Drops a callback that the guest no longer needs. A later one may get its address.
     pub fn forget_callback<S: Signature>(&mut self, callback: Function<S>) -> Result<()> {
-        self.provenance().locate(callback.epoch(), callback.address())?;
-        let is_it = |&index: &usize| self.monitor.callback_address(index) == callback.address();
-        let index = (0..self.callbacks.len()).find(is_it);
-        self.has_changed = true;
-        let forgotten = index.and_then(|index| Arc::make_mut(&mut self.callbacks)[index].take());
-        forgotten.map(drop).ok_or_else(|| {
+        self.lifecycle.provenance().locate(callback.epoch(), callback.address())?;
+        self.lifecycle.note_change();
+        let is_its_index = |index| self.monitor.callback_address(index) == callback.address();
+        self.callbacks.remove(is_its_index).map(drop).ok_or_else(|| {
             Error::new(ErrorKind::BadPointer, "that is not one of this domain's callbacks")
         })
     }
@@ -96,7 +79,9 @@ impl Domain {
         let registers = self.monitor.cpu().arguments();
         let args = with_zeros(S::ARGUMENT_BYTES, |stack| {
             self.read_stack_arguments(stack)?;
-            S::receive(&registers, stack, &self.provenance(), |at, into| self.read_bytes(at, into))
+            S::receive(&registers, stack, &self.lifecycle.provenance(), |at, into| {
+                self.read_bytes(at, into)
+            })
         })?;
         let output = body(self, args)?;
         Ok(self.answer(|provenance, memory| {
@@ -113,22 +98,23 @@ impl Domain {
         self.read_bytes(sp.wrapping_add(RETURN_ADDRESS_BYTES), stack)
     }
 
-    /// Leaves the result that `place` lays out where the guest will look for it.
+    /// Gives the guest a callback's result, which `lay_out` puts in registers or in memory.
     #[inline(always)]
     pub(super) fn answer(
         &mut self,
-        place: impl FnOnce(&Provenance, &mut MemoryManager) -> Result<Returned>,
+        lay_out: impl FnOnce(&Provenance, &mut MemoryManager) -> Result<Returned>,
     ) -> Result<()> {
-        let provenance = self.base.provenance(self.epoch);
-        let returned = place(&provenance, self.monitor.memory_mut())?;
+        let provenance = self.lifecycle.provenance();
+        let returned = lay_out(&provenance, self.monitor.memory_mut())?;
         self.monitor.cpu_mut().set_result(&returned);
         Ok(())
     }
 
-    /// It is inlined, so that all the frames that ran the guest are below the stack pointer.
+    /// Wipes what a private guest has left on the host's stack. This must be inlined, so that all
+    /// the frames that ran the guest are below the stack pointer.
     #[inline(always)]
     pub(super) fn before_callback(&mut self) {
-        if self.is_private {
+        if self.grants.is_private() {
             self.monitor.cover_tracks(true);
         }
     }
@@ -136,17 +122,21 @@ impl Domain {
     /// Answers callbacks, starting with number `index`, until the call that `caller` made returns.
     #[inline(never)]
     pub(super) fn serve_callbacks(&mut self, mut index: usize, caller: ThreadId) -> Result<()> {
-        if thread::stack_left().map_or(self.depth >= BLIND_DEPTH, |left| left < HOST_STACK_NEEDED) {
+        if thread::stack_left()
+            .map_or(self.callbacks.depth() >= MAX_DEPTH_ON_UNKNOWN_STACK, |left| {
+                left < HOST_STACK_NEEDED
+            })
+        {
             let detail = "callbacks are nested too deeply for the host thread's stack";
             return Err(self.monitor.ended(ErrorKind::StackOverflow, detail.into()));
         }
-        // No other domain has this epoch, and no rollback can end it during a call.
-        let (identity, mut enclosure) = (self.epoch, self.monitor.enclose());
-        // Keeps a callback alive while it runs, without counting references at each.
-        let mut callbacks = self.callbacks.clone();
+        // The epoch identifies the domain: no other has it, and no rollback ends it during a call.
+        let (identity, mut enclosure) = (self.lifecycle.epoch(), self.monitor.enclose());
+        // This reference keeps each callback alive while it runs, with no count per callback.
+        let mut callbacks = self.callbacks.table().clone();
         loop {
-            if !Arc::ptr_eq(&callbacks, &self.callbacks) {
-                callbacks = self.callbacks.clone();
+            if !Arc::ptr_eq(&callbacks, self.callbacks.table()) {
+                callbacks = self.callbacks.table().clone();
             }
             let host_call_handler;
             let callback = match callbacks.get(index) {
@@ -157,26 +147,26 @@ impl Domain {
                 }
                 _ => return Err(self.monitor.bad_jump()),
             };
-            self.depth += 1;
+            self.callbacks.enter();
             let for_guest = (index == Machine::HOST_CALL).then(ForGuest::start);
             let outcome = catch_unwind(AssertUnwindSafe(|| callback(self)));
             if let Some(for_guest) = for_guest {
                 self.monitor.inherit_refusals(for_guest.finish());
             }
-            if identity != self.epoch {
+            if identity != self.lifecycle.epoch() {
                 return Err(Error::new(
                     ErrorKind::Callback,
                     "a callback replaced the domain that called it",
                 ));
             }
-            self.depth -= 1;
+            self.callbacks.leave();
             self.monitor.leave(&enclosure);
             match outcome {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => return Err(self.callback_failed(error)),
                 Err(panic) => return Err(self.callback_panicked(&*panic)),
             }
-            self.check_health()?;
+            self.lifecycle.check_health()?;
             signal_check::when_due();
             if self.monitor.is_fresh_copy()? {
                 self.run_fork_handlers_in_callback()?;
@@ -190,9 +180,20 @@ impl Domain {
         }
     }
 
+    /// The handler for the pending host call. Fails if that host call ends the call.
+    fn host_call_handler(&mut self) -> Result<Callback> {
+        self.monitor.take_host_call()?;
+        Ok(self.callbacks.host_call_handler().cloned().unwrap_or_else(|| {
+            Arc::new(|domain| {
+                domain.monitor.set_host_call_result(REFUSED);
+                Ok(())
+            })
+        }))
+    }
+
     #[cold]
     fn callback_failed(&mut self, error: AnyError) -> Error {
-        match (error.downcast::<Error>(), self.check_health()) {
+        match (error.downcast::<Error>(), self.lifecycle.check_health()) {
             // The guest itself failed, in a nested call, and the callback has only passed that on.
             (Ok(error), Err(doom)) if error.kind() == doom.kind() => *error,
             // An error that has come up through other domains is not wrapped again at each.
@@ -212,7 +213,7 @@ impl Domain {
     }
 }
 
-/// What a panic says, if its payload is text.
+/// The text of a panic's payload, or "no message" if it has none.
 pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
     let formatted = panic.downcast_ref::<String>().map(String::as_str);
     formatted.or(panic.downcast_ref().copied()).unwrap_or("no message")

@@ -4,6 +4,7 @@ use std::ffi::CString;
 
 use super::{Domain, DomainExt, Health};
 use crate::elf::Import;
+use crate::error::Interface;
 use crate::memory::{BadAddress, GuestMemory, Rights};
 use crate::value;
 use crate::{CType, Error, ErrorKind, Ptr, Refusal, Result};
@@ -13,7 +14,7 @@ const MAX_C_STRING: usize = 256 << 20;
 impl Domain {
     /// Allocates room for `count` values, all zeros, with the guest's own `calloc`.
     ///
-    /// Like all that the guest allocates, it lasts until it is freed or the domain is rolled back.
+    /// Like all that the guest allocates, the memory lasts until it is freed or the domain is rolled back.
     pub fn alloc<T: CType>(&mut self, count: usize) -> Result<Ptr<T>> {
         let bytes = value::byte_length::<T>(count)?;
         self.make_ready()?;
@@ -31,34 +32,13 @@ impl Domain {
     pub fn copy_in<T: CType>(&mut self, values: &[T]) -> Result<Ptr<T>> {
         let length = value::byte_length::<T>(values.len())?;
         self.make_ready()?;
-        let bytes = value::encode_slice(values, &self.provenance())?;
+        let bytes = value::encode_slice(values, &self.lifecycle.provenance())?;
         let ptr = self.call_import::<fn(usize) -> Ptr<T>>(Import::Malloc, (length.max(1),))?;
         self.allocated(ptr, length)?;
         write_bytes(self.monitor.memory_mut(), ptr.address(), &bytes).and(Ok(ptr))
     }
 
-    /// Allocates bytes, and leaves them as they are.
-    pub(crate) fn reserve(&mut self, length: usize) -> Result<Ptr<u8>> {
-        let ptr = self.call_import::<fn(usize) -> Ptr<u8>>(Import::Malloc, (length,))?;
-        self.allocated(ptr, length)
-    }
-
-    /// Like [`copy_out`](Self::copy_out), into an empty buffer that may have the room already.
-    #[inline]
-    pub(crate) fn copy_into(
-        &self,
-        buffer: &mut Vec<u8>,
-        ptr: Ptr<u8>,
-        length: usize,
-    ) -> Result<()> {
-        if length > buffer.capacity() {
-            return self.copy_out(ptr, length).map(|bytes| *buffer = bytes);
-        }
-        buffer.resize(length, 0);
-        self.read_into(ptr, buffer)
-    }
-
-    /// Allocates a copy of `text` with a NUL after it. It must have none inside.
+    /// Allocates a copy of `text` with a NUL after it. `text` must contain no NUL.
     pub fn copy_in_c_string(&mut self, text: impl AsRef<[u8]>) -> Result<Ptr<u8>> {
         let text = CString::new(text.as_ref()).map_err(|error| {
             let message = format!(
@@ -79,7 +59,7 @@ impl Domain {
     #[inline]
     pub fn read<T: CType>(&self, ptr: Ptr<T>) -> Result<T> {
         let address = self.reachable(ptr, T::SIZE)?;
-        value::read_value(&self.provenance(), |bytes| self.read_bytes(address, bytes))
+        value::read_value(&self.lifecycle.provenance(), |bytes| self.read_bytes(address, bytes))
     }
 
     /// Reads `count` values. A count that runs past the guest's memory allocates nothing.
@@ -88,10 +68,12 @@ impl Domain {
         let address = self.reachable(ptr, length)?;
         let is_mapped = self.monitor.memory().check(address, length as u64, Rights::READ);
         is_mapped.map_err(|at| bad_pointer("read", address, length, at))?;
-        value::read_vec(count, &self.provenance(), |bytes| self.read_bytes(address, bytes))
+        value::read_vec(count, &self.lifecycle.provenance(), |bytes| {
+            self.read_bytes(address, bytes)
+        })
     }
 
-    /// Fills a buffer of the host's.
+    /// Fills `buffer` with the bytes at `ptr`.
     pub fn read_into(&self, ptr: Ptr<u8>, buffer: &mut [u8]) -> Result<()> {
         self.read_bytes(self.reachable(ptr, buffer.len())?, buffer)
     }
@@ -100,7 +82,7 @@ impl Domain {
     pub fn read_c_string(&self, ptr: Ptr<u8>) -> Result<CString> {
         let (address, memory) = (self.reachable(ptr, 1)?, self.monitor.memory());
         // Strings are read in pieces that stay within a page, so this reads nothing past the Region.
-        let region = memory.region_at(address).filter(|_| self.is_closed);
+        let region = memory.region_at(address).filter(|_| self.grants.is_closed());
         let room = region.map_or(usize::MAX, |region| (region.end - address - 1) as usize);
         let text = memory.read_c_string(address, MAX_C_STRING.min(room));
         let text = text.map_err(|at| {
@@ -121,7 +103,7 @@ impl Domain {
     pub fn write<T: CType>(&mut self, ptr: Ptr<T>, value: &T) -> Result<()> {
         self.make_ready()?;
         let address = self.reachable(ptr, T::SIZE)?;
-        let provenance = self.base.provenance(self.epoch);
+        let provenance = self.lifecycle.provenance();
         value::write_value(value, &provenance, |bytes| {
             write_bytes(self.monitor.memory_mut(), address, bytes)
         })
@@ -131,7 +113,7 @@ impl Domain {
     pub fn write_slice<T: CType>(&mut self, ptr: Ptr<T>, values: &[T]) -> Result<()> {
         self.make_ready()?;
         let address = self.reachable(ptr, value::byte_length::<T>(values.len())?)?;
-        let bytes = value::encode_slice(values, &self.provenance())?;
+        let bytes = value::encode_slice(values, &self.lifecycle.provenance())?;
         write_bytes(self.monitor.memory_mut(), address, &bytes)
     }
 
@@ -148,13 +130,14 @@ impl Domain {
         self.disclosing(|domain| domain.write(errno, &value))
     }
 
+    /// The address of `ptr`, unless it is stale or the host may not reach `length` bytes there.
     #[inline(always)]
     fn reachable<T>(&self, ptr: Ptr<T>, length: usize) -> Result<u64> {
-        if self.health != Health::Ready {
-            self.check_health()?;
+        if self.lifecycle.health() != Health::Ready {
+            self.lifecycle.check_health()?;
         }
-        let address = self.provenance().locate(ptr.epoch(), ptr.address())?;
-        if self.is_closed {
+        let address = self.lifecycle.provenance().locate(ptr.epoch(), ptr.address())?;
+        if self.grants.is_closed() {
             self.check_shared(address, length)?;
         }
         Ok(address)
@@ -180,16 +163,14 @@ impl Domain {
             .map_err(|at| bad_pointer("read", address, into.len(), at))
     }
 
-    fn allocated<T>(&self, ptr: Ptr<T>, bytes: usize) -> Result<Ptr<T>> {
+    /// Turns a null result of the guest's allocator into an error that names the fix.
+    pub(super) fn allocated<T>(&self, ptr: Ptr<T>, bytes: usize) -> Result<Ptr<T>> {
         if !ptr.is_null() {
             return Ok(ptr);
         }
         let why = match self.refusals().last() {
             Some(Refusal::Limit(limit)) => {
-                format!(
-                    "that is past its limit: raise {}",
-                    crate::error::Interface::current().option(limit)
-                )
+                format!("that is past its limit: raise {}", Interface::current().option(limit))
             }
             _ => "its slot of 4 GiB has no such room: free some memory, or work in pieces".into(),
         };

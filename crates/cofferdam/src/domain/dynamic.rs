@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::Domain;
 use super::call::with_zeros;
-use super::callback::AnyError;
 use super::data::write_bytes;
+use super::parts::callbacks::AnyError;
 use crate::dynamic::{Prototype, Value};
 use crate::{CType, Ptr, Result};
 
@@ -53,7 +53,7 @@ impl Domain {
                 let registers = domain.monitor.cpu().arguments();
                 domain.read_stack_arguments(stack)?;
                 let read = |at, into: &mut [u8]| domain.read_bytes(at, into);
-                let provenance = domain.provenance();
+                let provenance = domain.lifecycle.provenance();
                 prototype.receive((args, argument_room), &registers, stack, &provenance, read)?;
                 let output = body(domain, args, result_room)?;
                 Ok(domain.answer(|provenance, memory| {
@@ -65,18 +65,18 @@ impl Domain {
     }
 
     /// A pointer for an address that this guest has produced, such as one in a struct that was
-    /// read as bytes. It goes stale at the next rollback.
+    /// read as bytes. The pointer goes stale at the next rollback.
     #[inline]
     pub fn pointer<T>(&self, address: u64) -> Ptr<T> {
-        Ptr::decode(&address.to_le_bytes(), &self.provenance())
+        Ptr::decode(&address.to_le_bytes(), &self.lifecycle.provenance())
     }
 
     /// The address that the guest would be given for `ptr`, to put in a struct that is written as
-    /// bytes. It fails if the pointer is stale or another domain's.
+    /// bytes. Fails if the pointer is stale or another domain's.
     #[inline]
     pub fn address<T>(&self, ptr: Ptr<T>) -> Result<u64> {
         let mut address = [0; size_of::<u64>()];
-        ptr.encode(&mut address, &self.provenance())?;
+        ptr.encode(&mut address, &self.lifecycle.provenance())?;
         Ok(u64::from_le_bytes(address))
     }
 }

@@ -4,15 +4,13 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::callback::AnyError;
+use super::parts::callbacks::{AnyError, Attachment};
 use super::{Domain, Health};
 use crate::arch::{RED_ZONE, reg};
 use crate::error::Interface;
 use crate::image::in_host;
 use crate::memory::{Backing, Denied, Mapping, MemoryManager, PAGE, Rights, page_up};
 use crate::{Access, Error, ErrorKind, Ptr, Result};
-
-pub(super) type Attachment = Arc<dyn Any + Send + Sync>;
 
 pub trait Sealed {}
 
@@ -83,19 +81,19 @@ pub trait DomainExt: Sealed {
 
 impl DomainExt for Domain {
     fn attach(&mut self, attachment: Attachment) {
-        self.attachment = Some(attachment);
+        self.callbacks.attach(attachment);
     }
 
     #[inline]
     fn attachment(&self) -> Option<&Attachment> {
-        self.attachment.as_ref()
+        self.callbacks.attachment()
     }
 
     fn on_host_call(
         &mut self,
         handler: impl Fn(&mut Domain, u64, [u64; 5]) -> Result<u64, AnyError> + Send + Sync + 'static,
     ) {
-        self.host_calls = Some(Arc::new(move |domain| {
+        self.callbacks.set_host_call_handler(Arc::new(move |domain| {
             let (service, args) = domain.monitor.take_host_call()?;
             let result = handler(domain, service, args)?;
             domain.monitor.set_host_call_result(result);
@@ -104,12 +102,12 @@ impl DomainExt for Domain {
     }
 
     fn use_only_once(&mut self) {
-        self.is_single_use = true;
+        self.lifecycle.use_only_once();
     }
 
     #[inline]
     fn is_spent(&self) -> bool {
-        self.health == Health::Spent
+        self.lifecycle.health() == Health::Spent
     }
 
     fn wind_up(&mut self) {
@@ -123,31 +121,31 @@ impl DomainExt for Domain {
 
     #[inline]
     fn disclosing<R>(&mut self, body: impl FnOnce(&mut Domain) -> R) -> R {
-        let was_closed = std::mem::replace(&mut self.is_closed, false);
+        let was_closed = self.grants.set_closed(false);
         let outcome = body(self);
-        self.is_closed = was_closed;
+        self.grants.set_closed(was_closed);
         outcome
     }
 
     fn spans(&self, address: u64) -> bool {
         let monitor = &self.monitor;
         (monitor.return_address()..=monitor.memory().usable().end).contains(&address)
-            || self.regions.iter().any(|(it, _)| it.offset_of(Ptr::<u8>::at(address)).is_some())
-            || self.library.policy.reads_host_memory
+            || self.grants.regions().any(|(it, _)| it.offset_of(Ptr::<u8>::at(address)).is_some())
+            || self.lifecycle.library().policy.reads_host_memory
     }
 
     fn host_address(&mut self, address: u64) -> Option<usize> {
         self.monitor.memory().check(address, 1, Rights::EXEC).ok()?;
-        let own = self.library.host_file.as_ref().and_then(|file| {
-            let offset = address.wrapping_sub(self.base.runtime.own_bias) as usize;
+        let own = self.lifecycle.library().host_file.as_ref().and_then(|file| {
+            let offset = address.wrapping_sub(self.lifecycle.runtime().own_bias) as usize;
             Some(file.bias.wrapping_add(offset)).filter(|address| file.span.contains(address))
         });
         own.or_else(|| in_host(&self.monitor.memory_mut().modules(), address))
     }
 
     fn live_memory(&self) -> impl Iterator<Item = Range<u64>> {
-        let (monitor, top) = (&self.monitor, self.base.runtime.stack);
-        let lowest_frame = match self.depth {
+        let (monitor, top) = (&self.monitor, self.lifecycle.runtime().stack);
+        let lowest_frame = match self.callbacks.depth() {
             0 => top,
             _ => monitor.cpu().general[reg::SP].wrapping_sub(RED_ZONE),
         };
@@ -159,7 +157,7 @@ impl DomainExt for Domain {
     }
 
     fn live_registers(&self) -> impl Iterator<Item = u64> {
-        let running = (self.depth > 0).then(|| self.monitor.cpu());
+        let running = (self.callbacks.is_running()).then(|| self.monitor.cpu());
         running.into_iter().chain(self.monitor.stopped_threads()).flat_map(|cpu| cpu.general)
     }
 
@@ -215,8 +213,7 @@ impl Domain {
         change: impl FnOnce(&mut Self) -> Result<T, Denied>,
     ) -> Result<T> {
         self.make_ready()?;
-        self.monitor.notice_fork()?;
-        self.monitor.wake()?;
+        self.wake_for_mapping()?;
         let outcome = change(self);
         self.rest();
         outcome.map_err(|denied| {

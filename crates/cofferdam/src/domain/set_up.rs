@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::callback::panic_message;
-use super::{Checkpoint, Domain, Health};
-use crate::image::Loan;
+use super::{Checkpoint, Domain};
+use crate::image::LoadLease;
 use crate::monitor::Enclosure;
 use crate::{Error, ErrorKind, Result};
 
-pub(super) type Output = Arc<dyn Any + Send + Sync>;
+type Output = Arc<dyn Any + Send + Sync>;
 
 type Body = dyn Fn(&mut Domain) -> Result<Output> + Send + Sync;
 
@@ -20,8 +20,31 @@ type Body = dyn Fn(&mut Domain) -> Result<Output> + Send + Sync;
 #[derive(Clone)]
 pub(super) struct Step {
     body: Arc<Body>,
-    /// The domain's timeout at the time. The one for its requests may be far too short.
+    /// The domain's timeout during the first run. A later one, for requests, may be far too short.
     timeout: Option<Duration>,
+}
+
+/// The set-ups that have led from the image to a checkpoint, oldest first.
+#[derive(Clone)]
+pub(super) struct SetUps {
+    /// `None` if a plain checkpoint came in between, so that the steps alone do not make the state.
+    steps: Option<Arc<[Step]>>,
+    outputs: Arc<[Output]>,
+}
+
+impl SetUps {
+    pub fn none() -> Self {
+        Self { steps: Some(Arc::default()), outputs: Arc::default() }
+    }
+
+    pub fn steps(&self) -> Option<&Arc<[Step]>> {
+        self.steps.as_ref()
+    }
+
+    /// The same outputs, for a checkpoint that cannot be made again.
+    pub fn unrepeatable(&self) -> Self {
+        Self { steps: None, outputs: self.outputs.clone() }
+    }
 }
 
 impl Domain {
@@ -37,7 +60,7 @@ impl Domain {
     ) -> Result<Checkpoint> {
         self.rollback()?;
         let body = Arc::new(move |domain: &mut Domain| Ok(Arc::new(set_up(domain)?) as Output));
-        self.take_step(Step { body, timeout: self.timeout })
+        self.take_step(Step { body, timeout: self.lifecycle.settings().timeout })
     }
 
     /// What the latest [`set_up`](Self::set_up) that returns a `T` returned, for this domain.
@@ -45,7 +68,8 @@ impl Domain {
     /// A reload takes effect at a rollback, so ask again for each request, and in a transient
     /// domain after the arguments have been copied in.
     pub fn set_up_output<T: Any>(&self) -> Result<&T> {
-        self.base.outputs.iter().rev().find_map(|output| output.downcast_ref()).ok_or_else(|| {
+        let outputs = &self.lifecycle.checkpoint().set_ups.outputs;
+        outputs.iter().rev().find_map(|output| output.downcast_ref()).ok_or_else(|| {
             let message = format!(
                 "no set-up of this domain has returned a `{}`: ask for the type that it returns",
                 type_name::<T>()
@@ -57,43 +81,49 @@ impl Domain {
     /// Makes the checkpoint again, from the image's latest load.
     #[cold]
     pub(super) fn rebuild(&mut self) -> Result<()> {
-        let recipe = self.base.recipe.clone().ok_or_else(unrepeatable)?;
-        let (base, loan) = self.library.base()?;
-        // If this fails part of the way, the domain may be in either slot.
-        [self.loan.take(), loan].into_iter().flatten().for_each(Loan::write_off);
-        let old = mem::replace(&mut self.base, base);
-        self.moved_functions.clear();
-        // The deadline of an enclosing call may be the very thing that has just run out.
-        let (timeout, _apart) = (self.timeout, Enclosure::none());
+        let Checkpoint { library, set_ups, .. } = self.lifecycle.checkpoint();
+        let steps = set_ups.steps.clone().ok_or_else(unrepeatable)?;
+        let (state, load_lease) = library.loaded_state()?;
+        let old = self.lifecycle.switch_to(Checkpoint::of_load(library, state));
+        // If this fails part of the way, the domain may be in the slot of either load.
+        self.lifecycle.discard_load();
+        load_lease.into_iter().for_each(LoadLease::discard);
+        // An enclosing call's deadline may be the very thing that has just run out.
+        let (timeout, _apart) = (self.lifecycle.settings().timeout, Enclosure::none());
         let rebuilt = self.reset().and_then(|()| {
-            recipe.into_iter().try_for_each(|step| {
-                self.timeout = step.timeout;
-                self.take_step(step).map(drop)
+            steps.iter().try_for_each(|step| {
+                self.set_timeout(step.timeout);
+                self.take_step(step.clone()).map(drop)
             })
         });
-        self.timeout = timeout;
-        if rebuilt.is_err() {
-            (self.base, self.health) = (old, Health::Broken);
-        }
-        rebuilt
+        self.set_timeout(timeout);
+        rebuilt.inspect_err(|_| drop(self.lifecycle.switch_to(old)))
     }
 
     fn take_step(&mut self, step: Step) -> Result<Checkpoint> {
         // The body may take checkpoints of its own, which this one replaces.
-        let (before, was_transient) = (self.base.clone(), mem::take(&mut self.is_transient));
+        let before = self.lifecycle.checkpoint().clone();
+        let was_transient = mem::take(&mut self.lifecycle.settings_mut().is_transient);
         let output = catch_unwind(AssertUnwindSafe(|| (step.body)(self))).unwrap_or_else(|panic| {
             let message = format!("the set-up panicked: {}", panic_message(&*panic));
             Err(Error::new(ErrorKind::Callback, message))
         });
-        self.is_transient = was_transient;
-        let recipe = before.recipe.clone().map(|steps| [steps, vec![step]].concat());
-        output.and_then(|output| self.freeze(recipe, Some(output))).inspect_err(|_| {
-            // A half-done set-up is no state to go on from. If this fails too, calls are refused.
-            (self.base, self.health) = (before, Health::Broken);
-            self.moved_functions.clear();
+        self.set_transient(was_transient);
+        let steps = before.set_ups.steps().map(|steps| appended(steps, step));
+        let frozen = output.and_then(|output| {
+            let outputs = appended(&self.lifecycle.checkpoint().set_ups.outputs, output);
+            self.freeze(SetUps { steps, outputs })
+        });
+        frozen.inspect_err(|_| {
+            // Undoes the half-done set-up. If that fails too, the domain refuses calls.
+            self.lifecycle.switch_to(before);
             let _ = self.reset();
         })
     }
+}
+
+fn appended<T: Clone>(items: &[T], last: T) -> Arc<[T]> {
+    items.iter().cloned().chain([last]).collect()
 }
 
 pub(super) fn unrepeatable() -> Error {

@@ -2,6 +2,7 @@
 
 use super::Domain;
 use crate::elf::Import;
+use crate::image::in_guest;
 use crate::memory::Rights;
 use crate::{Error, ErrorKind, Function, Ptr, Result, Signature};
 
@@ -9,19 +10,45 @@ impl Domain {
     /// Like [`Image::function`](crate::Image::function), but for this domain alone: the result
     /// goes stale as any of its pointers does.
     ///
-    /// It suits a [`set_up`](Self::set_up) that passes one guest function to another.
+    /// This suits a [`set_up`](Self::set_up) that passes one guest function to another.
     pub fn function<S: Signature>(&mut self, name: &str) -> Result<Function<S>> {
-        Ok(Function::new(self.function_address(name)?, self.epoch))
+        Ok(Function::new(self.function_address(name)?, self.lifecycle.epoch()))
     }
 
     /// Like [`Image::variable`](crate::Image::variable), but for this domain alone: the result
     /// goes stale as any of its pointers does. The variable may be thread-local.
     pub fn variable<T>(&mut self, name: &str) -> Result<Ptr<T>> {
-        Ok(Ptr::new(self.symbol_address(name)?, self.epoch))
+        Ok(Ptr::new(self.symbol_address(name)?, self.lifecycle.epoch()))
+    }
+
+    /// Like [`Image::own_function`](crate::Image::own_function), but for this domain alone: the
+    /// result goes stale as any of its pointers does.
+    pub fn own_function<S: Signature>(&mut self, address: usize) -> Result<Function<S>> {
+        self.make_ready()?;
+        Ok(Function::new(self.own_function_address(address)?, self.lifecycle.epoch()))
+    }
+
+    /// The guest's address of the function that the host has at `address`.
+    pub(super) fn own_function_address(&mut self, address: usize) -> Result<u64> {
+        let (memory, library) = (self.monitor.memory(), self.lifecycle.library());
+        let found = match &library.host_file {
+            Some(file) if file.span.contains(&address) => {
+                Some(self.lifecycle.runtime().own_bias.wrapping_add((address - file.bias) as u64))
+            }
+            _ => in_guest(&memory.modules(), address),
+        };
+        found.filter(|&found| memory.check(found, 1, Rights::EXEC).is_ok()).ok_or_else(|| {
+            let message = format!(
+                "the host's address {address:#x} is not code that {} has or links: make an image \
+                 of the file that holds the function, with `Image::containing`",
+                library.name.display()
+            );
+            Error::new(ErrorKind::MissingSymbol, message)
+        })
     }
 
     /// The address of a variable that is at the same place in every domain of the image.
-    pub(crate) fn global_address(&mut self, name: &str) -> Result<u64> {
+    pub(super) fn global_address(&mut self, name: &str) -> Result<u64> {
         let address = self.symbol_address(name)?;
         let info = self.alloc::<u8>(size_of::<libc::Dl_info>())?;
         // Thread-local storage lies in no file, and may have been allocated by this very look-up.
@@ -32,7 +59,7 @@ impl Domain {
         Ok(address)
     }
 
-    pub(crate) fn function_address(&mut self, name: &str) -> Result<u64> {
+    pub(super) fn function_address(&mut self, name: &str) -> Result<u64> {
         let address = self.symbol_address(name)?;
         if self.monitor.memory().check(address, 1, Rights::EXEC).is_err() {
             let message =
@@ -48,12 +75,12 @@ impl Domain {
             .map_or((name, ""), |(symbol, version)| (symbol, version.trim_start_matches('@')));
         let (symbol, version) = (self.copy_in_c_string(symbol)?, self.copy_in_c_string(version)?);
         let import = if name.contains('@') { Import::Dlvsym } else { Import::Dlsym };
-        let args = (self.base.runtime.handle, symbol, version);
+        let args = (self.lifecycle.runtime().handle, symbol, version);
         let address = self.call_import::<fn(u64, Ptr<u8>, Ptr<u8>) -> u64>(import, args)?;
         self.free(version)?;
         self.free(symbol)?;
         if address == 0 {
-            let library = self.library.name.display();
+            let library = self.lifecycle.library().name.display();
             let message = format!(
                 "neither {library} nor the libraries that it links export `{name}`: check the \
                  spelling with `nm -D`, and give a C++ name mangled"

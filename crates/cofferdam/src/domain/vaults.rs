@@ -11,25 +11,25 @@ use crate::value::Epoch;
 use crate::{Error, ErrorKind, Ptr, Result, Vault};
 
 /// A vault's bytes in a domain. They are wiped and unmapped on drop.
-struct Grant<'a> {
+struct VaultCopy<'a> {
     domain: &'a mut Domain,
     pages: Range<u64>,
     address: u64,
-    /// After a rollback the pages have gone already.
+    /// The domain's epoch when the copy was made. A rollback ends it, and takes the pages away.
     epoch: Epoch,
 }
 
 impl Domain {
     /// Lets the guest read a vault's bytes while `scope` runs, at the pointer that it is given.
     ///
-    /// The guest has a copy, which the host can read unless the domain is private. It is wiped
+    /// The guest has a copy, which the host can read unless the domain is private. The copy is wiped
     /// when `scope` ends, or goes with a rollback before that. No checkpoint can be taken meanwhile.
     pub fn with_vault<R>(
         &mut self,
         vault: &Vault,
         scope: impl FnOnce(&mut Self, Ptr<u8>) -> Result<R>,
     ) -> Result<R> {
-        Grant::new(self, vault, Rights::READ)?.run(scope)
+        VaultCopy::new(self, vault, Rights::READ)?.run(scope)
     }
 
     /// Like [`with_vault`](Self::with_vault), but the guest may write too. The vault gets what it
@@ -39,11 +39,11 @@ impl Domain {
         vault: &mut Vault,
         scope: impl FnOnce(&mut Self, Ptr<u8>) -> Result<R>,
     ) -> Result<R> {
-        let mut grant = Grant::new(self, vault, Rights::WRITE)?;
-        let result = grant.run(scope)?;
-        let (memory, length) = (grant.domain.monitor.memory(), vault.len() as u64);
-        let is_there = grant.is_live() && memory.check(grant.address, length, Rights::READ).is_ok();
-        if is_there && vault.write(|bytes| memory.read(grant.address, bytes))?.is_ok() {
+        let mut copy = VaultCopy::new(self, vault, Rights::WRITE)?;
+        let result = copy.run(scope)?;
+        let (memory, length) = (copy.domain.monitor.memory(), vault.len() as u64);
+        let is_there = copy.is_live() && memory.check(copy.address, length, Rights::READ).is_ok();
+        if is_there && vault.write(|bytes| memory.read(copy.address, bytes))?.is_ok() {
             return Ok(result);
         }
         let message = format!(
@@ -54,11 +54,10 @@ impl Domain {
     }
 }
 
-impl<'a> Grant<'a> {
+impl<'a> VaultCopy<'a> {
     fn new(domain: &'a mut Domain, vault: &Vault, rights: Rights) -> Result<Self> {
         domain.make_ready()?;
-        domain.monitor.notice_fork()?;
-        domain.monitor.wake()?;
+        domain.wake_for_mapping()?;
         let refused = |denied| match denied {
             Denied::System(errno) => Error::system("map a vault into a domain", errno),
             _ => Error::new(
@@ -71,17 +70,17 @@ impl<'a> Grant<'a> {
         let room = domain.monitor.find_room(0, PAGE + length + PAGE, u64::MAX).map_err(refused)?;
         let pages = room.start + PAGE..room.end - PAGE;
         let address = pages.end - (vault.len() as u64).next_multiple_of(16);
-        domain.vault_grants += 1;
-        let grant = Self { epoch: domain.epoch, domain, pages: pages.clone(), address };
+        domain.grants.add_vault_copy();
+        let copy = Self { epoch: domain.lifecycle.epoch(), domain, pages: pages.clone(), address };
 
-        let memory = grant.domain.monitor.memory_mut();
+        let memory = copy.domain.monitor.memory_mut();
         memory.map(Mapping::zeros(pages.clone(), Rights::WRITE)).map_err(refused)?;
         let written = vault.read(|bytes| memory.write(address, bytes))?;
         written.map_err(|_| memory.take_lock_failure().unwrap_or_else(|| refused(Denied::Full)))?;
         if rights != Rights::WRITE {
             memory.protect(pages, rights).map_err(refused)?;
         }
-        Ok(grant)
+        Ok(copy)
     }
 
     fn run<R>(&mut self, scope: impl FnOnce(&mut Domain, Ptr<u8>) -> Result<R>) -> Result<R> {
@@ -89,11 +88,11 @@ impl<'a> Grant<'a> {
     }
 
     fn is_live(&self) -> bool {
-        self.domain.epoch == self.epoch
+        self.domain.lifecycle.epoch() == self.epoch
     }
 }
 
-impl Drop for Grant<'_> {
+impl Drop for VaultCopy<'_> {
     fn drop(&mut self) {
         static ZEROS: [u8; PAGE as usize] = [0; PAGE as usize];
         if self.is_live() && self.domain.monitor.notice_fork().is_ok() {
@@ -105,7 +104,7 @@ impl Drop for Grant<'_> {
             pages.clone().step_by(ZEROS.len()).for_each(|page| _ = memory.write(page, &ZEROS));
             let _ = memory.unmap(pages);
         }
-        self.domain.vault_grants = self.domain.vault_grants.saturating_sub(1);
+        self.domain.grants.remove_vault_copy();
         self.domain.rest();
     }
 }

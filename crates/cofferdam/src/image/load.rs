@@ -4,9 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use super::{Argument, Library, Runtime, executable};
+use super::{Argument, CheckpointState, Library, Runtime, executable};
 use crate::arch::{RED_ZONE, reg};
-use crate::domain::Start;
 use crate::elf::{self, Import};
 use crate::error::Interface;
 use crate::loader::{self, Binary, Launch};
@@ -14,6 +13,7 @@ use crate::memory::{GuestMemory, SealedFile};
 use crate::monitor::Monitor;
 use crate::policy::{HostState, Inherited};
 use crate::sys::{linker, loaded};
+use crate::value::Epoch;
 use crate::{Error, ErrorKind, Policy, Refusal, Result};
 
 const MAX_NAME: usize = 4095;
@@ -34,8 +34,12 @@ pub(super) fn absolute(name: &OsStr) -> Result<OsString> {
         .into())
 }
 
-/// Loads it into an empty guest, and takes a checkpoint.
-pub(super) fn library(library: &Library, monitor: &mut Monitor) -> Result<Start> {
+/// Loads a library into an empty guest, and freezes the result.
+pub(super) fn library(
+    library: &Library,
+    monitor: &mut Monitor,
+    reloads: u32,
+) -> Result<CheckpointState> {
     let now = || Arc::new(HostState::now(&library.policy));
     let host = monitor.load_record().map_or_else(now, |first| first.host.get_or_init(now).clone());
     let runtime = match &library.host_file {
@@ -53,10 +57,11 @@ pub(super) fn library(library: &Library, monitor: &mut Monitor) -> Result<Start>
         monitor.finish_call(has_streams)?;
         monitor.save(runtime.stack)
     });
-    Ok(Start { saved: saved.map_err(|error| library.while_loading(error))?, runtime, host })
+    let monitor = saved.map_err(|error| library.while_loading(error))?;
+    Ok(CheckpointState { monitor, runtime, host, epochs: vec![Epoch::fresh()], shift: 0, reloads })
 }
 
-/// A guest that has just started has the host's variables already.
+/// Gives a new guest the host's locale. It was started with the host's variables already.
 fn set_locale(monitor: &mut Monitor, runtime: Runtime, hosts: &Inherited) -> Result<Runtime> {
     let at_start = Inherited { variables: hosts.variables.clone(), ..Inherited::default() };
     runtime.inherit(monitor, &at_start, hosts).and(Ok(runtime))
@@ -69,16 +74,16 @@ fn open(monitor: &mut Monitor, library: &Library, hosts: &Inherited) -> Result<R
     if let Some(file) = &library.host_file {
         monitor.offer_to_loader(file.copy.clone());
     }
-    let handle = open_with_the_hosts(monitor, library, &runtime)?;
+    let handle = open_with_suppliers(monitor, library, &runtime)?;
     runtime.handle = handle;
     // A handle points to a `link_map`, which starts with the bias.
     runtime.own_bias = monitor.memory().read_value(handle).map_err(|_| broken_loader())?;
     Ok(runtime)
 }
 
-/// A library may count on others that the host has loaded, as many count on `libm`. The loader's
-/// complaints show which, and each is loaded first.
-fn open_with_the_hosts(monitor: &mut Monitor, library: &Library, runtime: &Runtime) -> Result<u64> {
+/// Calls `dlopen`, and returns the handle. A library may rely on others that the host has loaded
+/// and that it does not link, such as `libm`. `dlerror` shows which, and each is loaded first.
+fn open_with_suppliers(monitor: &mut Monitor, library: &Library, runtime: &Runtime) -> Result<u64> {
     let (mut wanted, mut tried) = (vec![library.name.clone()], Vec::new());
     let (mut handle, mut own_complaint) = (0, String::new());
     while let Some(name) = wanted.last() {
@@ -107,7 +112,7 @@ fn open_with_the_hosts(monitor: &mut Monitor, library: &Library, runtime: &Runti
     Ok(handle)
 }
 
-/// The names to try for the shared object in which the host has what `dlerror` misses.
+/// The names of the host's shared object that has the symbol or the file that `dlerror` reports.
 fn hosts_suppliers(complaint: &str) -> Option<Vec<OsString>> {
     let find = |is_it: &dyn Fn(&loaded::Object<'_>) -> bool| {
         loaded::find(|it| (!it.is_executable && is_it(it)).then(|| it.name.as_os_str().to_owned()))
@@ -122,7 +127,7 @@ fn hosts_suppliers(complaint: &str) -> Option<Vec<OsString>> {
         let file = object.name.file_name().unwrap_or_default().as_bytes();
         file.strip_prefix(missing.as_bytes()).is_some_and(|rest| matches!(rest, [] | [b'.', ..]))
     })?;
-    // One with no `SONAME` answers only to a name that it was asked for by.
+    // The loader matches a library with no `SONAME` only by a name that it was opened with.
     Some(vec![path, missing.into()])
 }
 
@@ -131,7 +136,7 @@ fn start_stub(monitor: &mut Monitor, library: &Library, policy: &Policy) -> Resu
     let unlinked = file.iter().flat_map(|file| &file.unlinked).map(|it| it.as_os_str().as_bytes());
     let libdl = linker::has_separate_libdl().then_some(&b"libdl.so.2"[..]);
     let libraries: Vec<_> = unlinked.chain(libdl).collect();
-    // With the host's own entry, the loader searches in just the order that the host's does.
+    // Given the host's run path, the guest's loader searches in just the order that the host's does.
     let stub = elf::stub(&libraries, linker::run_path(), file.map_or(&[], |file| &file.absent));
     let binary = Binary::once(monitor, b"", || {
         let stub = SealedFile::holding(&stub, "stub");

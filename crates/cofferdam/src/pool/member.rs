@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::domain::Home;
+use crate::domain::Baseline;
 use crate::{Domain, Result};
 
 pub(super) struct Member {
@@ -12,7 +12,7 @@ pub(super) struct Member {
 
 enum AfterUse {
     KeepState,
-    ReturnTo(Home),
+    ReturnTo(Baseline),
     /// No checkpoint can hold what its maker returned, so each user gets a new domain.
     Discard,
 }
@@ -21,7 +21,7 @@ impl Member {
     pub fn new(mut domain: Domain, keeps_state: bool) -> Result<Self> {
         let after_use = match keeps_state {
             true => AfterUse::KeepState,
-            false => domain.make_home()?.map_or(AfterUse::Discard, AfterUse::ReturnTo),
+            false => domain.baseline()?.map_or(AfterUse::Discard, AfterUse::ReturnTo),
         };
         Ok(Self { domain, after_use })
     }
@@ -34,12 +34,12 @@ impl Member {
     /// Readies it for its next user. Returns whether it can have one.
     pub fn hand_over(&mut self) -> bool {
         let domain = &mut self.domain;
-        domain.disown_cancellers().is_ok()
-            && match &self.after_use {
-                AfterUse::KeepState if thread::panicking() => domain.rollback().is_ok(),
-                AfterUse::KeepState => domain.recover().is_ok(),
-                AfterUse::ReturnTo(home) => domain.go_home(home),
-                AfterUse::Discard => false,
-            }
+        domain.disown_cancellers();
+        match &self.after_use {
+            AfterUse::KeepState if thread::panicking() => domain.rollback().is_ok(),
+            AfterUse::KeepState => domain.recover().is_ok(),
+            AfterUse::ReturnTo(baseline) => domain.return_to(baseline),
+            AfterUse::Discard => false,
+        }
     }
 }

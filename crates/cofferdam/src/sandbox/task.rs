@@ -181,7 +181,8 @@ fn call(
     }
     let reply = instance.call(function, request, order::FROM_HOST);
     progress.lock().canceller = None;
-    if instance.domain.disown_cancellers().and_then(|()| instance.domain.recover()).is_err() {
+    instance.domain.disown_cancellers();
+    if instance.domain.recover().is_err() {
         instance.edition = None;
     }
     reply

@@ -3,54 +3,57 @@
 
 use std::sync::Arc;
 
-use super::{Library, load};
-use crate::domain::Base;
+use super::{CheckpointState, Library, load};
 use crate::error::Module;
 use crate::monitor::{Deadline, Enclosure, LoadRecord, Monitor};
 use crate::sys::fork::Mutex;
 use crate::{Error, ErrorKind, Result, loader};
 
-/// Each holds a descriptor and its slot's addresses, and saves the next domain a load.
+/// The most unused loads to keep. Each saves a spawn its loading, but holds a descriptor and a slot.
 const MAX_SPARE: usize = 16;
 
-pub(super) struct Copies {
+pub(super) struct Loads {
     load_record: Arc<LoadRecord>,
     /// The image's pointers are those of the first load.
-    first: Arc<Base>,
+    first: Arc<CheckpointState>,
     first_slot: u64,
     first_code: Arc<[Module]>,
-    spare: Mutex<Vec<Arc<Base>>>,
+    spare: Mutex<Vec<Arc<CheckpointState>>>,
 }
 
 /// One domain's use of a load. The domain's slot must be gone before this is dropped.
-pub(crate) struct Loan {
-    copies: Arc<Copies>,
-    /// `None` once it is not to be handed on.
-    base: Option<Arc<Base>>,
+pub(crate) struct LoadLease {
+    loads: Arc<Loads>,
+    /// `None` once the load is not to be reused.
+    state: Option<Arc<CheckpointState>>,
 }
 
-impl Copies {
+impl Loads {
     /// Starts with the load that `monitor` has made, and `first` holds.
-    pub fn new(mut monitor: Monitor, load_record: Arc<LoadRecord>, first: Arc<Base>) -> Arc<Self> {
+    pub fn new(
+        mut monitor: Monitor,
+        load_record: Arc<LoadRecord>,
+        first: Arc<CheckpointState>,
+    ) -> Arc<Self> {
         load_record.complete();
         let (first_slot, first_code) = (slot_of(&monitor), monitor.modules());
         let spare = Mutex::new(vec![first.clone()]);
         Arc::new(Self { load_record, first, first_slot, first_code, spare })
     }
 
-    /// A load that no domain is using.
-    pub fn lend(self: Arc<Self>, library: &Arc<Library>) -> Result<(Arc<Base>, Loan)> {
+    /// Takes a load that no domain is using, or makes one.
+    pub fn lease(self: Arc<Self>, library: &Library) -> Result<(Arc<CheckpointState>, LoadLease)> {
         let spare = self.spare.lock().pop();
-        let base = spare.map_or_else(|| self.load_another(library).map(Arc::new), Ok)?;
-        Ok((base.clone(), Loan { copies: self, base: Some(base) }))
+        let state = spare.map_or_else(|| self.load_another(library).map(Arc::new), Ok)?;
+        Ok((state.clone(), LoadLease { loads: self, state: Some(state) }))
     }
 
-    fn load_another(&self, library: &Arc<Library>) -> Result<Base> {
-        // Under the other engines, no enclosing call's deadline can make spawning fail.
+    fn load_another(&self, library: &Library) -> Result<CheckpointState> {
+        // An enclosing call's deadline must not fail a spawn, as it cannot under other engines.
         let _apart = Enclosure::none();
         let mut monitor = Monitor::replaying(&self.load_record, library.policy.clone())?;
         monitor.begin(Deadline::after(loader::time_to_load(&library.policy)))?;
-        let start = load::library(library, &mut monitor)?;
+        let loaded = load::library(library, &mut monitor, self.first.reloads)?;
 
         let shift = slot_of(&monitor).wrapping_sub(self.first_slot);
         let code = monitor.modules();
@@ -66,22 +69,22 @@ impl Copies {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Ok(self.first.shifted(start, shift))
+        Ok(CheckpointState { epochs: self.first.epochs.clone(), shift, ..loaded })
     }
 }
 
-impl Loan {
-    /// Lets go of a load that the domain has moved on from, to save its descriptor.
-    pub fn write_off(mut self) {
-        self.base = None;
+impl LoadLease {
+    /// Ends the lease without offering the load to another domain, which frees its descriptor.
+    pub fn discard(mut self) {
+        self.state = None;
     }
 }
 
-impl Drop for Loan {
+impl Drop for LoadLease {
     fn drop(&mut self) {
-        let mut spare = self.copies.spare.lock();
+        let mut spare = self.loads.spare.lock();
         if spare.len() < MAX_SPARE {
-            spare.extend(self.base.take());
+            spare.extend(self.state.take());
         }
     }
 }

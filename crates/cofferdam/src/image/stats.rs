@@ -49,14 +49,14 @@ impl Count {
 /// One domain's figures.
 #[derive(Default)]
 #[repr(align(128))]
-pub(crate) struct Tally {
+pub(crate) struct DomainStats {
     pub calls: Count,
     pub faults: Count,
     pub rollbacks: Count,
     pub memory: Count,
 }
 
-impl Tally {
+impl DomainStats {
     fn add_history_to(&self, sum: &mut Counters) {
         sum.calls += self.calls.0.load(Relaxed);
         sum.faults += self.faults.0.load(Relaxed);
@@ -64,28 +64,28 @@ impl Tally {
     }
 }
 
-/// The tallies of live domains, by address, and the sum of the others.
+/// The figures of live domains, by their address, and the sum of those of dropped domains.
 #[derive(Default)]
-pub(crate) struct Ledger(Mutex<(FxHashMap<usize, Arc<Tally>>, Counters)>);
+pub(crate) struct ImageStats(Mutex<(FxHashMap<usize, Arc<DomainStats>>, Counters)>);
 
-impl Ledger {
-    pub fn open(&self, tally: &Arc<Tally>) {
-        self.0.lock().0.insert(Arc::as_ptr(tally).addr(), tally.clone());
+impl ImageStats {
+    pub fn add(&self, domain: &Arc<DomainStats>) {
+        self.0.lock().0.insert(Arc::as_ptr(domain).addr(), domain.clone());
     }
 
-    pub fn close(&self, tally: &Arc<Tally>) {
+    pub fn remove(&self, domain: &Arc<DomainStats>) {
         let (live, past) = &mut *self.0.lock();
-        if live.remove(&Arc::as_ptr(tally).addr()).is_some() {
-            tally.add_history_to(past);
+        if live.remove(&Arc::as_ptr(domain).addr()).is_some() {
+            domain.add_history_to(past);
         }
     }
 
-    pub(super) fn read(&self, reloads: u32) -> Counters {
+    pub fn read(&self, reloads: u32) -> Counters {
         let (live, past) = &*self.0.lock();
         let mut sum = Counters { reloads: reloads.into(), domains: live.len() as u64, ..*past };
-        for tally in live.values() {
-            tally.add_history_to(&mut sum);
-            sum.memory += tally.memory.0.load(Relaxed);
+        for domain in live.values() {
+            domain.add_history_to(&mut sum);
+            sum.memory += domain.memory.0.load(Relaxed);
         }
         sum
     }

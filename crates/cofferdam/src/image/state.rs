@@ -1,0 +1,37 @@
+//! The guest's side of a checkpoint.
+
+use std::sync::Arc;
+
+use super::Runtime;
+use crate::monitor::MonitorState;
+use crate::policy::HostState;
+use crate::value::Epoch;
+
+/// A frozen guest, which domains start from and roll back to. Loading makes the first.
+pub(crate) struct CheckpointState {
+    pub monitor: MonitorState,
+    pub runtime: Runtime,
+    /// The host's time zone and locale, as the guest has them.
+    pub host: Arc<HostState>,
+    /// The epochs that led up to this state, in ascending order. The first is the image's.
+    pub epochs: Vec<Epoch>,
+    /// What to add to a pointer from the image. It is zero, unless each domain has its own load.
+    pub shift: u64,
+    /// How many times the image had been reloaded, at the load that this state comes from.
+    pub reloads: u32,
+}
+
+impl CheckpointState {
+    /// The state of a guest that started from this one, and is frozen at the end of `epoch`.
+    pub fn successor(&self, monitor: MonitorState, epoch: Epoch, host: Arc<HostState>) -> Self {
+        let Self { runtime, shift, reloads, .. } = *self;
+        let epochs = [&self.epochs[..], &[epoch]].concat();
+        Self { monitor, runtime, host, epochs, shift, reloads }
+    }
+
+    /// Turns one of this guest's addresses into a pointer for all domains of the image.
+    #[inline(always)]
+    pub fn in_image(&self, address: u64) -> (u64, Epoch) {
+        (address.wrapping_sub(self.shift), self.epochs[0])
+    }
+}
