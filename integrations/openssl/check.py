@@ -148,7 +148,7 @@ def check_parameters(built: Path, folder: Path, provider: dict[str, str]) -> Non
         output_of(built / "parameters", folder, env=provider | {"LD_LIBRARY_PATH": f"{prefix}/lib"})
         passed(f"so it is with the OpenSSL in {prefix}")
     else:
-        print("NOT TESTED: a second OpenSSL, whose prefix NEW_OPENSSL would name", flush=True)
+        print("test parameters_in_a_second_openssl ... ignored, needs NEW_OPENSSL", flush=True)
 
 
 def check_hosts(built: Path, folder: Path, provider: dict[str, str]) -> None:

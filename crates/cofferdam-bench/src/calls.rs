@@ -4,9 +4,9 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use cofferdam::{Domain, Engine, ErrorKind, Image, Policy};
+use testkit::library::Result;
 
 use crate::guests::{self, Unary};
-use crate::library::Result;
 use crate::measure::{Pair, number, repeat, rounds};
 use crate::{Row, Target, cold, keys};
 
@@ -42,7 +42,7 @@ pub const ROWS: &[Row] = &[
 ];
 
 fn empty_call(target: &Target, policy: &Policy) -> Result<Pair> {
-    let image = Image::open_with(guests::tiny()?, policy)?;
+    let image = Image::open_with(guests::tiny(), policy)?;
     let (identity, native) = (image.function::<Unary>("identity")?, guests::native("identity")?);
     let call = move |domain: &mut Domain| Ok(domain.call(&identity, (black_box(7),))?);
     let ours = repeat(image.spawn()?, call, number);
@@ -57,7 +57,7 @@ fn empty_call(target: &Target, policy: &Policy) -> Result<Pair> {
 /// A call that faults, and the next one, which works.
 fn crash_to_usable(policy: &Policy) -> Result<Pair> {
     const UNMAPPED: u64 = 8;
-    let image = Image::open_with(guests::tiny()?, policy)?;
+    let image = Image::open_with(guests::tiny(), policy)?;
     let read_word = image.function::<Unary>("read_word")?;
     let identity = image.function::<Unary>("identity")?;
     let crash_and_call = move |domain: &mut Domain| match domain.call(&read_word, (UNMAPPED,)) {
@@ -79,7 +79,7 @@ fn crash_to_usable(policy: &Policy) -> Result<Pair> {
 
 /// A call that dirties eight pages, and its rollback to a checkpoint with `held` more bytes.
 fn reset(policy: &Policy, held: u64) -> Result<Pair> {
-    let image = Image::open_with(guests::tiny()?, policy)?;
+    let image = Image::open_with(guests::tiny(), policy)?;
     let mut domain = image.spawn()?;
     if held > 0 {
         if domain.call(&image.function::<Unary>("hold")?, (held,))? == 0 {

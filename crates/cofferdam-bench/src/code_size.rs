@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use testkit::library::Result;
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Metadata, Subscriber, span};
-
-use crate::library::Result;
 
 /// The bytes of code that `work` has had translated, after and before, if there were any.
 pub fn of(work: impl FnOnce() -> Result<()>) -> Result<Option<(u64, u64)>> {

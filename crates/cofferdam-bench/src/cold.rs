@@ -4,9 +4,10 @@
 use std::io::{Read, Seek, Write};
 use std::process::Command;
 
-use crate::library::{Library, Place, Result};
+use testkit::library::{Library, Place, Result};
+use testkit::pictures::{Decoding, LIBPNG, Picture};
+
 use crate::measure::{Pair, repeat};
-use crate::pictures::{Decoding, LIBPNG, Picture};
 use crate::{Target, code_size};
 
 /// Makes this program the child. The name of an engine follows, or [`NATIVE`].

@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
 use cofferdam::{Domain, Function, Image};
+use testkit::library::{Native, Result};
 
 use crate::guests::{self, NativeUnary, Unary};
-use crate::library::{Native, Result};
 use crate::measure::{Pair, number, rounds};
 use crate::{Row, Target, soak};
 
@@ -24,12 +24,12 @@ fn callback(target: &Target) -> Result<Pair> {
     extern "C" fn add_one(value: u64) -> u64 {
         value + 1
     }
-    let address = Native::open(guests::tiny()?)?.symbol("call_back")?;
+    let address = Native::open(guests::tiny())?.symbol("call_back")?;
     // SAFETY: `tiny.c` declares it with this signature.
     let native = unsafe { std::mem::transmute::<*mut c_void, NativeCallBack>(address) };
     let baseline = move |(): &mut (), count| timed(|| Ok(native(add_one, count)));
 
-    let image = Image::open_with(guests::tiny()?, &target.policy)?;
+    let image = Image::open_with(guests::tiny(), &target.policy)?;
     let call_back = image.function::<fn(Function<Unary>, u64) -> u64>("call_back")?;
     let mut domain = image.spawn()?;
     let add_one = domain.callback::<Unary>(|_, (value,)| Ok(value + 1))?;
@@ -42,7 +42,7 @@ fn callback(target: &Target) -> Result<Pair> {
 /// With some `alive` already and none dropped within a round, there is no old slot to reuse.
 fn spawn(target: &Target, alive: usize) -> Result<Pair> {
     const STATUS: u64 = 7;
-    let image = Image::open_with(guests::tiny()?, &target.policy)?;
+    let image = Image::open_with(guests::tiny(), &target.policy)?;
     let identity = image.function::<Unary>("identity")?;
     let spawn = move |image: &mut Image, count| {
         let mut kept = (0..alive).map(|_| image.spawn()).collect::<cofferdam::Result<Vec<_>>>()?;
@@ -75,7 +75,7 @@ fn fork_and_exit(status: u64) -> Result<u64> {
 
 /// The same short calls, shared between two threads or made by one. The ideal ratio is 0.5.
 fn two_threads(target: &Target) -> Result<Pair> {
-    let image = Image::open_with(guests::tiny()?, &target.policy)?;
+    let image = Image::open_with(guests::tiny(), &target.policy)?;
     let churn = image.function::<Unary>("churn")?;
     let side = |threads| -> Result<_> {
         let domains = (0..threads).map(|_| image.spawn()).collect::<cofferdam::Result<Vec<_>>>()?;

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
 
-use crate::library::Result;
+use testkit::library::Result;
+
 use crate::measure::{Subject, rounds};
 
 pub fn in_repository(path: &str) -> PathBuf {

@@ -4,10 +4,10 @@ use std::hint::black_box;
 use std::ops::Range;
 
 use cofferdam::{Domain, Engine, Image};
+use testkit::library::Result;
 
 use crate::Target;
 use crate::guests::{self, NativeUnary, Unary};
-use crate::library::Result;
 use crate::measure::{Pair, Subject, number, repeat};
 
 /// More than there are keys, so that calling them in turn takes one over each time.
@@ -93,7 +93,7 @@ fn between_writes(_: NativeUnary, _: u64) -> u64 {
 /// Calls to domains that have each lost their key, and hold `resident` more bytes.
 pub fn take_over(target: &Target, resident: u64) -> Result<Pair> {
     target.only(&[Engine::Keys])?;
-    let image = Image::open_with(guests::tiny()?, &target.policy)?;
+    let image = Image::open_with(guests::tiny(), &target.policy)?;
     let (identity, hold) = (image.function::<Unary>("identity")?, image.function::<Unary>("hold")?);
     let spawn = |_| -> Result<(Domain, u64)> {
         let mut domain = image.spawn()?;

@@ -7,16 +7,10 @@ mod cold;
 mod domains;
 mod external;
 mod guests;
-#[path = "../../cofferdam/tests/libraries/input.rs"]
-mod input;
 mod keys;
 mod libraries;
-#[path = "../../cofferdam/tests/libraries/library.rs"]
-mod library;
 mod measure;
 mod peers;
-#[path = "../../cofferdam/tests/libraries/pictures.rs"]
-mod pictures;
 mod programs;
 mod python;
 mod report;
@@ -31,8 +25,8 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use cofferdam::{Engine, Policy};
+use testkit::library::Result;
 
-use crate::library::Result;
 use crate::measure::Pair;
 use crate::report::Report;
 

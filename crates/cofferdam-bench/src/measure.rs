@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::library::Result;
+use testkit::library::Result;
 
 /// Shorter than a scheduler's time slice, and far longer than reading the clock.
 const ROUND: Duration = Duration::from_millis(1);

@@ -5,11 +5,13 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+use testkit::input;
+use testkit::library::{Place, Result};
+
 use crate::external::{self, built_by, in_repository};
 use crate::libraries::{open, sql_script};
-use crate::library::{Place, Result};
 use crate::measure::{Pair, Subject, repeat};
-use crate::{Row, Target, input};
+use crate::{Row, Target};
 
 pub const TARGETS: &[&str] = &["translate", "wasm2c", "wasmtime"];
 

@@ -9,8 +9,8 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use cofferdam::Program;
+use testkit::library::Result;
 
-use crate::library::Result;
 use crate::measure::{Pair, Subject, rounds};
 use crate::{Row, Target};
 

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
+use testkit::library::Result;
+
 use crate::external::{built_by, in_repository, subject};
-use crate::library::Result;
 use crate::measure::Pair;
 use crate::{Row, Target};
 

@@ -4,10 +4,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use cofferdam::{Engine, Image};
+use testkit::library::Result;
 
 use crate::domains::timed;
 use crate::guests::{self, Unary};
-use crate::library::Result;
 use crate::measure::{Pair, Subject};
 use crate::{Row, Target};
 
@@ -75,7 +75,7 @@ impl Subject for Crowd {
 pub fn child(engine: &str, count: &str) -> Result<()> {
     let count: u64 = count.parse()?;
     let image =
-        Image::open_with(guests::tiny()?, &cofferdam::Policy::new().engine(engine.parse()?))?;
+        Image::open_with(guests::tiny(), &cofferdam::Policy::new().engine(engine.parse()?))?;
     let (exchange, before) = (image.function::<Unary>("exchange")?, bytes_in_use()?);
     let mut domains = Vec::with_capacity(count as usize);
     let (elapsed, sum) = timed(|| {

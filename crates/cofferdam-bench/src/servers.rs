@@ -3,8 +3,9 @@
 use std::process::Command;
 use std::time::Duration;
 
+use testkit::library::Result;
+
 use crate::external::{Peer, built_by, in_repository};
-use crate::library::Result;
 use crate::measure::{Pair, Subject};
 use crate::{Elsewhere, Row, Target};
 

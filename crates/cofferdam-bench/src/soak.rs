@@ -1,11 +1,11 @@
 //! A million mixed faults and calls on several threads, with no wrong result and no growth.
 
 use cofferdam::{Domain, ErrorKind, Function, Image};
+use testkit::library::Result;
 
 use crate::Target;
 use crate::domains::{share_out, timed};
 use crate::guests::{self, NativeUnary, Unary};
-use crate::library::Result;
 use crate::measure::{Pair, number, rounds};
 
 const THREADS: usize = 4;
@@ -84,7 +84,7 @@ impl Worker {
 }
 
 pub fn prepare(target: &Target) -> Result<Pair> {
-    let image = Image::open_with(guests::tiny()?, &target.policy)?;
+    let image = Image::open_with(guests::tiny(), &target.policy)?;
     let (churn, read_word) = (guests::native("churn")?, guests::native("read_word")?);
     let functions = Functions {
         fail: image.function("fail")?,

@@ -1,10 +1,11 @@
 //! Compression, pictures and encryption: long loops, with few calls.
 
+use testkit::input;
+use testkit::library::{Library, Place, Result};
+use testkit::pictures::{Decoding, LIBPNG, Picture, TURBOJPEG};
+
 use super::{Workload, open};
-use crate::input;
-use crate::library::{Library, Place, Result};
 use crate::measure::repeat;
-use crate::pictures::{Decoding, LIBPNG, Picture, TURBOJPEG};
 
 const ZLIB: &str = "libz.so.1";
 const SNAPPY: &str = "libsnappy.so.1";

@@ -2,10 +2,12 @@
 
 use std::fmt::Write;
 
+use testkit::input;
+use testkit::library::{Library, Place};
+
 use super::{Workload, open};
-use crate::library::{Library, Place};
+use crate::guests;
 use crate::measure::{number, repeat};
-use crate::{guests, input};
 
 /// Frees the last tree and builds another.
 pub fn libxml2(place: Place) -> Workload {
@@ -25,7 +27,7 @@ pub fn libxml2(place: Place) -> Workload {
 }
 
 pub fn expat(place: Place) -> Workload {
-    let (mut expat, document) = (open(guests::build("expat", &["-lexpat"])?, place)?, input::xml());
+    let (mut expat, document) = (open(guests::build("expat", &["-lexpat"]), place)?, input::xml());
     let args = [expat.put(document.as_bytes())?, document.len() as u64];
     Ok(repeat(expat, move |expat| expat.create("digest_events", &args), number))
 }

@@ -5,9 +5,10 @@
 mod codecs;
 mod languages;
 
+use testkit::library::{Library, Place, Result};
+
 pub use self::languages::sql_script;
 use crate::Row;
-use crate::library::{Library, Place, Result};
 use crate::measure::{Pair, Subject};
 
 macro_rules! rows {

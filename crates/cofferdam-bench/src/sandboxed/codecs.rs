@@ -1,11 +1,11 @@
 //! libpng and Snappy, through the examples' own wrappers.
 
 use cofferdam::sandbox::Buffer;
+use testkit::input;
+use testkit::library::Result;
 
 use super::png::{self, Picture};
 use super::{processes, snappy};
-use crate::input;
-use crate::library::Result;
 use crate::measure::{Pair, Subject, repeat};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -16,13 +16,13 @@ use std::time::{Duration, Instant};
 
 use cofferdam::Engine;
 use serde::{Deserialize, Serialize};
+use testkit::library::Result;
 
 use self::codecs::Direction::{Compress, Uncompress};
 use self::codecs::Input::{Random, Real};
 use self::codecs::Way::{InPlace, Persistent, Transient};
 pub use self::processes::init;
 use crate::Row;
-use crate::library::Result;
 use crate::measure::{Pair, Subject, repeat, rounds};
 
 /// Makes this program the child that times its first call. The name of an engine follows.

@@ -2,8 +2,7 @@
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::library::Result;
+use testkit::library::Result;
 
 /// A function, and one process that stays to run it.
 pub struct Pooled<A, R> {

@@ -1,7 +1,8 @@
 //! What vaults are compared with. Each subject opens some memory, reads a byte, and closes it.
 
+use testkit::library::{Library, Place, Result};
+
 use crate::keys;
-use crate::library::{Library, Place, Result};
 use crate::measure::{Subject, number, repeat};
 
 /// What all memory is filled with.

@@ -9,8 +9,8 @@ use std::ptr::NonNull;
 use std::time::Instant;
 
 use cofferdam::{Access, Engine, Region, Seal, ShadowStack, Technique, Vault, VaultBuilder};
+use testkit::library::{Library, Place, Result};
 
-use crate::library::{Library, Place, Result};
 use crate::measure::{Pair, Subject, number, repeat, rounds};
 use crate::{Elsewhere, Row, Target, keys};
 

@@ -4,17 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cofferdam_bindgen::{Bindgen, Language};
+use testkit::succeed;
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 const STRICT: [&str; 3] = ["-Wall", "-Wextra", "-Werror"];
-
-#[track_caller]
-fn output_of(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success(), "{command:?}\n{text:.6000}");
-    text
-}
 
 fn awkward(library: &str) -> Bindgen {
     Bindgen::new(format!("{PROGRAMS}/awkward.h"), library)
@@ -36,28 +29,13 @@ fn workshop() -> tempfile::TempDir {
     let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let (source, library) = (format!("{PROGRAMS}/awkward.c"), "\"awkward\" é.so");
     let flags = ["-shared", "-fPIC", &source, "-o", library];
-    output_of(Command::new("cc").current_dir(&directory).args(STRICT).args(flags));
+    succeed(Command::new("cc").current_dir(&directory).args(STRICT).args(flags));
     directory
-}
-
-fn dependencies() -> PathBuf {
-    std::env::current_exe().unwrap().parent().unwrap().into()
-}
-
-/// Cargo has just built one for this test, so the latest is up to date.
-fn latest(prefix: &str, suffix: &str) -> PathBuf {
-    let files = dependencies().read_dir().unwrap().flatten().filter(|file| {
-        file.file_name().to_str().is_some_and(|it| it.starts_with(prefix) && it.ends_with(suffix))
-    });
-    files.max_by_key(|file| file.metadata().unwrap().modified().unwrap()).unwrap().path()
 }
 
 /// Saves the manual's sample in this language.
 fn sample(directory: &Path, language: &str, name: &str) -> PathBuf {
-    let (_, rest) = include_str!("../../../../docs/bindgen.md")
-        .split_once(&format!("```{language}\n"))
-        .unwrap();
-    std::fs::write(directory.join(name), rest.split_once("```").unwrap().0).unwrap();
+    std::fs::write(directory.join(name), &testkit::samples("bindgen.md", language)[0]).unwrap();
     directory.join(name)
 }
 
@@ -80,15 +58,14 @@ fn the_rust_compiles_and_runs() {
     let directory = workshop();
     let mut build_script = Command::new(std::env::current_exe().unwrap());
     build_script.args(["a_build_script", "--nocapture"]).env("OUT_DIR", directory.path());
-    let told = output_of(&mut build_script);
+    let told = succeed(&mut build_script);
     assert!(told.contains("cargo::rerun-if-changed=/usr/include/zconf.h\n"), "{told}");
 
     let run = |source: &Path, flags: &[&str]| {
-        let mut rustc = Command::new(Path::new(env!("CARGO")).with_file_name("rustc"));
+        let mut rustc = testkit::rustc();
         rustc.current_dir(&directory).env("OUT_DIR", directory.path()).arg(source).args(flags);
-        rustc.arg(format!("--extern=cofferdam={}", latest("libcofferdam-", ".rlib").display()));
-        output_of(rustc.args(["--edition=2024", "-Dwarnings", "-ouser", "-L"]).arg(dependencies()));
-        output_of(&mut Command::new(directory.path().join("user")))
+        succeed(rustc.args(["--edition=2024", "-ouser"]));
+        succeed(&mut Command::new(directory.path().join("user")))
     };
     assert!(run(&Path::new(PROGRAMS).join("user.rs"), &["--test"]).contains("ok. 7 passed"));
     run(&sample(directory.path(), "rust", "sample.rs"), &[]);
@@ -127,8 +104,8 @@ fn no_function_goes_missing_in_silence() {
         let flags = ["-DXML_DTD", "-DXML_GE=1"];
         let bindgen = Bindgen::new(header, library).compiler_flags(flags);
         let code = bindgen.generate(Language::Rust).unwrap().code;
-        let path = output_of(Command::new("cc").arg(format!("-print-file-name={library}")));
-        let exports = output_of(Command::new("nm").args(["-D", "--defined-only", path.trim()]));
+        let path = succeed(Command::new("cc").arg(format!("-print-file-name={library}")));
+        let exports = succeed(Command::new("nm").args(["-D", "--defined-only", path.trim()]));
         let names = exports.lines().filter_map(|line| line.split_once(" T ")?.1.split('@').next());
         let names: Vec<_> =
             names.filter(|it| it.starts_with("png_") || it.starts_with("XML_")).collect();

@@ -7,7 +7,9 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use crate::harness::{PREFIX, build, command, repository, succeed, workplace};
+use testkit::{repository, samples, succeed};
+
+use crate::harness::{PREFIX, build, command, workplace};
 
 fn example(name: &str) -> PathBuf {
     repository().join("examples/c").join(name)
@@ -53,11 +55,8 @@ fn the_shadow_stack_and_the_table_stop_a_stray_write() {
 #[test]
 fn the_samples_in_the_manual_run() {
     for page in ["c.md", "vaults.md"] {
-        let text = fs::read_to_string(repository().join("docs").join(page)).unwrap();
-        let samples: Vec<_> = text.split("```c\n").skip(1).collect();
-        assert!(!samples.is_empty());
-        for sample in samples.into_iter().map(|rest| rest.split("```").next().unwrap()) {
-            let file = workplace(sample).join("sample.c");
+        for sample in samples(page, "c") {
+            let file = workplace(&sample).join("sample.c");
             fs::write(&file, sample).unwrap();
             succeed(&mut command(build(&file, "cofferdam", &[])));
         }

@@ -4,14 +4,12 @@ use std::ffi::OsStr;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::Command;
 use std::sync::LazyLock;
 
-pub const STRICT: [&str; 4] = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"];
+use testkit::{repository, succeed};
 
-pub fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
-}
+pub const STRICT: [&str; 4] = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"];
 
 pub fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
@@ -93,16 +91,6 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command.args(["--kill-after=5", "120"]).arg(program);
     command.env("COFFERDAM_TEST_ENGINE", engine()).env_remove("LD_LIBRARY_PATH");
     command
-}
-
-/// Returns its standard output.
-#[track_caller]
-pub fn succeed(command: &mut Command) -> String {
-    let Output { status, stdout, stderr } = command.output().unwrap();
-    let [stdout, stderr] =
-        [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    assert!(status.success(), "{command:?}: {status}\n{stdout}{stderr}");
-    stdout
 }
 
 /// Runs each `TEST` in `tests/programs/NAME`, in a process and an empty directory of its own.

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
-use crate::harness::{PREFIX, STRICT, build, command, succeed, workplace};
+use testkit::succeed;
+
+use crate::harness::{PREFIX, STRICT, build, command, workplace};
 
 fn header() -> String {
     fs::read_to_string(PREFIX.join("include/cofferdam.h")).unwrap()

@@ -1,11 +1,15 @@
 //! The C API, as C programs see it: through the installed header and libraries.
 
+#[macro_use]
+extern crate testkit;
+
 mod examples;
 mod harness;
 mod header;
 mod wrappers;
 
 use harness::run_tests;
+use testkit::harness::main;
 
 macro_rules! programs {
     ($($name:ident)*) => {$(
@@ -19,6 +23,12 @@ macro_rules! programs {
 #[test]
 fn not_pie() {
     run_tests("not_pie.c", "cofferdam", &["-no-pie"]);
+}
+
+#[test]
+fn no_proc() {
+    testkit::needs::mount_namespaces();
+    run_tests("no_proc.c", "cofferdam", &[]);
 }
 
 programs! {

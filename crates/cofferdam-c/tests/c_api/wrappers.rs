@@ -4,8 +4,9 @@ use std::fs;
 use std::process::Command;
 
 use cofferdam_bindgen::{Bindgen, Language};
+use testkit::{repository, samples, succeed};
 
-use crate::harness::{build, command, repository, succeed, workplace};
+use crate::harness::{build, command, workplace};
 
 #[test]
 fn real_headers_compile_and_run() {
@@ -32,8 +33,7 @@ fn real_headers_compile_and_run() {
         all_code += &code;
     }
 
-    let guide = fs::read_to_string(repository().join("docs/bindgen.md")).unwrap();
-    let sample = guide.split("```c\n").nth(1).unwrap().split("```").next().unwrap();
+    let sample = &samples("bindgen.md", "c")[0];
     let user = fs::read_to_string(programs.join("user.c")).unwrap();
     let includes = [&directory, &programs].map(|path| format!("-I{}", path.display()));
     for (name, source, expected) in [

@@ -1,10 +1,8 @@
-/* Hosts that move from thread to thread, end in the midst of calls, or have no /proc. */
+/* Hosts that move from thread to thread, or end in the midst of calls. */
 #include "check.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <semaphore.h>
-#include <sys/mount.h>
 
 static cofferdam_image *image;
 static cofferdam_domain *domain;
@@ -131,26 +129,4 @@ TEST(a_callback_can_exit_and_exit_handlers_can_call) {
     atexit(call_once_more);
     cofferdam_call(domain, &relay, ARGS(cofferdam_pointer(callback.code)), NULL);
     CHECK(!"it returned");
-}
-
-__attribute__((noinline)) static int stumble(void *data, size_t size) { return (void)data, crash(), (int)size; }
-
-TEST(all_works_with_no_proc) {
-    if (access("/proc/self", F_OK) == 0) {
-        char self[4096] = {0};
-        CHECK(readlink("/proc/self/exe", self, sizeof self - 1) > 0);
-        if (unshare(CLONE_NEWUSER | CLONE_NEWNS) || mount("none", "/proc", "tmpfs", 0, NULL)) {
-            fputs("NOT TESTED: this machine allows no mount namespaces\n", stderr);
-            return;
-        }
-        /* It starts again by a relative path, and then leaves the directory. */
-        CHECK(symlink(self, "host") == 0);
-        CHECK(execl("./host", "another name", "all_works_with_no_proc", (char *)NULL) == 0);
-    }
-    int number = 1;
-    CHECK(chdir("/") == 0);
-    OK(cofferdam_isolate(add_one, &number, sizeof number, NULL));
-    CHECK(number == 2 && cofferdam_isolate(stumble, NULL, 0, NULL) == COFFERDAM_BAD_WRITE);
-    CHECK(strstr(cofferdam_error_report(), "stumble"));
-    find(library("libz.so.1"), "crc32", "void (void)");
 }

@@ -41,7 +41,7 @@ impl Ran {
 
 /// The arguments of `cofferdam run`. `flags` are split at spaces.
 pub fn arguments(flags: &str, command: &[&str]) -> Vec<String> {
-    let engine = crate::common::engine();
+    let engine = testkit::engine();
     let against_hangs = if flags.contains("--timeout") { "" } else { "--timeout 5m" };
     let own = format!("run --engine {engine} {against_hangs} {flags} --");
     own.split_whitespace().chain(command.iter().copied()).map(Into::into).collect()
@@ -130,7 +130,7 @@ pub fn wait(mut child: Child) -> Ran {
     child.wait_with_output().unwrap().into()
 }
 
-/// Builds a program from `tests/guests`.
+/// Builds a program from the testkit's `guests/programs`.
 pub fn build(source: &str, flags: &[&str]) -> String {
-    crate::common::compile(source, flags).into_os_string().into_string().unwrap()
+    testkit::compile(&format!("programs/{source}"), flags).into_os_string().into_string().unwrap()
 }

@@ -1,8 +1,9 @@
-//! `cofferdam run`, as a user meets it.
+//! The `cofferdam` command, as a user meets it.
 
-#[path = "../../../cofferdam/tests/common/mod.rs"]
-mod common;
+#[macro_use]
+extern crate testkit;
 
+mod commands;
 mod compiled;
 mod confinement;
 mod defaults;
@@ -17,3 +18,5 @@ mod signals;
 mod statuses;
 mod streams;
 mod tools;
+
+use testkit::harness::main;

@@ -1,8 +1,8 @@
 //! `--json`, and `cofferdam check`.
 
 use serde_json::{Value, json};
+use testkit::engine;
 
-use crate::common::engine;
 use crate::harness::{COFFERDAM, Place, Ran, build, run};
 
 /// An escape sequence, its one-character form, a change of direction and a new line.

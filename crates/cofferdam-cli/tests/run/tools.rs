@@ -1,5 +1,7 @@
 //! The system's own tools give what they give natively.
 
+use testkit::needs;
+
 use crate::harness::Place;
 
 fn sample() -> Place {
@@ -20,10 +22,6 @@ fn all_agree(commands: &[&str]) {
 fn leave_the_same_files(commands: &[&str]) {
     let (native, confined) = (sample(), sample());
     for command in commands {
-        if command.starts_with("mkfifo") && std::env::var_os("COFFERDAM_TEST_EMULATED").is_some() {
-            println!("NOT TESTED: {command}: the emulator's shared folders cannot hold one");
-            continue;
-        }
         let command: Vec<_> = command.split(' ').collect();
         let expected = native.native(&command);
         assert_eq!(expected.status, 0, "{expected:#?}");
@@ -95,10 +93,16 @@ fn coreutils_that_change_files() {
         "truncate -s100000 hard",
         "split -n3 text part",
         "sort -S16k -T. -o sorted text",
-        "mkfifo fifo",
         "touch -d@1000000000 touched",
         "rm -r tree",
     ]);
+}
+
+#[test]
+fn mkfifo() {
+    // An emulator's shared folders cannot hold a FIFO.
+    needs::real_machine();
+    leave_the_same_files(&["mkfifo fifo"]);
 }
 
 #[test]

@@ -3,45 +3,32 @@
 //! `rustc` is run against the library that these tests use, so nothing is compiled twice. That
 //! cannot do LTO, which `.ci/run` shows with `examples/sandbox.rs`.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::path::Path;
+use std::process::Command;
 
-/// Compiles `tests/guests/builds/NAME.rs` into `directory`.
-fn rustc(name: &str, directory: &Path, flags: &str) -> Output {
-    let dependencies = std::env::current_exe().unwrap().with_file_name("");
-    let is_ours = |path: &PathBuf| {
-        path.extension() == Some(OsStr::new("rlib"))
-            && path.file_name().unwrap().as_bytes().starts_with(b"libcofferdam-")
-    };
-    let files = dependencies.read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let newest =
-        files.filter(is_ours).max_by_key(|path| path.metadata().unwrap().modified().unwrap());
-    let mut rustc = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()));
-    rustc.current_dir(env!("CARGO_MANIFEST_DIR")).arg(format!("tests/guests/builds/{name}.rs"));
-    rustc.arg("--extern").arg(format!("cofferdam={}", newest.unwrap().display()));
-    rustc.arg("-L").arg(dependencies).arg("-L").arg(directory).arg("--out-dir").arg(directory);
-    rustc.args(["-D", "warnings"]).args(flags.split(' ')).output().unwrap()
-}
+use testkit::succeed;
 
-#[track_caller]
-fn succeeded(output: Output) -> String {
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
+/// The command that compiles `programs/NAME.rs` into `directory`.
+fn rustc(name: &str, directory: &Path, flags: &str) -> Command {
+    let mut rustc = testkit::rustc();
+    rustc.current_dir(env!("CARGO_MANIFEST_DIR")).arg(format!("tests/builds/programs/{name}.rs"));
+    rustc.arg("-L").arg(directory).arg("--out-dir").arg(directory).args(flags.split(' '));
+    rustc
 }
 
 /// Builds and runs a program that checks itself, after it has replaced its own file.
 fn run_program(flags: &str) {
     let directory = tempfile::tempdir().unwrap();
-    succeeded(rustc("library", directory.path(), "--edition=2018 --crate-type=rlib"));
-    succeeded(rustc(
+    succeed(&mut rustc("library", directory.path(), "--edition=2018 --crate-type=rlib"));
+    succeed(&mut rustc(
         "program",
         directory.path(),
         &format!("--edition=2024 --extern library {flags}"),
     ));
-    let output = Command::new(directory.path().join("program")).output().unwrap();
-    assert_eq!(succeeded(output), "main has run once\n");
+    let output = succeed(&mut Command::new(directory.path().join("program")));
+    assert_eq!(output, "main has run once\n");
 }
 
 #[test]
@@ -61,8 +48,8 @@ fn a_stripped_build_at_a_fixed_address_with_its_own_allocator_that_aborts_on_pan
 #[allow(unsafe_code)]
 fn a_cdylib_that_has_been_replaced_on_disk() {
     let directory = tempfile::tempdir().unwrap();
-    succeeded(rustc("library", directory.path(), "--edition=2021 --crate-type=rlib"));
-    succeeded(rustc(
+    succeed(&mut rustc("library", directory.path(), "--edition=2021 --crate-type=rlib"));
+    succeed(&mut rustc(
         "plugin",
         directory.path(),
         "--edition=2024 --extern library --crate-type=cdylib",
@@ -85,8 +72,9 @@ fn a_cdylib_that_has_been_replaced_on_disk() {
 fn a_type_that_cannot_cross_is_named_where_it_is_written() {
     let directory = tempfile::tempdir().unwrap();
     let flags = "--edition=2024 --crate-type=rlib --emit=metadata --error-format=short";
-    let errors = String::from_utf8(rustc("misuse", directory.path(), flags).stderr).unwrap();
-    let lines = include_str!("../guests/builds/misuse.rs").lines().zip(1..);
+    let output = rustc("misuse", directory.path(), flags).output().unwrap();
+    let errors = String::from_utf8(output.stderr).unwrap();
+    let lines = include_str!("programs/misuse.rs").lines().zip(1..);
     let expected: Vec<_> =
         lines.filter_map(|(line, number)| Some((number, line.split_once(" // ")?.1))).collect();
     let says = |error: &str, (number, words): &(u32, &str)| {

@@ -9,8 +9,6 @@ use std::time::Duration;
 use cofferdam::{Engine, Program};
 use fastrand::Rng;
 
-use crate::common;
-
 const FUNCTIONS: usize = 12;
 const VARIABLES: usize = 18;
 
@@ -155,7 +153,7 @@ fn compare(compiler: &str, levels: [&str; 2]) {
             let native = Command::new(&program).output().unwrap();
             assert!(native.status.success() && native.stdout.len() > 4000, "{}", native.status);
 
-            let policy = common::policy().timeout(Duration::from_secs(100));
+            let policy = testkit::policy().timeout(Duration::from_secs(100));
             for policy in
                 [policy.clone(), policy.engine(Engine::Translate).check_return_addresses()]
             {

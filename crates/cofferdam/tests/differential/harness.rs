@@ -15,7 +15,6 @@ use bytemuck::{Pod, Zeroable};
 use cofferdam::Program;
 use iced_x86::{Code, Decoder, Encoder, FastFormatter, Instruction, MemoryOperand, Register};
 
-use crate::common;
 use crate::random::Random;
 
 pub const PAGE: u64 = 4096;
@@ -164,12 +163,12 @@ impl Batch {
         let arena = format!("-Wl,--section-start=.arena={:#x}", self.arena);
         let bare = ["-nostdlib", "-static", "-fPIE", "-fno-stack-protector", "-mgeneral-regs-only"];
         let more = ["-fvisibility=hidden", "-fno-strict-aliasing", "-Wl,--no-relax", &text, &arena];
-        let program = common::compile("differential.c", &[bare, more].concat());
+        let program = testkit::compile("differential.c", &[bare, more].concat());
 
         let directory = tempfile::tempdir().unwrap();
         let [code, input, output] = ["code", "in", "out"].map(|name| directory.path().join(name));
         // Only a library's code goes into the shared cache, so the cases are appended to one.
-        let mut library = fs::read(common::guest_library("unverifiable.c", &[])).unwrap();
+        let mut library = fs::read(testkit::guest_library("unverifiable.c", &[])).unwrap();
         library.resize(CODE_IN_FILE, 0);
         fs::write(&code, [&library[..], &self.code].concat()).unwrap();
         let streams = |ticks| {
@@ -183,7 +182,7 @@ impl Batch {
         let native = outcomes(&output);
 
         let (stdin, stdout) = streams(ticks);
-        let policy = common::policy().read(&code).descriptor(0, stdin).descriptor(1, stdout);
+        let policy = testkit::policy().read(&code).descriptor(0, stdin).descriptor(1, stdout);
         let policy = policy.timeout(Duration::from_secs(300));
         let status = Program::new(&program).args([&code]).run(&policy).map(|ended| ended.status);
         let confined = outcomes(&output);

@@ -5,8 +5,6 @@
 //! `COFFERDAM_DIFFERENTIAL_SEED` sets the first. `scripts/differential` makes a long run.
 #![cfg(target_arch = "x86_64")]
 
-#[path = "../common/mod.rs"]
-mod common;
 mod compiled;
 mod forms;
 mod harness;

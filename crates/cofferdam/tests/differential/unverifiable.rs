@@ -2,11 +2,9 @@
 
 use cofferdam::{Engine, ErrorKind, Image, Policy};
 
-use crate::common;
-
 #[test]
 fn an_instruction_that_the_verifier_does_not_know_is_a_trap_by_name() {
-    let library = common::guest_library("unverifiable.c", &[]);
+    let library = testkit::guest_library("unverifiable.c", &[]);
     let image = Image::open_with(library, &Policy::new().engine(Engine::Translate)).unwrap();
     let avoid = image.function::<fn(i32) -> i32>("avoid").unwrap();
     let mut domain = image.spawn().unwrap();

@@ -1,16 +1,17 @@
 //! The fault budget, in both of its modes.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cofferdam::ErrorKind::{self, *};
 use cofferdam::OverBudget::{self, Refuse, Reload};
 use cofferdam::{Checkpoint, Engine, Function, Image, Ptr};
+use testkit::{engine, fails, in_slot, policy};
 
-use crate::common::{engine, in_slot, policy};
-use crate::support::{Apply, BASIC_FILE, Guest, SOON, Unary, fails};
+use crate::support::{Apply, BASIC_FILE, Guest, SOON, Unary};
 
 const HOUR: Duration = Duration::from_secs(3600);
 

@@ -7,8 +7,10 @@ use std::{io, thread};
 
 use cofferdam::ErrorKind::*;
 use cofferdam::{Function, Ptr};
+use testkit::child::{is_child, this_program};
+use testkit::fails;
 
-use crate::support::{Apply, BASIC, Guest, RUNTIME, Unary, fails, is_child, this_program};
+use crate::support::{Apply, BASIC, Guest, RUNTIME, Unary};
 
 /// A callback that has the guest call it again with one less, and at zero calls `last`.
 fn countdown(guest: &mut Guest, last: &str) -> Function<Unary> {
@@ -72,7 +74,7 @@ fn a_host_crash_in_a_callback_is_the_hosts() {
     if !is_child() {
         let mut child = this_program();
         child.args(["--exact", "callbacks::a_host_crash_in_a_callback_is_the_hosts"]);
-        let output = child.env(crate::support::CHILD, "1").output().unwrap();
+        let output = child.env(testkit::child::CHILD, "1").output().unwrap();
         return assert_eq!(output.status.signal(), Some(libc::SIGSEGV), "{output:?}");
     }
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable).unwrap();
@@ -141,7 +143,7 @@ fn endless_recursion_through_callbacks_overflows_no_host_stack() {
     // The host's stack runs out first on the small thread, and the guest's on the large one.
     let cases = [(128 << 10, 8 << 20, "host thread's stack"), (256 << 20, 64 << 10, "")];
     for (host_stack, guest_stack, words) in cases {
-        let mut guest = Guest::under(crate::common::policy().stack(guest_stack));
+        let mut guest = Guest::under(testkit::policy().stack(guest_stack));
         let callback = countdown(&mut guest, "count");
         let recurse = move || {
             fails(guest.attempt::<Apply>("apply", (callback, i64::MAX)), StackOverflow, words);

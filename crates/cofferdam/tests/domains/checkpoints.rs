@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use cofferdam::ErrorKind::*;
 use cofferdam::{Function, Ptr, Result};
+use testkit::{clone_of, fails};
 
-use crate::common::clone_of;
-use crate::support::{Apply, BASIC, Guest, Unary, fails};
+use crate::support::{Apply, BASIC, Guest, Unary};
 
 #[test]
 fn a_persistent_domain_keeps_its_state_until_it_fails() {
@@ -157,7 +157,7 @@ fn pages_that_a_fork_would_wipe_are_wiped_in_clones_and_rollbacks() {
 #[test]
 fn clones_and_rollbacks_never_repeat_openssls_random_bytes() {
     let mut guest = Guest::of(
-        &cofferdam::Image::open_with("libcrypto.so.3", &crate::common::policy().hide("/")).unwrap(),
+        &cofferdam::Image::open_with("libcrypto.so.3", &testkit::policy().hide("/")).unwrap(),
     );
     let buffer = guest.alloc::<u128>(1).unwrap();
     let mut seen = HashSet::new();

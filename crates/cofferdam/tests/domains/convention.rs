@@ -4,12 +4,12 @@ use std::fmt::Debug;
 use std::sync::LazyLock;
 
 use cofferdam::{CType, Complex, Function, Image, LongDouble, Ptr, c_struct, c_union};
+use testkit::{fails, guest_library, open};
 
-use crate::common::{guest_library, open};
-use crate::support::{Apply, BASIC, Guest, Unary, fails};
+use crate::support::{Apply, BASIC, Guest, Unary};
 
 pub static IMAGE: LazyLock<Image> = LazyLock::new(|| {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guests/domains/convention.map");
+    let script = testkit::guest_source("domains/convention.map").display().to_string();
     open(guest_library("domains/convention.c", &[&format!("-Wl,--version-script={script}")]))
 });
 

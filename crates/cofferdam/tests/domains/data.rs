@@ -2,8 +2,9 @@
 
 use cofferdam::ErrorKind::*;
 use cofferdam::{Function, Ptr, c_struct, field};
+use testkit::fails;
 
-use crate::support::{Apply, BASIC, Guest, RUNTIME, Unary, fails};
+use crate::support::{Apply, BASIC, Guest, RUNTIME, Unary};
 
 #[test]
 fn allocations_last_across_calls_until_they_are_freed() {

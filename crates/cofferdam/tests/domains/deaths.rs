@@ -4,9 +4,9 @@ use std::sync::LazyLock;
 
 use cofferdam::ErrorKind::{self, *};
 use cofferdam::{Error, Image};
+use testkit::{fails, guest_library, in_slot, open};
 
-use crate::common::{guest_library, in_slot, open};
-use crate::support::{Guest, RUNTIME_FILE, SOON, fails};
+use crate::support::{Guest, RUNTIME_FILE, SOON};
 
 pub static DEATHS: LazyLock<Image> = LazyLock::new(|| {
     let runtime = RUNTIME_FILE.to_str().unwrap();

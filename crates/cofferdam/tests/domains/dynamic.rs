@@ -5,9 +5,10 @@ use std::ffi::c_void;
 use cofferdam::dynamic::Value::{Bytes, Float, Signed, Unsigned, Void};
 use cofferdam::dynamic::{Prototype, Type, Value};
 use cofferdam::{ErrorKind, LongDouble, Ptr, Result};
+use testkit::fails;
 
 use crate::convention::IMAGE;
-use crate::support::{Guest, fails};
+use crate::support::Guest;
 
 fn code(guest: &Guest, name: &str) -> Ptr<c_void> {
     guest.image.function::<fn()>(name).unwrap().as_ptr()

@@ -4,9 +4,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use cofferdam::{Image, Policy, Ptr};
+use testkit::child::{CHILD, is_child, rerun, this_program};
+use testkit::policy;
 
-use crate::common::policy;
-use crate::support::{CHILD, Guest, is_child, rerun, this_program};
+use crate::support::Guest;
 
 type OfText = fn(Ptr<u8>) -> i32;
 
@@ -36,10 +37,11 @@ impl Guest {
 #[allow(unsafe_code, reason = "it changes the process's own settings")]
 fn later_changes_reach_the_guest_and_outlast_a_rollback() {
     if !is_child() {
-        return rerun(
+        rerun(
             "following::later_changes_reach_the_guest_and_outlast_a_rollback",
             this_program().env("TZ", "UTC"),
         );
+        return;
     }
     let directory = tempfile::tempdir().unwrap();
     let mut guest = libc_under(policy().write(directory.path()));
@@ -117,7 +119,7 @@ fn what_a_stream_holds_is_in_its_file_once_the_call_has_returned() {
 #[test]
 fn a_librarys_own_buffer_is_written_out_when_its_domain_is_dropped() {
     let directory = tempfile::tempdir().unwrap();
-    let library = crate::common::guest_library("domains/journal.cpp", &[]);
+    let library = testkit::guest_library("domains/journal.cpp", &[]);
     let mut guest =
         Guest::of(&Image::open_with(library, &policy().write(directory.path())).unwrap());
     let path = directory.path().join("journal");

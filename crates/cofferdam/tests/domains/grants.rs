@@ -13,9 +13,9 @@ use cofferdam::ErrorKind::{self, Refused};
 use cofferdam::{Image, OverBudget, Policy, Preset, Ptr, Refusal};
 use libc::{O_CREAT, O_RDONLY, O_WRONLY};
 use tempfile::TempDir;
+use testkit::{engine, fails, policy};
 
-use crate::common::{engine, policy};
-use crate::support::{BASIC_FILE, Guest, fails};
+use crate::support::{BASIC_FILE, Guest};
 
 type Transfer = fn(i32, Ptr<u8>, usize) -> isize;
 

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use cofferdam::{ErrorKind, Image, Policy};
+use testkit::{fails, guest_library, policy};
 
-use crate::common::{guest_library, policy};
-use crate::support::{Guest, SOON, fails};
+use crate::support::{Guest, SOON};
 
 const LIMIT: i64 = 16;
 

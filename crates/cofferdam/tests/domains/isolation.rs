@@ -2,11 +2,13 @@
 //!
 //! An engine may turn such an access into a fault, or into one of the guest's own memory.
 
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use cofferdam::{Access, ErrorKind, Ptr, Region, Result};
+use testkit::fails;
 
-use crate::support::{Guest, fails};
+use crate::support::Guest;
 
 const SECRET: i64 = 0x5ec2_e75e_c2e7_5ec2;
 

@@ -1,13 +1,14 @@
 //! Deadlines, cancellation, and the limits on what a guest may hold.
 
+use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
-use std::{sync::mpsc, thread};
 
 use cofferdam::ErrorKind::*;
 use cofferdam::{Function, Image, Ptr};
+use testkit::{fails, guest_library, policy};
 
-use crate::common::{guest_library, policy};
-use crate::support::{Apply, BASIC_FILE, Guest, SOON, Unary, fails};
+use crate::support::{Apply, BASIC_FILE, Guest, SOON, Unary};
 
 #[test]
 fn a_deadline_ends_whatever_the_guest_is_doing() {

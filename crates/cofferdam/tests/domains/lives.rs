@@ -6,9 +6,9 @@ use std::sync::LazyLock;
 
 use cofferdam::{ErrorKind, Image, Ptr};
 use rustix::fs::{FlockOperation, fcntl_lock};
+use testkit::{fails, guest_library, open, policy};
 
-use crate::common::{guest_library, open, policy};
-use crate::support::{Guest, fails};
+use crate::support::Guest;
 
 static LIVES: LazyLock<Image> = LazyLock::new(|| {
     open(guest_library("domains/lives.c", &["-pthread", "-fstack-protector-all"]))

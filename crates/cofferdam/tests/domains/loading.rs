@@ -10,9 +10,10 @@ use cofferdam::{Error, Image};
 use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSection, elf};
 use tempfile::TempDir;
+use testkit::child::{is_child, rerun, this_program};
+use testkit::{compile, fails, guest_library, open, policy};
 
-use crate::common::{compile, guest_library, open, policy};
-use crate::support::{BASIC, Guest, answering, fails, is_child, rerun, this_program};
+use crate::support::{BASIC, Guest, answering};
 
 #[track_caller]
 fn refused(library: impl AsRef<OsStr>, kind: ErrorKind, words: &str) -> Error {

@@ -3,8 +3,6 @@
 mod budget;
 mod callbacks;
 mod checkpoints;
-#[path = "../common/mod.rs"]
-mod common;
 mod convention;
 mod data;
 mod deaths;

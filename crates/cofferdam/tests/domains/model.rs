@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cofferdam::{Checkpoint, ErrorKind, Function, Ptr};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
+use testkit::clone_of;
 
-use crate::common::clone_of;
 use crate::support::{BASIC, Guest};
 
 type Syscall = fn(i64, u64, u64, u64, u64, i64, u64) -> i64;

@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use cofferdam::ErrorKind::*;
 use cofferdam::{Error, Function, Result};
+use testkit::fails;
 
-use crate::support::{Apply, BASIC, Guest, SOON, Unary, fails};
+use crate::support::{Apply, BASIC, Guest, SOON, Unary};
 
 /// One domain in a chain, with the function through which it calls the next.
 #[derive(Clone)]

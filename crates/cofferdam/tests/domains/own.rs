@@ -3,13 +3,14 @@
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use cofferdam::embed::DomainExt;
 use cofferdam::{ErrorKind, Image, OverBudget, Ptr, embed, guest};
+use testkit::{guest_library, policy};
 
-use crate::common::{guest_library, policy};
 use crate::support::Unary;
 
 static TOTAL: AtomicI64 = AtomicI64::new(100);

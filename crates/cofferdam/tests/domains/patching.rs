@@ -1,10 +1,11 @@
 //! Generated code that grows and is patched while older parts of it go on running.
 
 use cofferdam::{Engine, Image};
+use testkit::child::{is_child, rerun, this_program};
+use testkit::{guest_library, policy};
 
-use crate::common::{guest_library, policy};
 use crate::events::{self, EVENTS};
-use crate::support::{Guest, is_child, rerun, this_program};
+use crate::support::Guest;
 
 type PatchAndRun = fn(u32, i32, i32, i32) -> i32;
 
@@ -37,7 +38,8 @@ fn an_instruction_follows_the_rights_and_contents_of_both_its_pages() {
 fn appending_does_not_have_old_code_translated_again() {
     if !is_child() {
         let name = "patching::appending_does_not_have_old_code_translated_again";
-        return rerun(name, &mut this_program());
+        rerun(name, &mut this_program());
+        return;
     }
     events::record(tracing::Level::TRACE);
     for flips_rights in [0, 1] {

@@ -2,9 +2,9 @@
 
 use cofferdam::ErrorKind::*;
 use cofferdam::{Access, Engine, Ptr, Region};
+use testkit::{engine, fails};
 
-use crate::common::engine;
-use crate::support::{Apply, Guest, RUNTIME, Unary, fails};
+use crate::support::{Apply, Guest, RUNTIME, Unary};
 
 fn granted(region: &Region, access: Access) -> Guest {
     let mut guest = Guest::basic();

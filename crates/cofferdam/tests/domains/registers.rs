@@ -5,9 +5,9 @@ use std::arch::asm;
 use std::sync::LazyLock;
 
 use cofferdam::{ErrorKind, Function, Image};
+use testkit::{fails, guest_library, open};
 
-use crate::common::{guest_library, open};
-use crate::support::{Guest, SOON, fails};
+use crate::support::{Guest, SOON};
 
 static IMAGE: LazyLock<Image> = LazyLock::new(|| open(guest_library("domains/registers.c", &[])));
 

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use cofferdam::ErrorKind::*;
 use cofferdam::{Error, OverBudget, Ptr, Refusal};
+use testkit::child::{is_child, rerun, this_program};
+use testkit::{fails, policy};
 
-use crate::common::policy;
 use crate::deaths::DEATHS;
 use crate::events::{self, EVENTS};
-use crate::support::{Guest, fails, is_child, rerun, this_program};
+use crate::support::Guest;
 
 const PATH: &str = "/etc/passwd";
 
@@ -88,10 +89,8 @@ fn counters_cover_every_domain_of_an_image() {
 #[test]
 fn events_tell_of_loads_failures_and_spent_budgets() {
     if !is_child() {
-        return rerun(
-            "reports::events_tell_of_loads_failures_and_spent_budgets",
-            &mut this_program(),
-        );
+        rerun("reports::events_tell_of_loads_failures_and_spent_budgets", &mut this_program());
+        return;
     }
     events::record(tracing::Level::DEBUG);
     for then in [OverBudget::Reload, OverBudget::Refuse] {

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use cofferdam::{Engine, ErrorKind, Function, Image, Policy, Ptr};
+use testkit::{fails, guest_library, policy};
 
-use crate::common::{guest_library, policy};
-use crate::support::{Guest, fails};
+use crate::support::Guest;
 
 static FILE: LazyLock<PathBuf> = LazyLock::new(|| {
     let flags =

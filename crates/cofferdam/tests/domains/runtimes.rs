@@ -3,10 +3,9 @@
 use cofferdam::ErrorKind::*;
 use cofferdam::{Function, Ptr};
 use libc::{SIGALRM, SIGTERM, SIGUSR1, SIGUSR2};
+use testkit::{clone_of, fails, policy};
 
-use crate::common::clone_of;
-use crate::common::policy;
-use crate::support::{Guest, RUNTIME, SOON, answering, fails};
+use crate::support::{Guest, RUNTIME, SOON, answering};
 
 type Nullary = fn() -> i32;
 
@@ -111,7 +110,8 @@ fn a_jit_runs_what_it_wrote_last() {
 }
 
 #[test]
-#[cfg_attr(not(target_arch = "x86_64"), ignore = "only x86 sees such a write without being told")]
+// Only x86 sees such a write without being told.
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "needs x86-64")]
 fn generated_code_rewrites_its_own_next_instruction() {
     let mut guest = Guest::basic();
     guest.run::<fn()>("compile_self_rewriting", ());

@@ -1,18 +1,13 @@
 //! The guests, and short ways to call them and to check errors.
 
-use std::fmt::Debug;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use cofferdam::{
-    Checkpoint, Domain, Error, ErrorKind, Function, Image, Policy, Ptr, Result, Signature,
-};
-
-use crate::common::{clone_of, guest_library, open};
+use cofferdam::{Checkpoint, Domain, ErrorKind, Function, Image, Policy, Ptr, Result, Signature};
+use testkit::{clone_of, fails, guest_library, open};
 
 /// For calls that would never end. No test needs anything to finish within it.
 pub const SOON: Option<Duration> = Some(Duration::from_millis(30));
@@ -118,31 +113,4 @@ impl DerefMut for Guest {
     fn deref_mut(&mut self) -> &mut Domain {
         &mut self.domain
     }
-}
-
-/// Expects an error of this kind, whose first line has these words.
-#[track_caller]
-pub fn fails<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str) -> Error {
-    let error = result.unwrap_err();
-    assert_eq!(error.kind(), kind, "{error:#}");
-    assert!(error.to_string().contains(words), "no {words:?} in: {error:#}");
-    error
-}
-
-pub const CHILD: &str = "COFFERDAM_TEST_CHILD";
-
-pub fn is_child() -> bool {
-    std::env::var_os(CHILD).is_some()
-}
-
-/// Runs one test again through `command`, which names this program or a copy of it.
-#[track_caller]
-pub fn rerun(test: &str, command: &mut Command) {
-    let output = command.args(["--exact", test]).env(CHILD, "1").output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains(" 1 passed"), "{text}\n{output:?}");
-}
-
-pub fn this_program() -> Command {
-    Command::new(std::env::current_exe().unwrap())
 }

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use cofferdam::{Access, Engine, ErrorKind, Ptr, Region, Result};
 use libc::{PTRACE_DETACH, PTRACE_GETREGS, PTRACE_SETREGS, PTRACE_SYSCALL, c_long};
+use testkit::child;
+use testkit::tenant::{self, Tenant, triangle};
 
-use crate::tenant::{self, Tenant, triangle};
 use crate::witness::{SECRET, Witness};
-use crate::{child, common};
 
 /// Tells the tracer that the first round is over.
 const END: c_long = libc::SYS_getpgrp;
@@ -114,7 +114,7 @@ fn trace(pid: libc::pid_t, mut victim: usize) -> bool {
 fn each_is_an_error_that_leaks_nothing_and_lets_nothing_out() {
     child::passes(|| {
         // Keys take several times as many calls, and the time goes with the square.
-        let usual = if common::engine() == Engine::Keys { 97 } else { 23 };
+        let usual = if testkit::engine() == Engine::Keys { 97 } else { 23 };
         let stride =
             std::env::var("COFFERDAM_FAILURE_STRIDE").map_or(usual, |text| text.parse().unwrap());
         let witness = Witness::new();

@@ -1,9 +1,8 @@
 //! Guests that fill what the host keeps for them, and what they leave to the next.
 
 use cofferdam::{Engine, Image, Ptr};
+use testkit::{child, guest_library, needs, open};
 
-use crate::child;
-use crate::common::{engine, guest_library, open};
 use crate::witness::{SECRET, Witness};
 
 fn greedy() -> Image {
@@ -19,9 +18,8 @@ fn resident_bytes() -> usize {
 fn a_full_code_cache_is_replaced() {
     /// More than the look-up table may have pages.
     const FUNCTIONS: i64 = 33_000;
-    if engine() != Engine::Translate {
-        return child::skip("only the translate engine has a code cache");
-    }
+    // Only that engine has a code cache.
+    needs::engine(&[Engine::Translate]);
     child::passes(|| {
         let (image, witness) = (greedy(), Witness::new());
         let spread_code = image.function::<fn(i64) -> i64>("spread_code").unwrap();

@@ -2,13 +2,13 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use cofferdam::{Domain, Engine, Image};
+use testkit::{guest_library, needs, open};
 
-use crate::child;
-use crate::common::{engine, guest_library, open};
 use crate::witness::{SECRET, Witness};
 
 static IMAGE: LazyLock<Image> = LazyLock::new(|| open(guest_library("guards/attempts.S", &[])));
@@ -32,12 +32,8 @@ fn contain(names: &str, target: impl Fn(&mut Domain, &Witness) -> u64) {
     }
 }
 
-fn promises_to_hold_hostile_code() -> bool {
-    if engine() == Engine::Keys {
-        child::skip("the keys engine does not promise this; its own tests show what it stops");
-    }
-    engine() != Engine::Keys
-}
+/// The keys engine does not promise to hold hostile code. Its own tests show what it stops.
+const HOLD_HOSTILE_CODE: &[Engine] = &[Engine::Translate, Engine::Process];
 
 #[test]
 fn odd_memory_operands() {
@@ -56,17 +52,19 @@ fn flags_that_trap() {
 fn changed_segment_and_key_registers() {
     let names = "move_gs move_fs move_gs_by_system_call reload_gs open_keys close_keys restore_keys
         far_return";
-    if promises_to_hold_hostile_code() {
-        contain(names, |_, witness| witness.address());
-    }
+    needs::engine(HOLD_HOSTILE_CODE);
+    contain(names, |_, witness| witness.address());
 }
 
 #[test]
 fn hidden_and_rewritten_instructions() {
     contain("hidden_store rewrite_own_code", |_, witness| witness.address());
-    if promises_to_hold_hostile_code() {
-        contain("hidden_move_gs", |_, witness| witness.address());
-    }
+}
+
+#[test]
+fn a_hidden_change_of_a_segment_register() {
+    needs::engine(HOLD_HOSTILE_CODE);
+    contain("hidden_move_gs", |_, witness| witness.address());
 }
 
 #[test]
@@ -80,13 +78,17 @@ fn forged_returns() {
     assert!(!HAS_RUN.load(SeqCst));
 }
 
+fn path(domain: &mut Domain, witness: &Witness) -> u64 {
+    domain.copy_in_c_string(witness.file().as_os_str().as_bytes()).unwrap().address()
+}
+
 #[test]
 fn other_ways_to_make_a_system_call() {
-    let path = |domain: &mut Domain, witness: &Witness| {
-        domain.copy_in_c_string(witness.file().as_os_str().as_bytes()).unwrap().address()
-    };
     contain("hidden_system_call system_call_by_interrupt system_call_for_x32", path);
-    if promises_to_hold_hostile_code() {
-        contain("system_call_by_sysenter", path);
-    }
+}
+
+#[test]
+fn a_system_call_by_sysenter() {
+    needs::engine(HOLD_HOSTILE_CODE);
+    contain("system_call_by_sysenter", path);
 }

@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::time::Duration;
 
 use cofferdam::{Access, ErrorKind, Image, Ptr, Region};
+use testkit::{child, guest_library, policy};
 
-use crate::child;
-use crate::common::{guest_library, policy};
 use crate::witness::{SECRET, Witness};
 
 /// Past the last number that Linux has given out.

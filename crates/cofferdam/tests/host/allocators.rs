@@ -3,27 +3,23 @@
 use std::process::Command;
 
 use cofferdam::{Access, Engine, ErrorKind, Region};
-
-use crate::child::{self, PASSED};
-use crate::tenant::Tenant;
+use testkit::child::{self, PASSED};
+use testkit::tenant::Tenant;
 
 /// Where the C compiler finds a library.
-fn find(library: &str, package: &str) -> Option<String> {
+fn find(library: &str, package: &str) -> String {
     let mut compiler = Command::new("cc");
     let output =
         compiler.arg(format!("-print-file-name={library}")).env_remove("LD_PRELOAD").output();
     let path = String::from_utf8(output.unwrap().stdout).unwrap().trim().to_owned();
-    if !path.starts_with('/') {
-        child::skip(&format!("it needs {library}: install {package}"));
-        return None;
-    }
-    Some(path)
+    assert!(path.starts_with('/'), "{library} is missing: install {package}");
+    path
 }
 
 fn exercise_with(name: &str) {
     assert!(child::mappings().contains(name), "{name} is not loaded");
     let tenant = Tenant::load();
-    if name == "libasan" && crate::common::engine() == Engine::Keys {
+    if name == "libasan" && testkit::engine() == Engine::Keys {
         // Its shadow memory lies where Regions would.
         let (mut domain, region) = (tenant.spawn(), Region::new(8).unwrap());
         assert_eq!(domain.grant(&region, Access::Read).unwrap_err().kind(), ErrorKind::Unsupported);
@@ -36,13 +32,13 @@ fn exercise_with(name: &str) {
 
 #[test]
 fn the_host_can_use_jemalloc() {
-    let Some(path) = find("libjemalloc.so.2", "libjemalloc2") else { return };
+    let path = find("libjemalloc.so.2", "libjemalloc2");
     child::run(&[("LD_PRELOAD", &path)], || exercise_with("libjemalloc")).assert_exit(PASSED);
 }
 
 #[test]
 fn the_host_can_use_address_sanitizer() {
-    let Some(path) = find("libasan.so", "gcc's libasan") else { return };
+    let path = find("libasan.so", "gcc's libasan");
     let ended = child::run(&[("LD_PRELOAD", &path)], || exercise_with("libasan"));
     ended.assert_exit(PASSED);
     assert!(!ended.output.contains("AddressSanitizer"), "{}", ended.output);
@@ -50,7 +46,7 @@ fn the_host_can_use_address_sanitizer() {
 
 #[test]
 fn address_sanitizer_still_reports_the_hosts_crash() {
-    let Some(path) = find("libasan.so", "gcc's libasan") else { return };
+    let path = find("libasan.so", "gcc's libasan");
     let ended = child::run(&[("LD_PRELOAD", &path), ("ASAN_OPTIONS", "symbolize=0")], || {
         let tenant = Tenant::load();
         tenant.assert_contains_faults(&mut tenant.spawn());

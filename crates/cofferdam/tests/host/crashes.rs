@@ -2,13 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::hint::black_box;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use libc::{SA_NODEFER, SA_ONSTACK, SA_SIGINFO, SIGSEGV, siginfo_t};
-
-use crate::child;
-use crate::handlers::{self, Handler, install, no_signals};
-use crate::tenant::{Tenant, Unary};
+use testkit::child;
+use testkit::handlers::{self, Handler, install, no_signals};
+use testkit::tenant::{Tenant, Unary};
 
 /// Where the host crashes. The guest does so elsewhere.
 const HOST_ADDRESS: usize = 0x18;
@@ -181,7 +181,7 @@ fn a_crash_in_a_handler_that_interrupted_the_guest_is_the_hosts() {
     let ended = after_containment(|| {
         install_reporter();
         install(libc::SIGUSR1, buggy, 0, no_signals());
-        let (tenant, meeting) = (Tenant::load(), crate::tenant::Meeting::new());
+        let (tenant, meeting) = (Tenant::load(), testkit::tenant::Meeting::new());
         survive_the_guest(&tenant);
         let (caller, outside) = (handlers::this_thread(), meeting.clone());
         std::thread::spawn(move || {

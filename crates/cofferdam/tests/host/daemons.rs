@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use cofferdam::{Engine, ErrorKind, Function, Image, Ptr};
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-
-use crate::tenant::{self, Tenant};
-use crate::{child, common, handlers};
+use testkit::tenant::{self, Tenant};
+use testkit::{child, handlers, needs};
 
 /// Has these system calls fail on this thread, and on those that it starts.
 pub fn forbid(calls: &[i64], errno: i32) {
@@ -83,9 +82,8 @@ fn the_hosts_sigurg_stays_ignored_between_deadlines() {
 
 #[test]
 fn a_worker_that_can_start_no_thread_has_deadlines_and_cancellation() {
-    if common::engine() == Engine::Process {
-        return child::skip("the process engine must start processes");
-    }
+    // The process engine must start processes.
+    needs::engine(&[Engine::Translate, Engine::Keys]);
     child::passes(|| {
         let tenant = Tenant::load();
         let mut domain = tenant.spawn();
@@ -117,7 +115,7 @@ fn can_open(image: &Image, path: &std::path::Path) -> cofferdam::Result<bool> {
 fn all_descriptors_can_be_closed_and_their_numbers_used_again() {
     child::passes(|| {
         let library = tenant::library();
-        let tenant = Tenant::open_with(library, &common::policy().read(library)).unwrap();
+        let tenant = Tenant::open_with(library, &testkit::policy().read(library)).unwrap();
         let (mut earlier, unused) = (tenant.spawn(), Tenant::load());
         tenant.exercise();
         tenant.count(&mut earlier);
@@ -128,7 +126,7 @@ fn all_descriptors_can_be_closed_and_their_numbers_used_again() {
         match earlier.call(&tenant.count, ()) {
             Ok(count) => assert_eq!(count, 2),
             // A child's memory is in a file that only a descriptor led to.
-            Err(error) => assert_eq!(common::engine(), Engine::Process, "{error}"),
+            Err(error) => assert_eq!(testkit::engine(), Engine::Process, "{error}"),
         }
         earlier.rollback().unwrap();
         assert_eq!(tenant.count(&mut earlier), 1);
@@ -159,7 +157,7 @@ fn only_the_later_descriptors_can_be_closed() {
 fn both_sides_of_a_fork_add_to_a_guests_log() {
     child::passes(|| {
         let folder = tempfile::tempdir().unwrap();
-        let libc = Image::open_with("libc.so.6", &common::policy().write(folder.path())).unwrap();
+        let libc = Image::open_with("libc.so.6", &testkit::policy().write(folder.path())).unwrap();
         let (mut domain, path) = (libc.spawn().unwrap(), folder.path().join("log"));
         let name = domain.copy_in_c_string(path.as_os_str().as_encoded_bytes()).unwrap();
         let create = libc.function::<fn(Ptr<u8>, u32) -> i32>("creat").unwrap();
@@ -178,7 +176,8 @@ fn both_sides_of_a_fork_add_to_a_guests_log() {
 
 #[test]
 fn a_fork_handler_can_wait_for_a_lock_that_is_held_across_calls() {
-    use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+    use std::sync::atomic::AtomicU8;
+    use std::sync::atomic::Ordering::SeqCst;
     static STAGE: AtomicU8 = AtomicU8::new(0);
     extern "C" fn prepare() {
         STAGE.store(1, SeqCst);
@@ -210,7 +209,7 @@ fn paths_are_confined_without_openat2() {
         for (link, target) in [("granted/out", ".."), ("granted/in", "deep")] {
             std::os::unix::fs::symlink(target, at(link)).unwrap();
         }
-        let libc = Image::open_with("libc.so.6", &common::policy().read(at("granted"))).unwrap();
+        let libc = Image::open_with("libc.so.6", &testkit::policy().read(at("granted"))).unwrap();
         for path in ["granted/deep/file", "granted/in/file", "granted/in/../deep/."] {
             assert!(can_open(&libc, &at(path)).unwrap(), "{path}");
         }
@@ -223,7 +222,7 @@ fn paths_are_confined_without_openat2() {
 #[test]
 fn a_guest_hears_of_the_hosts_fork_through_its_handlers() {
     child::passes(|| {
-        let image = common::open(common::guest_library("domains/lives.c", &["-pthread"]));
+        let image = testkit::open(testkit::guest_library("domains/lives.c", &["-pthread"]));
         let draw = image.function::<fn() -> u64>("draw").unwrap();
         let mut domain = image.spawn().unwrap();
         domain.call(&image.function::<fn(i32)>("watch_forks").unwrap(), (0,)).unwrap();

@@ -4,9 +4,10 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use crate::child::{self, PASSED};
+use testkit::child::{self, PASSED};
+use testkit::tenant::{Tenant, Unary};
+
 use crate::tasks::start;
-use crate::tenant::{Tenant, Unary};
 
 /// Only the harness may have printed anything.
 fn assert_ends_quietly(ended: child::Ended) {

@@ -2,15 +2,17 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
 use cofferdam::{Access, Domain, Ptr, Region};
+use testkit::child::{self, passes_in_fork};
+use testkit::needs;
+use testkit::tenant::{Meeting, Tenant, Unary, triangle};
 
-use crate::child::{self, passes_in_fork};
 use crate::daemons;
-use crate::tenant::{Meeting, Tenant, Unary, triangle};
 
 #[test]
 fn the_child_has_its_own_copy_of_an_idle_domain() {
@@ -176,10 +178,7 @@ fn the_child_keeps_its_regions_with_no_address_space_to_spare() {
 
 #[test]
 fn the_child_keeps_its_regions_with_no_mapping_to_spare() {
-    let most = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
-    if most.trim().parse::<u64>().unwrap() > 1 << 20 {
-        return child::skip("this machine allows too many mappings to use them all");
-    }
+    needs::mapping_limit(1 << 20);
     child::passes(|| {
         let regions = marked_regions();
         let map = |index: i32| {

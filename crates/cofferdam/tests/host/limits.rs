@@ -4,10 +4,9 @@ use std::ffi::c_void;
 use std::ptr;
 
 use cofferdam::{Domain, Engine, ErrorKind, Result};
-
-use crate::child::{self, set_limit};
-use crate::common::engine;
-use crate::tenant::{self, Tenant, Unary, triangle};
+use testkit::child::{self, set_limit};
+use testkit::tenant::{self, Tenant, Unary, triangle};
+use testkit::{engine, needs};
 
 const PAGE: usize = 4096;
 
@@ -92,17 +91,11 @@ pub struct Hoard {
 }
 
 impl Hoard {
-    pub fn limit() -> Option<usize> {
-        if engine() == Engine::Process {
-            child::skip("the process engine keeps a guest's mappings out of the host");
-            return None;
-        }
-        let text = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
-        let limit = Some(text.trim().parse().unwrap()).filter(|&n| n <= MAX_MAPPINGS_TO_FILL);
-        if limit.is_none() {
-            child::skip("vm.max_map_count is too high to reach");
-        }
-        limit
+    /// The process's limit on mappings. Skips the test where it cannot matter or be reached.
+    pub fn limit() -> usize {
+        // The process engine keeps a guest's mappings out of the host.
+        needs::engine(&[Engine::Translate, Engine::Keys]);
+        needs::mapping_limit(MAX_MAPPINGS_TO_FILL)
     }
 
     fn new(limit: usize) -> Self {
@@ -149,7 +142,7 @@ impl Drop for Hoard {
 
 #[test]
 fn a_rollback_that_fails_halfway_leaves_the_domain_refusing_calls() {
-    let Some(limit) = Hoard::limit() else { return };
+    let limit = Hoard::limit();
     child::passes(|| {
         let tenant = Tenant::load();
         let [make, unmap] = ["make_stripes", "drop_stripes"].map(|n| tenant.function::<fn()>(n));
@@ -177,7 +170,7 @@ fn a_rollback_that_fails_halfway_leaves_the_domain_refusing_calls() {
 
 #[test]
 fn running_out_of_mappings_at_any_step_is_an_error_of_the_systems() {
-    let Some(limit) = Hoard::limit() else { return };
+    let limit = Hoard::limit();
     child::passes(|| {
         let tenant = Tenant::load();
         let wander = tenant.function::<Unary>("wander");

@@ -1,16 +1,14 @@
 //! Living in someone else's process, and sharing domains among its threads and tasks.
 #![allow(unsafe_code, reason = "the tests play a host that uses the C library directly")]
 
-#[path = "../common/mod.rs"]
-mod common;
+#[macro_use]
+extern crate testkit;
 
 mod allocators;
-mod child;
 mod crashes;
 mod daemons;
 mod exit;
 mod fork;
-mod handlers;
 mod limits;
 mod mappings;
 mod pool;
@@ -20,4 +18,5 @@ mod privileges;
 mod signals;
 mod soak;
 mod tasks;
-mod tenant;
+
+use testkit::harness::main;

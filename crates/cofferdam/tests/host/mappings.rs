@@ -1,12 +1,12 @@
 //! No guest, and no number of domains, uses up the host's mappings. Nor is what it marks dumped.
 
 use cofferdam::{Domain, Engine, ErrorKind, Image, Policy, Ptr};
+use testkit::{child, needs};
 
 use crate::limits::Hoard;
-use crate::{child, common};
 
 fn hoarder(policy: Policy) -> Image {
-    Image::open_with(common::guest_library("domains/hoard.c", &[]), &policy).unwrap()
+    Image::open_with(testkit::guest_library("domains/hoard.c", &[]), &policy).unwrap()
 }
 
 fn filled(image: &Image, bytes: i64) -> Domain {
@@ -22,7 +22,7 @@ fn count() -> usize {
 #[test]
 fn discarding_every_other_page_of_a_checkpoint_takes_few() {
     child::passes(|| {
-        let image = hoarder(common::policy());
+        let image = hoarder(testkit::policy());
         let mut domain = filled(&image, 32 << 20);
         domain.checkpoint().unwrap();
         let discard = image.function::<fn() -> i64>("discard_every_other_page").unwrap();
@@ -33,10 +33,10 @@ fn discarding_every_other_page_of_a_checkpoint_takes_few() {
 
 #[test]
 fn guests_that_map_without_end_leave_the_host_its_reserve() {
-    let Some(limit) = Hoard::limit() else { return };
+    let limit = Hoard::limit();
     child::passes(|| {
         let _half_and_more = Hoard::leaving(limit, limit / 4 + 3000);
-        let image = hoarder(common::policy().max_mappings(1 << 30));
+        let image = hoarder(testkit::policy().max_mappings(1 << 30));
         let fragment = image.function::<fn() -> i64>("fragment").unwrap();
         let mut domains = Vec::new();
         let error = loop {
@@ -57,14 +57,12 @@ fn guests_that_map_without_end_leave_the_host_its_reserve() {
 
 #[test]
 fn domains_that_write_here_and_there_all_work_when_few_are_left() {
-    let Some(limit) = Hoard::limit().filter(|_| common::engine() == Engine::Translate) else {
-        return child::skip(
-            "only the translate engine clones a checkpoint into the host's mappings",
-        );
-    };
+    // Only that engine clones a checkpoint into the host's mappings.
+    needs::engine(&[Engine::Translate]);
+    let limit = Hoard::limit();
     child::passes(|| {
         let _most = Hoard::leaving(limit, limit / 4 + 1000);
-        let image = hoarder(common::policy());
+        let image = hoarder(testkit::policy());
         let scatter = image.function::<fn() -> i64>("scatter").unwrap();
         let checkpoint = filled(&image, 1 << 20).checkpoint().unwrap();
         let mut domains = Vec::from_iter((0..300).map(|_| checkpoint.spawn().unwrap()));
@@ -85,7 +83,7 @@ fn translations_of_generated_code_are_bounded_by_the_memory_limit() {
         status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
     }
     child::passes(|| {
-        let image = hoarder(common::policy().stack(1 << 20).memory(4 << 20));
+        let image = hoarder(testkit::policy().stack(1 << 20).memory(4 << 20));
         let (mut domain, before) = (image.spawn().unwrap(), peak_kib());
         let generate = image.function::<fn(i64) -> i64>("generate").unwrap();
         assert_eq!(domain.call(&generate, (100_000,)).unwrap(), 100_000);
@@ -114,7 +112,7 @@ fn memory_that_a_guest_marks_is_in_no_core_dump() {
         })
     }
     child::passes(|| {
-        let image = hoarder(common::policy());
+        let image = hoarder(testkit::policy());
         let mut domain = image.spawn().unwrap();
         let page =
             domain.call(&image.function::<fn() -> Ptr<u8>>("keep_secret").unwrap(), ()).unwrap();
@@ -122,14 +120,14 @@ fn memory_that_a_guest_marks_is_in_no_core_dump() {
         domain.call(&memset, (page, 0xa7, 32)).unwrap();
         assert!(domain.read(page).unwrap() == 0xa7 && !is_dumpable());
         let checkpoint = domain.checkpoint().unwrap();
-        let mut clone = common::clone_of(&checkpoint).unwrap_or(domain);
+        let mut clone = testkit::clone_of(&checkpoint).unwrap_or(domain);
         clone.call(&memset, (page, 0xa7, 64)).unwrap();
         assert!(!is_dumpable());
 
-        if common::engine() != Engine::Process {
+        if testkit::engine() != Engine::Process {
             let madvise = image.function::<fn(Ptr<u8>, usize, i32)>("madvise").unwrap();
             clone.call(&madvise, (page, 4096, libc::MADV_DODUMP)).unwrap();
-            assert_eq!(is_dumpable(), common::engine() == Engine::Translate);
+            assert_eq!(is_dumpable(), testkit::engine() == Engine::Translate);
         }
     });
 }

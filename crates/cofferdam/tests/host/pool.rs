@@ -3,17 +3,17 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use cofferdam::{Access, ErrorKind, Image, OverBudget, Pool, Ptr, Region};
+use testkit::child::{self, wait_until};
+use testkit::tenant::{self, Tenant, Unary};
 
-use crate::child::{self, wait_until};
-use crate::common;
 use crate::tasks::{block_on, start};
-use crate::tenant::{self, Tenant, Unary};
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
@@ -122,7 +122,7 @@ fn domains_can_be_transient_clones_of_a_checkpoint_with_a_region() {
     region.bytes_mut().unwrap().copy_from_slice(&42u64.to_ne_bytes());
     let (address, original) = (region.ptr(), std::sync::Mutex::new(Some(original)));
     let pool = Pool::new(1, move || {
-        let clone = crate::common::clone_of(&checkpoint);
+        let clone = testkit::clone_of(&checkpoint);
         let mut domain = clone.or_else(|| original.lock().unwrap().take()).unwrap();
         domain.set_transient(true);
         domain.grant(&region, Access::Read)?;
@@ -194,7 +194,7 @@ fn threads_and_jobs_are_served_in_order_of_arrival() {
 fn a_failure_to_spawn_costs_no_capacity() {
     let attempts = AtomicUsize::new(0);
     let pool = Pool::new(1, move || match attempts.fetch_add(1, SeqCst) {
-        0 | 1 => Image::open_with("/no/such/library.so", &common::policy())?.spawn(),
+        0 | 1 => Image::open_with("/no/such/library.so", &testkit::policy())?.spawn(),
         2 | 3 => panic!("no domain today"),
         _ => Tenant::shared().image.spawn(),
     });
@@ -229,7 +229,7 @@ fn a_cancellation_ends_with_its_lease() {
 
 #[test]
 fn a_domain_that_refuses_calls_is_replaced() {
-    let policy = common::policy().fault_budget(1, Duration::from_secs(3600), OverBudget::Reload);
+    let policy = testkit::policy().fault_budget(1, Duration::from_secs(3600), OverBudget::Reload);
     let image = Image::open_with(tenant::library(), &policy).unwrap();
     let fail = image.function::<Unary>("fail").unwrap();
     let count = image.function::<fn() -> u64>("count").unwrap();

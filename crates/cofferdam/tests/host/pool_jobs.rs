@@ -6,11 +6,11 @@ use std::task::{Context, Waker};
 use std::thread;
 
 use cofferdam::{ErrorKind, Pool, Result};
+use testkit::child::{self, threads_named, wait_until};
+use testkit::tenant::{Meeting, Tenant, Unary, triangle};
 
-use crate::child::{self, threads_named, wait_until};
 use crate::pool::has_waiting;
 use crate::tasks::{block_on, start};
-use crate::tenant::{Meeting, Tenant, Unary, triangle};
 
 #[test]
 fn a_job_gives_its_result_or_its_error() {

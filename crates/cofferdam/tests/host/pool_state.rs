@@ -1,14 +1,14 @@
 //! Nothing that one user of a pool does reaches the next.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use cofferdam::{Access, Domain, ErrorKind, Image, OverBudget, Pool, Ptr, Region, Result};
+use testkit::tenant::{self, Tenant, Unary};
 
-use crate::common;
 use crate::tasks::block_on;
-use crate::tenant::{self, Tenant, Unary};
 
 /// A pool of one domain that `prepare` has had, and the number that it has made.
 fn prepared(
@@ -107,7 +107,7 @@ fn a_domain_that_a_user_swaps_in_is_not_lent_out() {
 
 #[test]
 fn a_state_that_no_checkpoint_can_hold_is_made_again_for_each_user() {
-    let libc = Image::open_with("libc.so.6", &common::policy().scratch_directory()).unwrap();
+    let libc = Image::open_with("libc.so.6", &testkit::policy().scratch_directory()).unwrap();
     let mkdir = libc.function::<fn(Ptr<u8>, u32) -> i32>("mkdir").unwrap();
     let make = move |domain: &mut Domain, path: &str| {
         let path = domain.copy_in_c_string(path)?;
@@ -122,7 +122,7 @@ fn a_state_that_no_checkpoint_can_hold_is_made_again_for_each_user() {
 
 #[test]
 fn the_makers_state_outlasts_a_reload() {
-    let policy = common::policy().fault_budget(1, Duration::from_secs(3600), OverBudget::Reload);
+    let policy = testkit::policy().fault_budget(1, Duration::from_secs(3600), OverBudget::Reload);
     let tenant = Tenant::open_with(tenant::library(), &policy).unwrap();
     let (pool, _) = prepared(&tenant.image, move |domain| domain.call(&tenant.count, ()).map(drop));
     pool.lease().unwrap().call(&tenant.fail, (0,)).unwrap_err();

@@ -3,14 +3,12 @@
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::child;
-use crate::tenant::{self, Tenant};
+use rustix::thread::CapabilitySet;
+use testkit::child;
+use testkit::needs::{self, is_root};
+use testkit::tenant::{self, Tenant};
 
 const NOBODY: u32 = 65534;
-
-fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
-}
 
 fn drop_root() {
     // SAFETY: an empty list is not read, and the rest take only numbers.
@@ -23,9 +21,7 @@ fn drop_root() {
 
 #[test]
 fn the_host_can_chroot_and_drop_root_after_loading() {
-    if !is_root() {
-        return child::skip("it needs root");
-    }
+    needs::capability(CapabilitySet::SYS_CHROOT);
     child::passes(|| {
         let (tenant, jail) = (Tenant::load(), tempfile::tempdir().unwrap());
         let mut earlier = tenant.spawn();

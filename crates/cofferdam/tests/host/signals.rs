@@ -1,16 +1,16 @@
 //! The host's own signals, masks and system calls.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use cofferdam::ErrorKind;
 use libc::{SIGPROF, SIGURG, siginfo_t};
-
-use crate::child::{self, wait_until};
-use crate::handlers::{self, all_signals, install, no_signals};
-use crate::tenant::{Meeting, Tenant, Unary, triangle};
+use testkit::child::{self, wait_until};
+use testkit::handlers::{self, all_signals, install, no_signals};
+use testkit::tenant::{Meeting, Tenant, Unary, triangle};
 
 static HANDLED: AtomicU64 = AtomicU64::new(0);
 
@@ -114,7 +114,7 @@ fn profile(mut work: impl FnMut()) {
         tally(signal, info, frame);
     }
     install(SIGPROF, sample, 0, all_signals());
-    if crate::common::engine() == cofferdam::Engine::Keys {
+    if testkit::engine() == cofferdam::Engine::Keys {
         // There, one that comes after a domain and blocks SIGSEGV cannot do without this.
         cofferdam::reinstall_signal_handlers().unwrap();
     }

@@ -5,10 +5,11 @@ use std::thread;
 use std::time::Duration;
 
 use cofferdam::{Domain, ErrorKind};
+use testkit::tenant::{FAILURES, Tenant, Unary, triangle};
+use testkit::{child, handlers};
 
+use crate::daemons;
 use crate::limits::Hoard;
-use crate::tenant::{FAILURES, Tenant, Unary, triangle};
-use crate::{child, common, daemons, handlers};
 
 const THREADS: u64 = 4;
 const STEPS: u64 = 5000;
@@ -70,6 +71,7 @@ fn churn(tenant: &Tenant, domain: &mut Domain, mut seed: u64, steps: u64) {
 
 #[test]
 fn results_stay_right_in_a_daemon_with_little_to_spare() {
+    let limit = (testkit::engine() != cofferdam::Engine::Process).then(Hoard::limit);
     child::passes(|| {
         extern "C" fn give_up(_: i32, _: *mut libc::siginfo_t, _: *mut std::ffi::c_void) {
             child::exit(1);
@@ -81,8 +83,8 @@ fn results_stay_right_in_a_daemon_with_little_to_spare() {
             handlers::block_all();
             handlers::install(libc::SIGSEGV, give_up, 0, handlers::all_signals());
             child::set_limit(libc::RLIMIT_NOFILE, child::descriptors() as u64 + 40);
-            let _hoard = Hoard::limit().map(|limit| Hoard::leaving(limit, limit / 8 + 500));
-            if common::engine() != cofferdam::Engine::Process {
+            let _hoard = limit.map(|limit| Hoard::leaving(limit, limit / 8 + 500));
+            if testkit::engine() != cofferdam::Engine::Process {
                 daemons::forbid_threads();
             }
             churn(&tenant, &mut tenant.spawn(), 7, STEPS / 5);

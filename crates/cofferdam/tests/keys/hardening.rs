@@ -1,12 +1,13 @@
 //! Guests that have, or reach for, the instructions that change rights.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use cofferdam::ErrorKind::{BadJump, IllegalInstruction, Unsupported};
 use cofferdam::{Image, Ptr};
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, Register};
+use testkit::guest_library;
 
-use crate::common::guest_library;
 use crate::support::*;
 
 const RIGHTS_COMPONENT: u64 = 1 << 9;

@@ -2,15 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use cofferdam::{Engine, ErrorKind, Function, Ptr};
+use testkit::child::wait_until;
+use testkit::handlers::{self, all_signals, install, no_signals};
+use testkit::needs;
+use testkit::tenant::{self, Meeting, Tenant};
 
-use crate::child::wait_until;
-use crate::handlers::{self, all_signals, install, no_signals};
 use crate::support::*;
-use crate::tenant::{self, Tenant};
 
 thread_local!(static MARK: Cell<u64> = const { Cell::new(0) });
 
@@ -27,17 +29,17 @@ fn interrupt_a_call(guest: &mut Guest) {
 
 /// Each side must find its own thread-local storage, and the guest its stack as it left it.
 fn interrupt_a_call_after(guest: &mut Guest, once_inside: impl FnOnce() + Send) {
-    let (door, caller) = (Door::new(), handlers::this_thread());
+    let (meeting, caller) = (Meeting::new(), handlers::this_thread());
     MARK.set(7);
     thread::scope(|scope| {
         scope.spawn(|| {
-            wait_until(|| door.entered() == 1);
+            wait_until(|| meeting.entered() == 1);
             once_inside();
             // A handler that is not wrapped yet is lost if its frame meets a clean page.
             wait_until(|| (handlers::send(caller, libc::SIGUSR1), SEEN.load(SeqCst) >= 21).1);
-            door.open();
+            meeting.end(1);
         });
-        assert_eq!(guest.stay(&door).unwrap(), 1);
+        assert_eq!(guest.stay(&meeting).unwrap(), 1);
     });
     assert_eq!(SEEN.load(SeqCst) % 7, 0);
     guest.rollback().unwrap();
@@ -86,10 +88,8 @@ fn so_can_a_later_one_whatever_it_blocks() {
 
 #[test]
 fn so_can_one_that_is_installed_during_the_call_and_leaves_faults_unblocked() {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    if release.split('.').map_while(|number| number.parse::<u32>().ok()).lt([6, 12]) {
-        return crate::child::skip("before Linux 6.12, such a handler cannot be helped along");
-    }
+    // Older kernels give no way to help such a handler along.
+    needs::linux(6, 12);
     with_keys(|| {
         for flags in [0, libc::SA_ONSTACK] {
             let install = || _ = install(libc::SIGUSR1, add_mark, flags, no_signals());

@@ -3,8 +3,8 @@
 use std::io::Read;
 
 use cofferdam::{ErrorKind, Image, Program, Ptr};
+use testkit::{compile, guest_library};
 
-use crate::common::{compile, guest_library};
 use crate::support::*;
 
 #[test]

@@ -5,8 +5,8 @@ use std::hint::black_box;
 
 use cofferdam::ErrorKind::{BadRead, BadWrite, Unsupported};
 use cofferdam::{Access, Engine, Image, Ptr, Region};
+use testkit::child;
 
-use crate::child;
 use crate::support::*;
 
 static HOST_GLOBAL: u64 = 11;

@@ -1,14 +1,16 @@
 //! More domains, and more threads, than there are keys.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use cofferdam::{ErrorKind, Function, Ptr};
+use testkit::child::{self, wait_until};
+use testkit::tenant::Meeting;
 
-use crate::child::{self, wait_until};
 use crate::support::*;
 
 /// More than any CPU has keys for.
@@ -26,21 +28,21 @@ fn seated(guests: &[Guest]) -> Vec<usize> {
 
 /// Runs `body` while every key is in use, and the other guests' threads sleep.
 fn with_every_key_in_use(guests: &mut [Guest], body: impl FnOnce()) {
-    let (door, count) = (Door::new(), guests.len());
+    let (meeting, count) = (Meeting::new(), guests.len());
     let name = || thread::Builder::new().name("caller".into());
     thread::scope(|scope| {
         for guest in guests {
-            name().spawn_scoped(scope, || assert_eq!(guest.stay(&door).unwrap(), 1)).unwrap();
+            name().spawn_scoped(scope, || assert_eq!(guest.stay(&meeting).unwrap(), 1)).unwrap();
         }
-        wait_until(|| door.entered() > 0 && door.entered() + sleeping_for_keys() == count);
+        wait_until(|| meeting.entered() > 0 && meeting.entered() + sleeping_for_keys() == count);
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            assert!((8..15).contains(&door.entered()), "{} are inside", door.entered());
+            assert!((8..15).contains(&meeting.entered()), "{} are inside", meeting.entered());
             body();
         }));
-        door.open();
+        meeting.end(1);
         outcome.unwrap();
     });
-    assert_eq!(door.entered(), count);
+    assert_eq!(meeting.entered(), count);
 }
 
 /// The callers that are in a `futex` wait for one bit, as only the wait for a key is.
@@ -268,11 +270,15 @@ fn a_lack_of_keys_is_an_error_that_names_the_other_engines() {
     child::passes(|| {
         let taken: Vec<_> = std::iter::repeat_with(|| pkey_alloc(0, 1)).take(15).collect();
         let refusal = cofferdam::Image::open_with(&*KEYED, &policy()).unwrap_err();
-        let why = if has_keys() { "needs six protection keys" } else { "has no protection keys" };
+        let why = if testkit::needs::has_keys() {
+            "needs six protection keys"
+        } else {
+            "has no protection keys"
+        };
         let text = refusal.to_string();
         assert_eq!(refusal.kind(), ErrorKind::Unsupported);
         assert!(text.contains(why) && text.contains("translate and process engines"), "{text}");
-        if has_keys() {
+        if testkit::needs::has_keys() {
             taken[..6].iter().for_each(|&key| assert_eq!(pkey_free(key), 0));
             Guest::crowd(6).iter_mut().for_each(|guest| assert_eq!(guest.count(), 1));
         }

@@ -3,29 +3,21 @@
 use std::ops::{Deref, DerefMut, Range};
 use std::path::PathBuf;
 use std::sync::LazyLock;
-use std::sync::atomic::AtomicU64;
 
-use cofferdam::{Access, Domain, Engine, Image, Policy, Ptr, Region, Result, Signature};
-
-use crate::child;
-use crate::common::guest_library;
+use cofferdam::{Access, Domain, Engine, Image, Policy, Ptr, Result, Signature};
+use testkit::over_read::mappings;
+use testkit::tenant::Meeting;
+use testkit::{child, guest_library, needs};
 
 pub static KEYED: LazyLock<PathBuf> = LazyLock::new(|| guest_library("keyed.c", &[]));
-
-pub fn has_keys() -> bool {
-    const OSPKE: u32 = 1 << 4;
-    std::arch::x86_64::__cpuid_count(7, 0).ecx & OSPKE != 0
-}
 
 /// Runs `body` in a process of its own, which has all of the keys to itself.
 #[track_caller]
 pub fn with_keys(body: impl FnOnce()) {
     // Even without keys, so that the emulator finds it built.
     LazyLock::force(&KEYED);
-    match has_keys() {
-        true => child::passes(body),
-        false => child::skip("this CPU has no protection keys: scripts/test-keys emulates them"),
-    }
+    needs::keys();
+    child::passes(body);
 }
 
 pub fn policy() -> Policy {
@@ -85,10 +77,10 @@ impl Guest {
         self.attempt::<fn(Ptr<u64>, u64)>("poke", (word, value))
     }
 
-    /// Runs until the door is opened.
-    pub fn stay(&mut self, door: &Door) -> Result<u64> {
-        self.grant(&door.0, Access::ReadWrite)?;
-        self.attempt::<fn(Ptr<u8>) -> u64>("stay", (door.0.ptr(),))
+    /// Runs until the meeting ends.
+    pub fn stay(&mut self, meeting: &Meeting) -> Result<u64> {
+        self.grant(&meeting.0, Access::ReadWrite)?;
+        self.attempt::<fn(Ptr<u8>) -> u64>("stay", (meeting.0.ptr(),))
     }
 
     pub fn key(&self) -> u32 {
@@ -110,41 +102,10 @@ impl DerefMut for Guest {
     }
 }
 
-/// Keeps guests running, and counts them.
-pub struct Door(Region);
-
-impl Door {
-    pub fn new() -> Self {
-        Self(Region::new(16).unwrap())
-    }
-
-    pub fn entered(&self) -> usize {
-        self.words()[0].load(std::sync::atomic::Ordering::SeqCst) as usize
-    }
-
-    pub fn open(&self) {
-        self.words()[1].store(1, std::sync::atomic::Ordering::SeqCst);
-    }
-
-    fn words(&self) -> &[AtomicU64; 2] {
-        // SAFETY: the Region is that large, and guests use it only as atomic words.
-        unsafe { &*self.0.as_host_ptr().cast() }
-    }
-}
-
 /// Each accessible mapping of this process, with its key.
 pub fn keyed_mappings() -> Vec<(Range<u64>, u32)> {
-    let (mut all, mut latest) = (Vec::new(), None);
-    for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
-        let (first, rest) = line.split_once(' ').unwrap();
-        if let Some((start, end)) = first.split_once('-') {
-            let [start, end] = [start, end].map(|text| u64::from_str_radix(text, 16).unwrap());
-            latest = (!rest.starts_with("---")).then_some(start..end);
-        } else if first == "ProtectionKey:" {
-            all.extend(latest.take().map(|range| (range, rest.trim().parse().unwrap())));
-        }
-    }
-    all
+    let accessible = mappings().into_iter().filter(|mapping| !mapping.line.contains(" ---"));
+    accessible.map(|it| (it.range.start as u64..it.range.end as u64, it.key)).collect()
 }
 
 pub fn keys_at(addresses: impl IntoIterator<Item = u64>) -> Vec<u32> {

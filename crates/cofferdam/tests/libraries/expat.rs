@@ -4,9 +4,10 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Arc, Mutex};
 
 use cofferdam::{ErrorKind, Ptr};
+use testkit::input;
+use testkit::library::{Library, Result};
 
-use crate::library::{Library, Result};
-use crate::{confined, ending, input, native};
+use crate::{confined, ending, native};
 
 const EXPAT: &str = "libexpat.so.1";
 

@@ -1,15 +1,17 @@
 //! libjpeg-turbo, whose inner loops are vector assembly, through both of its APIs.
 
-use crate::library::{Library, Result};
-use crate::pictures::{Decoding, Picture, TURBOJPEG};
-use crate::{Twins, common, input, native};
+use testkit::input;
+use testkit::library::{Library, Result};
+use testkit::pictures::{Decoding, Picture, TURBOJPEG};
+
+use crate::{Twins, native};
 
 const TJSAMP_420: u64 = 2;
 const TJFLAG_FASTDCT: u64 = 2048;
 const TJFLAG_PROGRESSIVE: u64 = 16384;
 
 fn driver() -> Result<Twins> {
-    Twins::open(common::guest_library("jpeg_driver.c", &["-ljpeg"]))
+    Twins::open(testkit::guest_library("jpeg_driver.c", &["-ljpeg"]))
 }
 
 /// Returns the pixels, or the code of libjpeg's error.

@@ -1,9 +1,10 @@
 //! libxml2, which brings ICU and libstdc++ with it.
 
 use cofferdam::ErrorKind;
+use testkit::input;
+use testkit::library::{Library, Place, Result};
 
-use crate::library::{Library, Place, Result};
-use crate::{Twins, common, ending, input};
+use crate::{Twins, ending};
 
 const LIBXML2: &str = "libxml2.so.2";
 const XML_PARSE_RECOVER: u64 = 1;
@@ -87,7 +88,7 @@ fn rejects_or_repairs_damaged_documents() -> Result<()> {
 fn converts_a_legacy_encoding() -> Result<()> {
     let text = b"<?xml version='1.0' encoding='KOI8-R'?><a>\xcd\xc9\xd2</a>";
     let mut xml = Twins::open(LIBXML2)?;
-    xml.confined = Library::open(LIBXML2, Place::Domain(&common::policy().read("/usr/lib")))?;
+    xml.confined = Library::open(LIBXML2, Place::Domain(&testkit::policy().read("/usr/lib")))?;
     let written = xml.agree("KOI8-R", |xml| rewrite(xml, "xmlReadMemory", text, 0))?;
     assert!(written.unwrap().contains("<a>мир</a>"));
     Ok(())
@@ -105,7 +106,7 @@ fn an_external_entity_needs_a_grant() -> Result<()> {
     };
     let under = |policy| is_included(&mut Library::open(LIBXML2, Place::Domain(&policy))?);
     // The catalog is generated on each machine.
-    let policy = common::policy().hide("/etc/xml");
+    let policy = testkit::policy().hide("/etc/xml");
     assert_eq!(ending(under(policy.clone())), ErrorKind::Refused);
     assert!(!under(policy.clone().hide(&file))?);
     assert!(under(policy.read(&file))?);

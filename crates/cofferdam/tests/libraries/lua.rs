@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use cofferdam::ErrorKind;
+use testkit::library::{Library, Result};
 
-use crate::library::{Library, Result};
 use crate::{Twins, confined, ending};
 
 const LUA: &str = "liblua5.4.so.0";

@@ -1,11 +1,8 @@
 //! The system's own libraries give the same results in a domain as when they are called natively.
 #![allow(unsafe_code, reason = "the expected results come from calling C natively")]
 
-#[path = "../common/mod.rs"]
-mod common;
-mod input;
-mod library;
-mod pictures;
+#[macro_use]
+extern crate testkit;
 
 mod expat;
 mod jpeg;
@@ -23,8 +20,8 @@ use std::ffi::OsStr;
 use std::fmt::Debug;
 
 use cofferdam::ErrorKind;
-
-use crate::library::{Library, Place, Result};
+use testkit::harness::main;
+use testkit::library::{Library, Place, Result};
 
 fn native(name: impl AsRef<OsStr>) -> Result<Library> {
     Library::open(name, Place::Native)
@@ -32,7 +29,7 @@ fn native(name: impl AsRef<OsStr>) -> Result<Library> {
 
 fn confined(name: impl AsRef<OsStr>) -> Result<Library> {
     // OpenSSL reads its settings, which many machines have edited.
-    Library::open(name, Place::Domain(&common::policy().preset(cofferdam::Preset::Certificates)))
+    Library::open(name, Place::Domain(&testkit::policy().preset(cofferdam::Preset::Certificates)))
 }
 
 /// One library, loaded both ways.
@@ -66,12 +63,4 @@ impl Twins {
 #[track_caller]
 fn ending<T: Debug>(result: Result<T>) -> ErrorKind {
     result.unwrap_err().downcast::<cofferdam::Error>().unwrap().kind()
-}
-
-impl library::Library {
-    /// The same library in clones of one of its domains: none under keys, which must refuse.
-    fn clones(&self, checkpoint: &cofferdam::Checkpoint, count: usize) -> Vec<Self> {
-        let domains = (0..count).filter_map(|_| common::clone_of(checkpoint));
-        domains.map(|domain| self.beside(domain)).collect()
-    }
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use cofferdam::{ErrorKind, Ptr};
+use testkit::input;
+use testkit::library::{Library, Result};
 
-use crate::library::{Library, Result};
-use crate::{Twins, common, confined, ending, input};
+use crate::{Twins, confined, ending};
 
 const CRYPTO: &str = "libcrypto.so.3";
 const TAG: usize = 16;
@@ -164,7 +165,7 @@ fn random_bytes_never_repeat_across_clones_and_rollbacks() -> Result<()> {
 fn random_bytes_never_repeat_in_a_transient_domain() -> Result<()> {
     let crypto = cofferdam::Image::open_with(
         CRYPTO,
-        &common::policy().preset(cofferdam::Preset::Certificates),
+        &testkit::policy().preset(cofferdam::Preset::Certificates),
     )?;
     let draw = crypto.function::<fn(Ptr<[u8; 16]>, i32) -> i32>("RAND_bytes")?;
     let mut domain = crypto.spawn()?;

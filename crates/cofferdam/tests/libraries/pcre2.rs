@@ -1,7 +1,9 @@
 //! PCRE2 with its JIT, which writes machine code and then runs it.
 
-use crate::library::{Library, Result};
-use crate::{Twins, input, native};
+use testkit::input;
+use testkit::library::{Library, Result};
+
+use crate::{Twins, native};
 
 const PCRE2: &str = "libpcre2-8.so.0";
 

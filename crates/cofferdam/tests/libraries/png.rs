@@ -2,13 +2,15 @@
 
 use std::ffi::c_void;
 use std::io::{Cursor, Read};
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use cofferdam::{Domain, ErrorKind, Function, Image, Ptr};
+use testkit::library::{Library, Result};
+use testkit::pictures::{Decoding, LIBPNG, Picture};
+use testkit::{input, needs};
 
-use crate::library::{Library, Result};
-use crate::pictures::{Decoding, LIBPNG, Picture};
-use crate::{Twins, common, ending, input};
+use crate::{Twins, ending};
 
 const SIDE: u64 = 40;
 /// The driver's `MAX_SIDE * MAX_ROW`.
@@ -27,7 +29,7 @@ const FORMATS: [(u64, u64, &[u64]); 5] = [
 type Decoded = std::result::Result<Vec<u8>, String>;
 
 fn driver() -> Result<Twins> {
-    Twins::open(common::guest_library("png_driver.c", &["-lpng16"]))
+    Twins::open(testkit::guest_library("png_driver.c", &["-lpng16"]))
 }
 
 fn decode(png: &mut Library, file: &[u8], as_rgba: bool) -> Result<Decoded> {
@@ -64,9 +66,8 @@ fn samples(png: &mut Twins) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
     Ok(samples)
 }
 
-/// The names and contents of PngSuite's images, if they are here.
-fn suite() -> Result<Vec<(String, Vec<u8>)>> {
-    let Some(folder) = input::shared("pngsuite") else { return Ok(Vec::new()) };
+/// The names and contents of PngSuite's images.
+fn suite(folder: PathBuf) -> Result<Vec<(String, Vec<u8>)>> {
     let mut files = Vec::new();
     for entry in std::fs::read_dir(folder)? {
         let path = entry?.path();
@@ -94,8 +95,8 @@ fn encodes_and_decodes_every_colour_type() -> Result<()> {
 
 #[test]
 fn decodes_all_of_pngsuite() -> Result<()> {
-    let mut png = driver()?;
-    for (name, file) in suite()? {
+    let (folder, mut png) = (needs::data("pngsuite"), driver()?);
+    for (name, file) in suite(folder)? {
         png.agree(&name, |png| decode(png, &file, false))??;
         png.agree(&name, |png| decode(png, &file, true))??;
         png.agree(&name, |png| decode_simply(png, &file))?;
@@ -108,7 +109,7 @@ fn jumps_out_of_damaged_files() -> Result<()> {
     let mut png = driver()?;
     let ours = samples(&mut png)?.into_iter().map(|(file, _)| ("a sample".into(), file));
     let mut complaints = std::collections::BTreeSet::new();
-    for (name, file) in ours.chain(suite()?) {
+    for (name, file) in ours.chain(input::shared("pngsuite").map_or(Ok(Vec::new()), suite)?) {
         for (case, copy) in input::damaged(&file, 8).iter().enumerate() {
             complaints.extend(png.agree((&name, case), |png| decode(png, copy, true))?.err());
         }
@@ -152,7 +153,7 @@ fn read_rows(png: &Image, domain: &mut Domain, file: &[u8]) -> Result<Vec<u8>> {
 
 #[test]
 fn fills_the_hosts_row_pointers() -> Result<()> {
-    let png = common::open(LIBPNG);
+    let png = testkit::open(LIBPNG);
     let mut domain = png.spawn()?;
     for (file, rows) in samples(&mut driver()?)? {
         // With no `setjmp` to return to, libpng aborts.

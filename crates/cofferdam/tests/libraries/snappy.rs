@@ -1,7 +1,9 @@
 //! Snappy, which is C++.
 
-use crate::library::{Library, Result};
-use crate::{Twins, input};
+use testkit::input;
+use testkit::library::{Library, Result};
+
+use crate::Twins;
 
 const SNAPPY: &str = "libsnappy.so.1";
 

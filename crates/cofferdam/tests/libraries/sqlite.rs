@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::path::Path;
 
 use cofferdam::{ErrorKind, Function, Policy, Ptr};
+use testkit::library::{Library, Place, Result};
 
-use crate::library::{Library, Place, Result};
-use crate::{Twins, common, confined, ending, native};
+use crate::{Twins, confined, ending, native};
 
 const SQLITE: &str = "libsqlite3.so.0";
 const SQLITE_ROW: i32 = 100;
@@ -179,7 +179,7 @@ fn writes_the_same_file(journal: &str) -> Result<()> {
         database.close(&mut sqlite)?;
         Ok(std::fs::read(path)?)
     };
-    let granted = under(common::policy().write(folder.path()))?;
+    let granted = under(testkit::policy().write(folder.path()))?;
     assert!(write(granted, "ours.db")? == write(native(SQLITE)?, "native.db")?);
     Ok(())
 }
@@ -204,7 +204,7 @@ fn a_file_needs_the_right_grant() -> Result<()> {
     let refusal = Database::open(&mut stranger, &path).err().unwrap().to_string();
     assert!(refusal.contains("Policy::read("), "{refusal}");
 
-    let mut reader = under(common::policy().read(folder.path()))?;
+    let mut reader = under(testkit::policy().read(folder.path()))?;
     let database = Database::open(&mut reader, &path)?;
     assert_eq!(database.run(&mut reader, COUNT)?, ["5000"]);
     let refusal = database.run(&mut reader, "DELETE FROM item").unwrap_err().to_string();
@@ -218,7 +218,7 @@ fn a_crash_in_a_transaction_releases_the_file_unharmed() -> Result<()> {
     let (path, mut reference) = (folder.path().join("items.db"), native(SQLITE)?);
     let observer = Database::filled(&mut reference, &path)?;
 
-    let mut sqlite = under(common::policy().write(folder.path()))?;
+    let mut sqlite = under(testkit::policy().write(folder.path()))?;
     // With so small a cache, the changes reach the file before any commit.
     let change = "PRAGMA cache_size = 2; BEGIN; UPDATE item SET name = 'spoilt'";
     assert_eq!(Database::open(&mut sqlite, &path)?.run(&mut sqlite, change)?, [""; 0]);

@@ -3,9 +3,10 @@
 use std::ffi::c_void;
 
 use cofferdam::{Function, Ptr, c_size_of, c_struct, field};
+use testkit::input;
+use testkit::library::{Library, Result};
 
-use crate::library::{Library, Result};
-use crate::{Twins, common, input, native};
+use crate::{Twins, native};
 
 const ZLIB: &str = "libz.so.1";
 const ROOM: usize = 1 << 20;
@@ -81,7 +82,7 @@ c_struct! {
 /// Runs `data` through a `z_stream` in small pieces. Returns the output, or zlib's complaint.
 fn stream(direction: &str, data: &[u8]) -> Result<std::result::Result<Vec<u8>, (i32, String)>> {
     const PIECE: usize = 3001;
-    let zlib = common::open(ZLIB);
+    let zlib = testkit::open(ZLIB);
     let step = zlib.function::<fn(Ptr<Stream>, i32) -> i32>(direction)?;
     let mut domain = zlib.spawn()?;
     let version = domain.call(&zlib.function::<fn() -> Ptr<u8>>("zlibVersion")?, ())?;

@@ -1,7 +1,9 @@
 //! Zstandard, with its hand-written assembly and its worker threads.
 
-use crate::library::{Library, Place, Result};
-use crate::{Twins, common, input};
+use testkit::input;
+use testkit::library::{Library, Place, Result};
+
+use crate::Twins;
 
 const ZSTD: &str = "libzstd.so.1";
 const LEVEL: u64 = 100;
@@ -74,7 +76,7 @@ fn compresses_with_worker_threads() -> Result<()> {
     assert!(decompress(&mut zstd.confined, &packed)?? == data);
 
     // That those were threads shows when it may start none.
-    let mut alone = Library::open(ZSTD, Place::Domain(&common::policy().max_threads(1)))?;
+    let mut alone = Library::open(ZSTD, Place::Domain(&testkit::policy().max_threads(1)))?;
     assert!(compress(&mut alone, &data, THREADED)?.is_err());
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! System calls do in a domain what they do under Linux.
 
-#[path = "../common/mod.rs"]
-mod common;
+#[macro_use]
+extern crate testkit;
+
 mod sharing;
 
 use std::os::unix::ffi::OsStrExt;
@@ -9,8 +10,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use cofferdam::{Image, Policy, Program, Ptr};
-
-use self::common::{compile, engine, guest_library, policy};
+use testkit::harness::main;
+use testkit::{compile, engine, guest_library, needs, policy};
 
 const PASSED: i32 = 42;
 
@@ -21,7 +22,11 @@ fn directory() -> tempfile::TempDir {
 
 /// Runs a file of checks natively, as a program, and as a library.
 fn holds_everywhere(source: &str, policy: Policy) {
-    let (program, library) = (compile(source, &["-pthread"]), guest_library(source, &["-pthread"]));
+    holds_with(source, &["-pthread"], policy);
+}
+
+fn holds_with(source: &str, flags: &[&str], policy: Policy) {
+    let (program, library) = (compile(source, flags), guest_library(source, flags));
     let (native, for_program, for_library) = (directory(), directory(), directory());
     assert_eq!(Command::new(&program).arg(native.path()).status().unwrap().code(), Some(PASSED));
 
@@ -44,6 +49,24 @@ fn holds_everywhere(source: &str, policy: Policy) {
 #[test]
 fn files() {
     holds_everywhere("linux/files.c", policy());
+}
+
+#[test]
+fn acls() {
+    needs::attribute("system.posix_acl_default");
+    holds_with("linux/file_system.c", &["-DFEATURE=acls"], policy());
+}
+
+#[test]
+fn extended_attributes() {
+    needs::attribute("user.shade");
+    holds_with("linux/file_system.c", &["-DFEATURE=attributes"], policy());
+}
+
+#[test]
+fn unnamed_files() {
+    needs::unnamed_files();
+    holds_with("linux/file_system.c", &["-DFEATURE=unnamed_files"], policy());
 }
 
 #[test]

@@ -6,8 +6,7 @@ use std::process::{Child, Command};
 use std::time::Duration;
 
 use cofferdam::{Domain, Image, Ptr};
-
-use crate::common::{compile, guest_library, policy};
+use testkit::{compile, guest_library, policy};
 
 struct Mutex {
     image: Image,

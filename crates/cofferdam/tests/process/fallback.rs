@@ -1,9 +1,8 @@
 //! When `Engine::Auto` chooses the process engine.
 
 use cofferdam::{Engine, Policy};
-
-use crate::child;
-use crate::tenant::{self, Tenant};
+use testkit::child;
+use testkit::tenant::{self, Tenant};
 
 fn load_on_any_engine() -> Tenant {
     Tenant::open_with(tenant::library(), &Policy::new()).unwrap()
@@ -35,7 +34,7 @@ fn it_takes_the_domains_for_which_there_is_no_more_room() {
         assert_eq!(tenant.count(&mut first), 1);
         let checkpoint = first.checkpoint().unwrap();
 
-        let size = crate::observe::Process::this().status("VmSize").unwrap();
+        let size = testkit::observe::Process::this().status("VmSize").unwrap();
         let kib: u64 = size.trim_end_matches(" kB").parse().unwrap();
         child::set_limit(libc::RLIMIT_AS, (kib << 10) + (1 << 30));
         let mut second = checkpoint.spawn().unwrap();

@@ -1,15 +1,17 @@
 //! A guest that has been taken over, and turns on the code that runs it.
 
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use cofferdam::{Access, Domain, ErrorKind, Image, Ptr, Region, Result, Signature};
+use testkit::child;
 
-use crate::{child, common, policy};
+use crate::policy;
 
 static IMAGE: LazyLock<Image> = LazyLock::new(|| {
-    let library = common::guest_library("hostile.c", &["-Wno-array-bounds", "-fno-builtin"]);
+    let library = testkit::guest_library("hostile.c", &["-Wno-array-bounds", "-fno-builtin"]);
     Image::open_with(library, &policy()).unwrap()
 });
 

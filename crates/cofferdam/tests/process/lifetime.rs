@@ -1,14 +1,17 @@
 //! What a child holds, what it costs while it waits, and how it ends.
 
 use std::io::{Read, Write};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use cofferdam::{Domain, ErrorKind, Image, Ptr};
+use rustix::thread::CapabilitySet;
+use testkit::observe::Process;
+use testkit::tenant::{Meeting, Tenant};
+use testkit::{child, needs};
 
-use crate::observe::Process;
-use crate::tenant::{Meeting, Tenant};
-use crate::{child, load_tenant, policy};
+use crate::{load_tenant, policy};
 
 /// A domain that has counted to one, and its child.
 fn running(tenant: &Tenant) -> (Domain, Process) {
@@ -40,30 +43,33 @@ fn it_holds_nothing_of_the_hosts() {
     static IN_DATA: u64 = 1;
     child::passes(|| {
         let (on_heap, on_stack) = (vec![0u64; BALLAST_KIB << 7], 1u64);
-        let _open_file = tempfile::tempfile().unwrap();
         let tenant = load_tenant();
         let (mut domain, process) = running(&tenant);
         let size = process.status("VmSize").unwrap();
         assert!(size.trim_end_matches(" kB").parse::<usize>().unwrap() < BALLAST_KIB / 4, "{size}");
 
-        if rustix::process::geteuid().is_root() {
-            let read = |name| std::fs::read_to_string(format!("/proc/{}/{name}", process.0));
-            let maps = read("maps").unwrap();
-            let is_ours = |line: &str| ["memfd:cofferdam", "[v"].iter().any(|it| line.contains(it));
-            assert!(maps.lines().all(|line| is_ours(line) || line.contains(" r--p ")), "{maps}");
-            assert_eq!(read("environ").unwrap_or_default(), "");
-            for entry in std::fs::read_dir(format!("/proc/{}/fd", process.0)).unwrap() {
-                let file = entry.unwrap().path().read_link().unwrap().display().to_string();
-                assert!(is_ours(&file) || file.starts_with("socket:"), "{file}");
-            }
-        } else {
-            child::skip("only root may list a child's mappings and descriptors");
-        }
-
         let strlen = tenant.function::<fn(Ptr<u8>) -> usize>("strlen");
         for address in [&raw const IN_DATA, &raw const on_stack, on_heap.as_ptr()] {
             let error = domain.call(&strlen, (Ptr::at(address.addr() as u64),)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::BadRead);
+        }
+    });
+}
+
+#[test]
+fn it_has_none_of_the_hosts_mappings_descriptors_or_environment() {
+    needs::capability(CapabilitySet::SYS_PTRACE);
+    child::passes(|| {
+        let _open_file = tempfile::tempfile().unwrap();
+        let (_domain, process) = running(&load_tenant());
+        let read = |name| std::fs::read_to_string(format!("/proc/{}/{name}", process.0));
+        let maps = read("maps").unwrap();
+        let is_ours = |line: &str| ["memfd:cofferdam", "[v"].iter().any(|it| line.contains(it));
+        assert!(maps.lines().all(|line| is_ours(line) || line.contains(" r--p ")), "{maps}");
+        assert_eq!(read("environ").unwrap_or_default(), "");
+        for entry in std::fs::read_dir(format!("/proc/{}/fd", process.0)).unwrap() {
+            let file = entry.unwrap().path().read_link().unwrap().display().to_string();
+            assert!(is_ours(&file) || file.starts_with("socket:"), "{file}");
         }
     });
 }

@@ -1,20 +1,16 @@
 //! What only the process engine has: a child to keep in its place, and to clear away.
 #![allow(unsafe_code, reason = "the tests play a host that uses the C library directly")]
 
-#[allow(dead_code, reason = "the tests of hosts use the rest")]
-#[path = "../host/child.rs"]
-mod child;
-#[path = "../common/mod.rs"]
-mod common;
+#[macro_use]
+extern crate testkit;
+
 mod fallback;
 mod hostile;
 mod lifetime;
-mod observe;
-#[allow(dead_code, reason = "the tests of hosts use the rest")]
-#[path = "../host/tenant.rs"]
-mod tenant;
 
 use cofferdam::{Engine, Policy};
+use testkit::harness::main;
+use testkit::tenant;
 
 fn policy() -> Policy {
     Policy::new().engine(Engine::Process)

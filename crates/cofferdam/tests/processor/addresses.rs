@@ -3,8 +3,7 @@
 use std::process::Command;
 
 use cofferdam::{Domain, Error, ErrorKind, Image};
-
-use crate::common::{guest_library, open};
+use testkit::{guest_library, open};
 
 const WRAP: u64 = 1 << 32;
 
@@ -45,10 +44,10 @@ fn underflows_fault(compiler: &str) {
     let directory = tempfile::tempdir().unwrap();
     for level in ["-O0", "-O1", "-O2", "-O3", "-Os"] {
         let library = directory.path().join(format!("addresses{level}.so"));
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guests/processor/addresses.c");
+        let source = testkit::guest_source("processor/addresses.c");
         let mut build = Command::new(compiler);
-        build.args([level, "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", source, "-o"]);
-        assert!(build.arg(&library).status().unwrap().success());
+        build.args([level, "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]);
+        testkit::succeed(build.arg(source).arg("-o").arg(&library));
 
         let mut guest = Guest::new(&library);
         for (name, kind, size) in [

@@ -1,8 +1,7 @@
 //! The flags that programs toggle to learn what CPU they are on.
 
 use cofferdam::Engine;
-
-use crate::common::{engine, guest_library, open};
+use testkit::{engine, guest_library, open};
 
 const AC: u64 = 1 << 18;
 const ID: u64 = 1 << 21;

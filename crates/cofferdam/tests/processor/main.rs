@@ -2,6 +2,4 @@
 #![cfg(target_arch = "x86_64")]
 
 mod addresses;
-#[path = "../common/mod.rs"]
-mod common;
 mod flags;

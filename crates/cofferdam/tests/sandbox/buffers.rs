@@ -3,8 +3,9 @@
 use cofferdam::ErrorKind::*;
 use cofferdam::sandbox::Buffer;
 use cofferdam::{Result, sandbox};
+use testkit::fails;
 
-use crate::{fails, start};
+use crate::start;
 
 #[sandbox(domain = "buffers")]
 fn double(from: &Buffer, to: &mut Buffer) -> [usize; 2] {

@@ -1,7 +1,8 @@
 //! State, sharing, options and threads.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Barrier, OnceLock};
 use std::thread;
 use std::time::Duration;
@@ -9,8 +10,10 @@ use std::time::Duration;
 use cofferdam::ErrorKind::*;
 use cofferdam::sandbox::configure;
 use cofferdam::{OverBudget, Policy, Result, guest, sandbox};
+use testkit::child::{is_child, rerun, this_program};
+use testkit::fails;
 
-use crate::{crash, fails, start};
+use crate::{crash, start};
 
 static COUNT: AtomicU32 = AtomicU32::new(0);
 
@@ -29,14 +32,11 @@ fn an_unfinished_line_is_not_lost_to_the_rollback() {
         print!("<{word}>");
         Ok(())
     }
-    if std::env::var_os("COFFERDAM_TEST_CHILD").is_some() {
+    if is_child() {
         return ["one", "two"].into_iter().try_for_each(say).unwrap();
     }
-    let output = std::process::Command::new(std::env::current_exe().unwrap())
-        .args(["domains::an_unfinished_line_is_not_lost_to_the_rollback", "--exact"])
-        .env("COFFERDAM_TEST_CHILD", "1")
-        .output();
-    assert!(String::from_utf8(output.unwrap().stdout).unwrap().contains("<one><two>"));
+    let name = "domains::an_unfinished_line_is_not_lost_to_the_rollback";
+    assert!(rerun(name, &mut this_program()).contains("<one><two>"));
 }
 
 #[test]

@@ -6,8 +6,9 @@ use std::panic::catch_unwind;
 use cofferdam::ErrorKind::*;
 use cofferdam::{Error, Result, guest, sandbox};
 use serde::{Deserialize, Serialize};
+use testkit::fails;
 
-use crate::{crash, fails, start};
+use crate::{crash, start};
 
 fn recurse(depth: u64) -> u64 {
     if black_box(depth) == u64::MAX { 0 } else { black_box([recurse(depth + 1); 64])[1] }

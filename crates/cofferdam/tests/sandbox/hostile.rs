@@ -4,14 +4,16 @@
 use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cofferdam::ErrorKind::BadReply;
 use cofferdam::{Result, embed, sandbox};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
+use testkit::fails;
 
-use crate::{fails, start};
+use crate::start;
 
 const PARCEL: u64 = 0x10;
 const CALL: u64 = 0x13;

@@ -2,8 +2,6 @@
 #![allow(clippy::type_complexity, reason = "awkward types are what is tested")]
 
 mod buffers;
-#[path = "../common/mod.rs"]
-mod common;
 mod domains;
 mod failures;
 mod hostile;
@@ -13,22 +11,12 @@ mod records;
 mod tasks;
 mod values;
 
-use std::fmt::Debug;
 use std::sync::Once;
-
-use cofferdam::{Error, ErrorKind, Result};
 
 /// Every test starts with this, which puts all sandboxes on the engine under test.
 fn start() {
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| cofferdam::sandbox::configure_all(|policy| policy.engine(common::engine())));
-}
-
-#[track_caller]
-fn fails<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str) -> Error {
-    let error = result.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
-    error
+    ONCE.call_once(|| cofferdam::sandbox::configure_all(|policy| policy.engine(testkit::engine())));
 }
 
 #[allow(unsafe_code)]

@@ -2,15 +2,17 @@
 
 use std::hint::black_box;
 use std::io::Write;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
 use cofferdam::ErrorKind::*;
 use cofferdam::sandbox::configure;
 use cofferdam::{Policy, Result, sandbox};
+use testkit::fails;
 
-use crate::{crash, fails, start};
+use crate::{crash, start};
 
 static MARK: AtomicU32 = AtomicU32::new(0);
 

@@ -3,8 +3,9 @@
 use cofferdam::ErrorKind::InvalidInput;
 use cofferdam::sandbox::configure;
 use cofferdam::{Engine, Policy, Result, sandbox};
+use testkit::fails;
 
-use crate::{common, fails, start};
+use crate::start;
 
 #[sandbox]
 fn callee() -> Result<()> {
@@ -17,7 +18,7 @@ fn caller() -> Result<()> {
 }
 
 fn other_engine() -> Engine {
-    if common::engine() == Engine::Keys { Engine::Process } else { Engine::Keys }
+    if testkit::engine() == Engine::Keys { Engine::Process } else { Engine::Keys }
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::future::poll_fn;
 use std::io::Read;
 use std::pin::{Pin, pin};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -11,8 +12,9 @@ use cofferdam::ErrorKind::BadWrite;
 pub use cofferdam::sandbox::__private::block_on;
 use cofferdam::sandbox::configure;
 use cofferdam::{Result, guest, sandbox};
+use testkit::fails;
 
-use crate::{crash, fails, start};
+use crate::{crash, start};
 
 fn begin<F: Future + Send>(future: Pin<&mut F>) {
     assert!(future.poll(&mut Context::from_waker(Waker::noop())).is_pending());

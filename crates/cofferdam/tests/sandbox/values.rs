@@ -11,8 +11,9 @@ use std::time::Duration;
 
 use cofferdam::{ErrorKind, Result, guest, sandbox};
 use serde::{Deserialize, Deserializer, Serialize};
+use testkit::fails;
 
-use crate::{crash, fails, start};
+use crate::{crash, start};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Shape {

@@ -1,8 +1,9 @@
 //! What a parked domain costs, and what happens when there is no more room.
 
 use cofferdam::{Domain, ErrorKind};
+use testkit::child;
 
-use crate::{MANY, child, crowd, image};
+use crate::domains::{MANY, crowd, image};
 
 const PAGE: i64 = 4096;
 

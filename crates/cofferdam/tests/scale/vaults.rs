@@ -1,9 +1,8 @@
 //! Very many vaults, as an ordinary user with the kernel's default limits.
 
 use cofferdam::Technique;
-
-use crate::child;
-use crate::support::*;
+use testkit::vaults::*;
+use testkit::{child, needs};
 
 const DEFAULT_LOCK_LIMIT: u64 = 8 << 20;
 
@@ -21,9 +20,8 @@ fn hundred_thousand(technique: Technique) {
 
 #[test]
 fn a_hundred_thousand_under_keys() {
-    if has_keys() {
-        child::passes(|| hundred_thousand(Technique::Keys));
-    }
+    needs::keys();
+    child::passes(|| hundred_thousand(Technique::Keys));
 }
 
 #[test]

@@ -6,10 +6,10 @@ use std::ptr::NonNull;
 
 use cofferdam::{Access, ErrorKind, Technique, Vault, VaultBuilder};
 use rustix::mm::{MapFlags, ProtFlags};
+use testkit::child;
+use testkit::vaults::*;
 
-use crate::child;
 use crate::locking::mapping_at;
-use crate::support::*;
 
 const LENGTH: usize = 128 << 10;
 

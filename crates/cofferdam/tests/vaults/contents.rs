@@ -4,9 +4,8 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 
 use cofferdam::{ErrorKind, Technique, Vault};
-
-use crate::child;
-use crate::support::*;
+use testkit::child;
+use testkit::vaults::*;
 
 #[test]
 fn vaults_of_any_size_start_as_zeros_and_keep_their_bytes_while_parked() {

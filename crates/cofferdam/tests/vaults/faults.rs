@@ -1,9 +1,8 @@
 //! Touching a closed vault stops the process, with its name.
 
 use cofferdam::{Technique, Vault};
-
-use crate::child;
-use crate::support::*;
+use testkit::child;
+use testkit::vaults::*;
 
 fn read(address: usize) {
     // SAFETY: none. It plays a stray read.

@@ -1,14 +1,15 @@
 //! A forked child has its own copy of every vault.
 
 use std::io::{Read, Write};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, TryLockError};
 
 use cofferdam::{Access, Seal, Technique, Vault};
+use testkit::child;
+use testkit::vaults::*;
 
-use crate::child;
 use crate::locking::mapping_at;
-use crate::support::*;
 
 #[test]
 fn parent_and_child_go_their_own_ways() {

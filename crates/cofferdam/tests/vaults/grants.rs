@@ -1,10 +1,9 @@
 //! Granting a vault to a domain, on the engine under test.
 
 use cofferdam::{Domain, ErrorKind, Function, Image, Ptr};
-
-use crate::over_read::{Scanner, Secret};
-use crate::support::*;
-use crate::{child, common};
+use testkit::child;
+use testkit::over_read::{Scanner, Secret};
+use testkit::vaults::*;
 
 struct Libc {
     image: Image,
@@ -13,7 +12,7 @@ struct Libc {
 }
 
 fn libc() -> (Libc, Domain) {
-    let image = common::open("libc.so.6");
+    let image = testkit::open("libc.so.6");
     let (strlen, memset) = (image.function("strlen").unwrap(), image.function("memset").unwrap());
     let domain = image.spawn().unwrap();
     (Libc { image, strlen, memset }, domain)

@@ -4,9 +4,8 @@ use std::sync::mpsc::{Sender, channel};
 use std::thread;
 
 use cofferdam::{ErrorKind, Technique, Vault};
-
-use crate::child;
-use crate::support::*;
+use testkit::vaults::*;
+use testkit::{child, needs};
 
 /// A thread that makes stray accesses on request, until it is dropped.
 struct Heir(Sender<Box<dyn FnOnce() + Send>>);
@@ -94,9 +93,7 @@ fn a_fork_by_an_heir_closes_what_it_inherited() {
 
 #[test]
 fn keys_run_out_with_an_error_and_come_back_when_the_heirs_end() {
-    if !has_keys() {
-        return;
-    }
+    needs::keys();
     child::passes(|| {
         let vault = numbered(&using(Technique::Keys), 7);
         let mut heirs = Vec::new();

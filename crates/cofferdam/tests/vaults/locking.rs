@@ -1,10 +1,10 @@
 //! Keeping vaults out of swap, within the limit on locked memory.
 
 use cofferdam::{ErrorKind, Technique, Vault};
-
-use crate::child;
-use crate::over_read::{Mapping, mappings};
-use crate::support::*;
+use rustix::thread::CapabilitySet;
+use testkit::over_read::{Mapping, mappings};
+use testkit::vaults::*;
+use testkit::{child, needs};
 
 pub fn mapping_at(address: usize) -> Mapping {
     mappings().into_iter().find(|mapping| mapping.range.contains(&address)).unwrap()
@@ -25,9 +25,8 @@ fn assert_locked_and_not_dumped(is_hidden: bool) {
 
 #[test]
 fn a_secret_is_in_secret_memory_where_the_kernel_has_it() {
-    if !rustix::process::geteuid().is_root() {
-        return child::skip("it needs root, to become a user whose secret memory is all unused");
-    }
+    // To become a user whose secret memory is all unused.
+    needs::root();
     child::passes(|| {
         become_ordinary(1 << 20);
         // SAFETY: it takes only a number.
@@ -79,9 +78,7 @@ fn a_failure_to_lock_is_an_error_unless_swap_is_allowed() {
 
 #[test]
 fn a_vault_that_only_root_can_lock_outlasts_root() {
-    if !can_lock_without_limit() {
-        return child::skip("it needs root, with the right to lock any amount");
-    }
+    needs::capability(CapabilitySet::IPC_LOCK);
     child::passes(|| {
         let large = techniques().into_iter().map(|technique| {
             let mut vault = using(technique).bytes(7 << 20).unwrap();

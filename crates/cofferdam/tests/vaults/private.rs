@@ -4,24 +4,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cofferdam::{
-    Access, Domain, Engine, ErrorKind, Function, Image, Policy, Ptr, Region, Technique,
+    Access, Domain, Engine, ErrorKind, Function, Image, Policy, Ptr, Region, Technique, Vault,
 };
+use testkit::over_read::{MASK, Scanner, Secret};
+use testkit::vaults::using;
+use testkit::{child, needs};
 
-use crate::over_read::{MASK, Scanner, Secret};
-use crate::proof::{can_dump_core, far_down, find_in_dump, handle};
-use crate::support::using;
-use crate::{child, common};
+use crate::proof::{far_down, find_in_dump, handle};
 
 /// The translate engine cannot do it, so its run tests the automatic choice.
 pub fn policy() -> Policy {
-    match common::engine() {
+    match testkit::engine() {
         Engine::Translate => Policy::new().private(),
-        _ => common::policy().private(),
+        _ => testkit::policy().private(),
     }
 }
 
 pub fn keeper(policy: &Policy) -> Domain {
-    Image::open_with(common::guest_library("keeper.c", &[]), policy).unwrap().spawn().unwrap()
+    Image::open_with(testkit::guest_library("keeper.c", &[]), policy).unwrap().spawn().unwrap()
 }
 
 pub fn run(domain: &mut Domain, name: &str) -> cofferdam::Result<()> {
@@ -91,7 +91,7 @@ fn it_cannot_start_a_thread_whose_registers_the_host_would_keep() {
 #[test]
 fn in_an_ordinary_domain_the_over_read_finds_the_secret() {
     child::passes(|| {
-        let mut domain = keeper(&common::policy());
+        let mut domain = keeper(&testkit::policy());
         run(&mut domain, "generate").unwrap();
         let scanner = Scanner::new(&[&secret_of(&mut domain)]);
         domain.checkpoint().unwrap();
@@ -177,26 +177,38 @@ fn nor_after_a_signal_of_the_hosts_in_the_midst_of_a_call() {
     });
 }
 
+fn vault_with_a_secret() -> (Vault, Scanner) {
+    let (secret, mut vault) = (Secret::new(64), using(Technique::Auto).bytes(64).unwrap());
+    vault.write(|bytes| secret.write_to(bytes)).unwrap();
+    (vault, Scanner::new(&[&secret]))
+}
+
+/// A private domain that has taken the vault's secret, and has worked with it.
+fn handed(vault: &Vault) -> Domain {
+    let mut domain = keeper(&policy());
+    let take = domain.function::<fn(Ptr<u8>)>("take").unwrap();
+    domain.with_vault(vault, |domain, bytes| domain.call(&take, (bytes,))).unwrap();
+    domain.checkpoint().unwrap();
+    run(&mut domain, "pass_through_a_pipe").unwrap();
+    domain
+}
+
 #[test]
-fn a_secret_goes_from_a_vault_to_it_unseen_and_stays_out_of_core_dumps() {
+fn a_secret_goes_from_a_vault_to_it_unseen() {
     child::passes(|| {
-        let (secret, mut vault) = (Secret::new(64), using(Technique::Auto).bytes(64).unwrap());
-        vault.write(|bytes| secret.write_to(bytes)).unwrap();
-        let scanner = Scanner::new(&[&secret]);
-        let handed_over = || {
-            let mut domain = keeper(&policy());
-            let take = domain.function::<fn(Ptr<u8>)>("take").unwrap();
-            domain.with_vault(&vault, |domain, bytes| domain.call(&take, (bytes,))).unwrap();
-            domain.checkpoint().unwrap();
-            run(&mut domain, "pass_through_a_pipe").unwrap();
-            domain
-        };
-        let mut domain = far_down(handed_over);
+        let (vault, scanner) = vault_with_a_secret();
+        let mut domain = far_down(|| handed(&vault));
         assert_eq!(finds(&scanner), [""; 0]);
         assert!(vault.read(|bytes| secret_of(&mut domain).is(bytes)).unwrap());
-        drop(domain);
-        if can_dump_core() {
-            assert_eq!(find_in_dump(&scanner, &handed_over), None);
-        }
+    });
+}
+
+#[test]
+fn a_secret_from_a_vault_stays_out_of_core_dumps() {
+    needs::core_dumps();
+    child::passes(|| {
+        let (vault, scanner) = vault_with_a_secret();
+        drop(far_down(|| handed(&vault)));
+        assert_eq!(find_in_dump(&scanner, &|| handed(&vault)), None);
     });
 }

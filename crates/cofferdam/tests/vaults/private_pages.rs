@@ -1,29 +1,17 @@
 //! What a private domain has written stays out of swap, and out of its child's core.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use cofferdam::{Domain, Engine, ErrorKind, Image, Policy, Ptr, Technique, Vault};
+use rustix::thread::CapabilitySet;
+use testkit::observe::Process;
+use testkit::over_read::Scanner;
+use testkit::vaults::*;
+use testkit::{child, needs};
 
-use crate::child;
-use crate::observe::Process;
-use crate::over_read::Scanner;
 use crate::private::{keeper, policy, run, secret_of};
-use crate::support::*;
 
 const PAGE: usize = 4096;
-
-/// The kernel's flags for the page at `address`. `None` without the right to ask.
-fn page_flags(process: Process, address: u64) -> Option<u64> {
-    let word = |path: &str, index: u64| {
-        let mut bytes = [0; 8];
-        File::open(path).ok()?.read_exact_at(&mut bytes, 8 * index).ok()?;
-        Some(u64::from_ne_bytes(bytes))
-    };
-    let entry = word(&format!("/proc/{}/pagemap", process.0), address / PAGE as u64)?;
-    word("/proc/kpageflags", Some(entry & ((1 << 55) - 1)).filter(|&frame| frame != 0)?)
-}
 
 /// Whether the page that the guest finds its secret in is locked, by whichever process.
 fn secret_is_locked(domain: &mut Domain) -> bool {
@@ -32,7 +20,7 @@ fn secret_is_locked(domain: &mut Domain) -> bool {
     let place = domain.function::<fn() -> u64>("where").unwrap();
     let address = domain.call(&place, ()).unwrap();
     let process = Process::this().children().pop().unwrap_or(Process::this());
-    page_flags(process, address).unwrap() & MLOCKED != 0
+    process.page_flags(address).unwrap() & MLOCKED != 0
 }
 
 fn scribble(domain: &mut Domain, how: &str, length: usize, step: usize) -> cofferdam::Result<()> {
@@ -49,11 +37,7 @@ fn assert_names_the_fix<T: std::fmt::Debug>(outcome: cofferdam::Result<T>) {
 
 #[test]
 fn a_written_page_is_locked_through_checkpoints_rollbacks_and_forks() {
-    if page_flags(Process::this(), std::ptr::from_ref(&std::hint::black_box(0)).addr() as u64)
-        .is_none()
-    {
-        return child::skip("it needs root, to read the kernel's flags for a page");
-    }
+    needs::page_flags();
     child::passes(|| {
         for is_locked in [true, false] {
             let mut domain = keeper(&if is_locked { policy() } else { policy().allow_swap() });
@@ -124,11 +108,9 @@ fn idle_vaults_make_room() {
 
 #[test]
 fn a_debuggers_core_of_the_child_holds_no_secret() {
-    if !rustix::process::geteuid().is_root() || Command::new("gcore").output().is_err() {
-        return child::skip("it needs root and gdb's gcore");
-    } else if std::env::var_os("COFFERDAM_TEST_EMULATED").is_some() {
-        return child::skip("it does not depend on the CPU, and gdb is slow in the emulator");
-    }
+    needs::capability(CapabilitySet::SYS_PTRACE);
+    // The result does not depend on the CPU, and gdb is slow in an emulator.
+    needs::real_machine();
     child::passes(|| {
         let is_dumped = |policy: Policy| {
             let mut domain = keeper(&policy.engine(Engine::Process));

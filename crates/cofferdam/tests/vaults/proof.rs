@@ -1,13 +1,13 @@
 //! An over-read of the whole process, and a core dump, find neither a secret nor a key to it.
 
 use std::hint::black_box;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use cofferdam::{Seal, Technique, Vault};
-
-use crate::child;
-use crate::over_read::{Scanner, Secret};
-use crate::support::*;
+use testkit::over_read::{Scanner, Secret};
+use testkit::vaults::*;
+use testkit::{child, needs};
 
 const NOWHERE: [&str; 0] = [];
 
@@ -183,16 +183,6 @@ fn a_signal_in_the_midst_of_the_cipher_leaves_no_key_in_its_frame() {
     });
 }
 
-pub fn can_dump_core() -> bool {
-    let pattern = std::fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap();
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Core).maximum;
-    let can = !pattern.contains(['|', '/', '@']) && limit.is_none();
-    if !can {
-        child::skip("this machine does not write core dumps to the working directory");
-    }
-    can
-}
-
 /// Crashes a forked child that holds what `before_crash` returns, and searches its core dump.
 pub fn find_in_dump<T>(scanner: &Scanner, before_crash: &dyn Fn() -> T) -> Option<usize> {
     let directory = tempfile::tempdir().unwrap();
@@ -208,9 +198,7 @@ pub fn find_in_dump<T>(scanner: &Scanner, before_crash: &dyn Fn() -> T) -> Optio
 
 #[test]
 fn a_core_dump_holds_neither() {
-    if !can_dump_core() {
-        return;
-    }
+    needs::core_dumps();
     child::passes(|| {
         let (secret, scanner) = secret_and_scanner();
         let find_in_dump =

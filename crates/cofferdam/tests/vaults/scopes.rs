@@ -4,9 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Barrier, Mutex};
 
 use cofferdam::{Access, ErrorKind, Technique, Vault};
-
-use crate::child;
-use crate::support::*;
+use testkit::vaults::*;
+use testkit::{child, fails, needs};
 
 #[test]
 fn a_vault_is_open_only_in_a_scope_and_only_as_far_as_asked() {
@@ -141,30 +140,46 @@ fn a_panic_or_the_end_of_a_thread_closes_the_vault() {
     }
 }
 
-#[test]
-fn nesting_past_the_keys_is_an_error_by_name_and_works_by_default() {
+/// Opens a hundred vaults, each inside the scope of the one before. Returns them, closed again.
+fn nest_a_hundred(technique: Technique) -> cofferdam::Result<Vec<Vault>> {
     fn nest(vaults: &[Vault]) -> cofferdam::Result<usize> {
         let Some((first, rest)) = vaults.split_first() else { return Ok(0) };
         first.read(|bytes| Ok(nest(rest)? + number_in(bytes)))?
     }
+    let vaults: Vec<_> = (0..100).map(|_| numbered(&using(technique), 1)).collect();
+    assert_eq!(nest(&vaults)?, 100);
+    Ok(vaults)
+}
+
+#[test]
+fn scopes_nest_deeply_by_default() {
     child::passes(|| {
-        let hundred = |technique| (0..100).map(|_| numbered(&using(technique), 1)).collect();
-        let vaults: Vec<_> = hundred(Technique::Auto);
-        assert_eq!(nest(&vaults).unwrap(), 100);
+        let vaults = nest_a_hundred(Technique::Auto).unwrap();
         assert!(vaults.iter().all(|vault| peek(address(vault)).is_none()));
-        if has_keys() {
-            let refusal = nest(&hundred(Technique::Keys)).unwrap_err();
-            assert_eq!(refusal.kind(), ErrorKind::Unavailable);
-            assert!(refusal.to_string().contains("every protection key is in use"), "{refusal}");
-        }
     });
 }
 
 #[test]
-fn threads_that_wait_for_each_other_inside_scopes_do_not_deadlock() {
-    if !has_keys() {
-        return;
+fn nesting_past_the_keys_is_an_error_by_name() {
+    needs::keys();
+    child::passes(|| {
+        let nested = nest_a_hundred(Technique::Keys);
+        fails(nested, ErrorKind::Unavailable, "every protection key is in use");
+    });
+}
+
+#[test]
+fn keys_are_offered_exactly_where_the_cpu_has_them() {
+    assert_eq!(Technique::Keys.is_available(), needs::has_keys());
+    match using(Technique::Keys).bytes(1) {
+        made if needs::has_keys() => drop(made.unwrap()),
+        made => drop(fails(made, ErrorKind::Unsupported, "protection keys")),
     }
+}
+
+#[test]
+fn threads_that_wait_for_each_other_inside_scopes_do_not_deadlock() {
+    needs::keys();
     child::passes(|| {
         let (vaults, all) =
             ([(); 20].map(|()| numbered(&using(Technique::Keys), 1)), Barrier::new(20));
@@ -203,9 +218,7 @@ fn threads_share_more_vaults_than_there_are_keys_or_frames() {
 
 #[test]
 fn pins_run_out_with_an_error_and_come_back() {
-    if !has_keys() {
-        return;
-    }
+    needs::keys();
     child::passes(|| {
         let vaults = [(); 16].map(|()| numbered(&using(Technique::Keys), 1));
         let refused = vaults.iter().find(|vault| vault.set_pinned(true).is_err()).unwrap();

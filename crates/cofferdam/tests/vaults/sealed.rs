@@ -4,9 +4,8 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 
 use cofferdam::{ErrorKind, Seal, Sealed};
-
-use crate::child;
-use crate::support::take_all_keys;
+use testkit::child;
+use testkit::vaults::take_all_keys;
 
 fn check_all() {
     let seal = Seal::new(Box::new(7)).unwrap();

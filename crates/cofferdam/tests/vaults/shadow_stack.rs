@@ -1,8 +1,7 @@
 //! The shadow stack's rules. The tests of the C interface run it under real programs.
 
 use cofferdam::{ErrorKind, ShadowStack, Technique};
-
-use crate::support::*;
+use testkit::vaults::*;
 
 #[test]
 fn it_grows_and_notices_a_changed_return_address() {
@@ -18,7 +17,7 @@ fn it_grows_and_notices_a_changed_return_address() {
 
 #[test]
 fn by_default_it_does_without_a_key_when_none_is_left() {
-    crate::child::passes(|| {
+    testkit::child::passes(|| {
         take_all_keys();
         let mut stack = ShadowStack::new(Technique::Auto).unwrap();
         stack.enter(1, 5, 1000).unwrap();

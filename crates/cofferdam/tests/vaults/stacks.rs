@@ -2,15 +2,16 @@
 
 use std::hint::black_box;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Barrier, Mutex};
 use std::time::Duration;
 
 use cofferdam::{ErrorKind, Ptr, Technique, VaultStack};
+use testkit::vaults::*;
+use testkit::{child, needs};
 
 use crate::locking::mapping_at;
-use crate::support::*;
-use crate::{child, common};
 
 fn stack(technique: Technique) -> VaultStack {
     using(technique).stack(256 << 10).unwrap()
@@ -87,7 +88,7 @@ fn a_signal_waits_until_the_closure_ends() {
 #[test]
 fn domains_can_be_called_crash_and_time_out_from_one() {
     child::passes(|| {
-        let libc = common::open("libc.so.6");
+        let libc = testkit::open("libc.so.6");
         let strlen = libc.function::<fn(Ptr<u8>) -> usize>("strlen").unwrap();
         let sleep = libc.function::<fn(u32) -> u32>("sleep").unwrap();
         for technique in techniques() {
@@ -124,13 +125,11 @@ fn a_fork_on_one_gives_the_child_its_own() {
 
 #[test]
 fn a_thread_on_one_inherits_no_scope() {
-    if has_keys() {
-        let vault = numbered(&using(Technique::Keys), 7);
-        let at = address(&vault);
-        let look =
-            |_: &[u8]| stack(Technique::Keys).spawn(move || peek(at)).unwrap().join().unwrap();
-        assert_eq!(vault.read(look).unwrap().unwrap(), None);
-    }
+    needs::keys();
+    let vault = numbered(&using(Technique::Keys), 7);
+    let at = address(&vault);
+    let look = |_: &[u8]| stack(Technique::Keys).spawn(move || peek(at)).unwrap().join().unwrap();
+    assert_eq!(vault.read(look).unwrap().unwrap(), None);
 }
 
 #[test]

@@ -1,5 +1,4 @@
-//! Coding pictures with libpng's simplified API and with TurboJPEG. The benchmarks use this too.
-#![allow(dead_code, reason = "the tests and the benchmarks each use their own part")]
+//! Coding pictures with libpng's simplified API and with TurboJPEG.
 
 use crate::library::{Library, Result};
 

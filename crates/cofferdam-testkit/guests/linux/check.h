@@ -52,6 +52,12 @@ static inline const char *text_of(const char *name) {
     return text;
 }
 
+static inline mode_t mode_of(const char *name) {
+    struct stat status;
+    CHECK(stat(name, &status) == 0);
+    return status.st_mode & 07777;
+}
+
 static inline double seconds(clockid_t clock) {
     struct timespec now;
     CHECK(clock_gettime(clock, &now) == 0);

@@ -1,22 +1,21 @@
 //! Running a test in a process of its own, and looking at that process.
 
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek};
 use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Command, ExitStatus};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-const MARKER: &str = "COFFERDAM_TEST_CHILD";
+/// The environment variable that is set in a test program that a test has started.
+pub const CHILD: &str = "COFFERDAM_TEST_CHILD";
 
 /// Not zero, which the test harness would also give if it found no such test.
 pub const PASSED: i32 = 77;
 
 /// Only ends a test that hangs.
-static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
-    let is_emulated = std::env::var_os("COFFERDAM_TEST_EMULATED").is_some();
-    Duration::from_secs(if is_emulated { 900 } else { 120 })
-});
+static PATIENCE: LazyLock<Duration> =
+    LazyLock::new(|| Duration::from_secs(if crate::needs::is_emulated() { 900 } else { 120 }));
 
 pub struct Ended {
     pub status: ExitStatus,
@@ -43,7 +42,7 @@ pub fn passes(body: impl FnOnce()) {
 
 /// Starts this program again for the one test in which the closure `body` is written.
 pub fn run(environment: &[(&str, &str)], body: impl FnOnce()) -> Ended {
-    if std::env::var_os(MARKER).is_some() {
+    if is_child() {
         set_limit(libc::RLIMIT_CORE, 0);
         body();
         exit(PASSED);
@@ -53,9 +52,9 @@ pub fn run(environment: &[(&str, &str)], body: impl FnOnce()) -> Ended {
     // A child that has lowered its limits could not run the compiler.
     crate::tenant::library();
     let mut log = tempfile::tempfile().unwrap();
-    let mut child = Command::new(std::env::current_exe().unwrap())
-        .args([test, "--exact", "--nocapture", "--include-ignored"])
-        .env(MARKER, "1")
+    let mut child = this_program()
+        .args([test, "--exact", "--nocapture"])
+        .env(CHILD, "1")
         .envs(environment.iter().copied())
         .stdout(log.try_clone().unwrap())
         .stderr(log.try_clone().unwrap())
@@ -69,8 +68,25 @@ pub fn run(environment: &[(&str, &str)], body: impl FnOnce()) -> Ended {
     Ended { status, output }
 }
 
+pub fn is_child() -> bool {
+    std::env::var_os(CHILD).is_some()
+}
+
+pub fn this_program() -> Command {
+    Command::new(std::env::current_exe().unwrap())
+}
+
+/// Runs one test again through `command`, which names this program or a copy of it. Returns the
+/// standard output.
+#[track_caller]
+pub fn rerun(test: &str, command: &mut Command) -> String {
+    let output = crate::succeed(command.args(["--exact", test]).env(CHILD, "1"));
+    assert!(output.contains(" 1 passed"), "{output}");
+    output
+}
+
 pub fn exit(code: i32) -> ! {
-    // SAFETY: it ends the process, and runs nothing on the way.
+    // SAFETY: `_exit` ends the process, and runs nothing on the way.
     unsafe { libc::_exit(code) }
 }
 
@@ -104,10 +120,10 @@ pub fn passes_in_fork(body: impl FnOnce()) {
 }
 
 impl Forked {
-    #[allow(dead_code, reason = "not every test program traces")]
     pub fn id(&self) -> libc::pid_t {
         self.0
     }
+
     #[track_caller]
     pub fn assert_passes(self) {
         let mut status = 0;
@@ -116,13 +132,6 @@ impl Forked {
         let status = ExitStatus::from_raw(status);
         assert_eq!(status.code(), Some(PASSED), "the forked child: {status}");
     }
-}
-
-/// Writes past the harness, which hides what a passing test prints.
-pub fn skip(why: &str) {
-    let thread = std::thread::current();
-    let line = format!("\nNOT TESTED: {}: {why}\n", thread.name().unwrap_or("a test"));
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 #[track_caller]

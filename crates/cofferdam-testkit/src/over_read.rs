@@ -1,8 +1,6 @@
 //! Playing an over-read: looking for a secret in every byte of this process that can be read.
 //!
 //! The test itself knows its secrets only in masked form, so that it does not find its own copy.
-#![allow(dead_code, reason = "each test program uses its own part")]
-#![allow(unsafe_code, reason = "it reads memory that is not its own")]
 
 use std::io::{Read, Write};
 use std::ops::Range;
@@ -160,6 +158,8 @@ pub struct Mapping {
     pub range: Range<usize>,
     pub line: String,
     pub flags: String,
+    /// Its protection key, or zero on a CPU that has none.
+    pub key: u32,
 }
 
 impl Mapping {
@@ -177,11 +177,13 @@ pub fn mappings() -> Vec<Mapping> {
     for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
         if line.starts_with("VmFlags:") {
             all.last_mut().unwrap().flags = line.into();
+        } else if let Some(key) = line.strip_prefix("ProtectionKey:") {
+            all.last_mut().unwrap().key = key.trim().parse().unwrap();
         } else if !line.as_bytes()[0].is_ascii_uppercase() {
             let mut ends =
                 line.split(['-', ' ']).map(|end| usize::from_str_radix(end, 16).unwrap());
             let range = ends.next().unwrap()..ends.next().unwrap();
-            all.push(Mapping { range, line: line.into(), flags: String::new() });
+            all.push(Mapping { range, line: line.into(), flags: String::new(), key: 0 });
         }
     }
     all

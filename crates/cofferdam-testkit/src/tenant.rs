@@ -1,4 +1,4 @@
-//! The guest that these tests use.
+//! The general-purpose guest, `tenant.c`.
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use cofferdam::{Access, Domain, ErrorKind, Function, Image, Pool, Ptr, Region, Result, Signature};
 
-use crate::{child, common};
+use crate::child;
 
 /// What each argument of `fail` leads to.
 pub const FAILURES: [ErrorKind; 6] = [
@@ -23,7 +23,7 @@ pub type Unary = fn(u64) -> u64;
 
 pub fn library() -> &'static Path {
     static BUILT: LazyLock<PathBuf> =
-        LazyLock::new(|| common::guest_library("tenant.c", &["-pthread"]));
+        LazyLock::new(|| crate::guest_library("tenant.c", &["-pthread"]));
     &BUILT
 }
 
@@ -56,7 +56,7 @@ impl Tenant {
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        Self::open_with(path, &common::policy())
+        Self::open_with(path, &crate::policy())
     }
 
     pub fn open_with(path: &Path, policy: &cofferdam::Policy) -> Result<Self> {
@@ -132,14 +132,14 @@ impl Tenant {
         assert_eq!(meeting.attend(self, &mut domain).unwrap(), 7);
 
         assert_eq!(self.count(&mut domain), 1);
-        let mut clone = common::clone_of(&domain.checkpoint().unwrap()).unwrap_or(domain);
+        let mut clone = crate::clone_of(&domain.checkpoint().unwrap()).unwrap_or(domain);
         assert_eq!(self.count(&mut clone), 2);
     }
 }
 
 /// Holds a guest in the middle of a call for as long as the test needs.
 #[derive(Clone)]
-pub struct Meeting(Region);
+pub struct Meeting(pub Region);
 
 impl Meeting {
     pub fn new() -> Self {
@@ -151,8 +151,13 @@ impl Meeting {
         domain.call(&tenant.meet, (self.0.ptr(),))
     }
 
+    /// How many guests have come.
+    pub fn entered(&self) -> usize {
+        self.flags()[0].load(Ordering::SeqCst) as usize
+    }
+
     pub fn wait_for_guest(&self) {
-        child::wait_until(|| self.flags()[0].load(Ordering::SeqCst) != 0);
+        child::wait_until(|| self.entered() != 0);
     }
 
     /// Has the call return `result`, which is not zero.

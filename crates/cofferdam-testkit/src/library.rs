@@ -2,8 +2,7 @@
 //!
 //! Code that is written against it makes the same calls on both sides, so the two can be compared.
 //! Arguments, results and addresses are plain words, and the caller answers for them as a C
-//! programmer would. The benchmarks use this file too.
-#![allow(dead_code, reason = "the tests and the benchmarks each use their own part")]
+//! programmer would.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsStr, c_void};
@@ -53,6 +52,12 @@ impl Library {
             loaded: Loaded::Domain(image.clone(), Box::new(domain)),
             addresses: self.addresses.clone(),
         }
+    }
+
+    /// The same library in clones of one of its domains: none under keys, which must refuse.
+    pub fn clones(&self, checkpoint: &cofferdam::Checkpoint, count: usize) -> Vec<Self> {
+        let domains = (0..count).filter_map(|_| crate::clone_of(checkpoint));
+        domains.map(|domain| self.beside(domain)).collect()
     }
 
     /// For what only a domain can do.

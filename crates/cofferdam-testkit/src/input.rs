@@ -1,7 +1,4 @@
 //! Input for real libraries: public test data if it is there, or else a seeded likeness of it.
-//!
-//! The benchmarks use this file too.
-#![allow(dead_code, reason = "the tests and the benchmarks each use their own part")]
 
 use std::fmt::Write as _;
 use std::io::Write as _;

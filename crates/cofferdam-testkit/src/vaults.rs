@@ -1,31 +1,20 @@
 //! What the tests of vaults share.
-#![allow(dead_code, reason = "each test program uses its own part")]
 
 use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 
-use cofferdam::{ErrorKind, Technique, Vault, VaultBuilder};
+use cofferdam::{Technique, Vault, VaultBuilder};
 
 use crate::child;
 
-/// Those that this machine has.
+/// The techniques that this machine has.
 pub fn techniques() -> Vec<Technique> {
     [faulting_techniques(), vec![Technique::Cipher]].concat()
 }
 
-/// Those under which touching a closed vault is a fault.
+/// The techniques under which touching a closed vault is a fault.
 pub fn faulting_techniques() -> Vec<Technique> {
     [Technique::Keys, Technique::Pages].into_iter().filter(|each| each.is_available()).collect()
-}
-
-/// Without keys, checks that asking for them is refused.
-pub fn has_keys() -> bool {
-    let Err(refusal) = using(Technique::Keys).bytes(1) else { return true };
-    assert_eq!(refusal.kind(), ErrorKind::Unsupported, "{refusal}");
-    assert!(refusal.to_string().contains("protection keys"), "{refusal}");
-    assert!(!Technique::Keys.is_available());
-    child::skip("this CPU has no protection keys");
-    false
 }
 
 pub fn using(technique: Technique) -> VaultBuilder {
@@ -61,7 +50,7 @@ pub fn peek(address: usize) -> Option<usize> {
     copy(address, (&raw mut word).expose_provenance()).then_some(word)
 }
 
-/// Whether a stray write would go through. It changes nothing.
+/// True if a stray write would go through. The memory is left as it is.
 pub fn is_writable(address: usize) -> bool {
     copy(address, address)
 }
@@ -108,19 +97,13 @@ pub fn become_ordinary(bytes: u64) {
     let user = 40_000 + std::process::id() % 20_000;
     let most = rustix::process::getrlimit(rustix::process::Resource::Memlock).maximum;
     child::set_limit(libc::RLIMIT_MEMLOCK, bytes.min(most.unwrap_or(bytes)));
-    if rustix::process::geteuid().is_root() {
+    if crate::needs::is_root() {
         // SAFETY: they take only numbers.
         unsafe {
             assert_eq!((libc::setgid(user), libc::setuid(user)), (0, 0));
             libc::prctl(libc::PR_SET_DUMPABLE, 1);
         }
     }
-}
-
-pub fn can_lock_without_limit() -> bool {
-    let sets = rustix::thread::capabilities(None).unwrap();
-    rustix::process::geteuid().is_root()
-        && sets.effective.contains(rustix::thread::CapabilitySet::IPC_LOCK)
 }
 
 /// Has every idle secret vault parked, in a process that may lock 1 MiB.
@@ -138,7 +121,7 @@ pub fn on_another_thread<R: Send>(
     body: impl FnOnce() -> R + Send,
     around: impl FnOnce(&mut dyn FnMut()),
 ) -> R {
-    // It starts first, since a thread that starts inside a scope shares that scope.
+    // The thread starts first, since a thread that starts inside a scope shares that scope.
     let turn = std::sync::Barrier::new(2);
     std::thread::scope(|scope| {
         let thread = scope.spawn(|| (turn.wait(), body(), turn.wait()).1);

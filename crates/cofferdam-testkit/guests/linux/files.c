@@ -5,13 +5,6 @@
 #include <sys/select.h>
 #include <sys/sendfile.h>
 #include <sys/timerfd.h>
-#include <sys/xattr.h>
-
-static mode_t mode_of(const char *name) {
-    struct stat status;
-    CHECK(stat(name, &status) == 0);
-    return status.st_mode & 07777;
-}
 
 static void modes(void) {
     mode_t before = umask(0);
@@ -19,34 +12,7 @@ static void modes(void) {
     CHECK(umask(027) == 0);
     CHECK(close(creat("masked", 0666)) == 0 && mode_of("masked") == 0640);
     CHECK(chmod("open", 02770) == 0 && mode_of("open") == 02770);
-
-    // Version 2, and then the owner, the group and the others.
-    const uint32_t acl[] = {2, 0x70001, ~0u, 0x70004, ~0u, 0x40020, ~0u};
-    if (setxattr("open", "system.posix_acl_default", acl, sizeof acl, 0) == 0) {
-        CHECK(close(creat("open/file", 0666)) == 0 && mode_of("open/file") == 0664);
-    } else {
-        CHECK(errno == ENOTSUP);
-        puts("NOT TESTED: this file system has no ACLs");
-    }
     umask(before);
-}
-
-static void attributes(void) {
-    char value[64] = "";
-    int fd = file_with("labelled", "");
-    if (fsetxattr(fd, "user.shade", "teal", 4, 0) == -1) {
-        CHECK(errno == ENOTSUP);
-        puts("NOT TESTED: this file system has no attributes");
-        return;
-    }
-    CHECK(getxattr("labelled", "user.shade", NULL, 0) == 4);
-    FAILS(getxattr("labelled", "user.shade", value, 3), ERANGE);
-    CHECK(lgetxattr("labelled", "user.shade", value, 64) == 4 && !strcmp(value, "teal"));
-    FAILS(setxattr("labelled", "user.shade", "", 0, XATTR_CREATE), EEXIST);
-    ssize_t length = flistxattr(fd, value, sizeof value);
-    CHECK(length > 0 && memmem(value, length, "user.shade", 11));
-    CHECK(removexattr("labelled", "user.shade") == 0);
-    FAILS(fgetxattr(fd, "user.shade", value, 64), ENODATA);
 }
 
 static void copying(void) {
@@ -62,19 +28,8 @@ static void copying(void) {
     CHECK(!strcmp(text_of("to"), "ijabcdefgfg"));
 }
 
-static void unnamed_files(void) {
-    char path[64];
-    int fd = open(".", O_TMPFILE | O_RDWR, 0600);
-    if (fd == -1) {
-        CHECK(errno == ENOTSUP);
-        puts("NOT TESTED: this file system has no O_TMPFILE");
-    } else {
-        sprintf(path, "/proc/self/fd/%d", fd);
-        CHECK(write(fd, "late", 4) == 4 && !strcmp(text_of(path), "late"));
-        CHECK(linkat(AT_FDCWD, path, AT_FDCWD, "named", AT_SYMLINK_FOLLOW) == 0);
-        CHECK(!strcmp(text_of("named"), "late"));
-    }
-    fd = memfd_create("sealed", MFD_ALLOW_SEALING);
+static void memory_files(void) {
+    int fd = memfd_create("sealed", MFD_ALLOW_SEALING);
     CHECK(write(fd, "kept", 4) == 4 && fcntl(fd, F_ADD_SEALS, F_SEAL_GROW) == 0);
     CHECK(!memcmp(mmap(NULL, PAGE, PROT_READ, MAP_SHARED, fd, 0), "kept", 4));
     FAILS(write(fd, "more", 4), EPERM);
@@ -141,9 +96,8 @@ static void size_limit(void) {
 
 static void checks(void) {
     modes();
-    attributes();
     copying();
-    unnamed_files();
+    memory_files();
     events();
     waiting();
     size_limit();

@@ -1,10 +1,11 @@
-//! What the integration tests share.
-#![allow(dead_code, reason = "each test program uses its own part")]
+//! Building the guests in `guests/`, and loading them on the engine under test.
 
+use std::fmt::Debug;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cofferdam::{Checkpoint, Domain, Engine, ErrorKind, Image, Policy};
+use cofferdam::{Checkpoint, Domain, Engine, Error, ErrorKind, Image, Policy, Result};
 
 /// The engine under test. `scripts/test` runs the suite once for each.
 pub fn engine() -> Engine {
@@ -24,16 +25,23 @@ pub fn open(library: impl AsRef<std::ffi::OsStr>) -> Image {
     Image::open_with(library, &policy()).unwrap()
 }
 
-/// A clone of `checkpoint`, or `None` under the keys engine, once that has refused as it must.
+/// A clone of `checkpoint`. The keys engine must refuse, and then the result is `None`.
 #[track_caller]
 pub fn clone_of(checkpoint: &Checkpoint) -> Option<Domain> {
     if engine() != Engine::Keys {
         return Some(checkpoint.spawn().unwrap());
     }
-    let refusal = checkpoint.spawn().unwrap_err();
-    assert_eq!(refusal.kind(), ErrorKind::Unsupported);
-    assert!(refusal.to_string().contains("cannot clone a checkpoint"), "{refusal}");
+    fails(checkpoint.spawn(), ErrorKind::Unsupported, "cannot clone a checkpoint");
     None
+}
+
+/// Expects an error of this kind, whose first line has these words.
+#[track_caller]
+pub fn fails<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str) -> Error {
+    let error = result.unwrap_err();
+    assert_eq!(error.kind(), kind, "{error:#}");
+    assert!(error.to_string().contains(words), "no {words:?} in: {error:#}");
+    error
 }
 
 /// An address as it is in every domain of an image. Under keys, each has a slot of its own.
@@ -41,17 +49,24 @@ pub fn in_slot(address: u64) -> u32 {
     address as u32
 }
 
-/// Builds `tests/guests/SOURCE` as a shared library. `flags` come last, so they can name others.
+/// The path of a file in `guests/`. An absolute path stays as it is.
+pub fn guest_source(source: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("guests").join(source)
+}
+
+/// Builds a guest as a shared library. `flags` come last, so they can name other libraries.
 pub fn guest_library(source: &str, flags: &[&str]) -> PathBuf {
     compile(source, &[&["-shared", "-fPIC"], flags].concat())
 }
 
-/// Builds `tests/guests/SOURCE`, unless that has been done since it last changed.
+/// Builds a guest, unless the same source, headers and flags have been built before.
 pub fn compile(source: &str, flags: &[&str]) -> PathBuf {
-    use std::hash::{DefaultHasher, Hash, Hasher};
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/guests").join(source);
+    let path = guest_source(source);
+    let neighbours = path.with_file_name("").read_dir().unwrap().map(|file| file.unwrap().path());
+    let headers = neighbours.filter(|file| file.extension() == Some("h".as_ref()));
     let mut hasher = DefaultHasher::new();
-    (std::fs::read(&path).unwrap(), flags).hash(&mut hasher);
+    flags.hash(&mut hasher);
+    headers.chain([path.clone()]).for_each(|file| std::fs::read(file).unwrap().hash(&mut hasher));
     let directory =
         Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{:016x}", hasher.finish()));
     let suffix = if flags.contains(&"-shared") { "so" } else { "" };
@@ -63,7 +78,7 @@ pub fn compile(source: &str, flags: &[&str]) -> PathBuf {
         let partial = workspace.path().join("output");
         let mut compiler = Command::new(if source.ends_with(".cpp") { "c++" } else { "cc" });
         compiler.args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"]).arg(&partial).arg(&path);
-        assert!(compiler.args(flags).status().unwrap().success(), "cannot build {source}");
+        crate::succeed(compiler.args(flags));
         // Linking fails if another test has got there first, and leaves its file in place.
         let _ = std::fs::hard_link(&partial, &output);
     }

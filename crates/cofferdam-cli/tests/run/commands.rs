@@ -1,14 +1,10 @@
 //! The commands that have no engine to choose.
 
-#[path = "../../../cofferdam/tests/common/mod.rs"]
-mod common;
-#[allow(dead_code, reason = "the tests of `run` use the rest")]
-#[path = "../run/harness.rs"]
-mod harness;
-
 use cofferdam::{Engine, Image, Policy};
-use harness::{COFFERDAM, Place, Ran};
 use serde_json::Value;
+use testkit::needs;
+
+use crate::harness::{COFFERDAM, Place, Ran};
 
 /// Runs a line of shell, in which `$0` is the command.
 fn shell(place: &Place, line: &str) -> Ran {
@@ -22,6 +18,7 @@ fn diagnosis(limit: &str) -> (i32, Value) {
 
 #[test]
 fn doctor_and_check_need_no_proc() {
+    needs::mount_namespaces();
     let without = |line: &str| {
         let script = format!("mount -t tmpfs none /proc && {line}");
         Place::new().native(&[
@@ -34,10 +31,6 @@ fn doctor_and_check_need_no_proc() {
             COFFERDAM,
         ])
     };
-    if without("true").status != 0 {
-        let note = b"\nNOT TESTED: doctor and check with no /proc: there are no mount namespaces\n";
-        return std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
-    }
     let ran = without("cd \"${0%/*}\" && ./cofferdam doctor --json");
     assert_eq!((ran.status, serde_json::from_str(&ran.stdout).unwrap()), diagnosis(""));
     assert_eq!(without("\"$0\" check libz.so.1").status, 0);
