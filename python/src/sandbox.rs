@@ -81,11 +81,11 @@ fn quantity<T>(
 }
 
 pub fn size(name: &str, value: &Bound<'_, PyAny>) -> Result<u64> {
-    quantity(name, value, cofferdam_quantity::size)
+    quantity(name, value, cofferdam_options::quantity::size)
 }
 
 fn time(name: &str, value: &Bound<'_, PyAny>) -> Result<Duration> {
-    quantity(name, value, cofferdam_quantity::time)
+    quantity(name, value, cofferdam_options::quantity::time)
 }
 
 #[pymethods]

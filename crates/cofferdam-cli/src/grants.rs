@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use cofferdam::{Engine, Policy, Preset};
-use cofferdam_quantity as quantity;
+use cofferdam_options::quantity;
 
 #[derive(Args)]
 pub struct Grants {

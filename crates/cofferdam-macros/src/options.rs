@@ -37,11 +37,11 @@ impl Options {
         let value = match text.as_str() {
             "timeout" => {
                 let nanoseconds =
-                    quantity(meta, "\"2s\"", cofferdam_quantity::time)?.as_nanos() as u64;
+                    quantity(meta, "\"2s\"", cofferdam_options::quantity::time)?.as_nanos() as u64;
                 some(quote!(::core::time::Duration::from_nanos(#nanoseconds)))
             }
             "memory" | "stack" | "max_reply" => {
-                let bytes = quantity(meta, "\"256M\"", cofferdam_quantity::size)?;
+                let bytes = quantity(meta, "\"256M\"", cofferdam_options::quantity::size)?;
                 some(quote!(#bytes))
             }
             "persistent" | "transient" => {

@@ -36,11 +36,12 @@
 
 use std::ops::DerefMut;
 
+pub use cofferdam_options::Interface;
+use cofferdam_os::{fork, thread};
+pub use cofferdam_runtime::monitor::host_call::REFUSED;
+
 pub use crate::domain::{DomainExt, panic_message};
-pub use crate::error::Interface;
-pub use crate::monitor::host_call::REFUSED;
 pub use crate::sys::guest::host_call;
-use crate::sys::{fork, thread};
 use crate::{Error, ErrorKind, Region, Result};
 
 /// An error of the binding's own.

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use crate::monitor::host_call::FAIL;
+use cofferdam_runtime::monitor::host_call::FAIL;
+
 pub use crate::sys::guest::is_guest;
 use crate::sys::guest::tell;
 

@@ -26,28 +26,19 @@
     allow(dead_code, unused_imports, reason = "some parts serve only the in-process engines")
 )]
 
-mod arch;
 mod domain;
-mod elf;
 pub mod embed;
-mod engine;
-mod error;
 #[cfg(all(any(test, fuzzing), target_arch = "x86_64"))]
 #[doc(hidden)]
 pub mod fuzz;
 pub mod guest;
 mod image;
-mod loader;
-mod memory;
-mod monitor;
-mod policy;
 mod pool;
 mod program;
 mod region;
 pub mod sandbox;
 mod sys;
 mod value;
-mod vault;
 
 /// Runs a function's body in a domain, so that it cannot take the process down.
 ///
@@ -69,15 +60,17 @@ mod vault;
 /// `init`, `instances`, `calls`, `read`, `write`, `hide`, `presets`, `engine` and `policy`. The guide, `docs/sandbox.md`,
 /// explains them, and [`sandbox::configure`] changes a policy at run time.
 pub use cofferdam_macros::sandbox;
+pub use cofferdam_options::Preset;
+pub use cofferdam_os::{Access, Error, ErrorKind, Frame, Refusal, Result};
+pub use cofferdam_runtime::{Engine, Needs, OverBudget, Policy, Recorder};
+pub use cofferdam_vault::{Seal, Sealed, ShadowStack, Technique, Vault, VaultBuilder, VaultStack};
+
 pub use domain::{Canceller, Checkpoint, Domain, Image};
-pub use error::{Error, ErrorKind, Frame, Refusal, Result};
 pub use image::Counters;
-pub use policy::{Engine, Needs, OverBudget, Policy, Preset, Recorder};
 pub use pool::{Lease, Pool};
 pub use program::{Outcome, Program, Signaller};
-pub use region::{Access, Region, RegionMut, RegionRef};
+pub use region::{Region, RegionMut, RegionRef};
 pub use value::{__c_struct, CType, Complex, Function, LongDouble, Ptr, Signature, c_size_of};
-pub use vault::{Seal, Sealed, ShadowStack, Technique, Vault, VaultBuilder, VaultStack};
 
 /// Signatures that are known only at run time, for bindings to other languages.
 ///
@@ -124,5 +117,6 @@ struct PolicyGuide;
 /// guest caused. Calls put it back in front by themselves, but a thread that makes thousands a second
 /// does not look at each. Call this if you install a handler that does not chain while one does.
 pub fn reinstall_signal_handlers() -> Result<()> {
-    sys::signals::put_in_front().map_err(|cause| Error::system("install signal handlers", cause))
+    cofferdam_os::signals::put_in_front()
+        .map_err(|cause| Error::system("install signal handlers", cause))
 }

@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use crate::loader::{self, Binary, script};
-use crate::monitor::alarm::Alarm;
-use crate::monitor::{Monitor, Role, Stop};
-use crate::policy::Inherited;
+use cofferdam_runtime::loader::{self, Binary, script};
+use cofferdam_runtime::monitor::alarm::Alarm;
+use cofferdam_runtime::monitor::{Monitor, Role, Stop};
+use cofferdam_runtime::policy::Inherited;
+
 use crate::{Error, ErrorKind, Policy, Refusal, Result};
 
 /// An unmodified program or `#!` script, to be run in a domain on the calling thread.
@@ -74,7 +75,7 @@ impl Program {
             Err(error) => error,
         };
         monitor.abandon_shared_mutexes();
-        let ending = ending.or_refused();
+        let ending = cofferdam_os::error::blame_refusal(ending);
         match (ending.kind(), ending.exit_status()) {
             (ErrorKind::Exited, Some(status)) => {
                 Ok(Outcome { status, refusals: ending.refusals().to_vec() })

@@ -3,28 +3,18 @@
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use crate::memory::{Backing, Mapping, PAGE, Rights, page_up};
-use crate::sys::fork::Mutex;
-use crate::sys::shared::{Claim, SharedMemory, View, ViewMut};
+use cofferdam_os::fork::Mutex;
+use cofferdam_os::shared::{Claim, SharedMemory, View, ViewMut};
+use cofferdam_runtime::memory::{Backing, Mapping, PAGE, Rights, page_up};
+
 use crate::value::Epoch;
-use crate::{Error, ErrorKind, Ptr, Result};
+use crate::{Access, Error, ErrorKind, Ptr, Result};
 
 /// Regions are placed from the top down, and guests' own mappings from the bottom up.
 const WINDOW: Range<u64> = 1 << 30..(4 << 30) - (1 << 20);
 
 /// The guest addresses of all Regions, in descending order.
 static PLACED: Mutex<Vec<Range<u64>>> = Mutex::new(Vec::new());
-
-/// What a domain may do with a [`Region`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    /// Nothing: any access is a fault.
-    None,
-    /// Read it.
-    Read,
-    /// Read it and write it.
-    ReadWrite,
-}
 
 /// Memory that outlives rollbacks and domains, and is shared with them without copying.
 ///

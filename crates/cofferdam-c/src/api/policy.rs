@@ -93,9 +93,9 @@ pub fn named<T: FromStr>(
     set: fn(Policy, T) -> Policy,
 ) -> Result
 where
-    Failure: From<T::Err>,
+    T::Err: ToString,
 {
-    let value = name.name()?.parse()?;
+    let value = name.name()?.parse().map_err(|why: T::Err| invalid(why.to_string()))?;
     change(caller, policy, |policy| set(policy, value))
 }
 

@@ -1,9 +1,10 @@
 //! The state that a pool's domain returns to between two users.
 
+use cofferdam_runtime::monitor::Heartbeat;
+
 use super::parts::{callbacks, grants, lifecycle};
 use super::{Domain, Health};
 use crate::Result;
-use crate::monitor::Heartbeat;
 
 /// A checkpoint, and all that a rollback leaves alone.
 pub(crate) struct Baseline {

@@ -2,13 +2,15 @@
 
 use std::ffi::c_void;
 
+use cofferdam_runtime::arch::{RED_ZONE, RETURN_ADDRESS_BYTES, reg};
+use cofferdam_runtime::arch::{Registers, Returned};
+use cofferdam_runtime::elf::Import;
+use cofferdam_runtime::memory::{BadAddress, GuestMemory};
+use cofferdam_runtime::monitor::{Deadline, Stop, ThreadId};
+
 use super::{Domain, Health};
-use crate::arch::{RED_ZONE, RETURN_ADDRESS_BYTES, reg};
-use crate::elf::Import;
 use crate::image::Name;
-use crate::memory::{BadAddress, GuestMemory};
-use crate::monitor::{Deadline, Stop, ThreadId};
-use crate::value::{Call, Epoch, Registers, Returned, Typed};
+use crate::value::{Call, Epoch, Typed};
 use crate::{Error, ErrorKind, Function, Ptr, Result, Signature};
 
 /// Stack arguments up to this size need no allocation.
@@ -310,7 +312,7 @@ impl Domain {
             self.lifecycle.doom(cause);
             return error;
         }
-        let error = error.or_refused();
+        let error = cofferdam_os::error::blame_refusal(error);
         tracing::warn!(image = ?library.name, kind = ?error.kind(), %error, "guest call failed");
         self.lifecycle.stats().faults.add_one();
         let is_deliberate = matches!(

@@ -5,17 +5,19 @@ use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use cofferdam_os::{signal_check, thread};
+use cofferdam_runtime::arch::Returned;
+use cofferdam_runtime::arch::{RETURN_ADDRESS_BYTES, reg};
+use cofferdam_runtime::engine::Machine;
+use cofferdam_runtime::memory::MemoryManager;
+use cofferdam_runtime::monitor::host_call::REFUSED;
+use cofferdam_runtime::monitor::{ForGuest, Stop, ThreadId};
+
 use super::Domain;
 use super::call::with_zeros;
 use super::data::write_bytes;
 use super::parts::callbacks::{AnyError, Callback};
-use crate::arch::{RETURN_ADDRESS_BYTES, reg};
-use crate::engine::Machine;
-use crate::memory::MemoryManager;
-use crate::monitor::host_call::REFUSED;
-use crate::monitor::{ForGuest, Stop, ThreadId};
-use crate::sys::{signal_check, thread};
-use crate::value::{Provenance, Returned};
+use crate::value::Provenance;
 use crate::{Error, ErrorKind, Function, Ptr, Result, Signature};
 
 /// The host stack that a callback must have, so that a recursing guest cannot overflow it.

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_runtime::monitor::alarm::Alarm;
+
 use super::Domain;
 use crate::Result;
-use crate::monitor::alarm::Alarm;
 
 impl Domain {
     /// A handle through which another thread can end a call.

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use cofferdam_os::signal_check;
+
 use super::Domain;
 use super::parts::callbacks::CallbackTable;
 use super::set_up::SetUps;
 use crate::image::{CheckpointState, Library};
-use crate::sys::signal_check;
 use crate::{Error, ErrorKind, Result};
 
 /// A domain's state at one moment, from which any number of independent copies can be spawned.

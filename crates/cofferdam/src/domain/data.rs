@@ -2,10 +2,11 @@
 
 use std::ffi::CString;
 
+use cofferdam_options::Interface;
+use cofferdam_runtime::elf::Import;
+use cofferdam_runtime::memory::{BadAddress, GuestMemory, Rights};
+
 use super::{Domain, DomainExt, Health};
-use crate::elf::Import;
-use crate::error::Interface;
-use crate::memory::{BadAddress, GuestMemory, Rights};
 use crate::value;
 use crate::{CType, Error, ErrorKind, Ptr, Refusal, Result};
 

@@ -4,12 +4,13 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
+use cofferdam_options::Interface;
+use cofferdam_runtime::arch::{RED_ZONE, reg};
+use cofferdam_runtime::memory::{Backing, Denied, Mapping, MemoryManager, PAGE, Rights, page_up};
+
 use super::parts::callbacks::{AnyError, Attachment};
 use super::{Domain, Health};
-use crate::arch::{RED_ZONE, reg};
-use crate::error::Interface;
 use crate::image::in_host;
-use crate::memory::{Backing, Denied, Mapping, MemoryManager, PAGE, Rights, page_up};
 use crate::{Access, Error, ErrorKind, Ptr, Result};
 
 pub trait Sealed {}
@@ -131,7 +132,8 @@ impl DomainExt for Domain {
         let monitor = &self.monitor;
         (monitor.return_address()..=monitor.memory().usable().end).contains(&address)
             || self.grants.regions().any(|(it, _)| it.offset_of(Ptr::<u8>::at(address)).is_some())
-            || self.lifecycle.library().policy.reads_host_memory
+            || cofferdam_runtime::policy::Settings::of(&self.lifecycle.library().policy)
+                .reads_host_memory
     }
 
     fn host_address(&mut self, address: u64) -> Option<usize> {

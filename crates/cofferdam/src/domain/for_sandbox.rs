@@ -1,7 +1,8 @@
 //! The methods of a domain that only `#[sandbox]` needs.
 
+use cofferdam_runtime::elf::Import;
+
 use super::Domain;
-use crate::elf::Import;
 use crate::value::Typed;
 use crate::{Error, ErrorKind, Ptr, Result, Signature};
 

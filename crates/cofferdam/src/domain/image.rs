@@ -6,12 +6,14 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cofferdam_os::fork::Mutex;
+use cofferdam_runtime::loader;
+use cofferdam_runtime::monitor::Enclosure;
+
 use super::{Checkpoint, Domain};
 use crate::image::{Library, LoadedGuest, Name};
-use crate::monitor::Enclosure;
-use crate::sys::fork::Mutex;
 use crate::value::Epoch;
-use crate::{Counters, Engine, Function, Policy, Ptr, Refusal, Result, Signature, loader};
+use crate::{Counters, Engine, Function, Policy, Ptr, Refusal, Result, Signature};
 
 /// A library that has been loaded and initialised, inside a domain, and then frozen.
 ///

@@ -24,6 +24,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_os::signal_check;
+use cofferdam_runtime::monitor::Monitor;
+
 pub(crate) use self::baseline::Baseline;
 pub use self::callback::panic_message;
 pub use self::cancel::Canceller;
@@ -34,8 +37,6 @@ use self::parts::callbacks::Callbacks;
 use self::parts::grants::Grants;
 use self::parts::lifecycle::{Health, Lifecycle};
 use crate::image::LoadLease;
-use crate::monitor::Monitor;
-use crate::sys::signal_check;
 use crate::{Engine, Refusal, Result};
 
 /// One instance of an [`Image`], with its own heap, stack and globals.
@@ -65,7 +66,9 @@ impl Domain {
         let domain = Self {
             monitor,
             callbacks: Callbacks::new(checkpoint.callbacks.clone()),
-            grants: Grants::new(checkpoint.library.policy.is_private),
+            grants: Grants::new(
+                cofferdam_runtime::policy::Settings::of(&checkpoint.library.policy).is_private,
+            ),
             lifecycle: Lifecycle::new(checkpoint, load_lease),
         };
         domain.publish_memory();

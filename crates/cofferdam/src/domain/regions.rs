@@ -1,9 +1,9 @@
 //! Granting a Region to a domain.
 
+use cofferdam_runtime::memory::Denied;
 use rustix::io::Errno;
 
 use super::Domain;
-use crate::memory::Denied;
 use crate::{Access, Error, ErrorKind, Region, RegionMut, Result};
 
 impl Domain {

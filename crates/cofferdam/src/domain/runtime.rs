@@ -3,13 +3,14 @@
 
 use std::time::Duration;
 
+use cofferdam_os::signal_check;
+use cofferdam_runtime::elf::Import;
+use cofferdam_runtime::monitor::Deadline;
+use cofferdam_runtime::policy::HostState;
+
 use super::{Domain, Health};
 use crate::Result;
-use crate::elf::Import;
 use crate::image::Argument;
-use crate::monitor::Deadline;
-use crate::policy::HostState;
-use crate::sys::signal_check;
 
 /// How long a guest with no timeout may take over its exit handlers.
 const TIME_TO_EXIT: Duration = Duration::from_secs(5);

@@ -6,10 +6,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_runtime::monitor::Enclosure;
+
 use super::callback::panic_message;
 use super::{Checkpoint, Domain};
 use crate::image::LoadLease;
-use crate::monitor::Enclosure;
 use crate::{Error, ErrorKind, Result};
 
 type Output = Arc<dyn Any + Send + Sync>;

@@ -1,9 +1,10 @@
 //! Finding symbols, with the guest's own `dlsym`, so that versions and IFUNC work as they do natively.
 
+use cofferdam_runtime::elf::Import;
+use cofferdam_runtime::memory::Rights;
+
 use super::Domain;
-use crate::elf::Import;
 use crate::image::in_guest;
-use crate::memory::Rights;
 use crate::{Error, ErrorKind, Function, Ptr, Result, Signature};
 
 impl Domain {

@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
+use cofferdam_runtime::memory::{Denied, GuestMemory, Mapping, PAGE, Rights, page_up};
+
 use super::Domain;
-use crate::memory::{Denied, GuestMemory, Mapping, PAGE, Rights, page_up};
 use crate::value::Epoch;
 use crate::{Error, ErrorKind, Ptr, Result, Vault};
 
@@ -48,7 +49,7 @@ impl Domain {
         }
         let message = format!(
             "the guest's copy of the vault {} was rolled back or unmapped before the grant ended",
-            vault.label()
+            cofferdam_vault::label(vault)
         );
         Err(Error::new(ErrorKind::BadPointer, message))
     }
@@ -62,7 +63,10 @@ impl<'a> VaultCopy<'a> {
             Denied::System(errno) => Error::system("map a vault into a domain", errno),
             _ => Error::new(
                 ErrorKind::OutOfMemory,
-                format!("the guest has no room for the vault {}: raise its limits", vault.label()),
+                format!(
+                    "the guest has no room for the vault {}: raise its limits",
+                    cofferdam_vault::label(vault)
+                ),
             ),
         };
         let length = page_up(vault.len().max(1) as u64);

@@ -1,16 +1,14 @@
 //! What the fuzzers in `fuzz/` run. Each takes any bytes, and panics if a promise is broken.
 
-mod elf;
 mod system_calls;
-mod translation;
 
 use std::collections::BTreeMap;
 
+#[cfg(fuzzing)]
+pub use cofferdam_runtime::fuzz::{elf, translation};
 use serde_core::de::IgnoredAny;
 
-pub use self::elf::elf;
 pub use self::system_calls::system_calls;
-pub use self::translation::translation;
 use crate::sandbox::decode;
 
 /// Reads a sandboxed function's reply as one of several types, within a budget.
@@ -44,12 +42,7 @@ pub fn replies(input: &[u8]) {
 fn findings_stay_fixed() {
     let findings = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fuzz/findings");
     type Target = fn(&[u8]);
-    let targets: [(_, Target); 4] = [
-        ("elf", elf),
-        ("replies", replies),
-        ("system_calls", system_calls),
-        ("translation", translation),
-    ];
+    let targets: [(_, Target); 2] = [("replies", replies), ("system_calls", system_calls)];
     let mut random = fastrand::Rng::with_seed(1);
     for (name, target) in targets {
         for finding in std::fs::read_dir(findings.join(name)).into_iter().flatten() {

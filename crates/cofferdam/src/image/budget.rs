@@ -5,8 +5,9 @@ use std::ffi::OsStr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use crate::policy::FaultBudget;
-use crate::sys::fork::Mutex;
+use cofferdam_os::fork::Mutex;
+use cofferdam_runtime::policy::FaultBudget;
+
 use crate::{Error, ErrorKind, OverBudget, Result};
 
 pub(crate) struct Budget {

@@ -1,13 +1,14 @@
 //! Loading the host's executable: it starts as a program, and is stopped at `main`.
 
+use cofferdam_runtime::elf::{Import, View};
+use cofferdam_runtime::loader::{self, Binary, Launch};
+use cofferdam_runtime::memory::{GuestMemory, MemoryManager, PAGE, Rights, page_down};
+use cofferdam_runtime::monitor::{Monitor, Stop};
+
 use super::host_file::{HostFile, bias_of};
 use super::load::{broken_loader, loader_env, stack_below};
 use super::{Argument, Runtime};
 use crate::Policy;
-use crate::elf::{Import, View};
-use crate::loader::{self, Binary, Launch};
-use crate::memory::{GuestMemory, MemoryManager, PAGE, Rights, page_down};
-use crate::monitor::{Monitor, Stop};
 use crate::{Error, ErrorKind, Result};
 
 /// Its first argument is `main`, which it calls once the constructors have run.

@@ -7,11 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use crate::elf::{self, View};
-use crate::error::Module;
-use crate::memory::SealedFile;
-use crate::sys::fork::Mutex;
-use crate::sys::loaded::{self, OWN_EXECUTABLE, Object};
+use cofferdam_os::fork::Mutex;
+use cofferdam_os::loaded::{self, OWN_EXECUTABLE, Object};
+use cofferdam_runtime::elf::{self, View};
+use cofferdam_runtime::memory::SealedFile;
+use cofferdam_runtime::report::Module;
+
 use crate::{Error, ErrorKind, Result};
 
 /// So that the images of one file share a copy of it.

@@ -4,15 +4,16 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
+use cofferdam_options::Interface;
+use cofferdam_os::{linker, loaded};
+use cofferdam_runtime::arch::{RED_ZONE, reg};
+use cofferdam_runtime::elf::{self, Import};
+use cofferdam_runtime::loader::{self, Binary, Launch};
+use cofferdam_runtime::memory::{GuestMemory, SealedFile};
+use cofferdam_runtime::monitor::Monitor;
+use cofferdam_runtime::policy::{HostState, Inherited};
+
 use super::{Argument, CheckpointState, Library, Runtime, executable};
-use crate::arch::{RED_ZONE, reg};
-use crate::elf::{self, Import};
-use crate::error::Interface;
-use crate::loader::{self, Binary, Launch};
-use crate::memory::{GuestMemory, SealedFile};
-use crate::monitor::Monitor;
-use crate::policy::{HostState, Inherited};
-use crate::sys::{linker, loaded};
 use crate::value::Epoch;
 use crate::{Error, ErrorKind, Policy, Refusal, Result};
 
@@ -50,7 +51,8 @@ pub(super) fn library(
         }
         _ => open(monitor, library, &host.inherited),
     };
-    let runtime = runtime.map_err(|error| monitor.cause_of_failed_load(error.or_refused()))?;
+    let runtime = runtime
+        .map_err(|error| monitor.cause_of_failed_load(cofferdam_os::error::blame_refusal(error)))?;
     monitor.finish_loading();
     runtime.find_fork_handlers(monitor).map_err(|error| library.while_loading(error))?;
     let saved = runtime.flush(monitor, runtime.stack).and_then(|has_streams| {
@@ -231,7 +233,7 @@ fn explain(library: &Library, message: &str, monitor: &Monitor) -> Error {
         (ErrorKind::BadFile, message.into())
     };
     let hint = match kind {
-        ErrorKind::NotFound if library.policy.scratch => {
+        ErrorKind::NotFound if cofferdam_runtime::policy::Settings::of(&library.policy).scratch => {
             let grant = Interface::current().option("read");
             format!(" (the scratch directory hides /tmp: a library there needs {grant})")
         }

@@ -3,11 +3,13 @@
 
 use std::sync::Arc;
 
+use cofferdam_os::fork::Mutex;
+use cofferdam_runtime::loader;
+use cofferdam_runtime::monitor::{Deadline, Enclosure, LoadRecord, Monitor};
+use cofferdam_runtime::report::Module;
+
 use super::{CheckpointState, Library, load};
-use crate::error::Module;
-use crate::monitor::{Deadline, Enclosure, LoadRecord, Monitor};
-use crate::sys::fork::Mutex;
-use crate::{Error, ErrorKind, Result, loader};
+use crate::{Error, ErrorKind, Result};
 
 /// The most unused loads to keep. Each saves a spawn its loading, but holds a descriptor and a slot.
 const MAX_SPARE: usize = 16;

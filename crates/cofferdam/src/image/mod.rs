@@ -15,6 +15,9 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use cofferdam_os::fork::Mutex;
+use cofferdam_runtime::loader;
+use cofferdam_runtime::monitor::{Enclosure, Monitor, Role};
 use rustc_hash::FxHashMap;
 
 use self::budget::Budget;
@@ -27,10 +30,8 @@ pub(crate) use self::state::CheckpointState;
 pub use self::stats::Counters;
 pub(crate) use self::stats::DomainStats;
 use self::stats::ImageStats;
-use crate::monitor::{Enclosure, Monitor, Role};
-use crate::sys::fork::Mutex;
 use crate::value::Epoch;
-use crate::{Engine, Policy, Refusal, Result, loader};
+use crate::{Engine, Policy, Refusal, Result};
 
 /// A library that has been loaded, initialised and frozen.
 pub(crate) struct Library {
@@ -98,7 +99,7 @@ impl Library {
             host_file,
             policy: Arc::new(policy.clone()),
             stats: ImageStats::default(),
-            budget: Budget::new(policy.fault_budget),
+            budget: Budget::new(cofferdam_runtime::policy::Settings::of(&policy).fault_budget),
             reloads: AtomicU32::new(0),
             latest: Mutex::new(None),
             first_load: OnceLock::new(),

@@ -2,14 +2,15 @@
 
 use std::os::unix::ffi::OsStrExt;
 
+use cofferdam_runtime::arch::RETURN_ADDRESS_BYTES;
+use cofferdam_runtime::arch::Registers;
+use cofferdam_runtime::elf::Import;
+use cofferdam_runtime::memory::GuestMemory;
+use cofferdam_runtime::monitor::{FORK_MARKER, Monitor, Stop};
+use cofferdam_runtime::policy::Inherited;
+use cofferdam_runtime::report::Module;
+
 use super::load::broken_loader;
-use crate::arch::RETURN_ADDRESS_BYTES;
-use crate::elf::Import;
-use crate::error::Module;
-use crate::memory::GuestMemory;
-use crate::monitor::{FORK_MARKER, Monitor, Stop};
-use crate::policy::Inherited;
-use crate::value::Registers;
 use crate::{Error, ErrorKind, Result};
 
 /// More streams than a guest can have descriptors by default. A damaged list may have a cycle.

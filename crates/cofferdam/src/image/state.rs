@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use cofferdam_runtime::monitor::MonitorState;
+use cofferdam_runtime::policy::HostState;
+
 use super::Runtime;
-use crate::monitor::MonitorState;
-use crate::policy::HostState;
 use crate::value::Epoch;
 
 /// A frozen guest, which domains start from and roll back to. Loading makes the first.

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use cofferdam_os::fork::Mutex;
 use rustc_hash::FxHashMap;
-
-use crate::sys::fork::Mutex;
 
 /// What an [`Image`](crate::Image)'s domains have done, dropped ones included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::{mem, panic, thread};
 
+use cofferdam_os::fork::{self, Mutex};
+
 use super::Lease;
 use super::places::{Place, Places, Ticket};
-use crate::sys::fork::{self, Mutex};
 use crate::{Canceller, Domain, Error, ErrorKind, Result};
 
 type Output = Box<dyn Any + Send>;

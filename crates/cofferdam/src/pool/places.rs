@@ -10,11 +10,12 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
+use cofferdam_os::fork::{self, Guard, Mutex};
+
 use super::job::Job;
 use super::member::Member;
 use super::worker::Worker;
 use crate::Result;
-use crate::sys::fork::{self, Guard, Mutex};
 
 type Spawn = Box<dyn Fn() -> Result<Member> + Send + Sync>;
 

@@ -3,9 +3,10 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use cofferdam_os::fork::Mutex;
+
 use super::group::Group;
 use super::inside::{self, Outbox};
-use crate::sys::fork::Mutex;
 use crate::sys::guest::{Inbox, is_guest};
 use crate::{Engine, Policy, Preset};
 

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use cofferdam_os::fork::Mutex;
+
 use super::declaration::Declaration;
 use super::instance::Instance;
 use super::nesting::Wait;
 use super::shelf::Shelf;
 use super::task::Workers;
 use super::template::{Adjust, Settings, Template};
-use crate::sys::fork::Mutex;
 use crate::{Error, ErrorKind, Result};
 
 /// Enough that callers seldom wait, even behind calls that hang until their deadline.

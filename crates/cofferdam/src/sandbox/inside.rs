@@ -7,12 +7,13 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake};
 use std::thread::{self, Thread};
 
+use cofferdam_runtime::monitor::host_call::PANIC;
+
 use super::declaration::Declaration;
 use super::request::Arguments;
 use super::wire::{Encoder, Spare};
 use super::{records, service};
 use crate::domain::panic_message;
-use crate::monitor::host_call::PANIC;
 use crate::sys::guest::{self, Inbox};
 
 /// Bits of the word that comes with each call. The rest say which records the host wants.

@@ -7,6 +7,9 @@ use std::sync::PoisonError;
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
+use cofferdam_os::fork::{self, Mutex};
+use cofferdam_runtime::monitor::Enclosure;
+use cofferdam_runtime::monitor::host_call::REFUSED;
 use rustc_hash::FxBuildHasher;
 
 use super::declaration::Declaration;
@@ -16,9 +19,6 @@ use super::request::Request;
 use super::service;
 use super::template::Settings;
 use super::wire::{Decoder, Encoder};
-use crate::monitor::Enclosure;
-use crate::monitor::host_call::REFUSED;
-use crate::sys::fork::{self, Mutex};
 use crate::sys::guest;
 use crate::{Domain, Error, ErrorKind, Ptr, Result};
 
@@ -95,7 +95,7 @@ pub(super) fn serve(
         let request = Request::of_bytes(caller.copy_out(Ptr::at(address), length)?);
         let mut lease = function.group().lease()?;
         let instance = lease.instance();
-        let memory = instance.settings.policy.memory;
+        let memory = cofferdam_runtime::policy::Settings::of(&instance.settings.policy).memory;
         if !is_listed {
             instance.domain.set_memory_limit(memory.min(caller.memory_limit()));
         }

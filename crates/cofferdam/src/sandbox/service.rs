@@ -4,13 +4,14 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use cofferdam_runtime::monitor::host_call::REFUSED;
+
 use super::group::Group;
 use super::instance::{bad_reply, too_large};
 use super::template::Settings;
 use super::wire::Parcel;
 use super::{nesting, records};
 use crate::domain::DomainExt;
-use crate::monitor::host_call::REFUSED;
 use crate::{Domain, Error, ErrorKind, Ptr, Result};
 
 /// Each takes the address and the length of some bytes. This one also takes the size of their

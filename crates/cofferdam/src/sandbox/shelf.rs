@@ -10,9 +10,10 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread::{self, Thread};
 
+use cofferdam_os::fork::{self, Guard, Mutex};
+
 use super::nesting::Wait;
 use crate::Result;
-use crate::sys::fork::{self, Guard, Mutex};
 use crate::sys::spot::Spot;
 
 const MAX_SPOTS: usize = 64;

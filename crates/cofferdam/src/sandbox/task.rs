@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
+use cofferdam_os::fork::{self, Mutex};
 use tracing::level_filters::LevelFilter;
 use tracing::{Dispatch, Span};
 
@@ -16,7 +17,6 @@ use super::inside::order;
 use super::instance::Reply;
 use super::request::Request;
 use crate::domain::panic_message;
-use crate::sys::fork::{self, Mutex};
 use crate::{Canceller, Error, ErrorKind, Result};
 
 /// A thread that has had no work for this long ends.

@@ -3,11 +3,12 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use cofferdam_os::fork::Mutex;
+use cofferdam_runtime::monitor::Enclosure;
+
 use super::declaration::{Declaration, Options};
 use super::group::Group;
 use super::instance::Instance;
-use crate::monitor::Enclosure;
-use crate::sys::fork::Mutex;
 use crate::{Checkpoint, Error, ErrorKind, Image, Policy, Result};
 
 const DEFAULT_MAX_REPLY: u64 = 1 << 30;
@@ -42,9 +43,10 @@ impl Settings {
         agreed(group, "`persistent` or `transient`", |it| it.persistent)?;
         agreed(group, "`instances`", |it| it.instances)?;
         let mut policy = Policy::new();
-        policy.engine = agreed(group, "`engine`", |it| it.engine)?.unwrap_or(policy.engine);
-        policy.memory = agreed(group, "`memory`", |it| it.memory)?.unwrap_or(policy.memory);
-        policy.stack = agreed(group, "`stack`", |it| it.stack)?.unwrap_or(policy.stack);
+        let given = cofferdam_runtime::policy::Settings::of(&policy);
+        policy = policy.engine(agreed(group, "`engine`", |it| it.engine)?.unwrap_or(given.engine));
+        policy = policy.memory(agreed(group, "`memory`", |it| it.memory)?.unwrap_or(given.memory));
+        policy = policy.stack(agreed(group, "`stack`", |it| it.stack)?.unwrap_or(given.stack));
         policy = options().flat_map(|it| it.read).fold(policy, Policy::read);
         policy = options().flat_map(|it| it.write).fold(policy, Policy::write);
         policy = options().flat_map(|it| it.hide).fold(policy, Policy::hide);
@@ -56,9 +58,10 @@ impl Settings {
         let for_all = ADJUST_ALL.lock().clone();
         policy = for_all.iter().chain(adjust).fold(policy, |policy, adjust| adjust(policy));
 
-        let timeout = policy.timeout.take();
+        let timeout = cofferdam_runtime::policy::take_timeout(&mut policy);
         let longest = timeout.or(options().filter_map(|it| it.timeout).max());
-        let by_default = if policy.memory == u64::MAX { DEFAULT_MAX_REPLY } else { policy.memory };
+        let memory = cofferdam_runtime::policy::Settings::of(&policy).memory;
+        let by_default = if memory == u64::MAX { DEFAULT_MAX_REPLY } else { memory };
         Ok(Arc::new(Self {
             timeout,
             init_timeout: longest.map(|timeout| timeout.max(MIN_INIT_TIMEOUT)),
@@ -138,8 +141,7 @@ impl Template {
 fn image(address: usize, policy: &Policy) -> Result<Arc<Image>> {
     // Under a caller's short deadline, it would start over at each call and never finish.
     let _apart = Enclosure::none();
-    let Policy { read, write, descriptors, fault_budget, .. } = policy;
-    if !(read.is_empty() && write.is_empty() && descriptors.is_empty() && fault_budget.is_none()) {
+    if !cofferdam_runtime::policy::may_share_image(policy) {
         return Image::containing(address, policy).map(Arc::new);
     }
     let key = format!("{policy:?}");

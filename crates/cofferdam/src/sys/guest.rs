@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::monitor::host_call::{AT_HOST_CALL, REFUSED};
+use cofferdam_runtime::monitor::host_call::{AT_HOST_CALL, REFUSED};
 
 const UNKNOWN: usize = 0;
 const IN_THE_HOST: usize = 1;
@@ -15,7 +15,7 @@ static TRAMPOLINE: AtomicUsize = AtomicUsize::new(UNKNOWN);
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn start() {
         if !is_guest() {
-            super::loaded::keep_own_files();
+            cofferdam_os::loaded::keep_own_files();
         }
     }
     start

@@ -1,6 +1,8 @@
 //! One call's arguments, with all that a domain needs to know of their signature.
 
-use super::{Provenance, Registers, Returned, Signature};
+use cofferdam_runtime::arch::{Registers, Returned};
+
+use super::{Provenance, Signature};
 use crate::Result;
 
 /// The methods mean what [`Signature`]'s items do.

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+use cofferdam_runtime::arch::long_double::{BYTES, join, split};
+
 use super::layout::{Class, Layout};
 use super::{CType, Provenance};
 use crate::Result;
-use crate::arch::long_double::{BYTES, join, split};
 
 const BIAS: i32 = 16383;
 const SIGN: u16 = 1 << 15;

@@ -26,7 +26,6 @@ mod tests;
 pub use c_type::{CType, c_size_of};
 pub(crate) use call::{Call, Typed};
 pub use complex::Complex;
-pub(crate) use convention::{Registers, Returned};
 pub use dynamic::{Prototype, Type, Value};
 pub use function::Function;
 pub use long_double::LongDouble;

@@ -2,8 +2,10 @@
 
 use std::marker::PhantomData;
 
+use cofferdam_runtime::arch::{Registers, Returned};
+
 use super::convention::Plan;
-use super::{CType, Provenance, Registers, Returned};
+use super::{CType, Provenance};
 use crate::Result;
 
 /// The signature of a C function, written `fn(A, B) -> R`, with up to 20 arguments.

@@ -3,7 +3,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::engine::Machine;
+use cofferdam_runtime::engine::Machine;
+
 use crate::{Domain, Error, ErrorKind, Result};
 
 pub type AnyError = Box<dyn std::error::Error + Send + Sync>;

@@ -1,6 +1,7 @@
 //! Which memory the host and the guest let each other reach.
 
-use crate::sys::shared::Claim;
+use cofferdam_os::shared::Claim;
+
 use crate::{Access, Region};
 
 pub struct Grants {

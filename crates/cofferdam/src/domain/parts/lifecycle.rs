@@ -4,10 +4,11 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_runtime::policy::HostState;
+
 use crate::domain::Checkpoint;
 use crate::domain::set_up::unrepeatable;
 use crate::image::{CheckpointState, DomainStats, Library, LoadLease, Runtime};
-use crate::policy::HostState;
 use crate::value::{Epoch, Provenance};
 use crate::{Error, ErrorKind, Result};
 
@@ -59,7 +60,7 @@ pub struct Saved {
 
 impl Lifecycle {
     pub fn new(checkpoint: Checkpoint, load_lease: Option<LoadLease>) -> Self {
-        let timeout = checkpoint.library.policy.timeout;
+        let timeout = cofferdam_runtime::policy::Settings::of(&checkpoint.library.policy).timeout;
         Self {
             epoch: Epoch::fresh(),
             health: Health::Ready,

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
+use cofferdam_os::error::Escaped;
+use cofferdam_os::fork::Mutex;
 use tracing::callsite::{self, Callsite, Identifier};
 use tracing::field::{FieldSet, Value};
 use tracing::level_filters::LevelFilter;
@@ -11,9 +13,7 @@ use tracing::subscriber::Interest;
 use tracing::{Event, Metadata};
 
 use super::{LEVELS, MAX_FIELDS, MAX_VALUE_CHARS, Record, number};
-use crate::error::Escaped;
 use crate::sandbox::wire::Decoder;
-use crate::sys::fork::Mutex;
 use crate::{Domain, Ptr};
 
 /// What one call may send in all, and the least that a record counts for.

@@ -4,13 +4,14 @@
 //! can neither ask for much memory, nor recurse until the stack overflows.
 
 use bytemuck::{Contiguous, Pod};
+use cofferdam_os::thread;
 use serde_core::de::value::BorrowedStrDeserializer;
 use serde_core::de::{self, Deserialize, DeserializeSeed, Deserializer, IntoDeserializer, Visitor};
 
 use super::run::Run;
 use super::skipped::Fields;
 use super::{Element, Error, LONG, Parcel, Result, tag};
-use crate::sys::{guest, thread};
+use crate::sys::guest;
 
 const MAX_DEPTH: u32 = 4096;
 

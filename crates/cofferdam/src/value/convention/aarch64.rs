@@ -12,45 +12,13 @@
 
 use std::marker::PhantomData;
 
+use cofferdam_runtime::arch::convention::{ARGUMENT_REGISTERS, MAX_MEMBERS, Registers, Returned};
+
 use super::{EIGHTBYTE, MAX_ARGUMENTS, STACK_ALIGN, from_words, to_words};
 use crate::Result;
 use crate::value::layout::{Layout, REGISTER_BYTES};
 use crate::value::transfer::{self, Incoming, Outgoing};
 use crate::value::{CType, Provenance};
-
-/// Of each kind.
-const ARGUMENT_REGISTERS: usize = 8;
-
-/// A value of up to this many floating-point numbers, all alike, takes a vector register for each.
-const MAX_MEMBERS: usize = 4;
-
-/// The registers that carry arguments.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Registers {
-    /// `x0` to `x7`.
-    pub integer: [u64; ARGUMENT_REGISTERS],
-    /// `q0` to `q7`.
-    pub vector: [u128; ARGUMENT_REGISTERS],
-    /// `x8`.
-    pub result_address: u64,
-}
-
-impl Registers {
-    /// Says where a call's result goes if in memory. No function asks for the other fact.
-    #[inline(always)]
-    pub(in crate::value) fn describe(&mut self, _vector_count: u64, result_address: Option<u64>) {
-        self.result_address = result_address.unwrap_or(0);
-    }
-}
-
-/// The registers that carry a result.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Returned {
-    /// `x0` and `x1`.
-    pub integer: [u64; 2],
-    /// `q0` to `q3`.
-    pub vector: [u128; MAX_MEMBERS],
-}
 
 /// Where a value travels.
 #[derive(Clone, Copy)]

@@ -8,7 +8,6 @@
 mod this_cpu;
 
 pub(super) use self::this_cpu::Plan;
-pub(crate) use self::this_cpu::{Registers, Returned};
 use super::Provenance;
 use super::layout::REGISTER_BYTES;
 use super::transfer::{Incoming, Outgoing};

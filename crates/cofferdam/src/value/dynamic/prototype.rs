@@ -3,10 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use cofferdam_runtime::arch::{Registers, Returned};
+
 use super::types::{Form, MAX_SIZE, Type, invalid, too_large};
 use super::values::{Expected, Given, Value};
 use crate::value::convention::{MAX_ARGUMENTS, Plan};
-use crate::value::{Call, Provenance, Registers, Returned};
+use crate::value::{Call, Provenance};
 use crate::{Error, Result};
 
 /// The signature of a C function, prepared once for any number of calls and callbacks.

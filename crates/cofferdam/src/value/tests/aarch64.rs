@@ -1,7 +1,8 @@
 use std::fmt::Debug;
 
+use cofferdam_runtime::arch::{Registers, Returned};
+
 use super::*;
-use crate::value::{Registers, Returned};
 use crate::{CType, Error, ErrorKind, Signature};
 
 const SP: u64 = 0x7000;

@@ -1,7 +1,8 @@
 use std::fmt::Debug;
 
+use cofferdam_runtime::arch::{Registers, Returned};
+
 use crate::value::tests::*;
-use crate::value::{Registers, Returned};
 use crate::{CType, ErrorKind, Signature};
 
 const STACK_ADDRESS: u64 = 0x7000;

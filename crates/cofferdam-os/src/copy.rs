@@ -1,0 +1,74 @@
+//! Copying to and from pages that may turn out not to be accessible.
+
+use std::arch::asm;
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use libc::{REG_RAX, REG_RIP, REG_RSP};
+
+/// Where a copy that faults goes on. Each slot has one, which the signal handler finds by address.
+#[repr(C)]
+pub struct Rescue {
+    /// Zero outside a copy.
+    sp: AtomicUsize,
+    ip: AtomicUsize,
+}
+
+impl Rescue {
+    pub const fn new() -> Self {
+        Self { sp: AtomicUsize::new(0), ip: AtomicUsize::new(0) }
+    }
+
+    /// Copies like `memcpy`, but returns `false` on a fault in the slot.
+    ///
+    /// # Safety
+    /// The ranges do not overlap; one is in this slot, and the other is valid; the signal handlers
+    /// are in place; and no other thread copies in this slot.
+    #[inline]
+    pub unsafe fn copy(&self, to: *mut u8, from: *const u8, length: usize) -> bool {
+        let result: usize;
+        // SAFETY: after a fault the handler goes on at the label, with the stack pointer recorded
+        // here and zero for a result. Every other register is saved here or declared clobbered.
+        unsafe {
+            asm!(
+                "push rbx",
+                "push rbp",
+                "lea rax, [rip + 2f]",
+                "mov [rcx + {ip}], rax",
+                "mov [rcx + {sp}], rsp",
+                "call r8",
+                "2:",
+                "pop rbp",
+                "pop rbx",
+                ip = const offset_of!(Self, ip),
+                sp = const offset_of!(Self, sp),
+                in("rdi") to,
+                in("rsi") from,
+                in("rdx") length,
+                in("rcx") self,
+                in("r8") libc::memcpy,
+                out("rax") result,
+                out("r12") _,
+                out("r13") _,
+                out("r14") _,
+                out("r15") _,
+                clobber_abi("C"),
+            );
+        }
+        self.sp.store(0, Relaxed);
+        result != 0
+    }
+
+    /// Makes the copy fail, if `registers` are those of the thread that is copying.
+    pub fn end_copy(&self, registers: &mut [i64; 23]) -> bool {
+        let (sp, ip) = (self.sp.load(Relaxed), self.ip.load(Relaxed));
+        // Only that thread has its stack pointer just below the recorded one.
+        let is_copying = sp != 0 && sp.wrapping_sub(registers[REG_RSP as usize] as usize) < 8 << 10;
+        if is_copying {
+            registers[REG_RSP as usize] = sp as i64;
+            registers[REG_RIP as usize] = ip as i64;
+            registers[REG_RAX as usize] = 0;
+        }
+        is_copying
+    }
+}

@@ -1,0 +1,87 @@
+//! Putting off the closing of a file that the host locks.
+//!
+//! Linux drops all of a process's `fcntl` locks on a file when any descriptor for it is closed. So
+//! a guest's descriptor stays open if the host has such a lock, and serves the next guest that opens
+//! the file in the same way. It stays after the unlocking too, since a host that locks a file again
+//! could do so between a look and a close.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{FileType, OFlags};
+use rustix::io::{Errno, Result};
+
+use super::descriptor::Descriptor;
+use super::fork::Mutex;
+
+/// Past this many, those of unlocked files are closed.
+const FEW: usize = 16;
+
+/// Past this many, a guest gets no further descriptor for a file that has some here.
+const MAX_KEPT: usize = 128;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Opening {
+    pub flags: OFlags,
+    /// A fork's child shares an older description, and its locks, with its parent.
+    pub fork_generation: u32,
+}
+
+/// A device and an inode.
+type Identity = (u64, u64);
+
+static KEPT: Mutex<Vec<(Identity, Opening, Descriptor)>> = Mutex::new(Vec::new());
+
+/// Gives the descriptor back if it can be closed.
+pub fn keep_if_locked(fd: OwnedFd, identity: Identity, opening: Opening) -> Option<OwnedFd> {
+    let is_held = is_locked_by_host(&fd);
+    let mut kept = KEPT.lock();
+    if !is_held && kept.iter().all(|other| other.0 != identity) {
+        kept.retain(|(.., other)| !is_removed(other) || is_locked_by_host(other));
+        return Some(fd);
+    }
+    kept.push((identity, opening, fd.into()));
+    if kept.len() > FEW {
+        kept.retain(|(.., other)| is_locked_by_host(other));
+    }
+    None
+}
+
+pub fn take(identity: Identity, opening: Opening) -> Result<Option<Descriptor>> {
+    let mut kept = KEPT.lock();
+    kept.retain(|(other, _, descriptor)| *other != identity || descriptor.is_open());
+    match kept.iter().position(|it| (it.0, it.1) == (identity, opening)) {
+        Some(index) => Ok(Some(kept.swap_remove(index).2)),
+        None if kept.len() >= MAX_KEPT && kept.iter().any(|it| it.0 == identity) => {
+            Err(Errno::MFILE)
+        }
+        None => Ok(None),
+    }
+}
+
+pub fn may_be_locked(file: impl AsFd, identity: Identity) -> bool {
+    KEPT.lock().iter().any(|other| other.0 == identity) || is_locked_by_host(file)
+}
+
+fn is_removed(file: impl AsFd) -> bool {
+    rustix::fs::fstat(file).ok().is_none_or(|status| status.st_nlink == 0)
+}
+
+fn is_locked_by_host(file: impl AsFd) -> bool {
+    let (l_type, l_whence) = (libc::F_WRLCK as i16, libc::SEEK_SET as i16);
+    let mut lock = libc::flock { l_type, l_whence, l_start: 0, l_len: 0, l_pid: 0 };
+    let is_locked = super::io::lock(file.as_fd(), libc::F_OFD_GETLK, &mut lock).is_ok()
+        && lock.l_type != libc::F_UNLCK as i16;
+    let status = is_locked.then(|| rustix::fs::fstat(&file).ok()).flatten();
+    let Some(status) = status.filter(|it| FileType::from_raw_mode(it.st_mode).is_file()) else {
+        return false;
+    };
+    // The kernel names only one lock, which may hide the host's.
+    let (process, inode) = (std::process::id(), status.st_ino);
+    let is_hosts = |line: &str| {
+        line.contains(" POSIX ")
+            && line.contains(&format!(" {process} "))
+            && line.contains(&format!(":{inode} "))
+    };
+    lock.l_pid as u32 == process
+        || std::fs::read_to_string("/proc/locks").ok().is_none_or(|all| all.lines().any(is_hosts))
+}

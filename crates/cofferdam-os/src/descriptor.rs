@@ -1,0 +1,244 @@
+//! Descriptors that outlive a call, in a host that may close them all and reuse their numbers.
+//!
+//! One more descriptor, the sentinel, stands for the rest. Once it is gone, so are all that were
+//! opened before. So is one that no longer leads to its own inode, which alone would not tell: the
+//! host may open the same file, and all `epoll` instances have one inode. Those that are gone are
+//! neither used nor closed, and those that can be are opened again.
+
+use std::cell::Cell;
+use std::fmt;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{
+    AtomicI32, AtomicU32, AtomicU64,
+    Ordering::{Relaxed, SeqCst},
+};
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use rustix::fs::{MemfdFlags, OFlags};
+use rustix::io::{Errno, Result};
+
+use super::deferred;
+use super::fork::{self, Mutex};
+
+/// The sentinel's number, if there is one, and its device and inode.
+static SENTINEL: AtomicI32 = AtomicI32::new(-1);
+static IDENTITY: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+static REPLACING: Mutex<()> = Mutex::new(());
+
+/// How often the sentinel has been found gone.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// Numbers the looks of all threads.
+static LOOKS: AtomicU64 = AtomicU64::new(1);
+
+/// In [`Descriptor::seen_at`].
+const GONE: u64 = u64::MAX;
+
+// SAFETY: no process has a descriptor of this number, and a static is never dropped.
+static CLOSED: LazyLock<OwnedFd> = LazyLock::new(|| unsafe { OwnedFd::from_raw_fd(RawFd::MAX) });
+
+thread_local! {
+    /// Within a [`Scope`]: whether the sentinel has been seen in it.
+    static IS_SEEN: Cell<Option<bool>> = const { Cell::new(None) };
+    /// The number of the last look at the sentinel that has found it there.
+    static LOOK: Cell<u64> = const { Cell::new(0) };
+}
+
+/// A time in which this thread runs none of the host's code, so that one look will do.
+pub struct Scope(Option<bool>);
+
+impl Scope {
+    pub fn enter() -> Self {
+        Self(IS_SEEN.replace(Some(false)))
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        IS_SEEN.set(self.0.and(Some(false)));
+    }
+}
+
+fn generation() -> u32 {
+    if IS_SEEN.get() != Some(true) {
+        if !has_sentinel() {
+            replace_sentinel();
+        }
+        IS_SEEN.set(IS_SEEN.get().and(Some(true)));
+        LOOK.set(LOOKS.fetch_add(1, Relaxed));
+    }
+    GENERATION.load(SeqCst)
+}
+
+fn has_sentinel() -> bool {
+    let mut status = std::mem::MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: `fstat` harms nothing, whoever has the number now, and fills in all if it succeeds.
+    let status = unsafe {
+        (libc::fstat(SENTINEL.load(SeqCst), status.as_mut_ptr()) == 0).then(|| status.assume_init())
+    };
+    status.is_some_and(|it| [it.st_dev, it.st_ino] == IDENTITY.each_ref().map(|it| it.load(SeqCst)))
+}
+
+#[cold]
+fn replace_sentinel() {
+    let _guard = REPLACING.lock();
+    if has_sentinel() {
+        return;
+    }
+    if SENTINEL.swap(-1, SeqCst) >= 0 {
+        GENERATION.fetch_add(1, SeqCst);
+    }
+    let new = rustix::fs::memfd_create("cofferdam-sentinel", MemfdFlags::CLOEXEC);
+    if let Ok((status, new)) =
+        new.map(above_streams).and_then(|it| Ok((rustix::fs::fstat(&it)?, it)))
+    {
+        IDENTITY[0].store(status.st_dev, SeqCst);
+        IDENTITY[1].store(status.st_ino, SeqCst);
+        SENTINEL.store(new.into_raw_fd(), SeqCst);
+    }
+}
+
+/// A host that has closed a standard stream may yet write to its number, or put a file there.
+pub fn above_streams(fd: OwnedFd) -> OwnedFd {
+    match std::os::fd::AsRawFd::as_raw_fd(&fd) {
+        0..=2 => rustix::io::fcntl_dupfd_cloexec(&fd, 3).unwrap_or(fd),
+        _ => fd,
+    }
+}
+
+/// The device and the inode.
+fn identity(fd: &OwnedFd) -> Option<(u64, u64)> {
+    rustix::fs::fstat(fd).ok().map(|status| (status.st_dev, status.st_ino))
+}
+
+type Reopen = Arc<dyn Fn() -> Result<OwnedFd> + Send + Sync>;
+
+/// An `OwnedFd` that gives `EBADF` once the host has closed it.
+pub struct Descriptor {
+    /// `None` only while it is dropped.
+    fd: Option<OwnedFd>,
+    generation: u32,
+    identity: Option<(u64, u64)>,
+    /// The look at which its identity was last confirmed.
+    seen_at: AtomicU64,
+    reopen: Option<(Reopen, OnceLock<Box<Self>>)>,
+    /// For a file that the host may have locked.
+    opening: Option<deferred::Opening>,
+}
+
+impl Descriptor {
+    pub fn shared(fd: impl Into<Self>) -> Arc<Self> {
+        Arc::new(fd.into())
+    }
+
+    /// One that `reopen` can replace.
+    pub fn lasting(
+        fd: OwnedFd,
+        reopen: impl Fn() -> Result<OwnedFd> + Send + Sync + 'static,
+    ) -> Self {
+        Self::reopened_by(fd, Arc::new(reopen))
+    }
+
+    fn reopened_by(fd: OwnedFd, reopen: Reopen) -> Self {
+        let mut descriptor = Self::from(fd);
+        descriptor.reopen = Some((reopen, OnceLock::new()));
+        descriptor
+    }
+
+    /// Opens a file for a guest, in such a way that closing it leaves the host's locks alone.
+    /// `expected` is the device and inode that `open` should find, if the file exists already.
+    pub fn for_guest(
+        expected: Option<(u64, u64)>,
+        flags: OFlags,
+        open: impl FnOnce() -> Result<OwnedFd>,
+    ) -> Result<Self> {
+        let opening = deferred::Opening { flags, fork_generation: fork::generation() };
+        let kept = expected.map_or(Ok(None), |identity| deferred::take(identity, opening))?;
+        let mut descriptor = kept.map_or_else(|| open().map(Self::from), Ok)?;
+        descriptor.opening = Some(opening);
+        Ok(descriptor)
+    }
+
+    /// Unlike dropping it, reports a write that the file system had put off and then failed.
+    pub fn close(mut self) -> Result<()> {
+        self.release().map_or(Ok(()), super::io::close)
+    }
+
+    /// The same for one that stays open. A file system reports when any duplicate is closed.
+    pub fn report_failed_writes(&self) -> Result<()> {
+        let is_safe = self.identity.is_some_and(|it| !deferred::may_be_locked(self, it));
+        let duplicate = is_safe.then(|| rustix::io::fcntl_dupfd_cloexec(self, 0));
+        duplicate.and_then(Result::ok).map_or(Ok(()), super::io::close)
+    }
+
+    /// Gives the descriptor, if it is to be closed now.
+    fn release(&mut self) -> Option<OwnedFd> {
+        let (is_open, fd) = (self.is_open(), self.fd.take()?);
+        if !is_open {
+            std::mem::forget(fd);
+            return None;
+        }
+        match self.identity.zip(self.opening) {
+            Some((identity, opening)) => deferred::keep_if_locked(fd, identity, opening),
+            None => Some(fd),
+        }
+    }
+
+    /// Whether its number still leads to what it did at first.
+    pub fn is_open(&self) -> bool {
+        let seen_at = self.seen_at.load(Relaxed);
+        let Some(fd) = self.fd.as_ref().filter(|_| seen_at != GONE) else { return false };
+        let is_open = self.generation == generation()
+            && (seen_at == LOOK.get() || identity(fd) == self.identity);
+        self.seen_at.fetch_max(if is_open { LOOK.get() } else { GONE }, Relaxed);
+        is_open
+    }
+
+    #[cold]
+    fn replacement(&self) -> Result<&Self> {
+        let (reopen, replacement) = self.reopen.as_ref().ok_or(Errno::BADF)?;
+        if let Some(replacement) = replacement.get() {
+            return Ok(replacement);
+        }
+        let new = Box::new(Self::reopened_by(reopen()?, reopen.clone()));
+        Ok(replacement.get_or_init(|| new))
+    }
+}
+
+impl From<OwnedFd> for Descriptor {
+    fn from(fd: OwnedFd) -> Self {
+        let (fd, generation) = (above_streams(fd), generation());
+        let (identity, seen_at) = (identity(&fd), LOOK.get().into());
+        Self { fd: Some(fd), generation, identity, seen_at, reopen: None, opening: None }
+    }
+}
+
+impl Deref for Descriptor {
+    type Target = OwnedFd;
+
+    fn deref(&self) -> &OwnedFd {
+        match &self.fd {
+            Some(fd) if self.is_open() => fd,
+            _ => self.replacement().map_or(&CLOSED, |replacement| replacement),
+        }
+    }
+}
+
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        (**self).as_fd()
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        drop(self.release());
+    }
+}
+
+impl fmt::Debug for Descriptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fd.fmt(f)
+    }
+}

@@ -1,0 +1,31 @@
+//! What an error knows of a guest's ending. It is a trait so that vaults need no unwinder.
+
+use std::fmt::{self, Formatter};
+
+use super::{Frame, Refusal};
+
+/// The state that a guest left, and the work that explains it.
+pub trait Report: Send + Sync {
+    fn facts(&self) -> Facts<'_>;
+
+    /// May be slow the first time.
+    fn backtrace(&self) -> &[Frame];
+
+    /// One line: what happened, and where.
+    fn write_headline(&self, f: &mut Formatter<'_>) -> fmt::Result;
+
+    /// The rest of the full report. Each line starts with a line break.
+    fn write_details(&self, f: &mut Formatter<'_>) -> fmt::Result;
+}
+
+/// What the accessors of [`Error`](super::Error) return.
+#[derive(Default)]
+pub struct Facts<'a> {
+    pub detail: Option<&'a str>,
+    pub address: Option<u64>,
+    pub signal: Option<i32>,
+    pub exit_status: Option<i32>,
+    pub stderr: &'a [u8],
+    pub refusals: &'a [Refusal],
+    pub missing_grants: &'a [Refusal],
+}

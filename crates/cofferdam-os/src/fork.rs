@@ -1,0 +1,146 @@
+//! Surviving `fork`: knowing that it happened, and inheriting no held lock.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+use std::sync::{self, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use crate::hooks::Hooks;
+
+/// What a layer above does around a fork. It registers before it makes any state that needs them.
+pub struct ForkHook {
+    /// Runs while no other thread holds a [`Mutex`].
+    pub before: fn(),
+    /// Runs in both processes, still while no other thread holds one.
+    pub after: fn(),
+    /// Runs in the child, once locks can be taken again.
+    pub in_child: fn(),
+}
+
+pub static HOOKS: Hooks<ForkHook> = Hooks::new();
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Read-locked by a thread that holds any [`Mutex`], and write-locked across a fork.
+static NO_FORK: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    /// With no destructor, it can be used even while the thread is ending.
+    static FORKING: Cell<Option<ManuallyDrop<RwLockWriteGuard<'static, ()>>>> = const { Cell::new(None) };
+    static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
+}
+
+/// The number of forks between the first process and this one.
+#[inline]
+pub fn generation() -> u32 {
+    GENERATION.load(Ordering::Relaxed)
+}
+
+/// The number of forks that this process and those before it have begun.
+pub fn count() -> u32 {
+    FORKS.load(Ordering::Relaxed)
+}
+
+/// Starts to count forks. Anything that records a [`generation`] calls this first.
+pub fn watch() {
+    extern "C" fn before() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+        // A crash reporter may fork from a signal handler, over a lock that its thread holds.
+        if LOCKS_HELD.get() == 0 {
+            let regions = super::shared::copy_regions();
+            let guard = NO_FORK.write().unwrap_or_else(PoisonError::into_inner);
+            super::shared::before_fork(regions);
+            HOOKS.iter().for_each(|hook| (hook.before)());
+            FORKING.set(Some(ManuallyDrop::new(guard)));
+        }
+    }
+    fn after(in_child: bool) {
+        if let Some(guard) = FORKING.take() {
+            HOOKS.iter().for_each(|hook| (hook.after)());
+            super::shared::after_fork(in_child);
+            if in_child {
+                super::pkey::after_fork_in_child();
+            }
+            drop(ManuallyDrop::into_inner(guard));
+            if in_child {
+                HOOKS.iter().for_each(|hook| (hook.in_child)());
+                super::locked::settle_in_child();
+            }
+        }
+    }
+    extern "C" fn in_parent() {
+        after(false);
+    }
+    extern "C" fn in_child() {
+        GENERATION.fetch_add(1, Ordering::Relaxed);
+        after(true);
+    }
+    extern "C" fn register() {
+        // This keeps the linker from leaving the constructor out.
+        std::hint::black_box(&super::start::CONSTRUCTOR);
+        // SAFETY: the handlers are plain functions, which glibc forgets if we are unloaded.
+        let failure =
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        assert_eq!(failure, 0, "out of memory");
+    }
+    // Unlike `std::sync::Once`, this starts again in a child that was forked in the midst of it.
+    static ONCE: AtomicI32 = AtomicI32::new(libc::PTHREAD_ONCE_INIT);
+    // SAFETY: the word is a `pthread_once_t`, and is used for nothing else.
+    unsafe { libc::pthread_once(ONCE.as_ptr(), register) };
+}
+
+/// A mutex that a fork waits for. Hold it briefly, and never while running a guest or user code.
+#[derive(Debug, Default)]
+pub struct Mutex<T>(sync::Mutex<T>);
+
+pub struct Guard<'a, T> {
+    value: sync::MutexGuard<'a, T>,
+    _no_fork: Option<RwLockReadGuard<'static, ()>>,
+}
+
+impl<T> Mutex<T> {
+    /// Unlocked.
+    pub const fn new(value: T) -> Self {
+        Self(sync::Mutex::new(value))
+    }
+
+    /// Locks nest in the order of their guards' scopes.
+    pub fn lock(&self) -> Guard<'_, T> {
+        watch();
+        // A second read lock would wait for a fork that waits for the first.
+        let is_first = LOCKS_HELD.replace(LOCKS_HELD.get() + 1) == 0;
+        let _no_fork = is_first.then(|| NO_FORK.read().unwrap_or_else(PoisonError::into_inner));
+        Guard { value: self.lock_while_forking(), _no_fork }
+    }
+
+    /// For a signal handler, which may have stopped the lock's holder.
+    pub fn try_lock_in_handler(&self) -> Option<sync::MutexGuard<'_, T>> {
+        self.0.try_lock().ok()
+    }
+
+    pub fn lock_while_forking(&self) -> sync::MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    fn drop(&mut self) {
+        LOCKS_HELD.set(LOCKS_HELD.get() - 1);
+    }
+}

@@ -1,0 +1,121 @@
+//! Keys, and the register that says what a thread may do under each.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use rustix::mm::ProtFlags;
+
+use super::check;
+
+const DENY_ACCESS: u32 = 0b01;
+const DENY_WRITING: u32 = 0b10;
+
+/// The bits of PKRU for the keys that any thread may read under.
+static READABLE: AtomicU32 = AtomicU32::new(0);
+
+/// Any but [`HOST`](Self::HOST) proves that the CPU has keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Key(pub(super) u32);
+
+impl Key {
+    /// The key of ordinary memory.
+    pub const HOST: Self = Self(0);
+
+    /// A new one from the kernel, closed in this thread as in all others.
+    pub(super) fn allocate() -> Option<Self> {
+        check().ok()?;
+        // SAFETY: it changes only this thread's rights under a key that no page has.
+        let number = unsafe { libc::syscall(libc::SYS_pkey_alloc, 0usize, DENY_ACCESS as usize) };
+        number.try_into().ok().map(Self)
+    }
+
+    pub fn number(self) -> u32 {
+        self.0
+    }
+
+    /// Runs `body` with all rights under it, on this thread. It takes no lock.
+    #[inline(always)]
+    pub fn with_access<T>(self, body: impl FnOnce() -> T) -> T {
+        let _access = (self != Self::HOST).then(|| {
+            // SAFETY: there is a key.
+            unsafe { Access::new(self.bits()) }
+        });
+        body()
+    }
+
+    /// Its two bits in PKRU.
+    #[inline(always)]
+    pub fn bits(self) -> u32 {
+        (DENY_ACCESS | DENY_WRITING) << (2 * self.0)
+    }
+
+    /// There is no way back, since other threads' rights cannot be taken away.
+    pub(super) fn make_readable(self) {
+        READABLE.fetch_or(self.bits(), Relaxed);
+    }
+
+    /// What a thread that does not hold it may do.
+    #[inline(always)]
+    pub(super) fn at_rest(self) -> ProtFlags {
+        if READABLE.load(Relaxed) & self.bits() == 0 { ProtFlags::empty() } else { ProtFlags::READ }
+    }
+}
+
+/// A value of PKRU.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyRights(pub u32);
+
+impl KeyRights {
+    pub const NONE: Self = Self(u32::MAX);
+
+    /// The same, but with just `protection` under `key`.
+    #[inline(always)]
+    pub fn with(self, key: Key, protection: ProtFlags) -> Self {
+        let denials = match protection {
+            _ if protection.contains(ProtFlags::WRITE) => 0,
+            _ if protection.is_empty() => DENY_ACCESS | DENY_WRITING,
+            _ => DENY_WRITING,
+        };
+        Self(self.0 & !key.bits() | denials << (2 * key.0))
+    }
+
+    /// The same, but with all rights under the keys that have these bits.
+    #[inline(always)]
+    pub fn opening(self, bits: u32) -> Self {
+        Self(self.0 & !bits)
+    }
+}
+
+/// All rights under some keys, on this thread, until it is dropped. It does not hold the keys.
+pub struct Access {
+    /// The denials that it has lifted.
+    lifted: u32,
+    on_this_thread: PhantomData<*mut ()>,
+}
+
+impl Access {
+    /// # Safety
+    /// The CPU has keys.
+    #[inline(always)]
+    pub unsafe fn new(bits: u32) -> Self {
+        // SAFETY: the caller vouches for the CPU, and this only adds rights.
+        unsafe {
+            let before = KeyRights::current();
+            if before.0 & bits != 0 {
+                before.opening(bits).apply();
+            }
+            Self { lifted: before.0 & bits, on_this_thread: PhantomData }
+        }
+    }
+}
+
+impl Drop for Access {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.lifted != 0 {
+            // SAFETY: it closes only what `new` opened.
+            unsafe { KeyRights(KeyRights::current().0 | self.lifted).apply() };
+        }
+    }
+}

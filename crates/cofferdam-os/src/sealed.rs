@@ -1,0 +1,108 @@
+//! Bytes that nothing can change any more, to read here and to map into slots.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use rustix::fs::{MemfdFlags, SealFlags, SeekFrom};
+use rustix::io::Errno;
+use rustix::mm::ProtFlags;
+
+use super::descriptor::{Descriptor, above_streams};
+use super::pages::{Pages, Source};
+
+const SEALS: SealFlags =
+    SealFlags::WRITE.union(SealFlags::GROW).union(SealFlags::SHRINK).union(SealFlags::SEAL);
+
+/// An empty file in memory. Its name shows in `/proc/PID/maps`.
+pub fn memory_file(name: &str) -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    Ok(above_streams(rustix::fs::memfd_create(format!("cofferdam-{name}"), flags)?).into())
+}
+
+/// Comes before a file grows, since one that passes `ulimit -f` kills the process.
+pub fn check_file_size(bytes: u64) -> io::Result<()> {
+    match rustix::process::getrlimit(rustix::process::Resource::Fsize).current {
+        Some(limit) if bytes > limit => Err(Errno::FBIG.into()),
+        _ => Ok(()),
+    }
+}
+
+#[derive(Debug)]
+pub struct Sealed {
+    file: Descriptor,
+    view: Arc<Pages>,
+    length: usize,
+}
+
+impl Sealed {
+    /// Seals a [`memory_file`].
+    pub fn new(file: File) -> io::Result<Self> {
+        rustix::fs::fcntl_add_seals(&file, SEALS)?;
+        let (length, extents) = (file.metadata()?.len() as usize, written_parts(file.as_fd())?);
+        rustix::fs::seek(&file, SeekFrom::Start(0))?;
+        let view = Pages::new(length.max(1), ProtFlags::READ, Source::Private(file.as_fd(), 0))?;
+        let view = Arc::new(view);
+        let original = view.clone();
+        let copy = move || {
+            let copy = copy_of(bytes(&original, length), &extents);
+            copy.map_err(|cause| Errno::from_io_error(&cause).unwrap_or(Errno::IO))
+        };
+        Ok(Self { file: Descriptor::lasting(file.into(), copy), view, length })
+    }
+
+    /// Seals one that only slots may map. It has no [`bytes`](Self::bytes).
+    pub fn unseen(file: File) -> io::Result<Self> {
+        rustix::fs::fcntl_add_seals(&file, SEALS)?;
+        let view = Arc::new(Pages::new(1, ProtFlags::READ, Source::Zeros)?);
+        Ok(Self { file: OwnedFd::from(file).into(), view, length: 0 })
+    }
+
+    pub fn keep_out_of_core_dumps(&self) -> io::Result<()> {
+        Ok(self.view.keep_out_of_core_dumps()?)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        bytes(&self.view, self.length)
+    }
+}
+
+#[inline]
+fn bytes(view: &Pages, length: usize) -> &[u8] {
+    // SAFETY: the view is read-only, and the seals keep the file from changing or shrinking.
+    unsafe { std::slice::from_raw_parts(view.pointer(0..length), length) }
+}
+
+/// The parts of a file that are not holes. Reading a hole through a mapping would fill it.
+pub fn written_parts(file: BorrowedFd<'_>) -> io::Result<Vec<Range<u64>>> {
+    let (mut parts, mut end) = (Vec::new(), 0);
+    loop {
+        let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return Ok(parts),
+            found => found?,
+        };
+        end = rustix::fs::seek(file, SeekFrom::Hole(start))?;
+        parts.try_reserve(1)?;
+        parts.push(start..end);
+    }
+}
+
+fn copy_of(bytes: &[u8], extents: &[Range<u64>]) -> io::Result<OwnedFd> {
+    check_file_size(bytes.len() as u64)?;
+    let file = memory_file("copy")?;
+    file.set_len(bytes.len() as u64)?;
+    extents.iter().try_for_each(|it| {
+        file.write_all_at(&bytes[it.start as usize..it.end as usize], it.start)
+    })?;
+    rustix::fs::fcntl_add_seals(&file, SEALS)?;
+    Ok(file.into())
+}
+
+impl AsFd for Sealed {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

@@ -1,0 +1,240 @@
+//! The memory half of the keys engine. No page becomes executable without being inspected.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cofferdam_os::locked::making_room;
+use rustix::io::Errno;
+
+use super::inspect::{self, Hazard};
+use super::sys::{self, Exposure, Place, Support};
+use crate::arch::Cpu;
+use crate::memory::{AddressSpace, Backing, Mapping, PAGE, Ranges, Rights, page_down};
+use crate::{Error, ErrorKind, Policy, Result};
+
+/// After `0f`, it makes `ud2`.
+const TRAP: u8 = 0x0b;
+
+const SCAN_BYTES: u64 = 64 << 10;
+
+pub struct KeyedSlot {
+    pub(super) raw: sys::Slot,
+    support: &'static Support,
+    exposure: Exposure,
+    is_strict: bool,
+    /// The first code that inspection could not make harmless. Unless it is strict, only ever one.
+    finding: Option<String>,
+    /// The pages that have been written, if those are to stay out of swap.
+    locked: Option<Ranges>,
+}
+
+impl KeyedSlot {
+    /// At `place`, which no other slot may be using, or else anywhere.
+    pub(in crate::engine) fn new(place: Option<&Arc<Place>>, policy: &Policy) -> Result<Self> {
+        let support = sys::support().map_err(|lack| {
+            let message = format!(
+                "the keys engine cannot run here: {lack}. The translate and process engines need \
+                 no keys"
+            );
+            Error::new(ErrorKind::Unsupported, message)
+        })?;
+        let place = place.cloned().map_or_else(|| Place::anywhere(support), Ok);
+        let exposure =
+            Exposure { reads_host: policy.reads_host_memory, is_private: policy.is_private };
+        let raw = place.and_then(|place| sys::Slot::new(support, &place, exposure));
+        let raw = raw.map_err(|cause| super::no_room("reserve a domain", cause))?;
+        let (is_strict, locked) =
+            (policy.strict_inspection, policy.locks_writes().then(Ranges::default));
+        Ok(Self { raw, support, exposure, is_strict, finding: None, locked })
+    }
+
+    /// For a fork's child, which inherits no lock.
+    pub(super) fn lock_again(&mut self) -> Result<(), Errno> {
+        let mut ranges = self.locked.iter().flat_map(Ranges::all);
+        ranges.try_for_each(|range| making_room(|| self.raw.set_locked(range.clone(), true)))
+    }
+
+    /// What pages get until they are opened.
+    fn before_opening(&self, rights: Rights) -> Rights {
+        if self.locked.is_some() { rights - Rights::WRITE } else { rights }
+    }
+
+    /// Leaves all that is mapped behind, apart from the Regions.
+    pub(super) fn move_to(&mut self, place: &Arc<Place>) -> Result<()> {
+        let raw = sys::Slot::new(self.support, place, self.exposure);
+        let raw = raw.map_err(|cause| super::no_room("reserve a domain", cause))?;
+        std::mem::replace(&mut self.raw, raw).bequeath(&mut self.raw);
+        self.locked.iter_mut().for_each(Ranges::clear);
+        Ok(())
+    }
+
+    pub(super) fn lowest_place(&self) -> Option<Arc<Place>> {
+        Place::lowest(self.support).ok()
+    }
+
+    /// Fails if the policy is strict, and the guest has code that it does not allow.
+    pub(super) fn check_code(&self) -> Result<()> {
+        let Some(finding) = self.finding.as_ref().filter(|_| self.is_strict) else { return Ok(()) };
+        let message = format!(
+            "strict inspection refuses {finding}, through which a guest could open other keys: \
+             use the translate or process engine, or do without {}",
+            cofferdam_options::Interface::current().option("strict_inspection")
+        );
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
+    /// What a checkpoint holds has passed.
+    pub(super) fn forget_finding(&mut self) {
+        if self.is_strict {
+            self.finding = None;
+        }
+    }
+
+    fn report(&mut self, describe: impl FnOnce() -> String) {
+        if self.finding.is_none() {
+            let finding = self.finding.insert(describe());
+            tracing::warn!(?finding, "guest code could be made to change its protection keys");
+        }
+    }
+
+    fn inspect_new(&mut self, mapping: &Mapping) -> Result<(), Errno> {
+        let Mapping { range, rights, offset, .. } = mapping;
+        match &mapping.backing {
+            _ if rights.contains(Rights::WRITE) => self.inspect(range.clone(), *rights),
+            Backing::Zeros => {}
+            Backing::Sealed(file) => {
+                for hazard in inspect::in_file(file, *offset..offset + mapping.len()).iter() {
+                    if hazard.is_intended {
+                        self.make_trap(range.start + hazard.offset, *rights)?;
+                    } else {
+                        let (path, at) = (file.path.display(), offset + hazard.offset);
+                        self.report(|| format!("the bytes of `{}` at {path}+{at:#x}", hazard.name));
+                    }
+                }
+                self.scan_edges(range);
+            }
+            _ => self.report(|| format!("the code at {:#x}, whose file can change", range.start)),
+        }
+        Ok(())
+    }
+
+    fn inspect(&mut self, range: Range<u64>, rights: Rights) {
+        if rights.contains(Rights::WRITE) {
+            self.report(|| format!("the writable code at {:#x}", range.start));
+        }
+        for start in range.clone().step_by(SCAN_BYTES as usize) {
+            self.scan(start..range.end.min(start + SCAN_BYTES + inspect::LONGEST as u64));
+        }
+        self.scan_edges(&range);
+    }
+
+    /// A sequence can run on into the next mapping.
+    fn scan_edges(&mut self, range: &Range<u64>) {
+        let reach = inspect::LONGEST as u64 - 1;
+        [range.start, range.end].into_iter().for_each(|edge| self.scan(edge - reach..edge + reach));
+    }
+
+    fn scan(&mut self, range: Range<u64>) {
+        if self.finding.is_some() {
+            return;
+        }
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        // A copy that fails may have stopped anywhere.
+        let mut next = range.start;
+        while next < range.end {
+            let end = range.end.min(page_down(next) + PAGE);
+            let _ = self
+                .raw
+                .read(next, &mut bytes[(next - range.start) as usize..][..(end - next) as usize]);
+            next = end;
+        }
+        if let Some(Hazard { offset, name, .. }) = inspect::in_bytes(&bytes).next() {
+            self.report(|| format!("the bytes of `{name}` at {:#x}", range.start + offset));
+        }
+    }
+
+    fn make_trap(&mut self, address: u64, rights: Rights) -> Result<(), Errno> {
+        let page = page_down(address + 1)..page_down(address + 1) + PAGE;
+        self.raw.protect(page.clone(), Rights::READ | Rights::WRITE)?;
+        self.raw.write(address + 1, &[TRAP]).then_some(()).ok_or(Errno::FAULT)?;
+        self.raw.protect(page, rights)
+    }
+}
+
+impl AddressSpace for KeyedSlot {
+    #[inline(always)]
+    fn usable(&self) -> Range<u64> {
+        self.raw.usable()
+    }
+
+    fn place(&mut self, mapping: &Mapping) -> Result<(), Errno> {
+        let (range, source) = (mapping.range.clone(), mapping.source());
+        let is_shared = mapping.backing.is_shared();
+        let rights = if is_shared { mapping.rights } else { self.before_opening(mapping.rights) };
+        match &mapping.backing {
+            Backing::Region(memory) => self.raw.grant(range, rights, memory)?,
+            // Only a Region can have been outside the slot.
+            Backing::Zeros if !self.raw.holds(range.start) => self.raw.revoke(range.start),
+            Backing::File(_) | Backing::SharedFile { .. } => {
+                self.raw.map_any_file(range, rights, source)?
+            }
+            _ => self.raw.map(range, rights, source)?,
+        }
+        if let Some(locked) = &mut self.locked {
+            locked.move_to(&mapping.range, &mut Ranges::default());
+        }
+        if rights.contains(Rights::EXEC) { self.inspect_new(mapping) } else { Ok(()) }
+    }
+
+    fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        self.raw.protect(range.clone(), self.before_opening(rights))?;
+        if rights.contains(Rights::EXEC) && self.finding.is_none() {
+            self.inspect(range, rights);
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        let Some(locked) = &mut self.locked else { return self.protect(range, rights) };
+        making_room(|| self.raw.set_locked(range.clone(), true))?;
+        locked.insert(range.clone());
+        self.raw.protect(range.clone(), rights)?;
+        if rights.contains(Rights::EXEC) && self.finding.is_none() {
+            self.inspect(range, rights);
+        }
+        Ok(())
+    }
+
+    fn locked_bytes(&self) -> Option<u64> {
+        Some(self.locked.as_ref()?.all().iter().map(|range| range.end - range.start).sum())
+    }
+
+    fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
+        self.raw.set_locked(range, is_locked)?;
+        if is_locked { Ok(()) } else { self.lock_again() }
+    }
+
+    fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Errno> {
+        self.raw.set_undumped(range, is_undumped)
+    }
+
+    #[inline]
+    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        self.raw.read(address, into)
+    }
+
+    #[inline]
+    fn write(&mut self, address: u64, bytes: &[u8]) -> bool {
+        self.raw.write(address, bytes)
+    }
+
+    #[inline(always)]
+    fn cpu(&self) -> &Cpu {
+        self.raw.cpu()
+    }
+
+    #[inline(always)]
+    fn cpu_mut(&mut self) -> &mut Cpu {
+        self.raw.cpu_mut()
+    }
+}

@@ -1,0 +1,74 @@
+//! Regions as guests see them: each mapped once, at its guest address, under a key of its own.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use cofferdam_os::fork::{self, Mutex};
+use cofferdam_os::pages::{Pages, Source};
+use cofferdam_os::pkey::Key;
+use cofferdam_os::shared::SharedMemory;
+use rustix::io::Result;
+use rustix::mm::ProtFlags;
+
+use super::pages::{KeyedPages, Tenant};
+
+const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// By guest address.
+static MAPPED: Mutex<BTreeMap<usize, Mapped>> = Mutex::new(BTreeMap::new());
+
+struct Mapped {
+    tenant: Arc<Tenant>,
+    grants: usize,
+    /// A forked child has other memory behind the same descriptor.
+    fork_generation: u32,
+}
+
+/// One slot's rights to a Region, which stays mapped while any slot has some.
+#[derive(Debug)]
+pub(super) struct Grant {
+    pub range: Range<usize>,
+    pub protection: ProtFlags,
+    pub memory: Arc<SharedMemory>,
+}
+
+impl Grant {
+    pub fn new(
+        range: Range<usize>,
+        protection: ProtFlags,
+        memory: &Arc<SharedMemory>,
+        idle_key: Key,
+    ) -> Result<Self> {
+        let mut all = MAPPED.lock();
+        let tenant = match all.get(&range.start) {
+            Some(mapped) => mapped.tenant.clone(),
+            None => KeyedPages::tenant(Pages::reserve(range.clone())?, idle_key),
+        };
+        let fork_generation = fork::generation();
+        if all.get(&range.start).is_none_or(|mapped| mapped.fork_generation != fork_generation) {
+            tenant.pages.map(range.clone(), WRITABLE, Source::Shared(memory.as_fd(), 0))?;
+        }
+        let grants = all.get(&range.start).map_or(0, |mapped| mapped.grants) + 1;
+        all.insert(range.start, Mapped { tenant, grants, fork_generation });
+        Ok(Self { range, protection, memory: memory.clone() })
+    }
+
+    /// It must be dropped before the grant is, or the next Region at this address finds it taken.
+    pub fn tenant(&self) -> Arc<Tenant> {
+        MAPPED.lock()[&self.range.start].tenant.clone()
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        let mut all = MAPPED.lock();
+        let Some(mapped) = all.get_mut(&self.range.start) else { return };
+        mapped.grants -= 1;
+        if mapped.grants == 0 {
+            mapped.tenant.vacate();
+            all.remove(&self.range.start);
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The keys engine's hooks in the signal handler. A guest's own faults are claimed earlier, in `wrap`.
+
+use std::ffi::c_int;
+
+use cofferdam_os::signals::{CLAIMS, Claim, WRAPPERS, Wrapper};
+use libc::{REG_RIP, mcontext_t, siginfo_t};
+
+use super::{arena, gate, wrap};
+
+pub(super) fn add_hooks() {
+    static CLAIM: Claim = claim;
+    static WRAPPER: Wrapper = Wrapper {
+        wrap: wrap::wrap,
+        unwrap: wrap::unwrapped,
+        wrap_installed: || wrap::wrap_handlers().map(drop),
+    };
+    CLAIMS.add(&CLAIM);
+    WRAPPERS.add(&WRAPPER);
+}
+
+/// Ends the host's copy or peek that has met a guest's inaccessible page.
+///
+/// # Safety
+/// As for [`Claim`].
+unsafe fn claim(signal: c_int, info: &siginfo_t, state: &mut mcontext_t) -> bool {
+    // SAFETY: it is a plain word, whichever variant the kernel filled in.
+    let address = unsafe { info.si_addr().addr() };
+    matches!(signal, libc::SIGSEGV | libc::SIGBUS)
+        && (gate::skip_peek(&mut state.gregs[REG_RIP as usize])
+            || arena::rescue_at(address).is_some_and(|rescue| rescue.end_copy(&mut state.gregs)))
+}

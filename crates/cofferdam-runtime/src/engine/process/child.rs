@@ -1,0 +1,272 @@
+//! Talking to a child, which may be lying, silent or dead.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use cofferdam_os::{signals, thread};
+use rustix::io::Errno;
+use rustix::time::Timespec;
+
+use super::spin::Spinner;
+use super::sys::cpu::Modes;
+use super::sys::mailbox::{Command, Mailbox, Report};
+use super::sys::{Launch, Listener, Process, Request, Step};
+use crate::memory::Mapping;
+use crate::{Error, ErrorKind, Result};
+
+/// How often a waiting host makes sure that the child is still there.
+const TICK: Duration = Duration::from_millis(20);
+
+/// How long a child may take over an interrupt, or one step. Only a hostile one needs it all.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Why a child is of no more use.
+pub(super) enum Lost {
+    /// With the signal that ended it, if that is known.
+    Died(Option<i32>),
+    /// It did what the stub never does.
+    Tampered,
+    /// It did not answer in time.
+    Deaf,
+    System(Errno),
+}
+
+impl From<Lost> for Error {
+    fn from(lost: Lost) -> Self {
+        let why = match lost {
+            Lost::Died(Some(libc::SIGKILL)) => {
+                "was killed from outside, perhaps for lack of memory".into()
+            }
+            Lost::Died(Some(signal)) => format!("was ended by signal {signal}"),
+            Lost::Died(None) => "has ended".into(),
+            Lost::Tampered => "interfered with the code that runs it, and was killed".into(),
+            Lost::Deaf => format!("did not answer for {PATIENCE:?}, and was killed"),
+            Lost::System(errno) => return Self::system("prepare the guest's process", errno),
+        };
+        Self::new(ErrorKind::Killed, format!("the guest's process {why}"))
+    }
+}
+
+pub(super) struct Child {
+    process: Process,
+    listener: Listener,
+    pub mailbox: Mailbox,
+    /// The number under which it gets a file to map.
+    spare: RawFd,
+    /// What its CPU is left with, if it can take a call or an answer without a frame.
+    pub modes: Option<Modes>,
+    /// The step at which it is being held.
+    held: Option<Request>,
+    spinner: Spinner,
+    is_private: bool,
+}
+
+impl Child {
+    /// `mailbox` holds zeros.
+    pub fn start(mailbox: &Mailbox, mappings: &[Mapping], is_private: bool) -> Result<Self> {
+        signals::install().map_err(|cause| Error::system("handle signals", cause))?;
+        let mut launch = Launch::new(mailbox);
+        mappings.iter().for_each(|each| launch.map(each.range.clone(), each.rights, each.source()));
+        if is_private {
+            launch.keep_out_of_core_dumps();
+            mailbox.ask_for_wiped_registers();
+        }
+        mailbox.post(Command::TakeSteps, 0);
+        let (process, listener, spare) = launch.start().map_err(explain)?;
+        let (mailbox, spinner) = (mailbox.clone(), Spinner::new());
+        let mut child = Self {
+            process,
+            listener,
+            mailbox,
+            spare,
+            modes: None,
+            held: None,
+            spinner,
+            is_private,
+        };
+        child.finish_steps()?;
+        Ok(child)
+    }
+
+    /// Lets the guest run until it has something to report. A signal to this thread, as from the
+    /// watchdog, is passed on as an interrupt.
+    #[inline]
+    pub fn run(&mut self, command: Command) -> Result<Report, Lost> {
+        self.mailbox.post(command, self.spinner.spins());
+        self.wait(command, None)
+    }
+
+    /// Has the child map these, or unmap those that have no rights.
+    pub fn change(&mut self, mappings: &[Mapping]) -> Result<(), Lost> {
+        let own = self.mailbox.file().as_fd().as_raw_fd();
+        let mut all = Vec::new();
+        for mapping in mappings {
+            let (step, file) = step_for(mapping, own, self.spare);
+            all.push((step, file));
+            all.extend(
+                step.keep_out_of_core_dumps().filter(|_| self.is_private).map(|it| (it, None)),
+            );
+        }
+        for batch in all.chunks(Mailbox::MAX_STEPS) {
+            let (steps, files): (Vec<_>, Vec<_>) = batch.iter().copied().unzip();
+            self.start_steps(&steps);
+            steps.iter().zip(files).try_for_each(|(step, file)| self.approve(step, file))?;
+            self.finish_steps()?;
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the child runs no instruction until it is [released](Self::release).
+    pub fn hold(&mut self) -> Result<(), Lost> {
+        if self.held.is_none() {
+            self.start_steps(&[Step::PAUSE]);
+            self.held = Some(self.expect(&Step::PAUSE, &mut Patience::new())?);
+        }
+        Ok(())
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        self.process.cpu_time().unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.held.is_some()
+    }
+
+    pub fn release(&mut self) -> Result<(), Lost> {
+        let Some(request) = self.held.take() else { return Ok(()) };
+        if self.listener.approve(request).is_err() {
+            self.approve(&Step::PAUSE, None)?;
+        }
+        self.finish_steps()
+    }
+
+    fn start_steps(&mut self, steps: &[Step]) {
+        self.mailbox.put_steps(steps);
+        self.mailbox.post(Command::TakeSteps, self.spinner.spins());
+    }
+
+    fn finish_steps(&mut self) -> Result<(), Lost> {
+        match self.wait(Command::TakeSteps, Some(Patience::new()))? {
+            Report::StepsTaken => Ok(()),
+            _ => Err(Lost::Tampered),
+        }
+    }
+
+    fn approve(&self, step: &Step, file: Option<BorrowedFd<'_>>) -> Result<(), Lost> {
+        let mut patience = Patience::new();
+        loop {
+            let request = self.expect(step, &mut patience)?;
+            let lent = file.map_or(Ok(()), |file| self.listener.lend(&request, file, self.spare));
+            match lent.and_then(|()| self.listener.approve(request)) {
+                // A signal has made it start the call again, or it is dying.
+                Err(Errno::NOENT | Errno::SRCH) => {}
+                done => return done.map_err(Lost::System),
+            }
+        }
+    }
+
+    /// Waits until the child asks to take `step`.
+    fn expect(&self, step: &Step, patience: &mut Patience) -> Result<Request, Lost> {
+        loop {
+            match self.next_request(TICK)? {
+                Some(request) if request.is_for(step) => return Ok(request),
+                Some(_) => return Err(Lost::Tampered),
+                None => patience.wear()?,
+            }
+        }
+    }
+
+    fn next_request(&self, limit: Duration) -> Result<Option<Request>, Lost> {
+        let limit = Timespec::try_from(limit).ok();
+        match self.process.watch(self.listener.as_fd(), limit.as_ref()) {
+            Ok((true, _)) => Err(match self.mailbox.failure() {
+                Some(errno) => Lost::System(errno),
+                None => Lost::Died(self.process.fatal_signal()),
+            }),
+            Ok((_, true)) => Ok(self.listener.receive().ok()),
+            Ok(_) | Err(Errno::INTR) => Ok(None),
+            Err(errno) => Err(Lost::System(errno)),
+        }
+    }
+
+    #[inline]
+    fn wait(&mut self, command: Command, patience: Option<Patience>) -> Result<Report, Lost> {
+        let report = self.spinner.spin(|| self.mailbox.report(command));
+        report.map_or_else(|| self.sleep(command, patience), Ok)
+    }
+
+    /// Without `patience`, the child may take as long as it likes until it is interrupted.
+    #[inline(never)]
+    fn sleep(&self, command: Command, mut patience: Option<Patience>) -> Result<Report, Lost> {
+        thread::prepare();
+        loop {
+            let was_woken = self.mailbox.sleep(command, TICK);
+            if let Some(report) = self.mailbox.report(command) {
+                return Ok(report);
+            }
+            if self.next_request(Duration::ZERO)?.is_some() {
+                return Err(Lost::Tampered);
+            }
+            if was_woken || patience.is_some() {
+                self.process.interrupt();
+                patience.get_or_insert_with(Patience::new).wear()?;
+            }
+        }
+    }
+}
+
+/// The step that makes a mapping, and the file that the child must be lent for it.
+fn step_for(mapping: &Mapping, own: RawFd, spare: RawFd) -> (Step, Option<BorrowedFd<'_>>) {
+    if mapping.rights.is_empty() {
+        return (Step::unmap(mapping.range.clone()), None);
+    }
+    let lent = mapping.source().file().filter(|file| file.as_raw_fd() != own);
+    let number = lent.map_or(own, |_| spare);
+    (Step::map(mapping.range.clone(), mapping.rights, mapping.source(), number), lent)
+}
+
+/// Runs out only while the host is watching, and not while the whole machine is stopped.
+struct Patience {
+    left: Duration,
+    since: Instant,
+}
+
+impl Patience {
+    fn new() -> Self {
+        Self { left: PATIENCE, since: Instant::now() }
+    }
+
+    fn wear(&mut self) -> Result<(), Lost> {
+        let waited = std::mem::replace(&mut self.since, Instant::now()).elapsed();
+        self.left = self.left.checked_sub(waited.min(TICK)).ok_or(Lost::Deaf)?;
+        Ok(())
+    }
+}
+
+fn explain(cause: io::Error) -> Error {
+    const ACTION: &str = "start a process for the guest";
+    let (kind, fix) = match Errno::from_io_error(&cause) {
+        Some(Errno::MFILE) => {
+            (ErrorKind::System, "each running domain takes four descriptors: raise `ulimit -n`")
+        }
+        Some(Errno::AGAIN) => {
+            (ErrorKind::System, "raise `ulimit -u` or the cgroup's pids.max, or drop some domains")
+        }
+        Some(Errno::ACCESS | Errno::PERM) => (
+            ErrorKind::Unsupported,
+            "let this process run programs from memory (vm.memfd_noexec), or use another engine",
+        ),
+        Some(Errno::BUSY) => (
+            ErrorKind::Unsupported,
+            "the container has taken the one seccomp listener that Linux allows: use another engine",
+        ),
+        Some(Errno::NOSYS | Errno::INVAL) => {
+            (ErrorKind::Unsupported, "the process engine needs Linux 5.9 or later, with seccomp")
+        }
+        _ => return Error::system(ACTION, cause),
+    };
+    Error::new(kind, format!("cannot {ACTION}: {cause}: {fix}"))
+}

@@ -1,0 +1,78 @@
+//! The host's end of the filter, where the child's steps wait for approval.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+
+use cofferdam_os::descriptor::Descriptor;
+use libc::{seccomp_notif, seccomp_notif_addfd, seccomp_notif_resp};
+use rustix::io::{Errno, Result};
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+
+use super::Step;
+
+const RECEIVE: Opcode = opcode::read_write::<seccomp_notif>(b'!', 0);
+const SEND: Opcode = opcode::read_write::<seccomp_notif_resp>(b'!', 1);
+const ADD_DESCRIPTOR: Opcode = opcode::write::<seccomp_notif_addfd>(b'!', 3);
+
+pub(crate) struct Listener(pub(super) Descriptor);
+
+/// A system call in which the child's only thread waits. It is the kernel that says so.
+pub(crate) struct Request {
+    id: u64,
+    step: Step,
+}
+
+impl Request {
+    pub fn is_for(&self, step: &Step) -> bool {
+        self.step == *step
+    }
+}
+
+/// Each method fails with `ENOENT` if the child has left its system call meanwhile.
+impl Listener {
+    /// Call it only when the descriptor is readable.
+    pub fn receive(&self) -> Result<Request> {
+        // SAFETY: the structure is plain integers, and is the one that the opcode names.
+        let seccomp_notif { id, data, .. } =
+            unsafe { self.control::<RECEIVE, _>(std::mem::zeroed()) }?;
+        Ok(Request { id, step: Step::new(data.nr.into(), &data.args) })
+    }
+
+    /// Gives the child `file` as its descriptor `number`.
+    pub fn lend(&self, request: &Request, file: BorrowedFd<'_>, number: RawFd) -> Result<()> {
+        let addition = seccomp_notif_addfd {
+            id: request.id,
+            flags: libc::SECCOMP_ADDFD_FLAG_SETFD as u32,
+            srcfd: file.as_raw_fd() as u32,
+            newfd: number as u32,
+            newfd_flags: 0,
+        };
+        // SAFETY: the structure is the one that the opcode names.
+        unsafe { self.control::<ADD_DESCRIPTOR, _>(addition) }.map(drop)
+    }
+
+    /// Lets the call go ahead. No step has a pointer in it, so nothing can change after the check.
+    pub fn approve(&self, request: Request) -> Result<()> {
+        let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
+        let response = seccomp_notif_resp { id: request.id, val: 0, error: 0, flags };
+        // SAFETY: the structure is the one that the opcode names.
+        unsafe { self.control::<SEND, _>(response) }.map(drop)
+    }
+
+    /// # Safety
+    /// `T` is the structure that `OPCODE` takes.
+    unsafe fn control<const OPCODE: Opcode, T>(&self, mut argument: T) -> Result<T> {
+        loop {
+            // SAFETY: passed on to the caller.
+            match unsafe { ioctl(&self.0, Updater::<OPCODE, T>::new(&mut argument)) } {
+                Err(Errno::INTR) => {}
+                done => return done.and(Ok(argument)),
+            }
+        }
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,214 @@
+//! Memory for translated code, and the table that finds it.
+//!
+//! The code is mapped twice, once to write and once to run, so no address allows both. Nothing
+//! is written, patched, published or entered until the verifier has passed it.
+
+use std::io;
+use std::mem::{ManuallyDrop, offset_of};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use cofferdam_os::fork;
+use cofferdam_os::pages::{Pages, Source};
+use cofferdam_translate::Cells;
+use cofferdam_verify::{Layout, Refusal, Verifier};
+use rustix::mm::ProtFlags;
+
+/// The most code that one cache holds.
+pub(crate) const CODE_BYTES: usize = 128 << 20;
+
+/// One word for each guest address. Only the pages with entries in them exist.
+const TABLE_BYTES: usize = size_of::<usize>() << 32;
+
+#[derive(Debug)]
+pub struct CodeMemory {
+    /// Absent in a forked child, which must not change its parent's code.
+    writable: ManuallyDrop<Pages>,
+    executable: Pages,
+    table: Pages,
+    /// Other code that the table may lead to. It is never cleared, and has none beneath it.
+    beneath: Option<Arc<CodeMemory>>,
+    generation: u32,
+    contents: fork::Mutex<Contents>,
+}
+
+#[derive(Debug)]
+struct Contents {
+    verifier: Verifier,
+    /// The guest addresses that the table sends to this code.
+    published: Vec<u32>,
+}
+
+/// What translated code may do with the cells.
+pub(crate) fn layout() -> Layout {
+    macro_rules! cell {
+        ($field:ident) => {
+            Cells::OFFSET + offset_of!(Cells, $field) as i32
+        };
+    }
+    Layout {
+        readable: cell!(displaced)..cell!(exit),
+        writable: [cell!(displaced)..cell!(thread_pointer), cell!(target)..cell!(exit)],
+        slot: cell!(slot),
+        table: cell!(table),
+        routines: vec![
+            cell!(exit),
+            cell!(link),
+            cell!(look_up),
+            cell!(note_return),
+            cell!(check_return),
+        ],
+        claim_x87: cell!(claim_x87),
+        stack_guard: super::slot::GUARD as u32,
+    }
+}
+
+/// One view to write, and one to run.
+fn views() -> io::Result<(Pages, Pages)> {
+    let file = cofferdam_os::sealed::memory_file("code")?;
+    cofferdam_os::sealed::check_file_size(CODE_BYTES as u64)?;
+    file.set_len(CODE_BYTES as u64)?;
+    let view =
+        |more| Pages::new(CODE_BYTES, ProtFlags::READ | more, Source::Shared(file.as_fd(), 0));
+    Ok((view(ProtFlags::WRITE)?, view(ProtFlags::EXEC)?))
+}
+
+fn anonymous_views() -> io::Result<(Pages, Pages)> {
+    let (writable, executable) = Pages::twins(CODE_BYTES)?;
+    // SAFETY: the pages are new.
+    unsafe { executable.protect(0..CODE_BYTES, ProtFlags::READ | ProtFlags::EXEC) }?;
+    Ok((writable, executable))
+}
+
+impl CodeMemory {
+    /// `perf` looks up names only for code that is `anonymous`, which `valgrind` cannot map.
+    pub fn new(anonymous: bool, beneath: Option<Arc<Self>>) -> io::Result<Self> {
+        // A fork in the midst of this would give the child a writable view.
+        static NO_FORK: fork::Mutex<()> = fork::Mutex::new(());
+        let _no_fork = NO_FORK.lock();
+        let (writable, executable) = if anonymous { anonymous_views() } else { views() }?;
+        let table = Pages::new(TABLE_BYTES, ProtFlags::READ | ProtFlags::WRITE, Source::Zeros)?;
+        [&writable, &executable, &table].into_iter().try_for_each(Pages::keep_out_of_core_dumps)?;
+        // SAFETY: `writer` and `drop` leave the view alone in a child.
+        unsafe { writable.keep_from_children() }?;
+        let writable = ManuallyDrop::new(writable);
+        let contents = Contents { verifier: Verifier::new(layout()), published: Vec::new() };
+        let contents = fork::Mutex::new(contents);
+        Ok(Self { writable, executable, table, beneath, generation: fork::generation(), contents })
+    }
+
+    /// Whether this is the process that made it. The parent may change it under a child.
+    #[inline]
+    pub fn is_ours(&self) -> bool {
+        self.generation == fork::generation()
+    }
+
+    /// The offset at which the next code goes.
+    pub fn end(&self) -> u32 {
+        self.contents.lock().verifier.end()
+    }
+
+    /// Adds code at the [`end`](Self::end). It must fit in [`CODE_BYTES`].
+    pub fn append(&self, bytes: &[u8]) -> Result<(), Refusal> {
+        let verifier = &mut self.contents.lock().verifier;
+        let to = self.writer(verifier.end(), bytes.len());
+        verifier.append(bytes)?;
+        // SAFETY: the range is inside the view, to which no reference exists.
+        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Points the branch whose displacement is at `site` to `target`. Other threads may be running it.
+    pub fn patch(&self, site: u32, target: u32) -> Result<(), Refusal> {
+        let contents = self.contents.lock();
+        contents.verifier.check_patch(site, target)?;
+        let (to, distance) = (self.writer(site, 4), target.wrapping_sub(site + 4));
+        // SAFETY: the four bytes are inside the view. Assembly makes them one store, after the
+        // stores that wrote the target.
+        unsafe {
+            std::arch::asm!("mov [{}], {:e}", in(reg) to, in(reg) distance, options(nostack))
+        };
+        Ok(())
+    }
+
+    /// Sends look-ups of `guest` to `offset`.
+    pub fn publish(&self, guest: u32, offset: u32) -> Result<(), Refusal> {
+        let mut contents = self.contents.lock();
+        contents.verifier.check_entry(offset)?;
+        contents.published.push(guest);
+        self.word(guest).store(self.address(offset), Ordering::Release);
+        Ok(())
+    }
+
+    /// Sends look-ups of `guest` to `offset` in the code beneath, for good.
+    pub fn publish_beneath(&self, guest: u32, offset: u32) -> Result<(), Refusal> {
+        let beneath = self.beneath().expect("only a domain's own cache is asked");
+        beneath.check_entry(offset)?;
+        self.word(guest).store(beneath.address(offset), Ordering::Release);
+        Ok(())
+    }
+
+    /// Undoes every [`publish`](Self::publish), and says for which addresses.
+    pub fn withdraw(&self) -> Vec<u32> {
+        let published = std::mem::take(&mut self.contents.lock().published);
+        published.iter().for_each(|&guest| self.word(guest).store(0, Ordering::Release));
+        published
+    }
+
+    /// Forgets its code. No thread may be running it, and a slot that has must attach it again.
+    pub fn clear(&self) {
+        assert!(self.beneath.is_some());
+        self.withdraw();
+        self.contents.lock().verifier.clear();
+    }
+
+    pub fn beneath(&self) -> Option<&Arc<Self>> {
+        self.beneath.as_ref()
+    }
+
+    pub fn check_entry(&self, offset: u32) -> Result<(), Refusal> {
+        self.contents.lock().verifier.check_entry(offset)
+    }
+
+    /// The address of an offset that has passed [`check_entry`](Self::check_entry).
+    pub(super) fn entry(&self, offset: u32) -> usize {
+        assert_eq!(self.check_entry(offset), Ok(()));
+        self.address(offset)
+    }
+
+    pub fn offset_of(&self, address: usize) -> Option<u32> {
+        let offset = address.wrapping_sub(self.executable.address());
+        (offset < CODE_BYTES).then_some(offset as u32)
+    }
+
+    pub fn address(&self, offset: u32) -> usize {
+        self.executable.pointer(offset as usize..offset as usize).addr()
+    }
+
+    pub(super) fn table(&self) -> usize {
+        self.table.address()
+    }
+
+    fn word(&self, guest: u32) -> &AtomicUsize {
+        let offset = guest as usize * size_of::<usize>();
+        // SAFETY: the word is aligned, lives as long as `self`, and is only used atomically.
+        unsafe {
+            AtomicUsize::from_ptr(self.table.pointer(offset..offset + size_of::<usize>()).cast())
+        }
+    }
+
+    fn writer(&self, offset: u32, length: usize) -> *mut u8 {
+        assert!(self.is_ours());
+        self.writable.pointer(offset as usize..offset as usize + length)
+    }
+}
+
+impl Drop for CodeMemory {
+    fn drop(&mut self) {
+        if self.is_ours() {
+            // SAFETY: this is the view's last use.
+            unsafe { ManuallyDrop::drop(&mut self.writable) };
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Entering and leaving a guest. The routines themselves are in `gate.s`.
+
+use std::arch::x86_64::{__m128i, _mm_cvtsi64_si128, _mm_cvtsi128_si64};
+use std::arch::{asm, global_asm};
+use std::mem::offset_of;
+use std::ops::Range;
+
+use cofferdam_translate::{Cells, Reason};
+
+use super::context::{Context, Extended};
+use crate::arch::{Registers, Returned};
+
+/// Guest addresses that lead to the host: the first is where calls return, the rest are callbacks.
+pub(crate) const TRAMPOLINES: Range<u32> = 0xf_0000..0x10_0000;
+const _: () = assert!(TRAMPOLINES.end - TRAMPOLINES.start == 1 << 16, "the look-up tests 16 bits");
+
+/// Reasons for leaving, after those that translated code gives.
+pub(crate) const UNLINKED: u32 = 0x100;
+pub(crate) const MISSED: u32 = 0x101;
+pub(crate) const TRAMPOLINE: u32 = 0x102;
+
+pub(crate) const TRAP_FLAG: u64 = 1 << 8;
+
+/// The top of the private stack, from the context.
+pub(crate) const PRIVATE_TOP: isize = -64;
+
+global_asm!(
+    include_str!("gate.s"),
+    base = const Cells::OFFSET,
+    slot = const offset_of!(Context, cells.slot),
+    table = const offset_of!(Context, cells.table),
+    target = const offset_of!(Context, cells.target),
+    reason = const offset_of!(Context, cells.reason),
+    uses_mxcsr = const offset_of!(Context, cells.uses_mxcsr),
+    return_word = const offset_of!(Context, cells.return_address),
+    shadow = const offset_of!(Context, shadow),
+    changed_return = const Reason::ChangedReturn as u32,
+    host_sp = const offset_of!(Context, host_sp),
+    host_ip = const offset_of!(Context, host_ip),
+    private_sp = const offset_of!(Context, private_sp),
+    resume_ip = const offset_of!(Context, resume_ip),
+    scratch = const offset_of!(Context, scratch),
+    components = const offset_of!(Context, components),
+    host_mxcsr = const offset_of!(Context, host_mxcsr),
+    host_x87_control = const offset_of!(Context, host_x87_control),
+    x87_claimed = const offset_of!(Context, x87_claimed),
+    has_avx = const offset_of!(Context, has_avx),
+    has_avx_512 = const offset_of!(Context, has_avx_512),
+    general = const offset_of!(Context, cpu.general),
+    flags = const offset_of!(Context, cpu.flags),
+    floats = const offset_of!(Context, cpu.floats),
+    vector = const offset_of!(Context, cpu.extended.vector),
+    mxcsr = const offset_of!(Context, cpu.extended.vector) + Extended::MXCSR,
+    x87 = const offset_of!(Context, cpu.extended.x87),
+    private_top = const PRIVATE_TOP,
+    return_address = const TRAMPOLINES.start,
+    trap_flag = const TRAP_FLAG,
+    unlinked = const UNLINKED,
+    missed = const MISSED,
+    trampoline = const TRAMPOLINE,
+);
+
+/// A place in `gate.s`. It is never called as a function.
+pub(crate) type Routine = unsafe extern "C" fn();
+
+unsafe extern "C" {
+    fn cofferdam_gate_call();
+    pub(crate) fn cofferdam_answer();
+    pub(crate) fn cofferdam_resume();
+    pub(crate) fn cofferdam_sentinel();
+    pub(crate) fn cofferdam_look_up();
+    pub(crate) fn cofferdam_link();
+    pub(crate) fn cofferdam_exit();
+    pub(crate) fn cofferdam_claim_x87();
+    pub(crate) fn cofferdam_note_return();
+    pub(crate) fn cofferdam_check_return();
+    fn cofferdam_guest_start();
+    fn cofferdam_guest_end();
+}
+
+pub(crate) fn address(routine: Routine) -> usize {
+    routine as usize
+}
+
+/// The part of the gate that runs as the guest.
+pub(crate) fn guest_part() -> Range<usize> {
+    address(cofferdam_guest_start)..address(cofferdam_guest_end)
+}
+
+/// Runs the guest until it leaves. Always inlined, so that no `ret` of ours comes between the
+/// guest's call of a callback and its return.
+///
+/// # Safety
+/// `gs` and the context are as `entry` expects, and lead only to confined code or the gate; the
+/// signal handlers are in place; and no reference points into the context.
+#[inline(always)]
+pub(crate) unsafe fn enter<C>(context: *mut C, entry: Routine) {
+    // SAFETY: the gate comes back with the stack pointer, direction flag and floating-point modes
+    // as they were. Every other register is saved here or declared clobbered.
+    unsafe {
+        asm!(
+            "push rbx",
+            "push rbp",
+            "lea rax, [rip + 2f]",
+            "jmp rsi",
+            "2:",
+            "pop rbp",
+            "pop rbx",
+            in("rdi") context,
+            in("rsi") entry,
+            out("r12") _,
+            out("r13") _,
+            out("r14") _,
+            out("r15") _,
+            clobber_abi("C"),
+        );
+    }
+}
+
+/// Like [`enter`], at a function. Its arguments go straight into their registers, and if it returns
+/// without leaving for any other reason, its results come straight out of theirs.
+///
+/// # Safety
+/// As for `enter`.
+#[inline(always)]
+pub(crate) unsafe fn call(
+    context: *mut Context,
+    target: u32,
+    arguments: &Registers,
+    sp: u64,
+) -> Option<Returned> {
+    let [rdi, rsi, mut rdx, rcx, r8, r9] = arguments.integer;
+    let mut rax = arguments.vector_count;
+    let has_returned: u64;
+    // SAFETY: as in `enter`, and every x86-64 CPU has SSE2.
+    unsafe {
+        // Whole registers, so that their upper halves hold nothing of the host's.
+        let mut floats: [__m128i; 8] = arguments.vector.map(|low| _mm_cvtsi64_si128(low as i64));
+        asm!(
+            "push rbx",
+            "push rbp",
+            "lea rbx, [rip + 2f]",
+            "jmp {call}",
+            "2:",
+            "pop rbp",
+            "pop rbx",
+            call = sym cofferdam_gate_call,
+            in("rdi") rdi,
+            inout("rsi") rsi => has_returned,
+            inout("rdx") rdx,
+            in("rcx") rcx,
+            in("r8") r8,
+            in("r9") r9,
+            inout("rax") rax,
+            in("r10") context,
+            in("r11") sp,
+            inout("r12") u64::from(target) => _,
+            inout("xmm0") floats[0],
+            inout("xmm1") floats[1],
+            in("xmm2") floats[2],
+            in("xmm3") floats[3],
+            in("xmm4") floats[4],
+            in("xmm5") floats[5],
+            in("xmm6") floats[6],
+            in("xmm7") floats[7],
+            out("r13") _,
+            out("r14") _,
+            out("r15") _,
+            clobber_abi("C"),
+        );
+        let vector = [_mm_cvtsi128_si64(floats[0]) as u64, _mm_cvtsi128_si64(floats[1]) as u64];
+        (has_returned != 0).then_some(Returned { integer: [rax, rdx], vector, x87: [None; 2] })
+    }
+}
+
+/// Points `gs` at a slot. It is left so, since writing it costs more than a call.
+#[inline(always)]
+pub(crate) fn select_slot(base: usize, has_instructions: bool) {
+    const ARCH_SET_GS: libc::c_long = 0x1001;
+    thread_local!(static SELECTED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+    // SAFETY: neither Rust nor the C library uses `gs` on x86-64 Linux, and the kernel has said
+    // whether the instructions work.
+    unsafe {
+        if has_instructions {
+            let current: usize;
+            asm!("rdgsbase {}", out(reg) current, options(nomem, nostack, preserves_flags));
+            if current != base {
+                asm!("wrgsbase {}", in(reg) base, options(nostack, preserves_flags));
+            }
+        } else if SELECTED.get() != base {
+            assert_eq!(libc::syscall(libc::SYS_arch_prctl, ARCH_SET_GS, base), 0, "cannot set gs");
+            SELECTED.set(base);
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! The engines, loader and monitor of [Cofferdam](https://docs.rs/cofferdam). Use that crate instead:
+//! this one may change in any release.
+//!
+//! ```text
+//! monitor → loader → engine → memory → report → elf → policy → arch
+//! ```
+#![allow(missing_docs, reason = "it is internal")]
+#![cfg_attr(
+    not(target_arch = "x86_64"),
+    allow(dead_code, unused_imports, reason = "some parts serve only the in-process engines")
+)]
+
+pub mod arch;
+pub mod elf;
+pub mod engine;
+#[cfg(all(any(test, fuzzing), target_arch = "x86_64"))]
+pub mod fuzz;
+pub mod loader;
+pub mod memory;
+pub mod monitor;
+pub mod policy;
+pub mod report;
+
+use cofferdam_os::{Error, ErrorKind, Refusal, Result};
+
+pub use policy::{Engine, Needs, OverBudget, Policy, Recorder};

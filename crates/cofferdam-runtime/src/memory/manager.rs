@@ -1,0 +1,379 @@
+//! A slot together with its table of mappings, and the changes that a guest may make to both.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cofferdam_os::fork;
+use rustix::io::Errno;
+
+use super::ranges::{Ranges, overlap};
+use super::snapshot::ZEROS;
+use super::splits::Splits;
+use super::table::{Guesses, Table};
+use super::{AddressSpace, Backing, BadAddress, GuestMemory, Mapping, Rights, Slot, Snapshot};
+use crate::Policy;
+use crate::report::Module;
+
+/// So few of a slot's pages are in pieces larger than this that those need no bound.
+const LARGE: u64 = 1 << 20;
+
+/// Why a mapping was not changed.
+#[derive(Clone, Copy, Debug)]
+pub enum Denied {
+    MemoryLimit,
+    MappingLimit,
+    /// The process has few mappings left, and they are the host's.
+    HostsReserve,
+    /// There is no such room in the slot.
+    Full,
+    System(Errno),
+}
+
+impl From<Errno> for Denied {
+    fn from(errno: Errno) -> Self {
+        Self::System(errno)
+    }
+}
+
+/// What has happened to the guest's code since the engine last asked.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CodeChanges {
+    /// An executable mapping came, went or changed.
+    pub layout: bool,
+    /// A page that was passed to [`MemoryManager::watch`] may have changed: see [`MemoryManager::take_disturbed`].
+    pub watched: bool,
+}
+
+pub struct MemoryManager {
+    pub slot: Slot,
+    pub(super) table: Arc<Table>,
+    pub(super) guesses: Guesses,
+    /// Without one, every page is loose.
+    pub(super) snapshot: Option<Arc<Snapshot>>,
+    /// The hot pages, in ascending order.
+    pub(super) hot: Vec<u64>,
+    pub(super) loose: Ranges,
+    pub(super) watched: Ranges,
+    /// Pages that were watched until something was about to change them.
+    pub(super) disturbed: Ranges,
+    pub(super) splits: Splits,
+    pub(super) regions: Vec<Mapping>,
+    /// In which the Regions were mapped. A forked child has its own copies of them.
+    pub(super) fork_generation: u32,
+    pub(super) rollbacks: u32,
+    pub(super) charged: u64,
+    /// What else the host holds for the guest, which counts toward the limit too.
+    pub held: u64,
+    pub code_changes: CodeChanges,
+    /// The kernel has had no room for some change.
+    pub ran_short: bool,
+    /// The latest write has failed, since its page could not be kept out of swap.
+    pub(super) could_not_lock: bool,
+    pub memory_limit: u64,
+    pub(super) mapping_limit: usize,
+    pub(super) is_private: bool,
+}
+
+impl MemoryManager {
+    pub fn new(slot: Slot, policy: &Policy) -> Self {
+        let space = Self::with_limits(slot, policy.memory, policy.max_mappings);
+        Self { is_private: policy.is_private, ..space }
+    }
+
+    pub(super) fn with_limits(slot: Slot, memory_limit: u64, mapping_limit: usize) -> Self {
+        Self {
+            splits: Splits::of(&slot),
+            held: 0,
+            slot,
+            table: Arc::default(),
+            guesses: Guesses::default(),
+            snapshot: None,
+            hot: Vec::new(),
+            loose: Ranges::default(),
+            watched: Ranges::default(),
+            disturbed: Ranges::default(),
+            regions: Vec::new(),
+            fork_generation: fork::generation(),
+            rollbacks: 0,
+            charged: 0,
+            code_changes: CodeChanges::default(),
+            ran_short: false,
+            could_not_lock: false,
+            memory_limit,
+            mapping_limit,
+            is_private: false,
+        }
+    }
+
+    /// The guest addresses that can be mapped.
+    #[inline]
+    pub fn usable(&self) -> Range<u64> {
+        self.slot.usable()
+    }
+
+    /// The sealed files that are mapped as code, and have never been writable.
+    pub fn modules(&self) -> Arc<[Module]> {
+        let mappings = self.table.all().iter();
+        let code =
+            mappings.filter(|mapping| mapping.pristine && mapping.rights.contains(Rights::EXEC));
+        code.filter_map(|mapping| {
+            let Backing::Sealed(file) = &mapping.backing else { return None };
+            let (range, file_offset) = (mapping.range.clone(), mapping.offset);
+            Some(Module { range, file_offset, path: file.path.clone(), bytes: file.clone() })
+        })
+        .collect()
+    }
+
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    pub fn region_at(&self, address: u64) -> Option<&Range<u64>> {
+        self.regions.iter().map(|region| &region.range).find(|range| range.contains(&address))
+    }
+
+    /// The bytes that count toward the memory limit.
+    #[inline]
+    pub fn charged(&self) -> u64 {
+        self.charged
+    }
+
+    /// Replaces whatever is in the mapping's range.
+    pub fn map(&mut self, mapping: Mapping) -> Result<(), Denied> {
+        let range = mapping.range.clone();
+        let is_fresh = self.table.overlapping(&range).is_empty();
+        self.change(&range, vec![mapping], |slot, new| match new[0].backing {
+            // What is not mapped holds inaccessible zeros already.
+            Backing::Zeros if is_fresh && !new[0].traits.is_undumped => {
+                slot.protect(range.clone(), new[0].rights)
+            }
+            _ => slot.place(&new[0]),
+        })?;
+        self.lock_within(&range)
+    }
+
+    pub fn unmap(&mut self, range: Range<u64>) -> Result<(), Denied> {
+        let nothing = Mapping::zeros(range.clone(), Rights::empty());
+        self.change(&range, Vec::new(), |slot, _| slot.place(&nothing))?;
+        self.splits.join(&range);
+        Ok(())
+    }
+
+    pub fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Denied> {
+        let mut parts = self.mapped_parts(&range)?;
+        parts.iter_mut().for_each(|part| part.set_rights(rights));
+        self.change(&range, parts, |slot, new| slot.protect(range.clone(), new[0].rights))?;
+        self.lock_within(&range)
+    }
+
+    /// Forgets what was written to the private pages in `range`.
+    pub fn discard(&mut self, range: Range<u64>) -> Result<(), Denied> {
+        let mut parts = self.mapped_parts(&range)?;
+        let is_anonymous = |part: &Mapping| matches!(part.backing, Backing::Zeros);
+        // Fresh pages in the midst of a snapshot's would each be a mapping of the kernel's.
+        if self.splits.are_many()
+            && range.end - range.start < LARGE
+            && parts.iter().all(|part| is_anonymous(part) && part.rights.contains(Rights::WRITE))
+            && self.snapshot.as_ref().is_some_and(|snapshot| snapshot.has_file_in(&range))
+        {
+            let zero = |page| self.write(page, &ZEROS).map_err(|_| Errno::FAULT.into());
+            return range.step_by(ZEROS.len()).try_for_each(zero);
+        }
+        for part in parts.iter_mut().filter(|part| is_anonymous(part)) {
+            part.pristine = !part.rights.contains(Rights::WRITE);
+        }
+        self.change(&range, parts, |slot, parts| {
+            parts.iter().try_for_each(|part| slot.place(part))
+        })?;
+        self.lock_within(&range)
+    }
+
+    pub fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Denied> {
+        let mut parts = self.mapped_parts(&range)?;
+        parts.iter_mut().for_each(|part| part.traits.is_locked = is_locked);
+        self.change(&range, parts, |slot, _| slot.set_locked(range.clone(), is_locked))?;
+        self.lock_within(&range)
+    }
+
+    pub fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Denied> {
+        let mut parts = self.mapped_parts(&range)?;
+        parts.iter_mut().for_each(|part| part.traits.is_undumped = is_undumped);
+        self.change(&range, parts, |slot, _| slot.set_undumped(range.clone(), is_undumped))
+    }
+
+    /// Locks what the table says is locked, after a rollback or a fork has undone that.
+    pub fn lock_again(&mut self) -> Result<(), Errno> {
+        self.lock_within(&self.usable()).map_err(|_| Errno::NOMEM)
+    }
+
+    fn lock_within(&mut self, range: &Range<u64>) -> Result<(), Denied> {
+        let locked = self.table.overlapping(range).iter().filter(|it| it.traits.is_locked);
+        for part in locked.map(|mapping| mapping.part(range)).collect::<Vec<_>>() {
+            // An engine may give a page another home at its first write.
+            if part.rights.contains(Rights::WRITE) {
+                self.open(part.range.clone())?;
+            }
+            self.slot.set_locked(part.range, true)?;
+        }
+        Ok(())
+    }
+
+    pub fn set_wiped_in_copies(&mut self, range: Range<u64>, wiped: bool) -> Result<(), Denied> {
+        let mut parts = self.mapped_parts(&range)?;
+        parts.iter_mut().for_each(|part| part.traits.wiped_in_copies = wiped);
+        self.change(&range, parts, |_, _| Ok(()))
+    }
+
+    /// Adds a Region, changes the rights to it or, given no rights, takes it away.
+    pub fn grant(&mut self, region: Mapping) -> Result<(), Denied> {
+        let range = region.range.clone();
+        let granted = self.regions.iter().position(|other| other.range == range);
+        let is_free = |table: &Table| table.overlapping(&range).is_empty();
+        let has_room =
+            is_free(&self.table) && self.snapshot.iter().all(|saved| is_free(&saved.table));
+        if granted.is_none() && !has_room {
+            return if region.rights.is_empty() { Ok(()) } else { Err(Denied::Full) };
+        }
+        let kept = Some(region).filter(|region| !region.rights.is_empty());
+        self.slot
+            .place(kept.as_ref().unwrap_or(&Mapping::zeros(range.clone(), Rights::empty())))?;
+        self.splits.cut(&range);
+        Arc::make_mut(&mut self.table).replace(&range, kept.clone());
+        self.regions.retain(|other| other.range != range);
+        self.regions.extend(kept);
+        Ok(())
+    }
+
+    /// Makes the pages that only a fork's parent may see the child's own.
+    pub fn adopt_after_fork(&mut self) -> Result<(), Denied> {
+        let wiped = self.table.all().iter().filter(|mapping| mapping.traits.wiped_in_copies);
+        for range in wiped.map(|mapping| mapping.range.clone()).collect::<Vec<_>>() {
+            self.discard(range)?;
+        }
+        self.regions.iter().try_for_each(|region| self.slot.place(region))?;
+        self.fork_generation = fork::generation();
+        Ok(())
+    }
+
+    /// The Region in `range`, if the slot still maps a fork's parent's copy of it.
+    #[inline]
+    fn inherited_region(&self, address: u64, length: usize) -> Option<&Mapping> {
+        if self.fork_generation == fork::generation() {
+            return None;
+        }
+        self.regions
+            .iter()
+            .find(|region| !overlap(&region.range, &(address..address + length as u64)).is_empty())
+    }
+
+    /// The mappings in `range`, which must have no gap.
+    pub fn mapped_parts(&self, range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
+        match self.table.first_without(range.clone(), Rights::empty()) {
+            None => Ok(self.table.parts(range)),
+            Some(_) => Err(Errno::NOMEM),
+        }
+    }
+
+    /// Checks that `range` may become `new`, has `apply` make it so, and keeps the books.
+    fn change(
+        &mut self,
+        range: &Range<u64>,
+        new: Vec<Mapping>,
+        apply: impl FnOnce(&mut Slot, &[Mapping]) -> Result<(), Errno>,
+    ) -> Result<(), Denied> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        if range.start < self.usable().start || range.end > self.usable().end {
+            return Err(Denied::Full);
+        }
+        let old = self.table.parts(range);
+        if old.iter().any(|mapping| matches!(mapping.backing, Backing::Region(_))) {
+            return Err(Errno::PERM.into());
+        }
+        let charge = |mappings: &[Mapping]| mappings.iter().map(Mapping::charge).sum::<u64>();
+        let charged = self.charged + charge(&new) - charge(&old);
+        if charged > self.charged.max(self.memory_limit.min(1 << 32).saturating_sub(self.held)) {
+            return Err(Denied::MemoryLimit);
+        }
+        // At the limit, only a change that splits nothing is sure to add no mapping.
+        let cuts = |at| self.table.at(at).is_some_and(|mapping| mapping.range.start != at);
+        let added = new.len() + usize::from(cuts(range.start)) + usize::from(cuts(range.end));
+        if added > old.len() && self.table.all().len() + added - old.len() > self.mapping_limit {
+            return Err(Denied::MappingLimit);
+        }
+        if added > old.len() && !self.splits.may_grow() {
+            self.ran_short = true;
+            return Err(Denied::HostsReserve);
+        }
+
+        self.loosen(range.clone());
+        self.splits.cut(range);
+        apply(&mut self.slot, &new)
+            .inspect_err(|&errno| self.ran_short |= errno == Errno::NOMEM)?;
+        self.code_changes.layout |=
+            old.iter().chain(&new).any(|each| each.rights.contains(Rights::EXEC));
+        Arc::make_mut(&mut self.table).replace(range, new);
+        self.charged = charged;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn check(&self, address: u64, length: u64, rights: Rights) -> Result<(), BadAddress> {
+        let end = address.checked_add(length).ok_or(BadAddress(address))?;
+        self.table.check(address..end, rights, &self.guesses)
+    }
+}
+
+impl GuestMemory for MemoryManager {
+    fn mappings(&self) -> &[Mapping] {
+        self.table.all()
+    }
+
+    fn limit(&self) -> u64 {
+        self.memory_limit
+    }
+
+    fn room(&self) -> u64 {
+        self.memory_limit.min(1 << 32).saturating_sub(self.charged)
+    }
+
+    #[inline]
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), BadAddress> {
+        self.check(address, into.len() as u64, Rights::READ)?;
+        if let Some(region) = self.inherited_region(address, into.len()) {
+            return region.copy_through_file(address, into.len(), |file, at| {
+                rustix::io::pread(file, into, at)
+            });
+        }
+        if into.is_empty() || self.slot.read(address, into) {
+            Ok(())
+        } else {
+            Err(BadAddress(address))
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), BadAddress> {
+        self.check_writable(address, bytes.len() as u64)?;
+        if let Some(region) = self.inherited_region(address, bytes.len()) {
+            return region.copy_through_file(address, bytes.len(), |file, at| {
+                rustix::io::pwrite(file, bytes, at)
+            });
+        }
+        let written = bytes.is_empty()
+            || self.slot.write(address, bytes)
+            || (self.open(address..address + bytes.len() as u64).is_ok()
+                && self.slot.write(address, bytes));
+        if written { Ok(()) } else { Err(BadAddress(address)) }
+    }
+
+    fn take_lock_failure(&mut self) -> Option<crate::Error> {
+        std::mem::take(&mut self.could_not_lock).then(crate::engine::cannot_lock)
+    }
+
+    #[inline]
+    fn check_writable(&self, address: u64, length: u64) -> Result<(), BadAddress> {
+        self.check(address, length, Rights::WRITE)
+    }
+}

@@ -1,0 +1,184 @@
+//! A frozen copy of a domain's memory, which any number of slots can map.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use cofferdam_os::locked::Locks;
+use cofferdam_os::sealed::{Sealed, check_file_size, memory_file};
+use rustix::io::Errno;
+
+use super::ranges::overlap;
+use super::table::Table;
+use super::{
+    AddressSpace, Backing, Bounce, Mapping, MemoryManager, PAGE, Rights, SealedFile, Slot,
+};
+
+pub(super) static ZEROS: [u8; PAGE as usize] = [0; PAGE as usize];
+
+/// A shorter run of zeros is left as a hole in the file, and not given a mapping of its own.
+const WORTHWHILE_GAP: u64 = 1 << 20;
+
+const COPY_BYTES: u64 = 256 << 10;
+
+#[derive(Debug)]
+pub struct Snapshot {
+    /// The mappings as the guest sees them.
+    pub(super) table: Arc<Table>,
+    /// The mappings that give a slot those contents, with nothing private writable.
+    pub(super) contents: Table,
+    pub has_locked_memory: bool,
+    _locks: Option<Locks>,
+}
+
+impl Snapshot {
+    /// Copies all that `space` has written, except in `dead`, which is taken to hold zeros.
+    ///
+    /// The runs of pages that need saving go into one sparse file, each after the last.
+    pub fn take(
+        space: &mut MemoryManager,
+        dead: Range<u64>,
+        mut visit: impl FnMut(u64, &[u8]),
+    ) -> io::Result<Self> {
+        let mut table = (*space.table).clone();
+        space.regions.iter().for_each(|region| table.replace(&region.range, []));
+        let (file, mut saved) = (memory_file("snapshot")?, Vec::new());
+        for mapping in table.all() {
+            if !mapping.pristine && !mapping.backing.is_shared() && !mapping.traits.wiped_in_copies
+            {
+                let live =
+                    [0..dead.start, dead.end..u64::MAX].map(|side| overlap(&mapping.range, &side));
+                for range in live.into_iter().filter(|range| !range.is_empty()) {
+                    check_file_size(length_of(&saved) + (range.end - range.start))?;
+                    save(&mut space.slot, &mapping.part(&range), &file, &mut saved, &mut visit)?;
+                }
+            }
+        }
+        file.set_len(length_of(&saved))?;
+        let _locks = space.slot.locked_bytes().map(|_| Locks::on_data(file.as_fd())).transpose()?;
+        let contents = if space.is_private { Sealed::unseen(file) } else { Sealed::new(file) }?;
+        contents.keep_out_of_core_dumps()?;
+        let file = Backing::Sealed(SealedFile::around(contents, "snapshot".as_ref()));
+
+        let clean = |mapping: &Mapping, backing: &Backing, offset| {
+            let kept = if backing.is_shared() { Rights::all() } else { Rights::READ };
+            let mut piece =
+                Mapping::new(mapping.range.clone(), mapping.rights & kept, backing.clone(), offset);
+            piece.traits.is_undumped = mapping.traits.is_undumped;
+            piece
+        };
+        let mut contents = Table::default();
+        table.all().iter().for_each(|each| contents.push(clean(each, &each.backing, each.offset)));
+        for run @ Run { range, .. } in &saved {
+            let parts = table.parts(range);
+            contents.replace(
+                range,
+                parts.iter().map(|part| clean(part, &file, run.offset_of(part.range.start))),
+            );
+        }
+        let has_locked_memory = table.locked().next().is_some();
+        Ok(Self { table: Arc::new(table), contents, has_locked_memory, _locks })
+    }
+
+    /// Maps a piece of the contents. Only a slot that runs code natively needs to know which part
+    /// of it is code, and the others are spared the extra mappings.
+    pub(super) fn place(&self, piece: &Mapping, slot: &mut Slot) -> Result<(), Errno> {
+        if !slot.runs_natively() {
+            return slot.place(piece);
+        }
+        self.table.overlapping(&piece.range).iter().try_for_each(|original| {
+            let rights = piece.rights | original.rights & Rights::EXEC;
+            slot.place(&Mapping { rights, ..piece.part(&original.range) })
+        })
+    }
+
+    /// Whether any of `range` is mapped from the snapshot's own file, or from a library.
+    pub(super) fn has_file_in(&self, range: &Range<u64>) -> bool {
+        self.contents.overlapping(range).iter().any(|it| matches!(it.backing, Backing::Sealed(_)))
+    }
+
+    /// What a writable page held.
+    #[inline]
+    pub(super) fn page(&self, page: u64) -> &[u8] {
+        self.bytes(page, PAGE as usize).unwrap_or(&ZEROS)
+    }
+
+    /// The bytes at `address`, if they were saved or come from a sealed file.
+    #[inline]
+    pub fn bytes(&self, address: u64, length: usize) -> Option<&[u8]> {
+        let piece = self.contents.at(address)?;
+        let Backing::Sealed(file) = &piece.backing else { return None };
+        file.bytes().get((piece.offset + (address - piece.range.start)) as usize..)?.get(..length)
+    }
+}
+
+/// Addresses that the snapshot's file stands for, and where in it they start.
+struct Run {
+    range: Range<u64>,
+    offset: u64,
+}
+
+impl Run {
+    fn offset_of(&self, address: u64) -> u64 {
+        self.offset + (address - self.range.start)
+    }
+}
+
+fn length_of(saved: &[Run]) -> u64 {
+    saved.last().map_or(0, |last| last.offset_of(last.range.end))
+}
+
+/// Writes the mapping's pages that are not all zeros, and notes what the file now stands for.
+fn save(
+    slot: &mut Slot,
+    mapping: &Mapping,
+    file: &File,
+    saved: &mut Vec<Run>,
+    visit: &mut impl FnMut(u64, &[u8]),
+) -> io::Result<()> {
+    let is_sparse = matches!(mapping.backing, Backing::Zeros) && mapping.len() > WORTHWHILE_GAP;
+    let first = saved.len();
+    if !is_sparse {
+        saved.push(Run { range: mapping.range.clone(), offset: length_of(saved) });
+    }
+    for_each_page(slot, mapping, |page, bytes| {
+        if bytes != ZEROS {
+            visit(page, bytes);
+            match saved[first..].last_mut() {
+                Some(Run { range, .. }) if page < range.end + WORTHWHILE_GAP => {
+                    range.end = range.end.max(page + PAGE)
+                }
+                _ => saved.push(Run { range: page..page + PAGE, offset: length_of(saved) }),
+            }
+            file.write_all_at(bytes, saved[saved.len() - 1].offset_of(page))?;
+        }
+        Ok(())
+    })
+}
+
+/// Reads a whole mapping, even one that the guest has closed to itself.
+pub(super) fn for_each_page<E: From<Errno>>(
+    slot: &mut Slot,
+    mapping: &Mapping,
+    mut visit: impl FnMut(u64, &[u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    let range = mapping.range.clone();
+    if mapping.rights.is_empty() {
+        slot.protect(range.clone(), Rights::READ)?;
+    }
+    let mut buffer = Bounce::new(COPY_BYTES.min(mapping.len()) as usize);
+    let visited = range.clone().step_by(COPY_BYTES as usize).try_for_each(|start| {
+        let buffer = &mut buffer[..COPY_BYTES.min(range.end - start) as usize];
+        // It fails if a mapped file is shorter than its mapping.
+        slot.read(start, buffer).then_some(()).ok_or(Errno::FAULT)?;
+        let mut pages = (start..).step_by(PAGE as usize).zip(buffer.chunks(PAGE as usize));
+        pages.try_for_each(|(page, bytes)| visit(page, bytes))
+    });
+    if mapping.rights.is_empty() {
+        slot.protect(range, Rights::empty())?;
+    }
+    visited
+}

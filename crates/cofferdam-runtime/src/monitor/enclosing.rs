@@ -1,0 +1,164 @@
+//! The calls, in any domain, whose callbacks this thread is in. Their deadlines and cancellations
+//! end the calls within them too.
+//!
+//! A callback may switch to another coroutine. So calls can end in any order, and one that is in
+//! progress need not enclose the next.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use cofferdam_os::thread::Frame;
+
+use super::alarm::{self, Alarm, Time};
+use super::{Deadline, Monitor};
+use crate::ErrorKind;
+
+thread_local! {
+    /// Oldest first.
+    static CALLS: RefCell<Vec<Weak<Call>>> = const { RefCell::new(Vec::new()) };
+    static HAS_CALLS: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Call {
+    frame: Frame,
+    /// With none, it sets the calls around it aside.
+    deadline: Deadline,
+    /// By how much the calls within it have asked to move that.
+    excused: AtomicU64,
+    /// By how much it may still be moved.
+    allowance: Time,
+    /// If it can be cancelled.
+    alarm: Option<Arc<Alarm>>,
+}
+
+impl Call {
+    fn excused(&self) -> Time {
+        self.excused.load(Relaxed).min(self.allowance)
+    }
+
+    fn deadline(&self) -> Deadline {
+        self.deadline.later_by(self.excused())
+    }
+}
+
+/// Makes a call an enclosing one for as long as it lives.
+pub struct Enclosure(Option<Arc<Call>>);
+
+#[inline(always)]
+pub(super) fn is_possible() -> bool {
+    HAS_CALLS.get()
+}
+
+/// The soonest of the enclosing calls'.
+#[cold]
+pub(super) fn deadline() -> Deadline {
+    find(|call| Some(call.deadline())).unwrap_or(Deadline::NONE)
+}
+
+/// Moves their deadlines, for work of ours that a call within them has waited for.
+pub(super) fn excuse(time: Time) {
+    find(|call| {
+        call.excused.fetch_add(time, Relaxed);
+        None::<()>
+    });
+}
+
+/// Whether `test` holds for an enclosing call that can be cancelled, other than `own`.
+pub(super) fn any_alarm(own: &Arc<Alarm>, test: impl Fn(&Alarm) -> bool) -> bool {
+    let matches = |alarm: &&Arc<Alarm>| !Arc::ptr_eq(alarm, own) && test(alarm);
+    is_possible() && find(|call| call.alarm.as_ref().filter(matches).map(drop)).is_some()
+}
+
+/// Looks from the innermost call outwards.
+fn find<T>(pick: impl Fn(&Call) -> Option<T>) -> Option<T> {
+    update(|calls| {
+        let calls = calls.iter().rev().filter_map(Weak::upgrade);
+        let enclosing = calls.filter(|call| call.frame.encloses_caller());
+        enclosing.take_while(|call| call.deadline.is_set()).find_map(|call| pick(&call))
+    })?
+}
+
+/// It is not inlined, since a coroutine may have moved to another thread since its last use.
+#[inline(never)]
+fn update<T>(body: impl FnOnce(&mut Vec<Weak<Call>>) -> T) -> Option<T> {
+    let update = |calls: &RefCell<Vec<Weak<Call>>>| {
+        let mut calls = calls.borrow_mut();
+        calls.retain(|call| call.strong_count() > 0);
+        let result = body(&mut calls);
+        HAS_CALLS.set(!calls.is_empty());
+        result
+    };
+    CALLS.try_with(update).ok()
+}
+
+impl Monitor {
+    #[inline(always)]
+    pub fn enclose(&mut self) -> Enclosure {
+        if self.deadline.is_set() {
+            self.excuse_preparation();
+        }
+        let alarm = self.alarm.as_ref().filter(|alarm| Arc::strong_count(alarm) > 1).cloned();
+        // A call with any deadline has an alarm, through which it can look for the cancellation.
+        let latest = if alarm.is_some() { Deadline::DISTANT } else { Deadline::NONE };
+        match self.deadline.or_sooner(latest) {
+            deadline if deadline.is_set() => {
+                Enclosure::of(Frame::here(), deadline, self.allowance(), alarm)
+            }
+            _ => Enclosure(None),
+        }
+    }
+
+    /// Takes over the deadline as the calls within a callback have left it.
+    #[inline(always)]
+    pub fn leave(&mut self, enclosure: &Enclosure) {
+        if let Some(call) = &enclosure.0 {
+            self.deadline = self.deadline.later_by(call.excused());
+            self.excused += call.excused();
+        }
+    }
+
+    /// Comes before a later callback of the same call.
+    #[inline(always)]
+    pub fn enclose_again(&mut self, enclosure: &mut Enclosure) {
+        if let Some(call) = &enclosure.0 {
+            self.excuse_preparation();
+            if call.allowance != self.allowance() {
+                *enclosure = self.enclose();
+            }
+        }
+    }
+}
+
+impl Enclosure {
+    fn of(frame: Frame, deadline: Deadline, allowance: Time, alarm: Option<Arc<Alarm>>) -> Self {
+        let call = Arc::new(Call { frame, deadline, excused: 0.into(), allowance, alarm });
+        update(|calls| calls.push(Arc::downgrade(&call)));
+        Self(Some(call))
+    }
+
+    /// How the enclosing calls are about to end, if they are.
+    pub fn ending() -> Option<ErrorKind> {
+        let ending = |call: &Call| match &call.alarm {
+            _ if call.deadline().at <= alarm::now() => Some(ErrorKind::Timeout),
+            Some(alarm) if alarm.is_cancelled() => Some(ErrorKind::Cancelled),
+            _ => None,
+        };
+        if is_possible() { find(ending) } else { None }
+    }
+
+    /// Sets the enclosing calls aside, for work that is not theirs.
+    #[inline(always)]
+    pub fn none() -> Self {
+        if is_possible() { Self::of(Frame::here(), Deadline::NONE, 0, None) } else { Self(None) }
+    }
+}
+
+impl Drop for Enclosure {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0.take().is_some() {
+            update(|_| ());
+        }
+    }
+}

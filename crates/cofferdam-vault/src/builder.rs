@@ -1,0 +1,129 @@
+//! Making vaults.
+
+use std::path::Path;
+
+use cofferdam_os::pkey;
+
+use super::{Technique, Vault, VaultStack, explain, file};
+use crate::sys::{Contents, Plan, Stack, Trouble};
+use crate::{Error, ErrorKind, Result};
+
+const MAX_NAME: usize = 256;
+const MAX_BYTES: usize = 4 << 30;
+const MIN_STACK: usize = 16 << 10;
+
+/// Options for vaults, from [`Vault::builder`]. One builder can make many.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct VaultBuilder {
+    name: String,
+    technique: Technique,
+    is_secret: bool,
+    must_lock: bool,
+    prefers_keys: bool,
+}
+
+impl VaultBuilder {
+    pub(super) fn new(name: &str) -> Self {
+        let (name, technique) = (name.into(), Technique::Auto);
+        Self { name, technique, is_secret: true, must_lock: true, prefers_keys: false }
+    }
+
+    /// Lets `Auto` take a protection key when one is free. It is for a vault whose scopes run only
+    /// our own code, which cannot tell.
+    pub(super) fn prefer_keys(self) -> Self {
+        Self { prefers_keys: true, ..self }
+    }
+
+    /// Chooses the technique. One that this machine lacks is an error when a vault is made.
+    pub fn technique(self, technique: Technique) -> Self {
+        Self { technique, ..self }
+    }
+
+    /// Lets all of the process read the vault at any time. Writing still takes a scope.
+    pub fn integrity_only(self) -> Self {
+        Self { is_secret: false, ..self }
+    }
+
+    /// Goes on without locking the memory where that fails, which is otherwise an error.
+    pub fn allow_swap(self) -> Self {
+        Self { must_lock: false, ..self }
+    }
+
+    /// A vault of up to 4 GiB of zeros.
+    pub fn bytes(&self, length: usize) -> Result<Vault> {
+        self.finish(Contents::zeros(self.plan_for(length)?, length))
+    }
+
+    /// A vault for one value. `initial` passes through ordinary memory, so for a secret start with
+    /// a blank one and fill it in a scope. Whatever the value points to stays outside.
+    pub fn value<T: Copy>(&self, initial: T) -> Result<Vault<T>> {
+        self.finish(Contents::new(self.plan_for(size_of::<T>())?, initial))
+    }
+
+    /// A vault with the contents of a file, which the kernel copies straight into it. A pipe or
+    /// another file of unknown size can have up to 16 MiB.
+    pub fn file(&self, path: impl AsRef<Path>) -> Result<Vault> {
+        file::read(self, path.as_ref())
+    }
+
+    /// A stack of at least 16 KiB, which is always secret.
+    pub fn stack(&self, length: usize) -> Result<VaultStack> {
+        if length < MIN_STACK {
+            return Err(self.invalid(&format!("a stack needs {MIN_STACK} bytes, not {length}")));
+        } else if !self.is_secret {
+            return Err(self.invalid("a stack cannot be integrity-only"));
+        }
+        let stack = Stack::new(self.plan_for(length)?, length);
+        stack.map(VaultStack).map_err(|trouble| explain("make", &self.label(), trouble))
+    }
+
+    pub(crate) fn plan(&self) -> Result<Plan> {
+        if self.name.len() > MAX_NAME {
+            let message =
+                format!("a vault's name can have {MAX_NAME} bytes, not {}", self.name.len());
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let Self { is_secret, must_lock, .. } = *self;
+        let label = self.label().into_boxed_str();
+        let lacking = |why| {
+            let message = format!("cannot make the vault {label}: {why}: use auto or pages");
+            Err(Error::new(ErrorKind::Unsupported, message))
+        };
+        let technique = match (self.technique, pkey::check()) {
+            (Technique::Auto, Ok(())) if self.prefers_keys => Technique::Keys,
+            (Technique::Auto, _) => Technique::Pages,
+            (Technique::Keys, Err(why)) => return lacking(why),
+            (Technique::Keys, Ok(())) if !pkey::sees_new_threads() => {
+                return lacking(
+                    "this C library does not show when a thread inherits protection keys",
+                );
+            }
+            (named, _) => named,
+        };
+        let may_fall_back = self.technique == Technique::Auto;
+        Ok(Plan { label, technique, may_fall_back, is_secret, must_lock })
+    }
+
+    pub(crate) fn finish<T: ?Sized>(&self, made: Result<Contents<T>, Trouble>) -> Result<Vault<T>> {
+        let contents = made.map_err(|trouble| explain("make", &self.label(), trouble))?;
+        Ok(Vault { contents, blocks: Default::default() })
+    }
+
+    pub(crate) fn invalid(&self, why: &str) -> Error {
+        let message = format!("cannot make the vault {}: {why}", self.label());
+        Error::new(ErrorKind::InvalidInput, message)
+    }
+
+    fn plan_for(&self, length: usize) -> Result<Plan> {
+        let plan = self.plan()?;
+        if length > MAX_BYTES {
+            return Err(self.invalid(&format!("{length} bytes is past the limit of 4 GiB")));
+        }
+        Ok(plan)
+    }
+
+    fn label(&self) -> String {
+        format!("{:?}", self.name)
+    }
+}

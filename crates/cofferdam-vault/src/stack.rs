@@ -1,0 +1,42 @@
+//! Stacks inside vaults.
+
+use std::fmt;
+use std::thread::JoinHandle;
+
+use cofferdam_os::pkey;
+
+use super::explain;
+use crate::sys::Stack;
+use crate::{Error, Result};
+
+/// A stack inside a vault, so that what the compiler spills stays off ordinary stacks.
+///
+/// Make one with [`VaultBuilder::stack`](crate::VaultBuilder::stack).
+pub struct VaultStack(pub(super) Stack);
+
+impl VaultStack {
+    /// Runs `body` on the stack, then wipes the stack and the registers. What `body` captures,
+    /// returns or allocates is in ordinary memory.
+    ///
+    /// Signals other than faults are blocked meanwhile. An overflow stops the process. Under keys
+    /// no other thread can read the stack, and it is an error if no key can be spared.
+    pub fn run<R>(&mut self, body: impl FnOnce() -> R) -> Result<R> {
+        self.0.run(body).map_err(|trouble| explain("run on", &self.0.0.plan().label, trouble))
+    }
+
+    /// Starts a thread that [`run`](Self::run)s `body`, and that inherits none of this one's scopes.
+    pub fn spawn<R: Send + 'static>(
+        mut self,
+        body: impl FnOnce() -> R + Send + 'static,
+    ) -> Result<JoinHandle<Result<R>>> {
+        let thread = pkey::spawn_outside_scopes(move || self.run(body));
+        thread.map_err(|cause| Error::system("start a thread", cause))
+    }
+}
+
+impl fmt::Debug for VaultStack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = &self.0.0.plan().label;
+        f.debug_struct("VaultStack").field("name", &format_args!("{name}")).finish_non_exhaustive()
+    }
+}
