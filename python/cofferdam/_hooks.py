@@ -18,7 +18,7 @@ from ._function import Function
 from ._guards import guard_class
 from ._layout import CData, FunctionPointer, Pointer, has_pointers
 
-# Its functions look these private names up at each call, however they were imported themselves.
+# ctypes' functions look these private names up at each call, however they were imported themselves.
 _ctypes: Any = ctypes
 _native_addressof, _native_cast = ctypes.addressof, _ctypes._cast
 _native_string_at, _native_wstring_at = _ctypes._string_at, _ctypes._wstring_at
@@ -44,7 +44,7 @@ def install() -> None:
 
 
 def _address(value: object) -> int:
-    """Zero if ctypes is going to refuse it, in its own words."""
+    """Zero for a value that ctypes will refuse, so that the error is its own."""
     try:
         return _native.address(value)
     except (TypeError, ValueError, BufferError):
@@ -113,7 +113,7 @@ def _replace_call(function: Any, replacement: Any) -> None:
 
 
 def _integer(value: Any) -> int:
-    """Zero if ctypes is going to refuse it, in its own words."""
+    """Zero for a value that ctypes will refuse, so that the error is its own."""
     if isinstance(value, CData):
         value = getattr(value, "value", None)
     elif not hasattr(value, "__index__") and hasattr(value, "_as_parameter_"):
@@ -189,7 +189,7 @@ def in_dll(cls: Any, library: object, name: str, /) -> Any:
     """Accesses a C instance in a library."""
     if sandbox := _sandbox_of(library):
         view = _views.view(sandbox.variable(name), cls)
-        # The library holds its mirrors, so one that held it in turn would never be collected.
+        # The library holds its synced views, so one that held it would never be collected.
         if _views.place_of(view):
             vars(view)[_views.LIBRARY] = library
         return view

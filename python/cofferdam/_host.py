@@ -1,4 +1,4 @@
-"""Living in an interpreter: forks, `faulthandler` and the collector."""
+"""Hooks into the interpreter: forks, `faulthandler` and the collector."""
 
 import faulthandler
 import functools
@@ -15,7 +15,7 @@ _preparing = threading.Lock()
 
 
 def prepare() -> None:
-    """Comes before each load, and acts once."""
+    """Installs the hooks, once. Each load calls this first."""
     global _is_prepared
     if _is_prepared:
         return

@@ -49,7 +49,7 @@ def _is_own(ctype: Any) -> bool:
 
 
 def is_unwrapped(ctype: Any) -> bool:
-    """Whether ctypes gives values of this type as Python's, as it does for `c_int`."""
+    """True if ctypes gives values of this type as Python's, as it does for `c_int`."""
     return ctype.__base__ is Simple
 
 
@@ -89,45 +89,45 @@ def _is_final(ctype: Any) -> bool:
 
 
 def layout_of(ctype: Any) -> _native.Layout:
-    """Also guards the classes of the pointers in it, since a library may now fill them in."""
+    """Works a layout out, and guards its pointers' classes, since a library may now fill them."""
     code = code_of(ctype)
     parts = _stand_in(ctype) if code == RECORD else []
-    layout = _native.Layout(ctype, code, ctypes.sizeof(ctype), _slots(ctype), parts)
+    layout = _native.Layout(ctype, code, ctypes.sizeof(ctype), _pointer_fields(ctype), parts)
     if _is_final(ctype):
         ctype._cofferdam_layout_ = layout
     return layout
 
 
-def _slots(ctype: Any) -> list[tuple[int, str]]:
+def _pointer_fields(ctype: Any) -> list[tuple[int, str]]:
     from ._guards import guard_class
 
     if not has_pointers(ctype):
         return []
     if issubclass(ctype, ctypes.Array):
-        step, inner = ctypes.sizeof(ctype._type_), _slots(ctype._type_)
+        step, inner = ctypes.sizeof(ctype._type_), _pointer_fields(ctype._type_)
         starts = range(0, ctypes.sizeof(ctype), step or 1)
         return [(start + offset, code) for start in starts for offset, code in inner]
     if issubclass(ctype, ctypes.Union):
-        return _union_slots(ctype)
+        return _union_pointer_fields(ctype)
     if issubclass(ctype, ctypes.Structure):
-        fields = fields_of(ctype)
-        return sorted((f.offset + at, code) for f in fields for at, code in _slots(f.ctype))
+        members = [(f.offset, _pointer_fields(f.ctype)) for f in fields_of(ctype)]
+        return sorted((start + at, code) for start, found in members for at, code in found)
     guard_class(ctype)
     return [(0, code_of(ctype))]
 
 
-def _union_slots(union: Any) -> list[tuple[int, str]]:
-    members = [(ctypes.sizeof(f.ctype), dict(_slots(f.ctype))) for f in fields_of(union)]
+def _union_pointer_fields(union: Any) -> list[tuple[int, str]]:
+    members = [(ctypes.sizeof(f.ctype), dict(_pointer_fields(f.ctype))) for f in fields_of(union)]
 
     def agreed_code(offset: int) -> str:
-        codes = {slots.get(offset, AMBIGUOUS) for size, slots in members if size > offset}
+        codes = {found.get(offset, AMBIGUOUS) for size, found in members if size > offset}
         return codes.pop() if len(codes) == 1 else DATA if codes == {"P", DATA} else AMBIGUOUS
 
-    return [(at, agreed_code(at)) for at in sorted({at for _, slots in members for at in slots})]
+    return [(at, agreed_code(at)) for at in sorted({at for _, found in members for at in found})]
 
 
 def _scalars(ctype: Any, offset: int = 0) -> Iterator[tuple[int, int, str]]:
-    """The offset, size and class ("f", "d", "g", or "" for an integer) of each."""
+    """The offset, size and class ("f", "d", "g", or "" for an integer) of each scalar."""
     size = ctypes.sizeof(ctype)
     if issubclass(ctype, RECORDS):
         for field in fields_of(ctype):
@@ -147,7 +147,7 @@ def _scalars(ctype: Any, offset: int = 0) -> Iterator[tuple[int, int, str]]:
 
 
 def _stand_in(record: Any) -> list[tuple[str, int]]:
-    """The fields, as codes and counts, of a plain struct that is passed as this is. None may do."""
+    """The fields, as codes and counts, of a plain struct that is passed as this is, if any."""
     size, unit = ctypes.sizeof(record), ctypes.alignment(record)
     integer = {1: "B", 2: "H", 4: "I", 8: "Q", 16: "W"}.get(unit)
     if not size or not integer:

@@ -47,7 +47,7 @@ class _Resize:
 
 
 class _Watcher:
-    """Finds nothing, but hears of it if NumPy is imported later."""
+    """An import finder that finds nothing, but notices when NumPy is imported."""
 
     is_done = False
 

@@ -129,12 +129,12 @@ def _holds(buffer: object, start: int, end: int) -> bool:
 
 
 def object_at(address: int) -> object:
-    """For an address that is in a `py_object`."""
+    """The object whose address a `py_object` holds."""
     return _cast(address, None, ctypes.py_object).value
 
 
 def keep(holder: object, key: int, target: object) -> bool:
-    """In the holder's `__dict__`, if it has one, where the collector can see any cycle."""
+    """Keeps `target` in the holder's `__dict__`, where the collector sees cycles, if it has one."""
     if not isinstance(holder, CData) or not hasattr(holder, "__dict__"):
         return False
     vars(holder).setdefault("_cofferdam_kept_", {})[key] = target

@@ -1,7 +1,7 @@
 """ctypes objects that show a library's memory: what `pointer.contents` and `pointer[i]` give.
 
 A struct or a union is a *proxy*, whose fields read and write the library's memory as they are used.
-So is anything else with pointers. Plain numbers and arrays are *mirrors*: real buffers, which are
+So is anything else with pointers. Plain numbers and arrays are *synced*: real buffers, which are
 kept in step around calls and callbacks. A view's `keeper` holds what is assigned through it.
 """
 
@@ -45,7 +45,7 @@ def view(handle: int, ctype: Any, keeper: object = None) -> Any:
         _native.read(handle + size - 1, 1)  # A wrong size should fail before it is allocated.
     if not issubclass(ctype, RECORDS) and not has_pointers(ctype):
         instance = from_bytes(ctype, bytes(size))
-        _native.mirror(handle, instance)
+        _native.sync_view(handle, instance)
         return instance
     is_pointer = code_of(ctype) in (DATA, FUNCTION)
     instance = from_bytes(ctype if is_pointer else _proxy_class(ctype), bytes(size))
@@ -57,7 +57,7 @@ def view(handle: int, ctype: Any, keeper: object = None) -> Any:
 
 
 def place_of(instance: object) -> tuple[int, object] | None:
-    """The handle and the keeper of a view that is not a mirror."""
+    """The handle and the keeper of a view that is not synced."""
     return getattr(instance, "__dict__", {}).get(_PLACE)
 
 

@@ -6,11 +6,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCFunction, PyCapsule, PyFloat, PyInt, PyString, PyType};
 
-use crate::block::Lease;
+use crate::block::LiveBlock;
 use crate::error::Result;
 use crate::function::Function;
 use crate::gather::Gather;
-use crate::layout::{Kind, Layout, Slots, widen, word_at};
+use crate::layout::{Kind, Layout, PointerFields, widen, word_at};
 use crate::region::Region;
 use crate::session::Session;
 use crate::sys::memory::Memory;
@@ -25,9 +25,9 @@ pub enum Argument {
     Word(u64),
     Single(f32),
     Double(f64),
-    /// As the host has it.
+    /// A pointer that is still in the host's form.
     Pointer(u64, Kind),
-    /// To this far into one of the leases that have been gathered.
+    /// A pointer into a gathered block: the block's index, and the offset.
     Into(usize, u64),
     Bytes(Box<ByValue>),
 }
@@ -35,7 +35,7 @@ pub enum Argument {
 pub struct ByValue {
     passed_as: Type,
     bytes: Vec<u8>,
-    slots: Slots,
+    fields: PointerFields,
 }
 
 /// One of `argtypes`.
@@ -44,9 +44,9 @@ pub struct Parameter {
     pub from_param: Py<PyAny>,
     /// The type's code, or zero if it is no ctypes type.
     code: u8,
-    /// Its `from_param` is ctypes' own, and so can be done without for the commonest values.
+    /// True if `from_param` is ctypes' own, and so can be skipped for the commonest values.
     is_ordinary: bool,
-    /// An instance is made of each value, since what `from_param` makes of one cannot be read.
+    /// True if each value is first made an instance, since what `from_param` makes of one cannot be read.
     needs_instance: bool,
 }
 
@@ -88,7 +88,7 @@ impl Parameter {
             }
             match self.code {
                 b'z' | b'P' if value.is_exact_instance_of::<PyBytes>() => {
-                    return Ok(Argument::Into(gather.add(Lease::of(value)?), 0));
+                    return Ok(Argument::Into(gather.add(LiveBlock::of(value)?), 0));
                 }
                 b'z' | b'Z' | b'P' | b'*' if value.is_none() => return Ok(Argument::Word(0)),
                 b'd' | b'f' if value.is_exact_instance_of::<PyFloat>() => {
@@ -124,7 +124,7 @@ impl Parameter {
     }
 }
 
-/// For a value that has no declared type, or that `from_param` has returned.
+/// Converts a value that has no declared type, or that `from_param` has returned.
 pub fn convert<'py>(mut value: Bound<'py, PyAny>, gather: &mut Gather<'py>) -> Result<Argument> {
     let py = value.py();
     for _ in 0..MAX_WRAPPERS {
@@ -142,7 +142,7 @@ pub fn convert<'py>(mut value: Bound<'py, PyAny>, gather: &mut Gather<'py>) -> R
         }
         gather.temporaries.push(value.clone());
         if value.is_instance_of::<PyBytes>() || value.is_instance_of::<Region>() {
-            return Ok(Argument::Into(gather.add(Lease::of(&value)?), 0));
+            return Ok(Argument::Into(gather.add(LiveBlock::of(&value)?), 0));
         } else if let Some((code, bytes)) = parameter::read(&value) {
             return of_parameter(&value, code, &bytes, gather);
         } else if let Some(layout) = Layout::of(&value.get_type())? {
@@ -181,17 +181,18 @@ fn of_parameter<'py>(
     if let Some(argument) = scalar(code, &bytes[..8]) {
         return Ok(argument);
     } else if code != b'P' {
-        let (passed_as, bytes, slots) = (Type::LONG_DOUBLE, bytes.to_vec(), Slots::default());
-        return Ok(Argument::Bytes(Box::new(ByValue { passed_as, bytes, slots })));
+        let (passed_as, bytes, fields) =
+            (Type::LONG_DOUBLE, bytes.to_vec(), PointerFields::default());
+        return Ok(Argument::Bytes(Box::new(ByValue { passed_as, bytes, fields })));
     }
     let (py, address) = (value.py(), word_at(bytes, 0));
     let source = value.getattr(intern!(py, "_obj"))?;
     let is_text = source.is_instance_of::<PyBytes>() || source.is_instance_of::<PyCapsule>();
     if is_text || source.is_instance(imported!(py, "cofferdam._layout", "CData"))? {
-        let lease = Lease::of(&source)?;
-        if (lease.block.start..=lease.block.end()).contains(&address) {
-            let offset = address - lease.block.start;
-            return Ok(Argument::Into(gather.add(lease), offset));
+        let live = LiveBlock::of(&source)?;
+        if (live.block.start..=live.block.end()).contains(&address) {
+            let offset = address - live.block.start;
+            return Ok(Argument::Into(gather.add(live), offset));
         }
     }
     pointer(address, Kind::Void, Some(&source), gather, py)
@@ -224,16 +225,16 @@ pub fn of_instance<'py>(
     let by_value = ByValue {
         passed_as: layout.passed_as()?,
         bytes: bytes.to_vec(),
-        slots: layout.slots.clone(),
+        fields: layout.fields.clone(),
     };
-    gather.follow_all(&by_value.bytes, &by_value.slots, value)?;
+    gather.follow_all(&by_value.bytes, &by_value.fields, value)?;
     Ok(Argument::Bytes(Box::new(by_value)))
 }
 
 fn into(address: u64, buffer: &Bound<'_, PyAny>, gather: &mut Gather) -> Result<Argument> {
-    let lease = Lease::of(buffer)?;
-    let offset = address - lease.block.start;
-    Ok(Argument::Into(gather.add(lease), offset))
+    let live = LiveBlock::of(buffer)?;
+    let offset = address - live.block.start;
+    Ok(Argument::Into(gather.add(live), offset))
 }
 
 #[inline]
@@ -251,7 +252,7 @@ fn pointer<'py>(
 }
 
 impl Argument {
-    /// Makes any pointers in it the guest's.
+    /// DomainLock the argument's pointers into the guest's addresses.
     #[inline]
     pub fn translate(&mut self, session: &mut Session, pointed_to: InUse) -> Result<()> {
         match self {
@@ -262,13 +263,13 @@ impl Argument {
                 let block = &session.reached[*index].block;
                 *self = Self::Word(session.place(block, InUse::BringInStep)?.wrapping_add(*offset));
             }
-            Self::Bytes(value) => session.fields_to_guest(&mut value.bytes, &value.slots)?,
+            Self::Bytes(value) => session.fields_to_guest(&mut value.bytes, &value.fields)?,
             _ => {}
         }
         Ok(())
     }
 
-    /// Every integer takes a whole register or stack slot, so one type serves for them all.
+    /// Every integer takes a whole register or stack word, so one type serves for them all.
     pub fn passed_as(&self) -> Type {
         match self {
             Self::Single(_) => Type::F32,
@@ -278,7 +279,7 @@ impl Argument {
         }
     }
 
-    /// Once it has been translated.
+    /// The value to pass, once [`translate`](Self::translate) has run.
     #[inline]
     pub fn value(&self) -> Value<'_> {
         match self {
@@ -300,7 +301,7 @@ pub fn address(value: &Bound<'_, PyAny>) -> PyResult<u64> {
     let mut gather = Gather::default();
     Ok(match convert(value.clone(), &mut gather)? {
         Argument::Pointer(address, _) => address,
-        Argument::Into(index, offset) => gather.leases[index].block.public_start() + offset,
+        Argument::Into(index, offset) => gather.blocks[index].block.public_start() + offset,
         _ => 0,
     })
 }

@@ -12,13 +12,13 @@ use smallvec::SmallVec;
 
 use crate::callback::Signature;
 use crate::error::{Result, unsupported};
-use crate::layout::{Kind, Layout, Slot, Slots, WORD};
+use crate::layout::{Kind, Layout, PointerField, PointerFields, WORD};
 use crate::library::Library;
 use crate::region::Region;
 use crate::sys::memory::Memory;
 use crate::{imported, lock, registry, sys};
 
-static NO_SLOTS: LazyLock<Slots> = LazyLock::new(Slots::default);
+static NO_POINTERS: LazyLock<PointerFields> = LazyLock::new(PointerFields::default);
 
 pub enum Role {
     /// Bytes that never change, and so are copied once.
@@ -34,43 +34,43 @@ pub enum Role {
     Object,
 }
 
-/// A slice that nothing holds is still known until this many more blocks have been made, since
+/// A slice whose object has died stays registered until this many more blocks have been made, since
 /// `array[2:].ctypes.data` outlives it.
 const SLICE_GRACE: u64 = 64;
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
-/// All of one object's memory. It does not keep the object alive.
+/// All of one object's memory. A block does not keep its object alive.
 pub struct Block {
     pub id: u64,
     pub start: u64,
     pub len: usize,
     pub role: Role,
     pub is_writable: bool,
-    /// It is not a part of some larger buffer.
+    /// True unless the block is part of a larger buffer.
     pub is_whole: bool,
-    /// The buffer that it is a slice of. Its bytes last as long as that does.
+    /// The buffer that the block is a slice of, which keeps the slice's bytes alive.
     pub parent: Option<Arc<Block>>,
-    /// More than slices of it have been passed, so an address may lead to all of it.
+    /// True once the block itself has been passed, and not only slices. Only then can an address find it.
     pub is_named: AtomicBool,
     pub has_slices: AtomicBool,
     /// Each list of blocks that a guest may have kept has a reference to this.
     pub keepers: Arc<()>,
     /// The object's `id`.
     pub identity: usize,
-    /// A guest has handed the host a pointer to just past its end.
+    /// True once a guest has given the host a pointer to just past the block's end.
     pub end_is_known: AtomicBool,
-    /// The handle of a copy from which a guest's bytes have come into it, or zero.
+    /// The handle of the guest's copy that was last written back to the block, or zero.
     pub written_from: AtomicU64,
     inner: Mutex<Inner>,
 }
 
 struct Inner {
     owner: Owner,
-    slots: Slots,
+    fields: PointerFields,
     /// The libraries that have a copy.
     holders: SmallVec<[Weak<Library>; 1]>,
-    /// What its slots point to, if the owner has no `__dict__` to keep that in.
+    /// What the block's pointer fields point to, if the owner has no `__dict__` to keep that in.
     kept: FxHashMap<usize, Py<PyAny>>,
 }
 
@@ -82,7 +82,7 @@ enum Owner {
 }
 
 /// A block, with its object held alive and in place.
-pub struct Lease {
+pub struct LiveBlock {
     pub block: Arc<Block>,
     pub memory: Memory,
 }
@@ -92,10 +92,10 @@ impl Block {
         py: Python<'_>,
         memory: Memory,
         role: Role,
-        slots: &Slots,
+        fields: &PointerFields,
         is_whole: bool,
-    ) -> Lease {
-        Self::register_in(None, py, memory, role, slots, is_whole)
+    ) -> LiveBlock {
+        Self::register_in(None, py, memory, role, fields, is_whole)
     }
 
     fn register_in(
@@ -103,9 +103,9 @@ impl Block {
         py: Python<'_>,
         memory: Memory,
         role: Role,
-        slots: &Slots,
+        fields: &PointerFields,
         is_whole: bool,
-    ) -> Lease {
+    ) -> LiveBlock {
         let object = memory.owner().bind(py);
         let weak = (!matches!(role, Role::Constant)).then(|| PyWeakrefReference::new(object));
         let owner = match weak {
@@ -127,13 +127,13 @@ impl Block {
             identity: object.as_ptr().addr(),
             end_is_known,
             written_from,
-            inner: Mutex::new(Inner { owner, slots: slots.clone(), holders, kept }),
+            inner: Mutex::new(Inner { owner, fields: fields.clone(), holders, kept }),
         });
         registry::add(py, &block);
-        Lease { block, memory }
+        LiveBlock { block, memory }
     }
 
-    /// The address that Python code should know it by.
+    /// The address that Python code is given for the block.
     pub fn public_start(&self) -> u64 {
         if let Role::Alias(handle) = self.role { handle } else { self.start }
     }
@@ -142,28 +142,28 @@ impl Block {
         self.start + self.len as u64
     }
 
-    /// The block of the buffer that it is, or is a slice of.
+    /// The parent of a slice, or else the block itself.
     #[inline]
     pub fn root(&self) -> &Self {
         self.parent.as_deref().unwrap_or(self)
     }
 
-    /// Whether it is just bytes, of which some can be copied without the rest.
+    /// True if the block has no pointers, so that part of it can be copied without the rest.
     fn is_plain(&self) -> bool {
-        matches!(self.role, Role::Data | Role::Constant) && !self.has_slots()
+        matches!(self.role, Role::Data | Role::Constant) && !self.has_pointers()
     }
 
-    pub fn has_slots(&self) -> bool {
-        matches!(self.role, Role::Data) && !lock(&self.inner).slots.is_empty()
+    pub fn has_pointers(&self) -> bool {
+        matches!(self.role, Role::Data) && !lock(&self.inner).fields.is_empty()
     }
 
-    /// Whether a pointer to `address` is surely meant for this block, and not for a neighbour.
+    /// True if a pointer to `address` is surely meant for this block, and not for a neighbour.
     pub fn claims(&self, address: u64) -> bool {
         address < self.end() || address == self.start || self.end_is_known.load(Relaxed)
     }
 
-    pub fn slots(&self) -> Slots {
-        lock(&self.inner).slots.clone()
+    pub fn fields(&self) -> PointerFields {
+        lock(&self.inner).fields.clone()
     }
 
     pub fn owner<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
@@ -174,12 +174,13 @@ impl Block {
         }
     }
 
-    /// `None` if the object has died, or its memory has moved.
-    pub fn lease(self: &Arc<Self>, py: Python<'_>) -> Option<Lease> {
+    /// Holds the object alive. `None` if it has died, or its memory has moved.
+    pub fn upgrade(self: &Arc<Self>, py: Python<'_>) -> Option<LiveBlock> {
         if let Some(parent) = &self.parent {
-            let whole = parent.lease(py).filter(|_| !self.is_buried() && parent.is_plain())?.memory;
+            let whole =
+                parent.upgrade(py).filter(|_| !self.is_marked_dead() && parent.is_plain())?.memory;
             let memory = whole.part(self.start, self.len, self.is_writable)?;
-            return Some(Lease { block: self.clone(), memory });
+            return Some(LiveBlock { block: self.clone(), memory });
         }
         let owner = self.owner(py)?;
         let memory = match self.role {
@@ -188,10 +189,10 @@ impl Block {
         };
         let is_same = (memory.start(), memory.len(), memory.is_writable())
             == (self.start, self.len, self.is_writable);
-        is_same.then(|| Lease { block: self.clone(), memory })
+        is_same.then(|| LiveBlock { block: self.clone(), memory })
     }
 
-    fn is_buried(&self) -> bool {
+    fn is_marked_dead(&self) -> bool {
         matches!(lock(&self.inner).owner, Owner::Dead)
     }
 
@@ -199,7 +200,7 @@ impl Block {
         let Some(parent) = &self.parent else { return self.has_lost_owner(py) };
         let is_awaited = !self.is_given() && NEXT_ID.load(Relaxed) - self.id < SLICE_GRACE;
         let is_wanted = is_awaited || Arc::strong_count(&self.keepers) > 1;
-        self.is_buried() || parent.is_dead(py) || (!is_wanted && self.has_lost_owner(py))
+        self.is_marked_dead() || parent.is_dead(py) || (!is_wanted && self.has_lost_owner(py))
     }
 
     fn has_lost_owner(&self, py: Python<'_>) -> bool {
@@ -211,7 +212,7 @@ impl Block {
     }
 
     /// Lets go of the object, which may run Python code, and has the copies freed.
-    pub fn bury(&self) {
+    pub fn mark_dead(&self) {
         let (_owner, _kept, holders) = {
             let Inner { owner, kept, holders, .. } = &mut *lock(&self.inner);
             (std::mem::replace(owner, Owner::Dead), std::mem::take(kept), std::mem::take(holders))
@@ -225,85 +226,94 @@ impl Block {
         holders.push(library.clone());
     }
 
-    /// Whether any guest has been given it.
+    /// True if any guest has been given the block.
     pub fn is_given(&self) -> bool {
         !lock(&self.inner).holders.is_empty()
     }
 
-    /// Prepares for a type with these slots to be read at `offset`, as after a cast.
+    /// Adds the pointer fields of a type that is to be read at `offset`, as after a cast.
     ///
     /// Returns `false` if it is too late, because a guest may have chosen the bytes under them.
-    pub fn admit(&self, offset: usize, wanted: &[Slot]) -> bool {
-        let slots = &mut lock(&self.inner).slots;
-        for slot in wanted.iter().map(|slot| Slot { offset: offset + slot.offset, ..*slot }) {
-            let first = slots.partition_point(|other| other.offset + WORD <= slot.offset);
-            let end = slots.partition_point(|other| other.offset < slot.offset + WORD);
-            let overlapping = &slots[first..end];
-            let serves =
-                |other: &Slot| other.offset == slot.offset && other.kind.serves_as(slot.kind);
-            if overlapping.iter().any(serves) || slot.offset + WORD > self.len {
+    pub fn admit(&self, offset: usize, wanted: &[PointerField]) -> bool {
+        let fields = &mut lock(&self.inner).fields;
+        for field in
+            wanted.iter().map(|field| PointerField { offset: offset + field.offset, ..*field })
+        {
+            let first = fields.partition_point(|other| other.offset + WORD <= field.offset);
+            let end = fields.partition_point(|other| other.offset < field.offset + WORD);
+            let overlapping = &fields[first..end];
+            let serves = |other: &PointerField| {
+                other.offset == field.offset && other.kind.serves_as(field.kind)
+            };
+            if overlapping.iter().any(serves) || field.offset + WORD > self.len {
                 continue;
             } else if self.written_from.load(Relaxed) != 0 || matches!(self.role, Role::Region(_)) {
                 return false;
             }
-            let slots = Arc::make_mut(slots);
-            slots.insert(end, slot);
+            let fields = Arc::make_mut(fields);
+            fields.insert(end, field);
             if first < end {
-                slots[first..=end].iter_mut().for_each(|slot| slot.kind = Kind::Ambiguous);
-                slots[first..=end].sort_by_key(|slot| slot.offset);
+                fields[first..=end].iter_mut().for_each(|field| field.kind = Kind::Ambiguous);
+                fields[first..=end].sort_by_key(|field| field.offset);
             }
         }
         true
     }
 }
 
-impl Lease {
+impl LiveBlock {
     /// The block that holds the memory of `object`, which is a buffer, a string or a callback.
     #[inline]
     pub fn of(object: &Bound<'_, PyAny>) -> Result<Self> {
         match registry::owned_by(object, false) {
-            Some(lease) => {
-                lease.block.is_named.store(true, Relaxed);
-                Ok(lease)
+            Some(live) => {
+                live.block.is_named.store(true, Relaxed);
+                Ok(live)
             }
             None => Self::of_new(object),
         }
     }
 
-    /// The same for a buffer of which only a slice is wanted.
+    /// Like [`of`](Self::of), for a buffer of which only a slice is wanted.
     fn of_root(object: &Bound<'_, PyAny>) -> Result<Self> {
-        if let Some(lease) = registry::owned_by(object, false) {
-            return Ok(lease);
+        if let Some(live) = registry::owned_by(object, false) {
+            return Ok(live);
         }
-        let lease = Self::of_new(object)?;
-        if lease.block.identity == object.as_ptr().addr() && lease.block.is_plain() {
-            lease.block.is_named.store(false, Relaxed);
+        let live = Self::of_new(object)?;
+        if live.block.identity == object.as_ptr().addr() && live.block.is_plain() {
+            live.block.is_named.store(false, Relaxed);
         }
-        Ok(lease)
+        Ok(live)
     }
 
     fn of_new(object: &Bound<'_, PyAny>) -> Result<Self> {
         let py = object.py();
         if object.is_instance_of::<PyBytes>() || object.is_instance_of::<PyCapsule>() {
-            return Ok(Block::register(py, Memory::of(object)?, Role::Constant, &NO_SLOTS, true));
+            return Ok(Block::register(
+                py,
+                Memory::of(object)?,
+                Role::Constant,
+                &NO_POINTERS,
+                true,
+            ));
         } else if let Ok(region) = object.cast::<Region>() {
             let role = Role::Region(region.get().0.clone());
-            return Ok(Block::register(py, Memory::of(object)?, role, &NO_SLOTS, true));
+            return Ok(Block::register(py, Memory::of(object)?, role, &NO_POINTERS, true));
         } else if object.is_instance(imported!(py, "cofferdam._owners", "Callback"))? {
             let memory = Memory::empty(object, object.getattr("address")?.extract()?);
             let role = Role::Callback(Arc::new(Signature::of(object)?));
-            return Ok(Block::register(py, memory, role, &NO_SLOTS, true));
+            return Ok(Block::register(py, memory, role, &NO_POINTERS, true));
         }
         let layout = Layout::of(&object.get_type())?;
-        let slots = layout.as_ref().map_or(&*NO_SLOTS, |layout| &layout.get().slots);
+        let fields = layout.as_ref().map_or(&*NO_POINTERS, |layout| &layout.get().fields);
         if layout.is_some() && object.getattr(intern!(py, "_b_needsfree_"))?.is_truthy()? {
-            return Ok(Block::register(py, Memory::of(object)?, Role::Data, slots, true));
+            return Ok(Block::register(py, Memory::of(object)?, Role::Data, fields, true));
         }
-        Self::of_view(object, slots)
+        Self::of_view(object, fields)
     }
 
-    /// For an object that may be borrowing its memory from another.
-    fn of_view(view: &Bound<'_, PyAny>, slots: &Slots) -> Result<Self> {
+    /// The block for an object that may be borrowing its memory from another.
+    fn of_view(view: &Bound<'_, PyAny>, fields: &PointerFields) -> Result<Self> {
         let (py, memory) = (view.py(), Memory::of(view)?);
         let (owner, relation): (Bound<PyAny>, String) =
             imported!(py, "cofferdam._owners", "owner_of").call1((view,))?.extract()?;
@@ -314,7 +324,7 @@ impl Lease {
             if root.block.is_plain() {
                 let parent = root.block.parent.clone().unwrap_or(root.block);
                 parent.has_slices.store(true, Relaxed);
-                return Ok(Block::register_in(Some(parent), py, memory, Role::Data, slots, false));
+                return Ok(Block::register_in(Some(parent), py, memory, Role::Data, fields, false));
             }
             Some(root)
         } else if !owner.is(view) {
@@ -324,10 +334,10 @@ impl Lease {
                 .filter(|outer| relation == "unknown" && outer.block.end() >= end)
         };
         let Some(outer) = outer else {
-            return Ok(Block::register(py, memory, Role::Data, slots, relation == "whole"));
+            return Ok(Block::register(py, memory, Role::Data, fields, relation == "whole"));
         };
         let is_alias = matches!(outer.block.role, Role::Alias(_));
-        if is_alias || outer.block.admit((memory.start() - outer.block.start) as usize, slots) {
+        if is_alias || outer.block.admit((memory.start() - outer.block.start) as usize, fields) {
             return Ok(outer);
         }
         Err(pointers_in_raw_memory())
@@ -337,7 +347,7 @@ impl Lease {
     pub fn of_identity(object: &Bound<'_, PyAny>) -> Self {
         registry::owned_by(object, true).unwrap_or_else(|| {
             let memory = Memory::empty(object, object.as_ptr().addr());
-            Block::register(object.py(), memory, Role::Object, &NO_SLOTS, true)
+            Block::register(object.py(), memory, Role::Object, &NO_POINTERS, true)
         })
     }
 }
@@ -353,7 +363,7 @@ pub fn pointers_in_raw_memory() -> crate::error::Failure {
 pub fn keep(holder: &Bound<'_, PyAny>, offset: usize, target: Py<PyAny>) -> Result<()> {
     let py = holder.py();
     if !imported!(py, "cofferdam._owners", "keep").call1((holder, offset, &target))?.is_truthy()? {
-        let block = Lease::of(holder)?.block;
+        let block = LiveBlock::of(holder)?.block;
         let _replaced = lock(&block.inner).kept.insert(offset, target);
     }
     Ok(())
@@ -362,14 +372,14 @@ pub fn keep(holder: &Bound<'_, PyAny>, offset: usize, target: Py<PyAny>) -> Resu
 /// Makes `view` stand for the guest memory that `handle` leads to.
 #[pyfunction]
 pub fn alias(view: &Bound<'_, PyAny>, handle: u64) -> PyResult<()> {
-    Block::register(view.py(), Memory::of(view)?, Role::Alias(handle), &NO_SLOTS, true);
+    Block::register(view.py(), Memory::of(view)?, Role::Alias(handle), &NO_POINTERS, true);
     Ok(())
 }
 
 /// Notes that the address of `object` may be used without it, and returns the one to use.
 #[pyfunction]
 pub fn expose(object: &Bound<'_, PyAny>) -> PyResult<u64> {
-    let (block, start) = (Lease::of(object)?.block, Memory::of(object)?.start());
+    let (block, start) = (LiveBlock::of(object)?.block, Memory::of(object)?.start());
     Ok(block.public_start() + (start - block.start))
 }
 
@@ -383,5 +393,5 @@ pub fn span(buffer: &Bound<'_, PyAny>) -> PyResult<(u64, u64)> {
 #[pyfunction]
 pub fn forget(object: &Bound<'_, PyAny>) {
     let known = registry::owned_by(object, false);
-    known.filter(|it| matches!(it.block.role, Role::Data)).inspect(|it| it.block.bury());
+    known.filter(|it| matches!(it.block.role, Role::Data)).inspect(|it| it.block.mark_dead());
 }

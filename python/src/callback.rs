@@ -37,7 +37,7 @@ pub struct Signature {
 }
 
 impl Signature {
-    /// Of a `cofferdam._owners.Callback`.
+    /// The signature of a `cofferdam._owners.Callback`.
     pub fn of(callback: &Bound<'_, PyAny>) -> Result<Self> {
         let argtypes: Vec<Bound<PyType>> = callback.getattr("argtypes")?.extract()?;
         let restype: Option<Bound<PyType>> =
@@ -66,12 +66,12 @@ impl Signature {
         let mut arrivals = arrivals.collect::<PyResult<SmallVec<[Arrival; 4]>>>()?;
         let mut errno = None;
         library.session(py, &[], |session| {
-            // Any call into the guest, even for its errno, leaves some of its registers out of sight.
+            // The search comes first: any call into the guest, even for errno, hides some of its registers.
             if CALLERS.with_borrow(Vec::len) == 1 {
                 session.review_kept()?;
             }
             errno = self.uses_errno.then(|| session.domain().errno()).transpose()?;
-            session.meet()?;
+            session.sync_for_callback()?;
             let mut each = self.arguments.iter().zip(values).zip(&mut arrivals);
             each.try_for_each(|((expected, value), arrival)| {
                 expected.receive(session, *value, arrival)
@@ -88,8 +88,8 @@ impl Signature {
         let mut gather = Gather::default();
         let mut result = self.convert(&callback, &output, &mut gather)?;
         gather.finish(py)?;
-        library.session(py, &gather.leases, |session| {
-            session.meet()?;
+        library.session(py, &gather.blocks, |session| {
+            session.sync_for_callback()?;
             result.translate(session, InUse::BringInStep)?;
             Ok(errno.map_or(Ok(()), |errno| session.domain().set_errno(errno))?)
         })?;
@@ -126,10 +126,10 @@ pub fn register(
     signature: &Arc<Signature>,
 ) -> Result<u64> {
     let (library, block, own) = (library.this.clone(), block.clone(), signature.clone());
-    let code = domain.callback_dynamic(&signature.prototype, move |domain, values, room| {
+    let code = domain.callback_dynamic(&signature.prototype, move |domain, values, buffer| {
         let library = library.upgrade().ok_or("the library has been closed")?;
         let outcome = Python::try_attach(|py| {
-            library.turns.lend(domain, || {
+            library.domain_lock.lend(domain, || {
                 CALLERS.with_borrow_mut(|callers| callers.push(library.clone()));
                 let outcome = own.run(py, &library, &block, values);
                 CALLERS.with_borrow_mut(Vec::pop);
@@ -139,8 +139,8 @@ pub fn register(
         let outcome = outcome.ok_or("Python is shutting down")?.ok_or("no call was in progress")?;
         Ok(match outcome.map_err(|()| "it raised an exception")?.value() {
             Value::Bytes(bytes) => {
-                room.iter_mut().zip(bytes).for_each(|(byte, new)| *byte = *new);
-                Value::Bytes(room)
+                buffer.iter_mut().zip(bytes).for_each(|(byte, new)| *byte = *new);
+                Value::Bytes(buffer)
             }
             Value::Unsigned(word) => Value::Unsigned(word),
             Value::Float(number) => Value::Float(number),

@@ -1,6 +1,6 @@
 //! Integers that the host passes as pointers, though they lead to nothing that can be copied.
 //!
-//! Most are a callback's user data, such as `id(x)`, and only have to come back as they went. One
+//! Most are a callback's user data, such as `id(x)`, and only have to come back as they went. A cookie
 //! that is an address in the host is swapped for a token, so that a guest that follows it crashes
 //! and does not quietly use whatever it has there.
 
@@ -8,10 +8,10 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-/// Not canonical, and in the empty first MiB of a domain that cuts it to 32 bits.
+/// An address that always faults: it is not canonical, and its low 32 bits are in the empty first MiB.
 pub const POISON: u64 = 0x7d80 << 48 | 0x8_0000;
 
-/// Past this, the oldest is forgotten, and would come back as a handle.
+/// Past this many, the oldest cookie is forgotten, and would come back as a handle.
 const MAX_COOKIES: usize = 1 << 20;
 
 #[derive(Clone, Default)]

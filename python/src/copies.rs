@@ -8,24 +8,24 @@ use cofferdam::embed::DomainExt;
 use cofferdam::{Access, Domain, Function, Ptr};
 use rustc_hash::FxHashMap;
 
+use crate::arena::Arenas;
 use crate::block::{Block, Role};
 use crate::error::Result;
 use crate::kept::Kept;
-use crate::rooms::Rooms;
 
 #[derive(Clone)]
 pub struct GuestCopy {
     pub block: Arc<Block>,
     pub address: u64,
-    /// What it held when both sides last agreed. `None` until it is first sent.
-    pub agreed: Option<Arc<Vec<u8>>>,
-    /// A call in progress will write it back.
+    /// The bytes at the last sync, against which each side's changes are found. `None` until the first.
+    pub baseline: Option<Arc<Vec<u8>>>,
+    /// True if a call in progress will write the copy back.
     pub is_in_use: bool,
-    /// A callback in progress has it as the guest left it.
+    /// True if the callback in progress sees the guest's latest writes in the host's block.
     pub is_in_step: bool,
-    /// It is in [`Copies::kept`].
+    /// True if the block is in [`Copies::kept`].
     pub is_kept: bool,
-    /// It was made before the last checkpoint.
+    /// True if the copy was made before the last checkpoint.
     pub is_saved: bool,
     /// For a constant, how often it has been checked, and which of its pages are read-only.
     pub checks: u32,
@@ -35,9 +35,9 @@ pub struct GuestCopy {
 #[derive(Clone, Default)]
 pub struct Copies {
     by_block: FxHashMap<u64, GuestCopy>,
-    /// By address and block. Those of one buffer's slices can overlap.
+    /// Keyed by address and block, since the copies of one buffer's slices can overlap.
     by_address: BTreeMap<(u64, u64), Arc<Block>>,
-    rooms: Rooms,
+    arenas: Arenas,
     pub kept: Kept,
 }
 
@@ -79,22 +79,24 @@ impl Copies {
         ending_there
     }
 
-    /// Makes room for a copy of `block`.
+    /// Allocates a copy of `block` in the guest, and returns its address.
     pub fn allocate(&mut self, domain: &mut Domain, block: &Arc<Block>) -> Result<u64> {
-        let address = self.rooms.enter(domain, block)?;
+        let address = self.arenas.allocate(domain, block)?;
         self.by_address.insert((address, block.id), block.clone());
         self.insert(block, address);
         Ok(address)
     }
 
-    /// A callback's address is never mapped back, since the host would call it with any signature.
+    /// Records a copy that [`at`](Self::at) does not find. A callback's address is never mapped back,
+    /// since the host could then call it with any signature.
     pub fn insert(&mut self, block: &Arc<Block>, address: u64) {
-        let (agreed, is_in_use, is_in_step, is_kept, is_saved, checks, sealed) = Default::default();
+        let (baseline, is_in_use, is_in_step, is_kept, is_saved, checks, sealed) =
+            Default::default();
         let block = block.clone();
         let copy = GuestCopy {
             block,
             address,
-            agreed,
+            baseline,
             is_in_use,
             is_in_step,
             is_kept,
@@ -116,6 +118,6 @@ impl Copies {
         if !sealed.is_empty() {
             domain.protect_pages(sealed, Access::ReadWrite)?;
         }
-        self.rooms.leave(domain, &block, address)
+        self.arenas.free(domain, &block, address)
     }
 }

@@ -21,7 +21,7 @@ use crate::incoming::{Arrival, Incoming};
 use crate::library::Library;
 use crate::sandbox::Sandbox;
 use crate::session::Session;
-use crate::sys::held::Held;
+use crate::sys::gil::GilRef;
 use crate::transfer::InUse;
 use crate::{handle, imported, lock, registry};
 
@@ -36,7 +36,7 @@ pub struct Signature {
     check: Option<Py<PyAny>>,
     errcheck: Option<Py<PyAny>>,
     uses_errno: bool,
-    /// The prototype of its first call, which most later ones share, and the key to that.
+    /// The key and the prototype of the first call, which most later calls share.
     usual: OnceLock<(u64, Prototype)>,
 }
 
@@ -100,7 +100,7 @@ impl Signature {
         Ok(gather.finish(args.py())?)
     }
 
-    /// Without `argtypes`, or past them, each call can have its own.
+    /// This call's prototype. Without `argtypes`, or past them, each call can have its own.
     #[inline]
     fn prototype(
         &self,
@@ -156,17 +156,17 @@ fn in_argument(py: Python<'_>, index: usize, error: PyErr) -> PyResult<PyErr> {
 #[pyclass(frozen, subclass, module = "cofferdam._native")]
 pub struct Function {
     library: Arc<Library>,
-    /// To find it again, if a fault budget has had the library reloaded.
+    /// For finding the function again, if a fault budget has had the library reloaded.
     name: Option<String>,
     handle: AtomicU64,
-    /// Its address in the guest, and the domain's epoch when that was looked up.
+    /// The function's address in the guest, and the domain's epoch when that was looked up.
     last_seen: [AtomicU64; 2],
-    signature: Held<Signature>,
+    signature: GilRef<Signature>,
 }
 
 #[pymethods]
 impl Function {
-    /// From a library and a name, or else from a handle.
+    /// Makes a function from a library and a name, or else from a handle.
     #[new]
     #[pyo3(signature = (source, name = None))]
     fn new(source: &Bound<'_, PyAny>, name: Option<String>) -> PyResult<Self> {
@@ -175,7 +175,7 @@ impl Function {
             Err(_) => (handle::library_of(source.extract()?)?, source.extract()?),
         };
         let (handle, last_seen) = (handle.into(), Default::default());
-        let function = Self { library, name, handle, last_seen, signature: Held::nothing() };
+        let function = Self { library, name, handle, last_seen, signature: GilRef::nothing() };
         function._handle(source.py()).and(Ok(function))
     }
 
@@ -209,7 +209,7 @@ impl Function {
         if library.uses_errno || signature.uses_errno {
             errno = Some(imported!(py, "ctypes", "get_errno").call0()?.extract()?);
         }
-        library.session(py, &gather.leases, |session| {
+        library.session(py, &gather.blocks, |session| {
             function.call(session, &mut arguments, signature, &mut arrival, &mut errno)
         })?;
         if let Some(errno) = errno {
@@ -282,7 +282,7 @@ impl Function {
         errno: &mut Option<i32>,
     ) -> Result<()> {
         let (py, code) = (session.py, Ptr::at(self.address(session)?));
-        let is_outermost = !session.turn.is_nested();
+        let is_outermost = !session.guard.is_nested();
         if is_outermost {
             let state = session.state();
             (state.calls, state.callback_bytes) = (state.calls + 1, 0);
@@ -299,16 +299,16 @@ impl Function {
         session.place_kept()?;
         session.send_pending()?;
         session.drop_work(passed);
-        session.send_mirrors(0, usize::MAX)?;
+        session.send_views(0, usize::MAX)?;
 
         let prototype = signature.prototype(session, arguments)?;
         let (prototype, expected) = (&*prototype, signature.result.as_ref());
-        let mut room = vec![0; expected.map_or(0, Incoming::room)];
-        let (arguments, room) = (&*arguments, &mut room[..]);
-        let value = session.turn.run(py, move |domain| -> cofferdam::Result<Value> {
+        let mut buffer = vec![0; expected.map_or(0, Incoming::buffer_size)];
+        let (arguments, buffer) = (&*arguments, &mut buffer[..]);
+        let value = session.guard.run(py, move |domain| -> cofferdam::Result<Value> {
             errno.map(|errno| domain.set_errno(errno)).transpose()?;
             let values = arguments.iter().map(Argument::value);
-            let value = domain.call_dynamic(code, prototype, values, room)?;
+            let value = domain.call_dynamic(code, prototype, values, buffer)?;
             *errno = errno.map(|_| domain.errno()).transpose()?;
             Ok(value)
         })?;
@@ -316,7 +316,7 @@ impl Function {
         session.has_run = true;
         session.check_constants()?;
         session.place_kept()?;
-        session.fetch_mirrors(0, usize::MAX);
+        session.fetch_views(0, usize::MAX);
         if let Some(expected) = expected {
             expected.receive(session, value, arrival)?;
         }

@@ -7,14 +7,14 @@ use pyo3::types::PySet;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use crate::block::{Block, Lease, Role};
+use crate::block::{Block, LiveBlock, Role};
 use crate::error::Result;
-use crate::layout::{Kind, Slot, word_at};
+use crate::layout::{Kind, PointerField, word_at};
 use crate::{handle, imported, registry, text};
 
 #[derive(Default)]
 pub struct Gather<'py> {
-    pub leases: SmallVec<[Lease; 3]>,
+    pub blocks: SmallVec<[LiveBlock; 3]>,
     /// What conversions have made, which must outlive the call.
     pub temporaries: SmallVec<[Bound<'py, PyAny>; 2]>,
     /// The blocks that pointers have led to.
@@ -25,9 +25,9 @@ pub struct Gather<'py> {
 
 impl<'py> Gather<'py> {
     #[inline]
-    pub fn add(&mut self, lease: Lease) -> usize {
-        self.leases.push(lease);
-        self.leases.len() - 1
+    pub fn add(&mut self, live: LiveBlock) -> usize {
+        self.blocks.push(live);
+        self.blocks.len() - 1
     }
 
     /// Adds the block that `address` leads to, which `source` may be keeping alive.
@@ -37,20 +37,21 @@ impl<'py> Gather<'py> {
         {
             return Ok(());
         }
-        let lease = if kind == Kind::Object {
+        let live = if kind == Kind::Object {
             let object = imported!(py, "cofferdam._owners", "object_at").call1((address,))?;
-            Some(Lease::of_identity(&object))
+            Some(LiveBlock::of_identity(&object))
         } else {
             self.find(address, source)?
         };
-        self.leases.extend(lease.filter(|lease| self.followed.insert(lease.block.id)));
+        self.blocks.extend(live.filter(|live| self.followed.insert(live.block.id)));
         Ok(())
     }
 
     /// The block at `address`. If there is any doubt, what `source` keeps alive is looked at first.
-    pub fn find(&mut self, address: u64, source: &Bound<'py, PyAny>) -> Result<Option<Lease>> {
+    pub fn find(&mut self, address: u64, source: &Bound<'py, PyAny>) -> Result<Option<LiveBlock>> {
         let py = source.py();
-        let is_inside = |lease: &Lease| address < lease.block.end() || address == lease.block.start;
+        let is_inside =
+            |live: &LiveBlock| address < live.block.end() || address == live.block.start;
         let mut found = registry::containing(py, address);
         if !source.is_none() && !found.as_ref().is_some_and(|it| it.block.is_whole && is_inside(it))
         {
@@ -58,34 +59,34 @@ impl<'py> Gather<'py> {
             let kept = imported!(py, "cofferdam._owners", "kept_by").call1((source, &searched))?;
             self.searched = Some(searched);
             for owner in kept.try_iter()? {
-                // One that is unfit only matters if it is pointed to, and is then an unknown address.
-                let _ = Lease::of(&owner?);
+                // An owner that cannot be copied only matters if it is pointed to, and is then an unknown address.
+                let _ = LiveBlock::of(&owner?);
             }
             found = registry::containing(py, address);
         }
-        Ok(found.filter(|lease| lease.block.claims(address)))
+        Ok(found.filter(|live| live.block.claims(address)))
     }
 
     pub fn follow_all(
         &mut self,
         bytes: &[u8],
-        slots: &[Slot],
+        fields: &[PointerField],
         source: &Bound<'py, PyAny>,
     ) -> Result<()> {
-        slots
+        fields
             .iter()
-            .try_for_each(|slot| self.follow(word_at(bytes, slot.offset), slot.kind, source))
+            .try_for_each(|field| self.follow(word_at(bytes, field.offset), field.kind, source))
     }
 
-    /// Makes known what the host has pointed the fields of these blocks to.
+    /// Registers the blocks that the host has pointed these blocks' fields to.
     #[cold]
     pub fn discover(py: Python<'py>, holders: &[Arc<Block>]) -> Result<()> {
         let mut gather = Self::default();
-        for Lease { block, memory } in holders.iter().filter_map(|block| block.lease(py)) {
+        for LiveBlock { block, memory } in holders.iter().filter_map(|block| block.upgrade(py)) {
             let (bytes, owner) = (memory.bytes().to_vec(), memory.owner().bind(py));
             // A field that is no longer in use may hold the address of an object that has died.
-            for slot in block.slots().iter().filter(|slot| slot.kind != Kind::Object) {
-                gather.follow(word_at(&bytes, slot.offset), slot.kind, owner)?;
+            for field in block.fields().iter().filter(|field| field.kind != Kind::Object) {
+                gather.follow(word_at(&bytes, field.offset), field.kind, owner)?;
             }
         }
         gather.finish(py)
@@ -95,12 +96,12 @@ impl<'py> Gather<'py> {
     #[inline]
     pub fn finish(&mut self, py: Python<'py>) -> Result<()> {
         let mut index = 0;
-        while let Some(Lease { block, memory }) = self.leases.get(index) {
+        while let Some(LiveBlock { block, memory }) = self.blocks.get(index) {
             index += 1;
-            let slots = matches!(block.role, Role::Data).then(|| block.slots());
-            if let Some(slots) = slots.filter(|slots| !slots.is_empty()) {
+            let fields = matches!(block.role, Role::Data).then(|| block.fields());
+            if let Some(fields) = fields.filter(|fields| !fields.is_empty()) {
                 let (bytes, owner) = (memory.bytes().to_vec(), memory.owner().bind(py).clone());
-                self.follow_all(&bytes, &slots, &owner)?;
+                self.follow_all(&bytes, &fields, &owner)?;
             }
         }
         Ok(())

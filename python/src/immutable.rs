@@ -6,8 +6,8 @@ use cofferdam::{Access, Domain, ErrorKind, Ptr};
 use crate::block::Role;
 use crate::copies::GuestCopy;
 use crate::error::{Failure, Result};
-use crate::mirror;
 use crate::session::Session;
+use crate::sync;
 
 pub const ADVICE: &str = "Python's bytes, strings and read-only arrays cannot be written to: pass \
     ctypes.create_string_buffer(...), create_unicode_buffer(...) or a writable array";
@@ -22,15 +22,15 @@ impl GuestCopy {
     #[inline]
     fn still_holds(&mut self, domain: &mut Domain, bytes: &[u8]) -> Result<bool> {
         if bytes.len() < WORTH_SEALING {
-            return mirror::holds(domain, self.address, bytes);
+            return sync::holds(domain, self.address, bytes);
         }
         if !self.sealed.is_empty() {
             let head = &bytes[..(self.sealed.start - self.address) as usize];
             let tail = &bytes[(self.sealed.end - self.address) as usize..];
-            return Ok(mirror::holds(domain, self.address, head)?
-                && mirror::holds(domain, self.sealed.end, tail)?);
+            return Ok(sync::holds(domain, self.address, head)?
+                && sync::holds(domain, self.sealed.end, tail)?);
         }
-        if !mirror::holds(domain, self.address, bytes)? {
+        if !sync::holds(domain, self.address, bytes)? {
             return Ok(false);
         }
         self.checks = self.checks.saturating_add(1);
@@ -44,7 +44,7 @@ impl GuestCopy {
 }
 
 impl Session<'_, '_> {
-    /// Comes after a call, before anything is written back.
+    /// Fails if the guest has written to a constant. It runs after a call, before any write-back.
     #[inline(always)]
     pub fn check_constants(&mut self) -> Result<()> {
         if self.state().copies.kept.entries.is_empty() { Ok(()) } else { self.check_kept() }
@@ -52,17 +52,17 @@ impl Session<'_, '_> {
 
     fn check_kept(&mut self) -> Result<()> {
         let (py, reached) = (self.py, self.reached);
-        let (domain, state) = self.turn.parts();
+        let (domain, state) = self.guard.parts();
         for index in 0..state.copies.kept.entries.len() {
             let block = &state.copies.kept.entries[index].block;
             if !matches!(block.role, Role::Constant) {
                 continue;
             }
             let id = block.id;
-            let passed = reached.iter().take(8).find(|lease| lease.block.id == id);
-            let own = if passed.is_none() { block.lease(py) } else { None };
-            if let (Some(lease), Some(copy)) = (passed.or(own.as_ref()), state.copies.get(id))
-                && !copy.still_holds(domain, lease.memory.bytes())?
+            let passed = reached.iter().take(8).find(|live| live.block.id == id);
+            let own = if passed.is_none() { block.upgrade(py) } else { None };
+            if let (Some(live), Some(copy)) = (passed.or(own.as_ref()), state.copies.get(id))
+                && !copy.still_holds(domain, live.memory.bytes())?
             {
                 return Err(self.wrote_to_immutable());
             }
@@ -70,28 +70,29 @@ impl Session<'_, '_> {
         Ok(())
     }
 
-    /// For a read-only buffer, once any writable one that overlaps it has been written back.
+    /// Fails if the guest has written to a read-only buffer. Any writable buffer that overlaps it must
+    /// have been written back.
     pub fn check_read_only(&mut self, index: usize) -> Result<()> {
-        let (domain, state) = self.turn.parts();
-        let lease = &state.working[index].lease;
-        let Some(copy) = state.copies.get(lease.block.id) else { return Ok(()) };
-        let Some(agreed) = &copy.agreed else { return Ok(()) };
-        if mirror::holds(domain, copy.address, agreed)? {
+        let (domain, state) = self.guard.parts();
+        let live = &state.working[index].live;
+        let Some(copy) = state.copies.get(live.block.id) else { return Ok(()) };
+        let Some(baseline) = &copy.baseline else { return Ok(()) };
+        if sync::holds(domain, copy.address, baseline)? {
             return Ok(());
         }
-        let fresh = domain.copy_out(Ptr::<u8>::at(copy.address), agreed.len())?;
-        let mut each = fresh.iter().zip(agreed.iter()).zip(lease.memory.bytes());
+        let fresh = domain.copy_out(Ptr::<u8>::at(copy.address), baseline.len())?;
+        let mut each = fresh.iter().zip(baseline.iter()).zip(live.memory.bytes());
         if each.any(|((new, old), host)| new != old && new != host) {
             return Err(self.wrote_to_immutable());
         }
-        copy.agreed = Some(fresh.into());
+        copy.baseline = Some(fresh.into());
         Ok(())
     }
 
-    /// Ends as a write to a sealed page does. Within a callback, the call around it will too.
+    /// Rolls back and fails, as a write to a sealed page does. In a callback, the enclosing call rolls back.
     #[cold]
     fn wrote_to_immutable(&mut self) -> Failure {
-        if !self.turn.is_nested()
+        if !self.guard.is_nested()
             && let Err(error) = self.domain().rollback()
         {
             return error.into();

@@ -15,9 +15,9 @@ pub struct Incoming {
     pub class: Py<PyType>,
     layout: Py<Layout>,
     pub passed_as: Type,
-    /// ctypes gives its simple types as Python's, but not their subclasses.
+    /// True for ctypes' simple types, whose values it gives as Python's. Their subclasses stay wrapped.
     is_unwrapped: bool,
-    /// It is unwrapped, and common enough that no instance is made on the way.
+    /// True for the common unwrapped types, which are converted without making an instance.
     is_direct: bool,
 }
 
@@ -43,13 +43,13 @@ impl Incoming {
         self.layout.get().code
     }
 
-    /// The room that it needs if it arrives as bytes.
+    /// The size of a value that arrives as bytes, or else zero.
     #[inline]
-    pub fn room(&self) -> usize {
+    pub fn buffer_size(&self) -> usize {
         if matches!(self.code(), b'{' | b'g') { self.passed_as.size() } else { 0 }
     }
 
-    /// Before the session.
+    /// Makes any instance that is needed. It runs Python code, so it comes before the session.
     #[inline]
     pub fn prepare(&self, py: Python<'_>) -> PyResult<Arrival> {
         if self.is_direct {
@@ -88,7 +88,7 @@ impl Incoming {
         let layout = self.layout.get();
         let word = match value {
             Value::Bytes(bytes) => {
-                return session.fill(instance, 0, &layout.slots, &bytes[..layout.size]);
+                return session.fill(instance, 0, &layout.fields, &bytes[..layout.size]);
             }
             Value::Float(number) if layout.code == b'f' => (number as f32).to_bits().into(),
             Value::Float(number) => number.to_bits(),
@@ -101,10 +101,10 @@ impl Incoming {
         {
             session.read_text(word, width)?;
         }
-        session.fill(instance, 0, &layout.slots, &word.to_le_bytes()[..layout.size])
+        session.fill(instance, 0, &layout.fields, &word.to_le_bytes()[..layout.size])
     }
 
-    /// After the session.
+    /// Makes the Python value. It runs Python code, so it comes after the session.
     #[inline]
     pub fn finish<'py>(&self, py: Python<'py>, arrival: Arrival) -> PyResult<Bound<'py, PyAny>> {
         match arrival {

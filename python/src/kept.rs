@@ -1,6 +1,6 @@
 //! The buffers that a guest may have kept the address of.
 //!
-//! Each buffer that it has been given is kept in step around every later call. That would make calls
+//! Each buffer that a guest has been given is kept in step around every later call. That would make calls
 //! ever slower. So once the work has cost as much as a [`search`] of the guest's memory, one is made,
 //! and the buffers that nothing there points to are left alone until they are passed again.
 
@@ -13,9 +13,9 @@ use crate::library::State;
 use crate::search::Target;
 use crate::session::Session;
 use crate::transfer::{InUse, Work};
-use crate::{lock, mirror, search};
+use crate::{lock, search, sync};
 
-/// Costs are counted in bytes compared. This is what it takes to attend to a block at all.
+/// Costs are counted in bytes compared. This is the fixed cost of syncing one block.
 const OVERHEAD: u64 = 1 << 10;
 
 /// No search is cheaper than this, so until then its price is not worked out.
@@ -29,9 +29,9 @@ const CALLBACK_BYTES: u64 = 256 << 20;
 #[derive(Clone)]
 pub struct Entry {
     pub block: Arc<Block>,
-    /// Keeps a slice known after its object has died.
+    /// Keeps a slice registered after its object has died.
     _keeper: Arc<()>,
-    /// The number of the last outermost call that it was passed to.
+    /// The number of the last outermost call that the block was passed to.
     pub passed_in: u64,
 }
 
@@ -40,7 +40,7 @@ pub struct Kept {
     pub entries: Vec<Entry>,
     /// The cost, since the last search, of blocks that calls did not ask for.
     debt: u64,
-    /// The debt at which to think of a search again.
+    /// The estimated cost of a search. One is due when the debt passes this.
     price: u64,
 }
 
@@ -48,7 +48,7 @@ impl Session<'_, '_> {
     /// Notes that the guest has the address of `block`, which has a copy.
     #[cold]
     pub fn keep(&mut self, block: &Arc<Block>) {
-        let (is_nested, state) = (self.turn.is_nested(), self.state());
+        let (is_nested, state) = (self.guard.is_nested(), self.state());
         let (copies, passed_in) = (&mut state.copies, if is_nested { 0 } else { state.calls });
         state.holders_are_stale = true;
         let Some(copy) = copies.get(block.id).filter(|copy| !copy.is_kept) else { return };
@@ -63,7 +63,7 @@ impl Session<'_, '_> {
             let recent = copies.kept.entries.len().saturating_sub(64)..;
             let covered: Vec<_> = copies.kept.entries.extract_if(recent, is_covered).collect();
             covered.iter().for_each(|entry| self.unkeep(entry));
-            // Only a search lets its copy be freed, so that must not wait for long.
+            // Only a search lets a slice's copy be freed, so the next search is brought forward.
             self.state().copies.kept.debt += 2 * block.len as u64;
         }
         let (block, _keeper) = (block.clone(), block.keepers.clone());
@@ -97,7 +97,7 @@ impl Session<'_, '_> {
     }
 
     fn place_all_kept(&mut self) -> Result<()> {
-        if self.turn.is_nested() {
+        if self.guard.is_nested() {
             return self.place_within_call();
         }
         let mut index = 0;
@@ -116,7 +116,7 @@ impl Session<'_, '_> {
         self.place_shared()
     }
 
-    /// The same for a callback, or a call that one makes. The large arguments of a call with many
+    /// Places the kept blocks for a callback, or for a call that a callback makes. The large arguments of a call with many
     /// callbacks fall behind, or sorting an array would take quadratic time.
     pub fn place_within_call(&mut self) -> Result<()> {
         let mut index = 0;
@@ -130,7 +130,7 @@ impl Session<'_, '_> {
             if let Some(copy) = state.copies.get(entry.block.id) {
                 copy.is_in_step = is_in_step;
             }
-            if is_passed && is_in_step && is_data && entry.block.lease(self.py).is_some() {
+            if is_passed && is_in_step && is_data && entry.block.upgrade(self.py).is_some() {
                 self.place(&entry.block, InUse::BringInStep)?;
             }
             index += usize::from(is_passed || self.place_entry(index)?);
@@ -140,29 +140,32 @@ impl Session<'_, '_> {
 
     /// Places a block that the call has not asked for. Removes it instead, if it has died.
     fn place_entry(&mut self, index: usize) -> Result<bool> {
-        let (py, has_run, is_nested) = (self.py, self.has_run, self.turn.is_nested());
-        let (domain, State { copies, .. }) = self.turn.parts();
+        let (py, has_run, is_nested) = (self.py, self.has_run, self.guard.is_nested());
+        let (domain, State { copies, .. }) = self.guard.parts();
         let block = copies.kept.entries[index].block.clone();
-        let (is_constant, slots) = (matches!(block.role, Role::Constant), block.slots().len());
+        let (is_constant, fields) = (matches!(block.role, Role::Constant), block.fields().len());
         let copy = copies.get(block.id).map(|copy| &*copy);
         let cost = copy.map_or(0, |it| block.len as u64 - (it.sealed.end - it.sealed.start));
         // Most have not changed, and around an outermost call only one side can have.
-        let agreed = copy.and_then(|it| it.agreed.as_ref()).filter(|_| slots == 0 && !is_nested);
+        let baseline =
+            copy.and_then(|it| it.baseline.as_ref()).filter(|_| fields == 0 && !is_nested);
         let mut is_unchanged = is_constant;
-        if let (true, Some(copy), Some(agreed)) = (has_run, copy, agreed) {
-            is_unchanged = mirror::holds(domain, copy.address, agreed)?;
+        if let (true, Some(copy), Some(baseline)) = (has_run, copy, baseline) {
+            is_unchanged = sync::holds(domain, copy.address, baseline)?;
         }
         if has_run && !is_nested && is_unchanged {
             return Ok(true);
         }
-        let Some(lease) = (copy.is_some() && !block.is_dead(py)).then(|| block.lease(py)).flatten()
+        let Some(live) =
+            (copy.is_some() && !block.is_dead(py)).then(|| block.upgrade(py)).flatten()
         else {
             let entry = copies.kept.entries.swap_remove(index);
             self.unkeep(&entry);
             return Ok(false);
         };
-        is_unchanged |= !has_run && agreed.is_some_and(|agreed| **agreed == lease.memory.bytes());
-        copies.kept.debt += OVERHEAD * (1 + slots as u64) + cost;
+        is_unchanged |=
+            !has_run && baseline.is_some_and(|baseline| **baseline == live.memory.bytes());
+        copies.kept.debt += OVERHEAD * (1 + fields as u64) + cost;
         if !is_unchanged {
             self.place(&block, InUse::BringInStep)?;
         }
@@ -173,7 +176,7 @@ impl Session<'_, '_> {
     fn place_shared(&mut self) -> Result<()> {
         let py = self.py;
         if !self.state().shared.is_empty() {
-            self.state().shared.retain(|block| block.lease(py).is_some());
+            self.state().shared.retain(|block| block.upgrade(py).is_some());
             for block in self.state().shared.clone() {
                 self.place(&block, InUse::BringInStep)?;
             }
@@ -181,7 +184,7 @@ impl Session<'_, '_> {
         Ok(())
     }
 
-    /// Comes when the guest has returned, or has just called back.
+    /// Searches the guest, if that is due. It runs when the guest has returned, or has just called back.
     #[inline]
     pub fn review_kept(&mut self) -> Result<()> {
         let kept = &self.state().copies.kept;
@@ -193,17 +196,17 @@ impl Session<'_, '_> {
 
     #[cold]
     fn search_if_due(&mut self) -> Result<()> {
-        let is_nested = self.turn.is_nested();
-        let (domain, state) = self.turn.parts();
-        let places = search::places(domain, &state.copies);
-        state.copies.kept.price = search::price(&places, &state.copies);
+        let is_nested = self.guard.is_nested();
+        let (domain, state) = self.guard.parts();
+        let ranges = search::ranges(domain, &state.copies);
+        state.copies.kept.price = search::price(&ranges, &state.copies);
         if state.copies.kept.debt < state.copies.kept.price {
             return Ok(());
         }
         let mut entries = std::mem::take(&mut state.copies.kept).entries;
         let targets = entries.iter().map(|it| state.copies.get(it.block.id).map(Target::of));
         let targets = targets.collect();
-        let mut found = search::pointed_to(domain, &state.copies, &places, targets).into_iter();
+        let mut found = search::pointed_to(domain, &state.copies, &ranges, targets).into_iter();
         let is_unneeded = |entry: &mut Entry| {
             // Within a call, arguments and constants still have to be attended to at its end.
             let is_awaited = entry.passed_in == state.calls || !entry.block.is_writable;
@@ -216,10 +219,10 @@ impl Session<'_, '_> {
         if is_nested {
             let (py, state) = (self.py, self.state());
             let base = state.working.len();
-            for lease in unneeded.iter().filter_map(|entry| entry.block.lease(py)) {
-                if let Some(copy) = state.copies.get(lease.block.id) {
+            for live in unneeded.iter().filter_map(|entry| entry.block.upgrade(py)) {
+                if let Some(copy) = state.copies.get(live.block.id) {
                     let is_repeat = std::mem::replace(&mut copy.is_in_use, true);
-                    state.working.push(Work { lease, is_repeat });
+                    state.working.push(Work { live, is_repeat });
                 }
             }
             self.write_back(base)?;
@@ -227,12 +230,12 @@ impl Session<'_, '_> {
         Ok(())
     }
 
-    /// Tells the next call which kept blocks hold pointers, which it must follow before its turn.
+    /// Tells the next call which kept blocks hold pointers, which it must follow before it locks the domain.
     #[cold]
     pub fn publish_holders(&mut self) {
         let (library, state) = (self.library, self.state());
         let blocks = state.copies.kept.entries.iter().map(|entry| &entry.block);
-        let holders: Vec<_> = blocks.filter(|block| block.has_slots()).cloned().collect();
+        let holders: Vec<_> = blocks.filter(|block| block.has_pointers()).cloned().collect();
         library.has_holders.store(!holders.is_empty(), Relaxed);
         *lock(&library.holders) = holders;
         state.holders_are_stale = false;

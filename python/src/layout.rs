@@ -15,7 +15,7 @@ use crate::imported;
 pub enum Kind {
     /// `c_void_p`: nothing, until it is cast.
     Void,
-    /// `POINTER(T)`: follow it, once [`crate::locate`] has agreed.
+    /// `POINTER(T)`: follow it, once [`crate::locate`] has baseline.
     Data,
     /// `c_char_p` or `c_wchar_p`: read characters of this width, without asking.
     Text(usize),
@@ -40,7 +40,7 @@ impl Kind {
         })
     }
 
-    /// Whether what is safe in a slot of this kind can be read as `other`.
+    /// True if a value that is safe in a field of this kind can be read as `other`.
     pub fn serves_as(self, other: Self) -> bool {
         let is_plain = |kind| matches!(kind, Self::Void | Self::Data);
         self == other || self == Self::Ambiguous || (is_plain(self) && is_plain(other))
@@ -49,19 +49,19 @@ impl Kind {
 
 /// A place in an object that holds a pointer.
 #[derive(Clone, Copy, Debug)]
-pub struct Slot {
+pub struct PointerField {
     pub offset: usize,
     pub kind: Kind,
 }
 
-/// In ascending order.
-pub type Slots = Arc<Vec<Slot>>;
+/// An object's pointer fields, in ascending order.
+pub type PointerFields = Arc<Vec<PointerField>>;
 
 pub const WORD: usize = size_of::<u64>();
 
 #[inline]
 pub fn word_at(bytes: &[u8], offset: usize) -> u64 {
-    u64::from_ne_bytes(*bytes[offset..].first_chunk().expect("a slot lies within its object"))
+    u64::from_ne_bytes(*bytes[offset..].first_chunk().expect("a field lies within its object"))
 }
 
 #[inline]
@@ -87,12 +87,12 @@ pub fn widen(code: u8, word: u64) -> Option<u64> {
 
 #[pyclass(frozen, module = "cofferdam._native")]
 pub struct Layout {
-    /// The address of the class. Its subclasses inherit the attribute that holds this.
+    /// The class's address. A subclass inherits the attribute that holds the layout, and must not use it.
     class: usize,
     /// ctypes' own code for a simple type, or one of `*`, `(`, `[` and `{`.
     pub code: u8,
     pub size: usize,
-    pub slots: Slots,
+    pub fields: PointerFields,
     /// A type that is passed in the same way.
     stand_in: Option<Type>,
 }
@@ -104,23 +104,25 @@ impl Layout {
         class: &Bound<'_, PyType>,
         code: char,
         size: usize,
-        slots: Vec<(usize, char)>,
+        fields: Vec<(usize, char)>,
         parts: Vec<(char, usize)>,
     ) -> PyResult<Self> {
-        let slot = |(offset, code)| Some(Slot { offset, kind: Kind::of_code(code as u8)? });
-        let slots = slots.into_iter().filter_map(slot).filter(|slot| slot.offset + WORD <= size);
+        let field =
+            |(offset, code)| Some(PointerField { offset, kind: Kind::of_code(code as u8)? });
+        let fields =
+            fields.into_iter().filter_map(field).filter(|field| field.offset + WORD <= size);
         let stand_in = match (code, Self::complex_code(class)?) {
             ('g', _) => Some(Type::LONG_DOUBLE),
             (_, Some('G')) => Some(Type::COMPLEX_LONG_DOUBLE),
             _ => stand_in(&parts),
         };
-        let (class, slots) = (class.as_ptr().addr(), Arc::new(slots.collect()));
-        Ok(Self { class, code: code as u8, size, slots, stand_in })
+        let (class, fields) = (class.as_ptr().addr(), Arc::new(fields.collect()));
+        Ok(Self { class, code: code as u8, size, fields, stand_in })
     }
 }
 
 fn stand_in(parts: &[(char, usize)]) -> Option<Type> {
-    let field = |&(code, count): &(char, usize)| {
+    let member = |&(code, count): &(char, usize)| {
         let element = match code {
             'B' => Type::U8,
             'H' => Type::U16,
@@ -134,7 +136,7 @@ fn stand_in(parts: &[(char, usize)]) -> Option<Type> {
         };
         element.array(count).ok()
     };
-    let fields: Vec<_> = parts.iter().map(field).collect::<Option<_>>()?;
+    let fields: Vec<_> = parts.iter().map(member).collect::<Option<_>>()?;
     Type::structure(&fields).ok().filter(|_| !fields.is_empty())
 }
 
@@ -163,7 +165,7 @@ impl Layout {
         Ok(code.filter(|code| matches!(code, 'F' | 'D' | 'G')))
     }
 
-    /// How it is passed by value.
+    /// How the type is passed by value.
     pub fn passed_as(&self) -> Result<Type> {
         match self.code {
             b'f' => Ok(Type::F32),

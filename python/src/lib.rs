@@ -17,6 +17,7 @@
 //! Python code ([`session`]), and only afterwards builds its result ([`incoming`]).
 
 mod access;
+mod arena;
 mod argument;
 mod block;
 mod callback;
@@ -32,14 +33,13 @@ mod kept;
 mod layout;
 mod library;
 mod locate;
-mod mirror;
 mod pointers;
 mod region;
 mod registry;
-mod rooms;
 mod sandbox;
 mod search;
 mod session;
+mod sync;
 mod sys;
 mod text;
 mod transfer;
@@ -54,7 +54,7 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::access::{copy_with_pointers, load, mirror, read, read_text, store, write};
+    use crate::access::{copy_with_pointers, load, read, read_text, store, sync_view, write};
     #[pymodule_export]
     use crate::argument::address;
     #[pymodule_export]
@@ -83,7 +83,7 @@ mod native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         cofferdam::embed::Interface::Python.adopt();
-        crate::sys::stray::explain_stray_handles();
+        crate::sys::crash_hint::explain_stray_handles();
         crate::sys::at_exit(module.py(), crate::sandbox::wind_up)?;
         crate::sys::parameter::learn_layout(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))

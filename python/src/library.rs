@@ -14,8 +14,8 @@ use crate::block::Block;
 use crate::cookies::Cookies;
 use crate::copies::Copies;
 use crate::handle::Handles;
-use crate::mirror::Mirror;
-use crate::sys::turn::Turns;
+use crate::sync::SyncedView;
+use crate::sys::domain_lock::DomainLock;
 use crate::transfer::{Original, Work};
 use crate::{error, lock, sys};
 
@@ -31,8 +31,8 @@ pub struct Library {
     pub this: Weak<Self>,
     pub image: Image,
     pub uses_errno: bool,
-    pub turns: Turns<State>,
-    pub saved: Mutex<Saved>,
+    pub domain_lock: DomainLock<State>,
+    pub saved: Mutex<CheckpointState>,
     /// The rights that the host has chosen for Regions, by block.
     pub rights: Mutex<FxHashMap<u64, Access>>,
     /// The kept blocks that hold pointers.
@@ -41,18 +41,18 @@ pub struct Library {
     /// Runs the `CDLL`'s `init` and takes a checkpoint, which a fault budget's reload calls for.
     pub set_up: OnceLock<Py<PyAny>>,
     pub needs_set_up: AtomicBool,
-    /// The thread that is running it, or zero.
+    /// The thread that is running `set_up`, or zero.
     setting_up: AtomicUsize,
-    /// Blocks that have died, and whose copies the next turn frees.
+    /// Blocks that have died, and whose copies the next session frees.
     released: Mutex<Vec<u64>>,
     has_released: AtomicBool,
 }
 
 /// What a rollback returns to.
 #[derive(Default)]
-pub struct Saved {
+pub struct CheckpointState {
     pub checkpoint: Option<Checkpoint>,
-    /// It holds more than `init` has set up.
+    /// True if the checkpoint holds more than `init` has set up.
     pub has_changes: bool,
     pub copies: Copies,
     pub cookies: Cookies,
@@ -72,15 +72,15 @@ pub struct State {
     pub sent: usize,
     /// Blocks that are kept in step around every call and callback.
     pub shared: Vec<Arc<Block>>,
-    /// [`Library::holders`] is out of date.
+    /// True if [`Library::holders`] is out of date.
     pub holders_are_stale: bool,
     /// The number of the latest outermost call, and what its callbacks have cost and been shown.
     pub calls: u64,
     pub callback_bytes: u64,
     pub originals: FxHashMap<u64, Original>,
-    /// A rollback would undo a call, or a write of the host's.
+    /// True if a rollback would undo a call, or a write of the host's.
     pub has_changes: bool,
-    pub mirrors: Vec<Mirror>,
+    pub views: Vec<SyncedView>,
     pub grants: Vec<Grant>,
     pub prototypes: FxHashMap<u64, Prototype>,
     /// These change when the domain is rolled back, and when a fault budget reloads the image.
@@ -99,15 +99,15 @@ pub fn epoch_of(domain: &Domain) -> u64 {
 
 impl Library {
     pub fn new(image: Image, uses_errno: bool) -> cofferdam::Result<Arc<Self>> {
-        let (domain, state) = start(&image, &Saved::default())?;
+        let (domain, state) = start(&image, &CheckpointState::default())?;
         let (saved, rights, released, has_released) = Default::default();
-        let turns = Turns::new(domain, state);
+        let domain_lock = DomainLock::new(domain, state);
         let (holders, has_holders, set_up, needs_set_up, setting_up) = Default::default();
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             image,
             uses_errno,
-            turns,
+            domain_lock,
             saved,
             rights,
             holders,
@@ -120,8 +120,8 @@ impl Library {
         }))
     }
 
-    /// Makes it one of [`all`](Self::all).
-    pub fn enrol(&self, _: Python<'_>) {
+    /// Adds the library to [`all`](Self::all).
+    pub fn register(&self, _: Python<'_>) {
         let mut all = lock(&ALL);
         all.retain(|other| other.strong_count() > 0);
         all.push(self.this.clone());
@@ -131,8 +131,8 @@ impl Library {
         lock(&ALL).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// No call runs on the library's defaults: other threads wait, and if it fails, the next call
-    /// tries again.
+    /// Runs `init` if that is needed. No call may run before it: other threads wait, and if it fails,
+    /// the next call tries again.
     #[cold]
     pub fn set_up_again(&self, py: Python<'_>) -> PyResult<()> {
         let me = sys::thread_id();
@@ -149,9 +149,9 @@ impl Library {
         outcome.map(drop)
     }
 
-    /// For a forked child.
+    /// Drops the claims of the threads that a fork has left behind.
     pub fn forget_other_threads(&self) {
-        self.turns.forget_other_threads();
+        self.domain_lock.forget_other_threads();
         if self.setting_up.load(Relaxed) != sys::thread_id() {
             self.setting_up.store(0, Relaxed);
         }
@@ -183,7 +183,7 @@ pub fn spawn(image: &Image, checkpoint: Option<&Checkpoint>) -> cofferdam::Resul
     Ok(domain)
 }
 
-fn start(image: &Image, saved: &Saved) -> cofferdam::Result<(Domain, State)> {
+fn start(image: &Image, saved: &CheckpointState) -> cofferdam::Result<(Domain, State)> {
     let domain = spawn(image, saved.checkpoint.as_ref())?;
     let mut state = State { reloads: image.counters().reloads, ..State::default() };
     state.return_to(saved, &domain);
@@ -196,7 +196,7 @@ fn run_signal_handlers() -> bool {
 }
 
 impl State {
-    pub fn return_to(&mut self, saved: &Saved, domain: &Domain) {
+    pub fn return_to(&mut self, saved: &CheckpointState, domain: &Domain) {
         self.copies.clone_from(&saved.copies);
         self.cookies.clone_from(&saved.cookies);
         (self.saved_handles, self.handles) = (saved.handles.clone(), Handles::default());

@@ -7,7 +7,7 @@ use cofferdam::Ptr;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::block::{self, Block, Lease, Role};
+use crate::block::{self, Block, LiveBlock, Role};
 use crate::error::{Result, bad_pointer, unsupported};
 use crate::gather::Gather;
 use crate::layout::Layout;
@@ -27,12 +27,12 @@ pub fn locate(
     source: &Bound<'_, PyAny>,
     writing: bool,
 ) -> PyResult<u64> {
-    let lease = match target_of(address, source)? {
+    let live = match target_of(address, source)? {
         Target::Unknown => return Ok(0),
         Target::Guest(handle) => return Ok(moved(handle, offset)?),
-        Target::Host(lease) => lease,
+        Target::Host(live) => live,
     };
-    let (py, block) = (source.py(), &lease.block);
+    let (py, block) = (source.py(), &live.block);
     let start = i128::from(address - block.start).saturating_add(offset);
     if start < 0 || start.saturating_add(size as i128) > block.len as i128 {
         if !block.is_given() {
@@ -50,8 +50,9 @@ pub fn locate(
         );
     }
     let Some(layout) = class.map(Layout::required).transpose()? else { return Ok(0) };
-    let (step, slots) = (layout.get().size.max(1), &layout.get().slots);
-    if slots.is_empty() || (0..size).step_by(step).all(|at| block.admit(start as usize + at, slots))
+    let (step, fields) = (layout.get().size.max(1), &layout.get().fields);
+    if fields.is_empty()
+        || (0..size).step_by(step).all(|at| block.admit(start as usize + at, fields))
     {
         return Ok(0);
     }
@@ -68,9 +69,9 @@ pub fn locate_text(address: u64, width: usize, source: &Bound<'_, PyAny>) -> PyR
     if text::original(address).is_some() {
         return Ok(0);
     }
-    let Lease { block, memory } = match target_of(address, source)? {
+    let LiveBlock { block, memory } = match target_of(address, source)? {
         Target::Guest(handle) => return Ok(handle),
-        Target::Host(lease) if lease.block.is_given() => lease,
+        Target::Host(live) if live.block.is_given() => live,
         _ => return Ok(0),
     };
     let start = address - block.start;
@@ -85,11 +86,11 @@ pub fn locate_text(address: u64, width: usize, source: &Bound<'_, PyAny>) -> PyR
 /// What a guest could have meant by `address`: "data", "callback", "object", or "" for nothing.
 #[pyfunction]
 pub fn role_at(py: Python<'_>, address: u64) -> &'static str {
-    let lease = registry::containing(py, address);
-    match lease.filter(|lease| lease.block.claims(address) && lease.block.is_given()) {
+    let live = registry::containing(py, address);
+    match live.filter(|live| live.block.claims(address) && live.block.is_given()) {
         _ if text::original(address).is_some() => "data",
         None => "",
-        Some(lease) => match lease.block.role {
+        Some(live) => match live.block.role {
             Role::Callback(_) => "callback",
             Role::Object => "object",
             _ => "data",
@@ -100,7 +101,7 @@ pub fn role_at(py: Python<'_>, address: u64) -> &'static str {
 enum Target {
     Unknown,
     Guest(u64),
-    Host(Lease),
+    Host(LiveBlock),
 }
 
 fn target_of(address: u64, source: &Bound<'_, PyAny>) -> Result<Target> {
@@ -114,13 +115,13 @@ fn target_of(address: u64, source: &Bound<'_, PyAny>) -> Result<Target> {
         return Ok(Target::Guest(handle));
     }
     let mut found = registry::containing(source.py(), address);
-    if found.as_ref().is_some_and(|lease| !lease.block.is_whole || address == lease.block.end()) {
+    if found.as_ref().is_some_and(|live| !live.block.is_whole || address == live.block.end()) {
         found = Gather::default().find(address, source)?;
     }
-    let Some(lease) = found else { return of_integer(source.py(), address) };
-    Ok(match lease.block.role {
-        Role::Alias(handle) => Target::Guest(handle + (address - lease.block.start)),
-        _ => Target::Host(lease),
+    let Some(live) = found else { return of_integer(source.py(), address) };
+    Ok(match live.block.role {
+        Role::Alias(handle) => Target::Guest(handle + (address - live.block.start)),
+        _ => Target::Host(live),
     })
 }
 

@@ -9,14 +9,14 @@ use pyo3::prelude::*;
 use crate::block::{Block, Role};
 use crate::cookies::POISON;
 use crate::error::{Result, bad_pointer, unsupported};
-use crate::layout::{Kind, Slot, set_word, word_at};
+use crate::layout::{Kind, PointerField, set_word, word_at};
 use crate::session::Session;
 use crate::sys::memory::Memory;
 use crate::text::{self, Text};
 use crate::transfer::InUse;
 use crate::{handle, registry, sys};
 
-/// For one string, and for all that one call leaves in fields.
+/// The most bytes in one string, and in all that one call leaves in fields.
 const MAX_TEXT: usize = 256 << 20;
 
 const BARE_ADDRESS: &str = "it was given an address in the host whose object is unknown, so nothing \
@@ -28,7 +28,7 @@ const STALE_FIELD: &str = "it was given a field that holds a pointer from before
 pub type Local = (u64, Option<Py<PyAny>>);
 
 impl Session<'_, '_> {
-    /// For an argument, which the guest will surely use.
+    /// Translates an argument. The guest will surely use it, so a bad pointer is an error.
     #[inline]
     pub fn argument_to_guest(&mut self, word: u64, kind: Kind, if_in_use: InUse) -> Result<u64> {
         match self.known_to_guest(word, kind, if_in_use)? {
@@ -49,7 +49,7 @@ impl Session<'_, '_> {
         }
     }
 
-    /// For a field, which may be left over from some earlier use, and be ignored.
+    /// Translates a field. It may be left over from an earlier use, so a bad pointer is only poisoned.
     pub fn field_to_guest(&mut self, word: u64, kind: Kind) -> Result<u64> {
         Ok(match self.known_to_guest(word, kind, InUse::Leave)? {
             Some(address) => address,
@@ -62,8 +62,8 @@ impl Session<'_, '_> {
         })
     }
 
-    pub fn fields_to_guest(&mut self, bytes: &mut [u8], slots: &[Slot]) -> Result<()> {
-        for &Slot { offset, kind } in slots {
+    pub fn fields_to_guest(&mut self, bytes: &mut [u8], fields: &[PointerField]) -> Result<()> {
+        for &PointerField { offset, kind } in fields {
             set_word(bytes, offset, self.field_to_guest(word_at(bytes, offset), kind)?);
         }
         Ok(())
@@ -78,13 +78,12 @@ impl Session<'_, '_> {
         {
             return self.state().address_of(handle).map(|address| self.reach(address)).transpose();
         }
-        let lease = match kind {
+        let live = match kind {
             Kind::Object => registry::with_identity(self.py, word),
             _ => registry::containing(self.py, word),
         };
-        let is_reached =
-            |block: &Block| self.reached.iter().any(|lease| lease.block.id == block.id);
-        let block = lease.map(|lease| lease.block);
+        let is_reached = |block: &Block| self.reached.iter().any(|live| live.block.id == block.id);
+        let block = live.map(|live| live.block);
         let Some(block) = block.filter(|block| block.claims(word) || is_reached(block)) else {
             return Ok(None);
         };
@@ -135,7 +134,7 @@ impl Session<'_, '_> {
     pub fn reach(&mut self, address: u64) -> Result<u64> {
         if let Some((block, _)) = self.block_at(address)
             && matches!(block.role, Role::Data | Role::Constant)
-            && block.lease(self.py).is_some()
+            && block.upgrade(self.py).is_some()
         {
             self.place(&block, InUse::Leave)?;
         }
@@ -169,16 +168,13 @@ impl Session<'_, '_> {
             _ => matches!(kind, Kind::Void | Kind::Data),
         };
         if let Some((block, offset)) = self.block_at(address).filter(suits)
-            && let Some(lease) = block.lease(self.py)
+            && let Some(live) = block.upgrade(self.py)
         {
             self.place(&block, InUse::Leave)?;
             if offset == block.len {
                 block.end_is_known.store(true, Relaxed);
             }
-            return Ok((
-                block.start + offset as u64,
-                Some(lease.memory.owner().clone_ref(self.py)),
-            ));
+            return Ok((block.start + offset as u64, Some(live.memory.owner().clone_ref(self.py))));
         } else if kind == Kind::Object {
             return Err(bad_pointer(
                 "the library gave back a py_object that it was not given, or that has died since",
@@ -187,8 +183,8 @@ impl Session<'_, '_> {
         Ok((self.handle_of(address), None))
     }
 
-    /// A field that leads to no string reads as empty, since a library may leave anything in one
-    /// that it does not use. It still goes back as it came.
+    /// Copies a string to the host. A field that leads to no string reads as empty, since a library may
+    /// leave anything in a field that it does not use. The pointer still goes back as it came.
     fn text_to_host(&mut self, address: u64, width: usize) -> Result<Local> {
         if let Some((block, offset)) = self.block_at(address)
             && matches!(block.role, Role::Constant)
@@ -210,35 +206,40 @@ impl Session<'_, '_> {
         Ok((copy.address, Some(Py::new(self.py, copy)?.into_any())))
     }
 
-    pub fn field_to_host(&mut self, address: u64, slot: Slot, holder: &Py<PyAny>) -> Result<u64> {
-        let (word, target) = self.pointer_to_host(address, slot.kind)?;
+    pub fn field_to_host(
+        &mut self,
+        address: u64,
+        field: PointerField,
+        holder: &Py<PyAny>,
+    ) -> Result<u64> {
+        let (word, target) = self.pointer_to_host(address, field.kind)?;
         if let Some(target) = target.filter(|target| !target.is(holder)) {
             let holder = holder.clone_ref(self.py);
-            self.afterwards().keeps.push((holder, slot.offset, target));
+            self.afterwards().keeps.push((holder, field.offset, target));
         }
         Ok(word)
     }
 
-    /// Puts a guest's bytes, which have these slots, `start` bytes into a ctypes object.
+    /// Puts a guest's bytes, which have these pointer fields, `start` bytes into a ctypes object.
     pub fn fill(
         &mut self,
         object: &mut Memory,
         start: usize,
-        slots: &[Slot],
+        fields: &[PointerField],
         bytes: &[u8],
     ) -> Result<()> {
         let mut local = smallvec::SmallVec::<[u8; 32]>::from_slice(bytes);
-        for &slot in slots {
-            let in_object = Slot { offset: start + slot.offset, ..slot };
+        for &field in fields {
+            let in_object = PointerField { offset: start + field.offset, ..field };
             let word =
-                self.field_to_host(word_at(bytes, slot.offset), in_object, object.owner())?;
-            set_word(&mut local, slot.offset, word);
+                self.field_to_host(word_at(bytes, field.offset), in_object, object.owner())?;
+            set_word(&mut local, field.offset, word);
         }
         object.bytes_mut().iter_mut().skip(start).zip(local).for_each(|(byte, new)| *byte = new);
         Ok(())
     }
 
-    /// Without its NUL.
+    /// The guest's string at `address`, without its NUL.
     pub fn read_text(&mut self, address: u64, width: usize) -> Result<Vec<u8>> {
         const SMALLEST_PAGE: u64 = 4096;
         let domain = self.domain();

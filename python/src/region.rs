@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use pyo3::ffi::Py_buffer;
 use pyo3::prelude::*;
 
-use crate::block::Lease;
+use crate::block::LiveBlock;
 use crate::error::Failure;
 use crate::{registry, sandbox, sys};
 
@@ -22,7 +22,7 @@ impl Region {
         registry::sweep(py, true, usize::MAX);
         let region = cofferdam::Region::new(sandbox::size("size", size)? as usize);
         let region = Bound::new(py, Self(region.map_err(Failure::from)?))?;
-        Lease::of(region.as_any())?;
+        LiveBlock::of(region.as_any())?;
         Ok(region)
     }
 

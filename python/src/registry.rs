@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::block::{Block, Lease, Role};
-use crate::sys::held::Shared;
+use crate::block::{Block, LiveBlock, Role};
+use crate::sys::gil::GilCell;
 use crate::sys::memory::Memory;
 
 /// Blocks from this size up are worth looking at on every call.
@@ -24,11 +24,11 @@ struct Registry {
     by_address: BTreeMap<(u32, u64, u64), Arc<Block>>,
     /// A bit for each class that has been used.
     classes: u64,
-    /// The small and the large, in the order in which they will be looked at.
-    rounds: [VecDeque<Arc<Block>>; 2],
+    /// The small blocks and the large, in the order in which sweeps will visit them.
+    queues: [VecDeque<Arc<Block>>; 2],
 }
 
-static REGISTRY: LazyLock<Shared<Registry>> = LazyLock::new(Shared::default);
+static REGISTRY: LazyLock<GilCell<Registry>> = LazyLock::new(GilCell::default);
 static HAS_LARGE: AtomicBool = AtomicBool::new(false);
 
 fn owner_key(block: &Block) -> (usize, bool) {
@@ -48,36 +48,36 @@ pub fn add(py: Python<'_>, block: &Arc<Block>) {
     let replaced = registry.by_owner.insert(owner_key(block), block.clone());
     registry.by_address.insert(address_key(block), block.clone());
     registry.classes |= 1 << address_key(block).0;
-    registry.rounds[usize::from(is_large)].push_back(block.clone());
+    registry.queues[usize::from(is_large)].push_back(block.clone());
     drop(registry);
     if is_large {
         HAS_LARGE.store(true, Relaxed);
     }
     // A slice may be in use after its object has died, and its `id` gone to another.
-    replaced.filter(|block| block.parent.is_none()).inspect(|block| block.bury());
+    replaced.filter(|block| block.parent.is_none()).inspect(|block| block.mark_dead());
 }
 
 #[inline]
-pub fn owned_by(object: &Bound<'_, PyAny>, is_identity: bool) -> Option<Lease> {
+pub fn owned_by(object: &Bound<'_, PyAny>, is_identity: bool) -> Option<LiveBlock> {
     let (py, key) = (object.py(), (object.as_ptr().addr(), is_identity));
     let block = REGISTRY.borrow(py).by_owner.get(&key).cloned()?;
     if matches!(block.role, Role::Constant) {
         // It is pinned, so no other object can have its `id`, and its bytes cannot have moved.
-        return Some(Lease { block, memory: Memory::of(object).ok()? });
+        return Some(LiveBlock { block, memory: Memory::of(object).ok()? });
     } else if block.parent.is_some() && !block.owner(py)?.is(object) {
         return None;
     }
-    block.lease(py)
+    block.upgrade(py)
 }
 
 /// The block that stands for the object with this `id`.
-pub fn with_identity(py: Python<'_>, id: u64) -> Option<Lease> {
+pub fn with_identity(py: Python<'_>, id: u64) -> Option<LiveBlock> {
     let block = REGISTRY.borrow(py).by_owner.get(&(id as usize, true)).cloned();
-    block?.lease(py)
+    block?.upgrade(py)
 }
 
-/// The block that reaches furthest beyond `address`. One that ends there counts too.
-pub fn containing(py: Python<'_>, address: u64) -> Option<Lease> {
+/// The block that reaches furthest beyond `address`. A block that ends there counts too.
+pub fn containing(py: Python<'_>, address: u64) -> Option<LiveBlock> {
     let mut found = SmallVec::<[Arc<Block>; 4]>::new();
     let registry = REGISTRY.borrow(py);
     for class in (0..16).filter(|class| registry.classes >> class & 1 == 1) {
@@ -88,7 +88,7 @@ pub fn containing(py: Python<'_>, address: u64) -> Option<Lease> {
     }
     drop(registry);
     found.sort_unstable_by_key(|block| (block.end(), block.is_whole, block.start == address));
-    found.iter().rev().find_map(|block| block.lease(py))
+    found.iter().rev().find_map(|block| block.upgrade(py))
 }
 
 /// Looks at a few of the large blocks, so that a dead one does not long hold a guest's memory.
@@ -108,12 +108,12 @@ pub fn sweep_all(py: Python<'_>) {
 pub fn sweep(py: Python<'_>, large: bool, count: usize) {
     let mut dead = SmallVec::<[Arc<Block>; 4]>::new();
     let mut guard = REGISTRY.borrow(py);
-    let Registry { by_owner, by_address, rounds, .. } = &mut *guard;
-    let round = &mut rounds[usize::from(large)];
-    for _ in 0..count.min(round.len()) {
-        let Some(block) = round.pop_front() else { break };
+    let Registry { by_owner, by_address, queues, .. } = &mut *guard;
+    let queue = &mut queues[usize::from(large)];
+    for _ in 0..count.min(queue.len()) {
+        let Some(block) = queue.pop_front() else { break };
         if !block.is_dead(py) {
-            round.push_back(block);
+            queue.push_back(block);
             continue;
         }
         by_address.remove(&address_key(&block));
@@ -122,7 +122,7 @@ pub fn sweep(py: Python<'_>, large: bool, count: usize) {
         }
         dead.push(block);
     }
-    HAS_LARGE.store(!rounds[1].is_empty(), Relaxed);
+    HAS_LARGE.store(!queues[1].is_empty(), Relaxed);
     drop(guard);
-    dead.iter().for_each(|block| block.bury());
+    dead.iter().for_each(|block| block.mark_dead());
 }

@@ -11,7 +11,7 @@ use cofferdam::embed::DomainExt;
 use cofferdam::{Access, Domain, Image, Policy};
 use pyo3::prelude::*;
 
-use crate::block::{Lease, Role};
+use crate::block::{LiveBlock, Role};
 use crate::error::{self, Failure, Result, invalid};
 use crate::gather::Gather;
 use crate::library::{Library, MAIN_THREAD};
@@ -94,7 +94,7 @@ impl Sandbox {
     fn new(py: Python<'_>, recipe: Recipe) -> Result<Self> {
         let (policy, name, uses_errno) = (recipe.policy()?, &recipe.name, recipe.use_errno);
         let library = py.detach(|| Library::new(Image::open_with(name, &policy)?, uses_errno))?;
-        library.enrol(py);
+        library.register(py);
         Ok(Self(library))
     }
 
@@ -145,13 +145,13 @@ impl Sandbox {
 
     fn share(&self, object: &Bound<'_, PyAny>) -> Result<()> {
         let mut gather = Gather::default();
-        match Lease::of(object) {
-            Ok(lease) => drop(gather.add(lease)),
+        match LiveBlock::of(object) {
+            Ok(live) => drop(gather.add(live)),
             Err(_) => drop(argument::convert(object.clone(), &mut gather)?),
         }
         gather.finish(object.py())?;
         self.0.session(object.py(), &[], |session| {
-            gather.leases.iter().for_each(|lease| session.share(&lease.block));
+            gather.blocks.iter().for_each(|live| session.share(&live.block));
             Ok(())
         })
     }
@@ -163,7 +163,7 @@ impl Sandbox {
             "write" => Access::ReadWrite,
             _ => return Err(invalid(format!("{access:?} is not one of none, read, write"))),
         };
-        let block = Lease::of(region.as_any())?.block;
+        let block = LiveBlock::of(region.as_any())?.block;
         let Role::Region(inner) = &block.role else { return Ok(()) };
         self.0.session(region.py(), &[], |session| {
             lock(&self.0.rights).insert(block.id, access);
@@ -181,7 +181,7 @@ pub fn after_fork() {
 /// Runs the guests' exit handlers when a native library's would run: once Python has finished, so
 /// that no `__del__` can come later.
 pub extern "C" fn wind_up() {
-    Library::all().iter().for_each(|library| library.turns.last_turn(Domain::wind_up));
+    Library::all().iter().for_each(|library| library.domain_lock.acquire_for_good(Domain::wind_up));
 }
 
 #[pyfunction]

@@ -25,7 +25,7 @@ const LARGE: usize = 16 << 10;
 
 /// The memory to look through, in ascending order. Large copies that the guest has never written to
 /// are left out.
-pub fn places(domain: &Domain, copies: &Copies) -> Vec<Range<u64>> {
+pub fn ranges(domain: &Domain, copies: &Copies) -> Vec<Range<u64>> {
     let untouched = copies.all().filter(|copy| {
         let is_written = copy.is_in_use || copy.block.root().written_from.load(Relaxed) != 0;
         copy.block.len >= LARGE && !is_written
@@ -36,22 +36,22 @@ pub fn places(domain: &Domain, copies: &Copies) -> Vec<Range<u64>> {
         *hole = hole.start.saturating_add(15) & !7..hole.end.saturating_sub(8) & !7;
     }
     holes.sort_unstable_by_key(|hole| hole.start);
-    let (mut places, mut holes) = (Vec::new(), holes.into_iter().peekable());
+    let (mut ranges, mut holes) = (Vec::new(), holes.into_iter().peekable());
     let mut covered = 0;
     for Range { start, end } in domain.live_memory() {
         while let Some(hole) = holes.next_if(|hole| hole.start < end) {
-            places.push(start.max(covered)..hole.start);
+            ranges.push(start.max(covered)..hole.start);
             covered = covered.max(hole.end);
         }
-        places.push(start.max(covered)..end);
+        ranges.push(start.max(covered)..end);
     }
-    places.retain(|place| !place.is_empty());
-    places
+    ranges.retain(|range| !range.is_empty());
+    ranges
 }
 
 /// What a search would cost, in bytes compared.
-pub fn price(places: &[Range<u64>], copies: &Copies) -> u64 {
-    let bytes: u64 = places.iter().map(|place| place.end - place.start).sum();
+pub fn price(ranges: &[Range<u64>], copies: &Copies) -> u64 {
+    let bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
     3 * bytes + 256 * copies.all().count() as u64
 }
 
@@ -59,8 +59,8 @@ pub fn price(places: &[Range<u64>], copies: &Copies) -> u64 {
 pub struct Target {
     start: u64,
     end: u64,
-    /// Its size makes it likely that some number looks like a pointer into it. Those that are older
-    /// than it can be told apart.
+    /// True if the copy is so large that some number probably looks like a pointer into it, and is newer
+    /// than the checkpoint. Words that the checkpoint already had are then ignored.
     is_large_and_new: bool,
 }
 
@@ -76,23 +76,23 @@ impl Target {
 pub fn pointed_to(
     domain: &Domain,
     copies: &Copies,
-    places: &[Range<u64>],
+    ranges: &[Range<u64>],
     targets: Vec<Option<Target>>,
 ) -> Vec<bool> {
     let mut search = Search::new(domain, copies, targets);
     domain.live_registers().for_each(|word| search.mark(word, None));
-    let mut room = vec![0; CHUNK + WORD];
-    for place in places {
-        for start in (place.start & !7..place.end).step_by(CHUNK) {
+    let mut chunk = vec![0; CHUNK + WORD];
+    for range in ranges {
+        for start in (range.start & !7..range.end).step_by(CHUNK) {
             // The word after the chunk holds the rest of any that starts at its end.
-            let len = ((place.end - start) as usize).min(room.len());
-            room[len..].fill(0);
+            let len = ((range.end - start) as usize).min(chunk.len());
+            chunk[len..].fill(0);
             // A file that has been cut short hides the rest of the chunk too.
-            if domain.read_into(Ptr::at(start), &mut room[..len]).is_err() {
+            if domain.read_into(Ptr::at(start), &mut chunk[..len]).is_err() {
                 return vec![true; search.found.len()];
             }
             for line in (0..len.min(CHUNK)).step_by(LINE) {
-                let bytes = &room[line..line + LINE + WORD];
+                let bytes = &chunk[line..line + LINE + WORD];
                 if *bytes != [0; LINE + WORD] {
                     search.mark_line(bytes, start + line as u64);
                 }
@@ -153,10 +153,11 @@ impl<'a> Search<'a> {
     }
 }
 
-/// A pointer field of the host's own is followed whenever its holder is sent, so it need not count.
+/// True if `address` is a pointer field in a copy. That is followed whenever its holder is sent, so it
+/// need not count.
 fn is_declared(copies: &Copies, address: u64) -> bool {
     copies.at(address).is_some_and(|(block, offset)| {
         matches!(block.role, Role::Data)
-            && block.slots().binary_search_by_key(&offset, |slot| slot.offset).is_ok()
+            && block.fields().binary_search_by_key(&offset, |field| field.offset).is_ok()
     })
 }

@@ -1,32 +1,33 @@
-//! One thread's turn with a library. No Python code runs during it, except in callbacks.
+//! A session: the time for which one thread holds a library's domain. No Python code runs during it,
+//! except in callbacks.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use cofferdam::{Access, Domain};
 use pyo3::prelude::*;
 
-use crate::block::{self, Lease, Role};
+use crate::block::{self, LiveBlock, Role};
 use crate::error::{Failure, Result};
 use crate::handle::{self, Handles};
-use crate::library::{self, Library, Saved, State, epoch_of};
-use crate::mirror::Mirror;
-use crate::sys::turn::Turn;
+use crate::library::{self, CheckpointState, Library, State, epoch_of};
+use crate::sync::SyncedView;
+use crate::sys::domain_lock::DomainGuard;
 use crate::transfer::Work;
 use crate::{immutable, lock};
 
 pub struct Session<'a, 'py> {
     pub py: Python<'py>,
     pub library: &'a Library,
-    pub turn: Turn<'a, State>,
-    /// The blocks that its arguments lead to.
-    pub reached: &'a [Lease],
-    /// Where its own blocks start in [`State::working`].
+    pub guard: DomainGuard<'a, State>,
+    /// The blocks that the call's arguments lead to.
+    pub reached: &'a [LiveBlock],
+    /// Where the session's own blocks start in [`State::working`].
     pub base: usize,
     /// Why the guest may crash, if it has been given a pointer that it must not follow.
     pub hint: Option<&'static str>,
-    /// The bytes of strings that it has copied out.
+    /// The bytes of strings that the session has copied out.
     pub text_copied: usize,
-    /// The guest may have written to its copies since they were last fetched.
+    /// True if the guest may have written to its copies since they were last fetched.
     pub has_run: bool,
     afterwards: Option<Box<Afterwards>>,
 }
@@ -37,7 +38,7 @@ pub struct Afterwards {
     /// An object, the offset of a pointer in it, and what that keeps alive.
     pub keeps: Vec<(Py<PyAny>, usize, Py<PyAny>)>,
     pub work: Vec<Work>,
-    pub mirrors: Vec<Mirror>,
+    pub views: Vec<SyncedView>,
 }
 
 impl Afterwards {
@@ -53,21 +54,21 @@ impl Library {
     pub fn session<R>(
         &self,
         py: Python<'_>,
-        reached: &[Lease],
+        reached: &[LiveBlock],
         body: impl FnOnce(&mut Session) -> Result<R>,
     ) -> Result<R> {
         crate::sys::finalization::guard_thread();
         if self.needs_set_up.load(Relaxed) {
             self.set_up_again(py)?;
         }
-        let mut turn = self.turns.take(py, || self.restart())?;
-        let base = turn.parts().1.working.len();
+        let mut guard = self.domain_lock.acquire(py, || self.restart())?;
+        let base = guard.parts().1.working.len();
         let (hint, text_copied, afterwards) = Default::default();
-        let has_run = turn.is_nested();
+        let has_run = guard.is_nested();
         let mut session = Session {
             py,
             library: self,
-            turn,
+            guard,
             reached,
             base,
             hint,
@@ -106,7 +107,7 @@ impl Session<'_, '_> {
 
     /// Within a callback, the blocks that have been reached join those of the call around it.
     fn settle(&mut self) -> Result<()> {
-        if !self.turn.is_nested() {
+        if !self.guard.is_nested() {
             return self.write_back(self.base);
         }
         self.send_pending()?;
@@ -119,12 +120,12 @@ impl Session<'_, '_> {
 
     #[inline]
     pub fn domain(&mut self) -> &mut Domain {
-        self.turn.parts().0
+        self.guard.parts().0
     }
 
     #[inline]
     pub fn state(&mut self) -> &mut State {
-        self.turn.parts().1
+        self.guard.parts().1
     }
 
     pub fn afterwards(&mut self) -> &mut Afterwards {
@@ -150,7 +151,7 @@ impl Session<'_, '_> {
     }
 
     fn free(&mut self, block: u64) -> Result<()> {
-        let (domain, state) = self.turn.parts();
+        let (domain, state) = self.guard.parts();
         if let Some(index) = state.grants.iter().position(|grant| grant.block.id == block)
             && let Role::Region(region) = &state.grants.swap_remove(index).block.role
         {
@@ -161,8 +162,8 @@ impl Session<'_, '_> {
     }
 
     pub fn checkpoint(&mut self, is_set_up: bool) -> Result<()> {
-        self.send_mirrors(0, usize::MAX)?;
-        let (domain, state) = self.turn.parts();
+        self.send_views(0, usize::MAX)?;
+        let (domain, state) = self.guard.parts();
         let checkpoint = Some(domain.checkpoint()?);
         state.saved_handles.absorb(&mut state.handles);
         state.epoch = epoch_of(domain);
@@ -172,7 +173,7 @@ impl Session<'_, '_> {
         let mut saved = lock(&self.library.saved);
         let has_changes =
             (std::mem::take(&mut state.has_changes) | saved.has_changes) && !is_set_up;
-        *saved = Saved { checkpoint, has_changes, copies, cookies, handles };
+        *saved = CheckpointState { checkpoint, has_changes, copies, cookies, handles };
         Ok(())
     }
 
@@ -184,17 +185,17 @@ impl Session<'_, '_> {
         if self.recover() { failure.with_lost_state() } else { failure }
     }
 
-    /// Writes nothing back, and follows the domain if it has been rolled back. Says whether that has
+    /// Writes nothing back, and follows the domain if it has been rolled back. True if that has
     /// undone anything that earlier calls did.
     #[cold]
     pub fn recover(&mut self) -> bool {
-        let is_nested = self.turn.is_nested();
+        let is_nested = self.guard.is_nested();
         if !is_nested {
             self.restore_originals();
         }
         self.drop_work(self.base);
         let (py, library) = (self.py, self.library);
-        let (domain, state) = self.turn.parts();
+        let (domain, state) = self.guard.parts();
         let reloads = library.image.counters().reloads;
         // A checkpoint does not survive a reload, but `init` can make it again in a new domain.
         if reloads != state.reloads
@@ -211,35 +212,35 @@ impl Session<'_, '_> {
         if std::mem::replace(&mut state.reloads, reloads) != reloads {
             has_lost |= saved.has_changes;
             library.needs_set_up.store(true, Relaxed);
-            (*saved, state.symbols) = (Saved::default(), Handles::default());
+            (*saved, state.symbols) = (CheckpointState::default(), Handles::default());
         }
         state.return_to(&saved, domain);
         drop(saved);
         let dead = state.copies.all().map(|copy| &copy.block).filter(|block| block.is_dead(py));
         dead.for_each(|block| library.release(block.id));
 
-        let (good, stale) = std::mem::take(&mut state.mirrors)
+        let (good, stale) = std::mem::take(&mut state.views)
             .into_iter()
-            .partition(|mirror| state.address_of(mirror.handle).is_some());
-        state.mirrors = good;
-        self.afterwards().mirrors.extend::<Vec<_>>(stale);
-        self.fetch_mirrors(0, usize::MAX);
+            .partition(|view| state.address_of(view.handle).is_some());
+        state.views = good;
+        self.afterwards().views.extend::<Vec<_>>(stale);
+        self.fetch_views(0, usize::MAX);
         has_lost
     }
 
-    /// Gives the guest what the host has written to mirrors of these bytes.
+    /// Gives the guest what the host has written to views of these bytes.
     #[inline]
-    pub fn send_mirrors(&mut self, address: u64, len: usize) -> Result<()> {
-        if self.state().mirrors.is_empty() { Ok(()) } else { self.flush_mirrors(address, len) }
+    pub fn send_views(&mut self, address: u64, len: usize) -> Result<()> {
+        if self.state().views.is_empty() { Ok(()) } else { self.flush_views(address, len) }
     }
 
-    /// A mirror that nobody else holds is sent for the last time.
-    fn flush_mirrors(&mut self, address: u64, len: usize) -> Result<()> {
+    /// Sends the views of these bytes. A view that nobody else holds is sent for the last time.
+    fn flush_views(&mut self, address: u64, len: usize) -> Result<()> {
         let (py, mut outcome) = (self.py, Ok(()));
-        let (domain, state) = self.turn.parts();
-        let is_finished = |mirror: &mut Mirror| {
-            let is_last = mirror.is_abandoned(py);
-            let sent = (is_last || mirror.overlaps(address, len)).then(|| mirror.send(domain));
+        let (domain, state) = self.guard.parts();
+        let is_finished = |view: &mut SyncedView| {
+            let is_last = view.is_abandoned(py);
+            let sent = (is_last || view.overlaps(address, len)).then(|| view.send(domain));
             match sent {
                 Some(Err(error)) => {
                     outcome = Err(error);
@@ -252,17 +253,17 @@ impl Session<'_, '_> {
                 _ => is_last,
             }
         };
-        let finished: Vec<_> = state.mirrors.extract_if(.., is_finished).collect();
+        let finished: Vec<_> = state.views.extract_if(.., is_finished).collect();
         if !finished.is_empty() {
-            self.afterwards().mirrors.extend(finished);
+            self.afterwards().views.extend(finished);
         }
         outcome
     }
 
     #[inline]
-    pub fn fetch_mirrors(&mut self, address: u64, len: usize) {
-        let (domain, state) = self.turn.parts();
-        let affected = state.mirrors.iter_mut().filter(|mirror| mirror.overlaps(address, len));
-        affected.for_each(|mirror| mirror.fetch(domain));
+    pub fn fetch_views(&mut self, address: u64, len: usize) {
+        let (domain, state) = self.guard.parts();
+        let affected = state.views.iter_mut().filter(|view| view.overlaps(address, len));
+        affected.for_each(|view| view.fetch(domain));
     }
 }

@@ -33,7 +33,7 @@ struct Pool {
 static POOL: Mutex<Pool> =
     Mutex::new(Pool { buffers: BTreeMap::new(), dead: [const { VecDeque::new() }; _] });
 
-/// Keeps a copy as it is.
+/// Keeps a copy's memory from being reused.
 #[pyclass(frozen, module = "cofferdam._native")]
 pub struct Text {
     pub address: u64,
@@ -70,7 +70,7 @@ pub fn original(address: u64) -> Option<u64> {
     (address - start < buffer.bytes.len() as u64).then(|| buffer.handle + (address - start))
 }
 
-/// Whether a copy of just this string starts at `address`.
+/// True if a copy of exactly this string starts at `address`.
 pub fn is_copy(address: u64, text: &[u8]) -> bool {
     lock(&POOL).buffers.get(&address).is_some_and(|buffer| buffer.bytes[..buffer.len] == *text)
 }

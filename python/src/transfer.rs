@@ -6,17 +6,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use cofferdam::{Access, Ptr};
 use rustc_hash::FxHashMap;
 
-use crate::block::{Block, Lease, Role};
+use crate::block::{Block, LiveBlock, Role};
 use crate::error::{Result, bad_pointer, unsupported};
-use crate::layout::{Kind, Slot, set_word, word_at};
+use crate::layout::{Kind, PointerField, set_word, word_at};
 use crate::library::{Grant, State};
 use crate::session::Session;
-use crate::{callback, lock, mirror, sys, text};
+use crate::{callback, lock, sync, sys, text};
 
 /// A block that a call in progress uses.
 pub struct Work {
-    pub lease: Lease,
-    /// It is listed earlier too, perhaps by a call around this one.
+    pub live: LiveBlock,
+    /// True if the block is listed earlier too, perhaps by a call around this one.
     pub is_repeat: bool,
 }
 
@@ -51,30 +51,32 @@ impl Session<'_, '_> {
         }
     }
 
-    fn lease(&self, block: &Arc<Block>) -> Result<Lease> {
-        block.lease(self.py).ok_or_else(|| bad_pointer("a buffer was resized while it was in use"))
+    fn live(&self, block: &Arc<Block>) -> Result<LiveBlock> {
+        block
+            .upgrade(self.py)
+            .ok_or_else(|| bad_pointer("a buffer was resized while it was in use"))
     }
 
     fn allocate(&mut self, block: &Arc<Block>) -> Result<u64> {
         block.add_holder(&self.library.this);
-        let (domain, state) = self.turn.parts();
+        let (domain, state) = self.guard.parts();
         state.copies.allocate(domain, block)
     }
 
     fn enlist(&mut self, block: &Arc<Block>) -> Result<u64> {
-        let lease = self.lease(block)?;
+        let live = self.live(block)?;
         if self.state().copies.get(block.id).is_none() {
             self.allocate(block)?;
         }
         let state = self.state();
         let copy = state.copies.get(block.id).expect("it has been allocated");
         let is_repeat = std::mem::replace(&mut copy.is_in_use, true);
-        state.working.push(Work { lease, is_repeat });
+        state.working.push(Work { live, is_repeat });
         let address = copy.address;
         if !copy.is_kept {
             // Meanwhile, an overlapping slice may have changed the guest's bytes.
-            if !is_repeat && block.root().has_slices.load(Relaxed) && !block.has_slots() {
-                copy.agreed = None;
+            if !is_repeat && block.root().has_slices.load(Relaxed) && !block.has_pointers() {
+                copy.baseline = None;
             }
             self.keep(block);
         }
@@ -99,8 +101,8 @@ impl Session<'_, '_> {
                 Ok(address)
             }
             Role::Constant | Role::Object | Role::Data => {
-                let (lease, address) = (self.lease(block)?, self.allocate(block)?);
-                self.domain().write_slice(Ptr::at(address), lease.memory.bytes())?;
+                let (live, address) = (self.live(block)?, self.allocate(block)?);
+                self.domain().write_slice(Ptr::at(address), live.memory.bytes())?;
                 if matches!(block.role, Role::Constant) {
                     self.keep(block);
                 }
@@ -109,10 +111,10 @@ impl Session<'_, '_> {
         }
     }
 
-    /// Slices of a huge buffer can lie in different rooms, and so at the wrong distance.
+    /// Fails if two slices of a huge buffer lie in different arenas, and so at the wrong distance.
     pub fn check_distances(&mut self) -> Result<()> {
         let mut shifts = FxHashMap::default();
-        for Lease { block, .. } in self.reached {
+        for LiveBlock { block, .. } in self.reached {
             if block.root().has_slices.load(Relaxed)
                 && let Some(copy) = self.state().copies.get(block.id)
                 && let shift = copy.address.wrapping_sub(block.start)
@@ -140,26 +142,26 @@ impl Session<'_, '_> {
         Ok(address)
     }
 
-    /// Brings mirrors and blocks in step, as a callback starts or ends.
-    pub fn meet(&mut self) -> Result<()> {
+    /// Brings views and blocks in step, as a callback starts or ends.
+    pub fn sync_for_callback(&mut self) -> Result<()> {
         self.send_pending()?;
-        self.send_mirrors(0, usize::MAX)?;
+        self.send_views(0, usize::MAX)?;
         let base = self.state().working.len();
         self.place_within_call()?;
         self.send_pending()?;
         let State { working, copies, originals, .. } = self.state();
-        for block in working[base..].iter().map(|work| &work.lease.block) {
+        for block in working[base..].iter().map(|work| &work.live.block) {
             // An old pointer might by then lead to an object that has died.
             if !originals.contains_key(&block.id)
-                && !block.has_slots()
-                && let Some(bytes) = copies.get(block.id).and_then(|copy| copy.agreed.clone())
+                && !block.has_pointers()
+                && let Some(bytes) = copies.get(block.id).and_then(|copy| copy.baseline.clone())
             {
                 originals
                     .insert(block.id, Original { block: block.clone(), bytes, is_changed: false });
             }
         }
         self.write_back(base)?;
-        self.fetch_mirrors(0, usize::MAX);
+        self.fetch_views(0, usize::MAX);
         Ok(())
     }
 
@@ -168,8 +170,10 @@ impl Session<'_, '_> {
     pub fn restore_originals(&mut self) {
         let (py, state) = (self.py, self.state());
         for (_, Original { block, bytes, is_changed }) in state.originals.drain() {
-            if let Some(mut lease) = block.lease(py).filter(|_| is_changed && !block.has_slots()) {
-                lease.memory.bytes_mut().copy_from_slice(&bytes);
+            if let Some(mut live) =
+                block.upgrade(py).filter(|_| is_changed && !block.has_pointers())
+            {
+                live.memory.bytes_mut().copy_from_slice(&bytes);
             }
         }
     }
@@ -189,18 +193,18 @@ impl Session<'_, '_> {
     }
 
     fn send(&mut self, index: usize) -> Result<()> {
-        let block = self.state().working[index].lease.block.clone();
+        let block = self.state().working[index].live.block.clone();
         if self.has_run && block.root().has_slices.load(Relaxed) {
             self.fetch_overlapping(&block)?;
         }
-        let (slots, mut translated) = (block.slots(), None);
-        if !slots.is_empty() {
-            let mut bytes = self.state().working[index].lease.memory.bytes().to_vec();
-            let agreed = self.state().copies.get(block.id).and_then(|copy| copy.agreed.clone());
-            for &Slot { offset, kind } in slots.iter() {
-                let (word, last) = (word_at(&bytes, offset), agreed.as_ref());
-                // Where one block ends and another starts, only the past tells which is meant.
-                let word = match last.map(|agreed| word_at(agreed, offset)) {
+        let (fields, mut translated) = (block.fields(), None);
+        if !fields.is_empty() {
+            let mut bytes = self.state().working[index].live.memory.bytes().to_vec();
+            let baseline = self.state().copies.get(block.id).and_then(|copy| copy.baseline.clone());
+            for &PointerField { offset, kind } in fields.iter() {
+                let (word, last) = (word_at(&bytes, offset), baseline.as_ref());
+                // Where one block ends and another starts, only the field's last value tells which is meant.
+                let word = match last.map(|baseline| word_at(baseline, offset)) {
                     Some(last) if self.in_copy(last) == Some(word) => self.reach(last)?,
                     _ => self.field_to_guest(word, kind)?,
                 };
@@ -208,31 +212,31 @@ impl Session<'_, '_> {
             }
             translated = Some(bytes);
         }
-        let (domain, state) = self.turn.parts();
+        let (domain, state) = self.guard.parts();
         // A constant's copy has the bytes of its slices already, and may be sealed.
         let constant = block.parent.as_ref().filter(|it| matches!(it.role, Role::Constant));
         let whole =
             constant.and_then(|parent| Some((state.copies.get(parent.id)?.address, parent)));
         let place = whole.map(|(address, parent)| address + (block.start - parent.start));
         let Some(copy) = state.copies.get(block.id) else { return Ok(()) };
-        let bytes = translated.as_deref().unwrap_or(state.working[index].lease.memory.bytes());
-        if let Some(agreed) = &mut copy.agreed {
-            let agreed = Arc::<Vec<u8>>::make_mut(agreed);
-            return mirror::send(domain, copy.address, bytes, agreed).map(drop);
+        let bytes = translated.as_deref().unwrap_or(state.working[index].live.memory.bytes());
+        if let Some(baseline) = &mut copy.baseline {
+            let baseline = Arc::<Vec<u8>>::make_mut(baseline);
+            return sync::send(domain, copy.address, bytes, baseline).map(drop);
         }
         if place != Some(copy.address) {
             domain.write_slice(Ptr::at(copy.address), bytes)?;
         }
-        copy.agreed = Some(Arc::new(bytes.to_vec()));
+        copy.baseline = Some(Arc::new(bytes.to_vec()));
         Ok(())
     }
 
-    /// A block that is sent whole must not undo what the guest has written through another slice.
+    /// Fetches what the guest has written through other slices, which sending `block` whole would undo.
     #[cold]
     fn fetch_overlapping(&mut self, block: &Block) -> Result<()> {
-        if self.state().copies.get(block.id).is_some_and(|copy| copy.agreed.is_none()) {
+        if self.state().copies.get(block.id).is_some_and(|copy| copy.baseline.is_none()) {
             for index in 0..self.state().working.len() {
-                let other = &self.state().working[index].lease.block;
+                let other = &self.state().working[index].live.block;
                 if other.start < block.end() && block.start < other.end() {
                     self.fetch(index)?;
                 }
@@ -255,7 +259,7 @@ impl Session<'_, '_> {
             index += 1;
         }
         for index in base..index {
-            if !self.state().working[index].lease.block.is_writable && !self.turn.is_nested() {
+            if !self.state().working[index].live.block.is_writable && !self.guard.is_nested() {
                 self.check_read_only(index)?;
             }
         }
@@ -275,30 +279,30 @@ impl Session<'_, '_> {
             let state = self.state();
             let Some(work) = state.working.pop() else { break };
             state.sent = state.sent.min(state.working.len());
-            if let Some(copy) = state.copies.get(work.lease.block.id) {
+            if let Some(copy) = state.copies.get(work.live.block.id) {
                 copy.is_in_use &= work.is_repeat;
                 copy.is_in_step &= work.is_repeat;
             }
             // The last reference would run the object's `__del__`.
-            if sys::references(work.lease.memory.owner().bind(self.py)) <= 2 {
+            if sys::references(work.live.memory.owner().bind(self.py)) <= 2 {
                 self.afterwards().work.push(work);
             }
         }
     }
 
     fn fetch(&mut self, index: usize) -> Result<()> {
-        let (domain, state) = self.turn.parts();
-        let Lease { block, memory } = &mut state.working[index].lease;
+        let (domain, state) = self.guard.parts();
+        let LiveBlock { block, memory } = &mut state.working[index].live;
         let Some(copy) = state.copies.get(block.id).filter(|_| block.is_writable) else {
             return Ok(());
         };
-        let (address, slots, block) = (copy.address, block.slots(), block.clone());
-        let Some(agreed) = &mut copy.agreed else { return Ok(()) };
-        let outcome = if slots.is_empty() {
-            mirror::fetch(domain, address, memory.bytes_mut(), Arc::<Vec<u8>>::make_mut(agreed))
+        let (address, fields, block) = (copy.address, block.fields(), block.clone());
+        let Some(baseline) = &mut copy.baseline else { return Ok(()) };
+        let outcome = if fields.is_empty() {
+            sync::fetch(domain, address, memory.bytes_mut(), Arc::<Vec<u8>>::make_mut(baseline))
         } else {
-            let agreed = agreed.clone();
-            self.fetch_with_pointers(index, address, &slots, agreed)
+            let baseline = baseline.clone();
+            self.fetch_with_pointers(index, address, &fields, baseline)
         };
         if !matches!(outcome, Ok(false)) {
             block.written_from.store(self.handle_of(address), Relaxed);
@@ -317,38 +321,39 @@ impl Session<'_, '_> {
         &mut self,
         index: usize,
         address: u64,
-        slots: &[Slot],
-        agreed: Arc<Vec<u8>>,
+        fields: &[PointerField],
+        baseline: Arc<Vec<u8>>,
     ) -> Result<bool> {
-        let fresh = self.domain().copy_out(Ptr::<u8>::at(address), agreed.len())?;
+        let fresh = self.domain().copy_out(Ptr::<u8>::at(address), baseline.len())?;
         let py = self.py;
-        let holder = self.state().working[index].lease.memory.owner().clone_ref(py);
+        let holder = self.state().working[index].live.memory.owner().clone_ref(py);
         let mut pointers = Vec::new();
-        for &slot in slots {
-            let word = word_at(&fresh, slot.offset);
-            let held = word_at(self.state().working[index].lease.memory.bytes(), slot.offset);
-            if word != word_at(&agreed, slot.offset) || self.text_has_changed(slot.kind, word, held)
+        for &field in fields {
+            let word = word_at(&fresh, field.offset);
+            let held = word_at(self.state().working[index].live.memory.bytes(), field.offset);
+            if word != word_at(&baseline, field.offset)
+                || self.text_has_changed(field.kind, word, held)
             {
-                pointers.push((slot.offset, self.field_to_host(word, slot, &holder)?));
+                pointers.push((field.offset, self.field_to_host(word, field, &holder)?));
             }
         }
-        let has_changed = fresh != *agreed;
+        let has_changed = fresh != *baseline;
         let state = self.state();
-        let Lease { block, memory } = &mut state.working[index].lease;
+        let LiveBlock { block, memory } = &mut state.working[index].live;
         let Some(copy) = state.copies.get(block.id) else { return Ok(false) };
-        copy.agreed = None;
-        let mut agreed = Arc::unwrap_or_clone(agreed);
-        // With the guest's pointers agreed on beforehand, the merge carries none of them over.
-        slots
+        copy.baseline = None;
+        let mut baseline = Arc::unwrap_or_clone(baseline);
+        // With the guest's pointers already in the baseline, the merge carries none of them over.
+        fields
             .iter()
-            .for_each(|slot| set_word(&mut agreed, slot.offset, word_at(&fresh, slot.offset)));
-        mirror::merge_changes(&fresh, &agreed, memory.bytes_mut());
+            .for_each(|field| set_word(&mut baseline, field.offset, word_at(&fresh, field.offset)));
+        sync::merge_changes(&fresh, &baseline, memory.bytes_mut());
         pointers.into_iter().for_each(|(offset, word)| set_word(memory.bytes_mut(), offset, word));
-        copy.agreed = Some(Arc::new(fresh));
+        copy.baseline = Some(Arc::new(fresh));
         Ok(has_changed)
     }
 
-    /// Whether the host must get a new copy of a string, though the guest's pointer is as it was.
+    /// True if the host must get a new copy of a string, though the guest's pointer is as it was.
     fn text_has_changed(&mut self, kind: Kind, address: u64, held: u64) -> bool {
         let Kind::Text(width) = kind else { return false };
         if let Some(handle) = text::original(held) {
@@ -356,12 +361,12 @@ impl Session<'_, '_> {
                 && self.read_text(address, width).is_ok_and(|text| !text::is_copy(held, &text));
         }
         // The guest may have overwritten the NUL at the end of the host's own buffer.
-        let room = match self.state().copies.at(address) {
+        let capacity = match self.state().copies.at(address) {
             Some((block, offset)) if block.is_writable && block.start + offset as u64 == held => {
                 block.len - offset
             }
             _ => return false,
         };
-        !self.read_text(address, width).is_ok_and(|text| text.len() + width <= room)
+        !self.read_text(address, width).is_ok_and(|text| text.len() + width <= capacity)
     }
 }

@@ -57,7 +57,7 @@ impl Vault {
     }
 
     fn open(this: &Bound<'_, Self>, is_writable: bool) -> Result<Scope> {
-        // It may wait for a key that another thread gives up only once it has the GIL.
+        // Opening may wait for a key that another thread gives up only once it has the GIL.
         let vault = &this.get().vault;
         this.py().detach(|| vault.open_raw(is_writable))?;
         Ok(Scope { vault: this.clone().unbind(), is_writable, exports: 0.into() })
@@ -66,7 +66,7 @@ impl Vault {
 
 #[pymethods]
 impl Scope {
-    /// Says whether any buffer is left.
+    /// Closes the vault. True if a buffer that was made from the scope is still alive.
     fn close(&self) -> Result<bool> {
         self.vault.get().vault.close_raw()?;
         Ok(self.exports.load(Relaxed) > 0)

@@ -104,7 +104,7 @@ fn apart(engine: Engine) -> Result<Engine, String> {
     }
 }
 
-/// Loads, calls, crashes, hangs and calls again. Gives the engine that did so.
+/// Loads, calls, crashes, hangs and calls again. Returns the engine that was used.
 fn trial(engine: Engine) -> Result<Engine, Box<dyn std::error::Error>> {
     std::thread::spawn(|| {
         std::thread::sleep(PATIENCE);

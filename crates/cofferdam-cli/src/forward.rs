@@ -8,7 +8,7 @@ use signal_hook::consts::{
 };
 use signal_hook::iterator::Signals;
 
-/// Those that stop a job are missing, since they must stop the whole process.
+/// The signals to pass on. Those that stop a job are left out, since they must stop the whole process.
 const FORWARDED: [i32; 9] =
     [SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
 
@@ -20,7 +20,7 @@ pub fn signals_to(program: Signaller) -> io::Result<()> {
     std::thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
 }
 
-/// What `nohup`, or a shell's `&`, has set to be ignored: a bit each.
+/// The signals that `nohup`, or a shell's `&`, has set to be ignored, as a mask.
 fn ignored_signals() -> Option<u64> {
     let status = std::fs::read("/proc/self/status").ok()?;
     let status = String::from_utf8_lossy(&status);

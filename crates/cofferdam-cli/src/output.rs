@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use cofferdam::{Error, Refusal};
 use serde_json::{Value, json};
 
-/// Unlike `eprintln!`, this cannot panic: a broken stderr must not change the exit status.
+/// Prints to standard error. Unlike `eprintln!`, this cannot panic: a broken stderr must not change the exit status.
 pub fn say(message: impl Display) {
     let _ = io::stderr().write_all(lines(&format!("cofferdam: {message}\n")).as_bytes());
 }
 
-/// A reader that has seen enough, such as `head`, is no failure.
+/// Prints to standard output. A reader that stops early, such as `head`, is no failure.
 pub fn print(bytes: impl AsRef<[u8]>) -> Result<(), String> {
     match io::stdout().write_all(bytes.as_ref()).and_then(|()| io::stdout().flush()) {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
@@ -64,7 +64,7 @@ impl Destination {
     }
 }
 
-/// With an escape for each control or invisible character, so that it stays on one line.
+/// Escapes each control or invisible character, so that the text stays on one line.
 pub fn escaped(text: &str) -> String {
     let escape = |c: char| match c {
         '\\' | '"' | '\'' => c.to_string(),
@@ -77,7 +77,7 @@ fn lines(text: &str) -> String {
     text.split('\n').map(escaped).collect::<Vec<_>>().join("\n")
 }
 
-/// One line of plain ASCII.
+/// JSON as one line of plain ASCII.
 pub fn json_line(value: &Value) -> String {
     let escape = |unit: u16| match u8::try_from(unit) {
         Ok(byte @ b' '..=b'~') => char::from(byte).to_string(),

@@ -23,7 +23,7 @@ pub fn of(error: &Error) -> u8 {
     }
 }
 
-/// An exit, a broken pipe or a Ctrl-C is an ordinary way to end.
+/// False for an exit, a broken pipe or a Ctrl-C, which are ordinary ways to end.
 pub fn needs_report(error: &Error) -> bool {
     match error.kind() {
         ErrorKind::Refused => error.exit_status().is_none(),

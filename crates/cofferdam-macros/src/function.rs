@@ -20,7 +20,7 @@ pub struct Function {
 pub struct Argument {
     pub name: Ident,
     pub passing: Passing,
-    /// Its type, less the outermost reference, with its lifetimes left to inference.
+    /// The parameter's type, less the outermost reference, with its lifetimes left to inference.
     pub referent: TokenStream,
 }
 
@@ -114,7 +114,7 @@ fn output(output: &ReturnType) -> Result<TokenStream> {
     }
 }
 
-/// Refuses what can be seen to be wrong. What hides behind a name is left to the run time's traits.
+/// Refuses a type whose syntax shows that it cannot cross. The run time's traits judge the rest.
 fn check_type(tokens: TokenStream) -> Result<()> {
     let tokens = flatten(tokens);
     for (index, token) in tokens.iter().enumerate() {

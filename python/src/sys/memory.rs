@@ -36,7 +36,7 @@ impl Memory {
         }
     }
 
-    /// For an object that has no bytes, and is known by this address.
+    /// The memory of an object that has no bytes, and is known by this address.
     pub fn empty(object: &Bound<'_, PyAny>, address: usize) -> Self {
         Self::constant(object, address as *const u8, 0)
     }
@@ -85,7 +85,7 @@ impl Memory {
         }
     }
 
-    /// Some of its bytes. `None` unless it has them all.
+    /// A part of these bytes. `None` unless that lies wholly within them.
     pub fn part(self, start: u64, len: usize, is_writable: bool) -> Option<Self> {
         let offset = start.checked_sub(self.start())? as usize;
         let (start, is_writable) =
@@ -114,7 +114,7 @@ impl Memory {
         if self.len == 0 { &[] } else { unsafe { slice::from_raw_parts(self.start, self.len) } }
     }
 
-    /// Empty, unless they are writable.
+    /// The bytes, or none if they are read-only.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         if self.len == 0 || !self.is_writable {
             return &mut [];
@@ -129,7 +129,7 @@ struct Export(Box<ffi::Py_buffer>);
 
 impl Drop for Export {
     fn drop(&mut self) {
-        // SAFETY: it was filled in by `PyObject_GetBuffer`.
+        // SAFETY: the view was filled in by `PyObject_GetBuffer`.
         Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
     }
 }

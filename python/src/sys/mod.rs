@@ -1,20 +1,20 @@
 //! All of the `unsafe` code.
 #![allow(unsafe_code)]
 
+pub mod crash_hint;
+pub mod domain_lock;
 pub mod finalization;
-pub mod held;
+pub mod gil;
 pub mod memory;
 pub mod parameter;
-pub mod stray;
 pub mod strings;
-pub mod turn;
 
 use pyo3::prelude::*;
 
-/// Never zero, and the same as Python's `threading.get_ident`.
+/// This thread's id. It is never zero, and is the same as Python's `threading.get_ident`.
 #[inline]
 pub fn thread_id() -> usize {
-    // SAFETY: it has no preconditions.
+    // SAFETY: `pthread_self` has no preconditions.
     unsafe { libc::pthread_self() as usize }
 }
 
@@ -29,7 +29,7 @@ pub fn at_exit(py: Python<'_>, function: extern "C" fn()) -> PyResult<()> {
     PyErr::warn(py, &py.get_type::<pyo3::exceptions::PyRuntimeWarning>(), warning, 1)
 }
 
-/// Whether the host has anything mapped at `address`.
+/// True if the host has anything mapped at `address`.
 pub fn is_mapped(address: u64) -> bool {
     // SAFETY: `sysconf` has no preconditions, and `mincore` writes one byte for one page.
     unsafe {

@@ -27,7 +27,7 @@ struct FfiType {
 
 static CLASS: OnceLock<Py<PyType>> = OnceLock::new();
 
-/// The ctypes code of its type, and its value. `None` if `object` is something else.
+/// A parameter's ctypes code and its value. `None` if `object` is something else.
 pub fn read(object: &Bound<'_, PyAny>) -> Option<(u8, [u8; 16])> {
     const CODES: &[u8; 15] = b"-ifdgBbHhIiQq{P";
     if object.get_type_ptr().cast() != CLASS.get()?.as_ptr() {

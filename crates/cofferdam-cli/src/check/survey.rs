@@ -58,7 +58,7 @@ const NEEDS: [Need; 7] = [
 
 #[derive(Default)]
 pub struct Survey {
-    /// Each with the functions that it imports for it.
+    /// Each thing that the library may ask for, with the functions that it imports to do so.
     pub needs: Vec<(&'static Need, BTreeSet<String>)>,
     /// The instructions that the translate engine refuses, and where they are.
     pub instructions: BTreeMap<String, Vec<u64>>,
@@ -85,7 +85,7 @@ fn needs(file: &Elf) -> Vec<(&'static Need, BTreeSet<String>)> {
     NEEDS.iter().map(|need| (need, used(need))).filter(|(_, used)| !used.is_empty()).collect()
 }
 
-/// It looks only inside the functions that the unwinding tables list, since data may lie between.
+/// The scan looks only inside the functions that the unwinding tables list, since data may lie between.
 #[cfg(target_arch = "x86_64")]
 fn instructions(file: &Elf) -> BTreeMap<String, Vec<u64>> {
     use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};

@@ -1,4 +1,4 @@
-//! Where copies lie in a guest. A buffer has one *room*, and each slice of it has its own place
+//! Where copies lie in a guest. A buffer has one *arena*, and each slice of it has its own place
 //! there, so slices keep their distance and overlap.
 
 use std::ops::Range;
@@ -18,32 +18,32 @@ const ALIGNMENT: usize = 64;
 const SPARE_CLASSES: usize = 13;
 const MAX_SPARES: usize = 16;
 
-/// A larger buffer's room is address space, which gets memory in pieces of this size as its slices
+/// A larger buffer's arena is address space, which gets memory in pieces of this size as its slices
 /// need them. So a slice costs what it holds, and not what its buffer does.
 const PIECE: u64 = 64 << 10;
 
-/// How much of a guest's 4 GiB one such room may take, and all of them.
+/// How much of a guest's 4 GiB one such arena may take, and all of them.
 const MAX_SPARSE: u64 = 1 << 30;
 const MAX_ALL_SPARSE: u64 = 2 << 30;
 
-/// Past those limits, a room reaches this far to each side of its first slice.
+/// Past those limits, an arena reaches this far to each side of its first slice.
 const MARGIN: u64 = 32 << 20;
 
 #[derive(Clone)]
-struct Room {
-    /// The host's addresses that it stands for.
+struct Arena {
+    /// The host's addresses that the arena stands for.
     host: Range<u64>,
     /// The guest's address for the first of those.
     address: u64,
     allocation: u64,
     copies: usize,
-    /// For a sparse room, how many copies use each piece.
+    /// For a sparse arena, how many copies use each piece.
     pieces: Vec<u32>,
 }
 
 #[derive(Clone, Default)]
-pub struct Rooms {
-    by_root: FxHashMap<u64, SmallVec<[Room; 1]>>,
+pub struct Arenas {
+    by_root: FxHashMap<u64, SmallVec<[Arena; 1]>>,
     spares: [Vec<u64>; SPARE_CLASSES],
     sparse_bytes: u64,
 }
@@ -52,7 +52,7 @@ fn spare_class(len: usize) -> usize {
     (len + ALIGNMENT).next_power_of_two().ilog2() as usize
 }
 
-impl Room {
+impl Arena {
     fn holds(&self, block: &Block) -> bool {
         self.host.start <= block.start && block.end() <= self.host.end
     }
@@ -85,31 +85,31 @@ impl Room {
     }
 }
 
-impl Rooms {
-    /// The address of a new copy of `block`.
-    pub fn enter(&mut self, domain: &mut Domain, block: &Block) -> Result<u64> {
+impl Arenas {
+    /// Allocates a copy of `block`, and returns its address.
+    pub fn allocate(&mut self, domain: &mut Domain, block: &Block) -> Result<u64> {
         let root = block.root().id;
-        if !self.by_root.get(&root).is_some_and(|rooms| rooms.iter().any(|it| it.holds(block))) {
-            let room = self.build(domain, block)?;
-            self.by_root.entry(root).or_default().push(room);
+        if !self.by_root.get(&root).is_some_and(|arenas| arenas.iter().any(|it| it.holds(block))) {
+            let arena = self.build(domain, block)?;
+            self.by_root.entry(root).or_default().push(arena);
         }
-        // The latest is the likeliest to hold the block's neighbours too.
-        let rooms = self.by_root.entry(root).or_default();
-        let room = rooms.iter_mut().rfind(|room| room.holds(block)).expect("it has been built");
-        let (address, mut opened) = (room.address_of(block), Ok(()));
-        room.copies += 1;
-        if !room.pieces.is_empty() {
-            let pieces = room.pieces_of(block);
-            opened = room.protect_unused(domain, pieces.clone(), Access::ReadWrite);
-            room.pieces[pieces].iter_mut().for_each(|count| *count += 1);
+        // The newest arena is the likeliest to hold the block's neighbours too.
+        let arenas = self.by_root.entry(root).or_default();
+        let arena = arenas.iter_mut().rfind(|arena| arena.holds(block)).expect("it has been built");
+        let (address, mut opened) = (arena.address_of(block), Ok(()));
+        arena.copies += 1;
+        if !arena.pieces.is_empty() {
+            let pieces = arena.pieces_of(block);
+            opened = arena.protect_unused(domain, pieces.clone(), Access::ReadWrite);
+            arena.pieces[pieces].iter_mut().for_each(|count| *count += 1);
         }
         if opened.is_err() {
-            self.leave(domain, block, address)?;
+            self.free(domain, block, address)?;
         }
         opened.and(Ok(address))
     }
 
-    fn build(&mut self, domain: &mut Domain, block: &Block) -> Result<Room> {
+    fn build(&mut self, domain: &mut Domain, block: &Block) -> Result<Arena> {
         let root = block.root();
         if root.len == block.len || root.len as u64 <= PIECE {
             return self.build_on_heap(domain, root);
@@ -125,13 +125,13 @@ impl Rooms {
             {
                 self.sparse_bytes += bytes;
                 let (address, pieces) = (allocation + padding, vec![0; (bytes / PIECE) as usize]);
-                return Ok(Room { host, address, allocation, copies: 0, pieces });
+                return Ok(Arena { host, address, allocation, copies: 0, pieces });
             }
         }
         self.build_on_heap(domain, block)
     }
 
-    fn build_on_heap(&mut self, domain: &mut Domain, block: &Block) -> Result<Room> {
+    fn build_on_heap(&mut self, domain: &mut Domain, block: &Block) -> Result<Arena> {
         let class = spare_class(block.len);
         let allocation = match self.spares.get_mut(class).map(Vec::pop) {
             Some(Some(spare)) => spare,
@@ -140,38 +140,38 @@ impl Rooms {
         };
         let padding = block.start.wrapping_sub(allocation) % ALIGNMENT as u64;
         let (host, address) = (block.start..block.end(), allocation.wrapping_add(padding));
-        Ok(Room { host, address, allocation, copies: 0, pieces: Vec::new() })
+        Ok(Arena { host, address, allocation, copies: 0, pieces: Vec::new() })
     }
 
-    /// Gives up the place of the copy of `block` at `address`.
-    pub fn leave(&mut self, domain: &mut Domain, block: &Block, address: u64) -> Result<()> {
+    /// Frees the copy of `block` at `address`, and its arena if that has no other copy.
+    pub fn free(&mut self, domain: &mut Domain, block: &Block, address: u64) -> Result<()> {
         let root = block.root().id;
-        let Some(rooms) = self.by_root.get_mut(&root) else { return Ok(()) };
-        let is_it = |room: &Room| room.holds(block) && room.address_of(block) == address;
-        let Some(index) = rooms.iter().position(is_it) else { return Ok(()) };
-        let room = &mut rooms[index];
-        room.copies -= 1;
-        if room.copies > 0 {
-            if room.pieces.is_empty() {
+        let Some(arenas) = self.by_root.get_mut(&root) else { return Ok(()) };
+        let is_it = |arena: &Arena| arena.holds(block) && arena.address_of(block) == address;
+        let Some(index) = arenas.iter().position(is_it) else { return Ok(()) };
+        let arena = &mut arenas[index];
+        arena.copies -= 1;
+        if arena.copies > 0 {
+            if arena.pieces.is_empty() {
                 return Ok(());
             }
-            let pieces = room.pieces_of(block);
-            room.pieces[pieces.clone()].iter_mut().for_each(|count| *count -= 1);
-            return room.protect_unused(domain, pieces, Access::None);
+            let pieces = arena.pieces_of(block);
+            arena.pieces[pieces.clone()].iter_mut().for_each(|count| *count -= 1);
+            return arena.protect_unused(domain, pieces, Access::None);
         }
-        let room = rooms.remove(index);
-        if rooms.is_empty() {
+        let arena = arenas.remove(index);
+        if arenas.is_empty() {
             self.by_root.remove(&root);
         }
-        if !room.pieces.is_empty() {
-            self.sparse_bytes -= room.sparse_bytes();
+        if !arena.pieces.is_empty() {
+            self.sparse_bytes -= arena.sparse_bytes();
             return Ok(
-                domain.release_pages(room.allocation..room.allocation + room.sparse_bytes())?
+                domain.release_pages(arena.allocation..arena.allocation + arena.sparse_bytes())?
             );
         }
-        match self.spares.get_mut(spare_class((room.host.end - room.host.start) as usize)) {
-            Some(spares) if spares.len() < MAX_SPARES => spares.push(room.allocation),
-            _ => domain.free(Ptr::<u8>::at(room.allocation))?,
+        match self.spares.get_mut(spare_class((arena.host.end - arena.host.start) as usize)) {
+            Some(spares) if spares.len() < MAX_SPARES => spares.push(arena.allocation),
+            _ => domain.free(Ptr::<u8>::at(arena.allocation))?,
         }
         Ok(())
     }

@@ -1,17 +1,18 @@
-//! A reference that threads share under the GIL, which costs less than a mutex.
+//! Cells that the GIL guards, which costs less than a mutex.
 
 use std::cell::{Cell, RefCell, RefMut};
 
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
-pub struct Held<T>(Cell<Option<Py<T>>>);
+/// An optional reference to a Python object.
+pub struct GilRef<T>(Cell<Option<Py<T>>>);
 
 // SAFETY: each method runs under the GIL, which the stable ABI always has, and none can give it up
 // while it uses the cell.
-unsafe impl<T> Sync for Held<T> {}
+unsafe impl<T> Sync for GilRef<T> {}
 
-impl<T> Held<T> {
+impl<T> GilRef<T> {
     pub fn nothing() -> Self {
         Self(Cell::new(None))
     }
@@ -38,15 +39,15 @@ impl<T> Held<T> {
     }
 }
 
-/// A value that threads share in the same way.
+/// A `RefCell` that threads share.
 #[derive(Default)]
-pub struct Shared<T>(RefCell<T>);
+pub struct GilCell<T>(RefCell<T>);
 
 // SAFETY: the cell is reached only under the GIL, and a borrow lasts no longer than the proof of that.
-// It is not `Send`, so it cannot be taken into code that runs without the GIL.
-unsafe impl<T: Send> Sync for Shared<T> {}
+// A borrow is not `Send`, so it cannot be taken into code that runs without the GIL.
+unsafe impl<T: Send> Sync for GilCell<T> {}
 
-impl<T> Shared<T> {
+impl<T> GilCell<T> {
     #[inline]
     pub fn borrow<'a>(&'a self, _: Python<'a>) -> RefMut<'a, T> {
         self.0.borrow_mut()

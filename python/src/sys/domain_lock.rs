@@ -1,8 +1,8 @@
-//! Sharing one domain between threads, and with its own callbacks.
+//! A fair lock around one domain, which the domain's own callbacks can enter again.
 //!
-//! Threads take turns, and each hands the domain straight to one that waits. While a turn's guest runs, it may call
-//! back, and the callback lends the domain to further turns on the same thread. The GIL orders all
-//! of this, so the atomics need not.
+//! The holder hands the lock straight to the thread that has waited longest. While the holder's guest
+//! runs, it may call back, and the callback lends the domain to nested guards on the same thread. The
+//! GIL orders all of this, so the atomics need not.
 
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
@@ -21,47 +21,47 @@ use crate::error::{Failure, unsupported};
 use crate::lock;
 
 const NOBODY: usize = 0;
-/// The holder was left behind by a fork, with the domain in who knows what state.
+/// The holder was left behind by a fork, and the domain's state is unknown.
 const LOST: usize = 1;
 
 /// How often a thread that waits looks for Ctrl-C.
 const PATIENCE: Duration = Duration::from_millis(50);
 
-pub struct Turns<S> {
+pub struct DomainLock<S> {
     domain: UnsafeCell<Domain>,
     state: UnsafeCell<S>,
     holder: AtomicUsize,
-    /// The holder is in [`Turn::run`], and so has not borrowed the state.
+    /// True while the holder is in [`DomainGuard::run`], and so has not borrowed the state.
     is_running: AtomicBool,
-    /// The domain, while the holder is in a callback and has no turn within it.
+    /// The domain, while the holder is in a callback and has no guard within it.
     lent: AtomicPtr<Domain>,
     queue: Mutex<VecDeque<(usize, Thread)>>,
     has_queue: AtomicBool,
 }
 
-// SAFETY: the cells are reached only through a `Turn`, and at most one of those is usable.
-unsafe impl<S: Send> Sync for Turns<S> {}
+// SAFETY: the cells are reached only through a `DomainGuard`, and at most one of those is usable.
+unsafe impl<S: Send> Sync for DomainLock<S> {}
 
-pub struct Turn<'a, S> {
-    turns: &'a Turns<S>,
+pub struct DomainGuard<'a, S> {
+    lock: &'a DomainLock<S>,
     domain: NonNull<Domain>,
     is_nested: bool,
 }
 
-impl<S> Turns<S> {
+impl<S> DomainLock<S> {
     pub fn new(domain: Domain, state: S) -> Self {
         let (holder, is_running, lent, queue, has_queue) = Default::default();
         let (domain, state) = (UnsafeCell::new(domain), UnsafeCell::new(state));
         Self { domain, state, holder, is_running, lent, queue, has_queue }
     }
 
-    /// Waits for a turn. If a fork has lost the domain, `replace` makes another.
+    /// Waits for the lock. If a fork has lost the domain, `replace` makes another.
     #[inline]
-    pub fn take(
+    pub fn acquire(
         &self,
         py: Python<'_>,
         replace: impl FnOnce() -> cofferdam::Result<(Domain, S)>,
-    ) -> Result<Turn<'_, S>, Failure> {
+    ) -> Result<DomainGuard<'_, S>, Failure> {
         let me = thread_id();
         match self.holder.load(Relaxed) {
             NOBODY => self.holder.store(me, Relaxed),
@@ -71,14 +71,14 @@ impl<S> Turns<S> {
                 unsafe { (self.domain.get().write(domain), self.state.get().write(state)) };
                 self.holder.store(me, Relaxed);
             }
-            holder if holder == me => return self.take_lent(),
+            holder if holder == me => return self.acquire_nested(),
             _ => self.wait(py, me)?,
         }
         let domain = NonNull::new(self.domain.get()).expect("it is a field");
-        Ok(Turn { turns: self, domain, is_nested: false })
+        Ok(DomainGuard { lock: self, domain, is_nested: false })
     }
 
-    fn take_lent(&self) -> Result<Turn<'_, S>, Failure> {
+    fn acquire_nested(&self) -> Result<DomainGuard<'_, S>, Failure> {
         let domain = NonNull::new(self.lent.load(Relaxed)).ok_or_else(|| {
             unsupported(
                 "this thread is in the middle of a call to the library, so a signal handler cannot \
@@ -86,7 +86,7 @@ impl<S> Turns<S> {
             )
         })?;
         self.lent.store(ptr::null_mut(), Relaxed);
-        Ok(Turn { turns: self, domain, is_nested: true })
+        Ok(DomainGuard { lock: self, domain, is_nested: true })
     }
 
     #[cold]
@@ -118,11 +118,11 @@ impl<S> Turns<S> {
         self.has_queue.store(!queue.is_empty(), Relaxed);
     }
 
-    /// Runs a callback's `body`, in which turns get `domain`. `None`, unless the guest has called
-    /// back from within [`Turn::run`].
+    /// Runs a callback's `body`, in which guards get `domain`. `None`, unless the guest has called
+    /// back from within [`DomainGuard::run`].
     pub fn lend<R>(&self, domain: &mut Domain, body: impl FnOnce() -> R) -> Option<R> {
-        struct Loan<'a, S>(&'a Turns<S>);
-        impl<S> Drop for Loan<'_, S> {
+        struct TakeBack<'a, S>(&'a DomainLock<S>);
+        impl<S> Drop for TakeBack<'_, S> {
             fn drop(&mut self) {
                 self.0.lent.store(ptr::null_mut(), Relaxed);
                 self.0.is_running.store(true, Relaxed);
@@ -133,19 +133,19 @@ impl<S> Turns<S> {
         }
         self.is_running.store(false, Relaxed);
         self.lent.store(domain, Relaxed);
-        let _loan = Loan(self);
+        let _take_back = TakeBack(self);
         Some(body())
     }
 
-    /// Runs `body` unless the domain is in use, and then lets no other thread have a turn.
-    pub fn last_turn(&self, body: impl FnOnce(&mut Domain)) {
+    /// Runs `body` unless the domain is in use, and never releases the lock.
+    pub fn acquire_for_good(&self, body: impl FnOnce(&mut Domain)) {
         if self.holder.compare_exchange(NOBODY, thread_id(), Acquire, Relaxed).is_ok() {
-            // SAFETY: this thread is the holder, and has no turn.
+            // SAFETY: this thread is the holder, and has no guard.
             body(unsafe { &mut *self.domain.get() });
         }
     }
 
-    /// For a forked child, in which only this thread is left.
+    /// Drops the claims of the threads that a fork has left behind.
     pub fn forget_other_threads(&self) {
         lock(&self.queue).clear();
         if ![NOBODY, thread_id()].contains(&self.holder.load(Relaxed)) {
@@ -156,19 +156,19 @@ impl<S> Turns<S> {
     }
 }
 
-impl<S> Turn<'_, S> {
-    /// Whether it is within a callback.
+impl<S> DomainGuard<'_, S> {
+    /// True within a callback.
     pub fn is_nested(&self) -> bool {
         self.is_nested
     }
 
     #[inline]
     pub fn parts(&mut self) -> (&mut Domain, &mut S) {
-        // SAFETY: any other turn is further up this thread's stack, in `run`, and its domain is lent.
-        unsafe { (self.domain.as_mut(), &mut *self.turns.state.get()) }
+        // SAFETY: any other guard is further up this thread's stack, in `run`, and its domain is lent.
+        unsafe { (self.domain.as_mut(), &mut *self.lock.state.get()) }
     }
 
-    /// Lets other Python threads run, and lets the guest call back.
+    /// Runs `body` without the GIL, and lets the guest call back meanwhile.
     #[inline]
     pub fn run<R: Send>(
         &mut self,
@@ -177,23 +177,23 @@ impl<S> Turn<'_, S> {
     ) -> R {
         // SAFETY: as above.
         let domain = unsafe { self.domain.as_mut() };
-        self.turns.is_running.store(true, Relaxed);
+        self.lock.is_running.store(true, Relaxed);
         let result = py.detach(|| body(domain));
-        self.turns.is_running.store(false, Relaxed);
+        self.lock.is_running.store(false, Relaxed);
         result
     }
 }
 
-impl<S> Drop for Turn<'_, S> {
+impl<S> Drop for DomainGuard<'_, S> {
     #[inline]
     fn drop(&mut self) {
-        self.turns.is_running.store(false, Relaxed);
+        self.lock.is_running.store(false, Relaxed);
         if self.is_nested {
-            return self.turns.lent.store(self.domain.as_ptr(), Relaxed);
+            return self.lock.lent.store(self.domain.as_ptr(), Relaxed);
         }
-        self.turns.holder.store(NOBODY, Relaxed);
-        if self.turns.has_queue.load(Relaxed) {
-            self.turns.hand_on();
+        self.lock.holder.store(NOBODY, Relaxed);
+        if self.lock.has_queue.load(Relaxed) {
+            self.lock.hand_on();
         }
     }
 }

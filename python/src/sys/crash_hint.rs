@@ -49,7 +49,7 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
     }
 }
 
-/// Must come before the core installs its handler, which goes in front and passes on the host's own faults.
+/// Installs the handler. Call it before the core installs its own, which goes in front and passes on the host's own faults.
 pub fn explain_stray_handles() {
     // SAFETY: zeros are a valid `sigaction`, and the handler has the signature that its flags declare.
     unsafe {
