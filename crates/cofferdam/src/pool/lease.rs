@@ -1,47 +1,39 @@
-//! A domain on loan.
+//! [`Lease`]: one user's hold on a pool's domain.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
-use super::places::Place;
-use crate::{Domain, Result};
+use super::member::Members;
+use super::raw::Permit;
+use crate::Domain;
 
 /// The use of one of a [`Pool`](crate::Pool)'s domains, until this is dropped.
 ///
-/// Copy results out before then, since the domain goes back to the state that its maker returned.
-/// A [`Canceller`](crate::Canceller) from this lease cannot reach the next.
-pub struct Lease(Place);
-
-impl Lease {
-    pub(super) fn new(mut place: Place) -> Result<Self> {
-        place.fill()?;
-        Ok(Self(place))
-    }
-}
+/// Copy results out before then. The domain goes back to the state that its maker returned, unless
+/// the pool is [keeping state](crate::Pool::keeping_state). A [`Canceller`](crate::Canceller) from
+/// this lease cannot reach the next.
+pub struct Lease(pub(super) Permit<Arc<Members>>);
 
 impl Deref for Lease {
     type Target = Domain;
 
     #[inline]
     fn deref(&self) -> &Domain {
-        &self.0.member.as_ref().expect("a lease has a domain").domain
+        &self.0.item().domain
     }
 }
 
 impl DerefMut for Lease {
     #[inline]
     fn deref_mut(&mut self) -> &mut Domain {
-        &mut self.0.member.as_mut().expect("a lease has a domain").domain
+        &mut self.0.item_mut().domain
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // A rollback may repeat the user's set-up, whose panic must not escape while unwinding.
-        self.0.member.take_if(|member| {
-            !catch_unwind(AssertUnwindSafe(|| member.hand_over())).unwrap_or(false)
-        });
+        self.0.recycle();
     }
 }
 

@@ -1,18 +1,26 @@
-//! A bounded set of domains, shared by threads and tasks.
+//! Bounded sets of domains, shared by threads and tasks.
+//!
+//! [`RawPool`], its [`Executor`] and its [jobs](JobHandle) are generic over an [`Owner`], which
+//! makes and recycles the items. The public [`Pool`] is one owner, and each `#[sandbox]` group is
+//! another.
 
+mod executor;
 mod job;
 mod lease;
 mod member;
-mod places;
-mod worker;
+mod raw;
+#[cfg(test)]
+mod tests;
 
-use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, panic};
 
-use self::job::Submitted;
+pub(crate) use self::executor::Executor;
+pub(crate) use self::job::JobHandle;
 pub use self::lease::Lease;
-use self::member::Member;
-use self::places::Places;
+use self::member::Members;
+pub(crate) use self::raw::{Owner, Permit, RawPool, receive};
 use crate::{Domain, Error, ErrorKind, Result};
 
 /// Lends out up to a fixed number of [`Domain`]s, to threads and to async tasks.
@@ -48,7 +56,7 @@ use crate::{Domain, Error, ErrorKind, Result};
 /// In a forked child the pool has its full capacity and a copy of each idle domain. Jobs from
 /// before the fork are the parent's: in the child, their futures fail.
 #[derive(Clone)]
-pub struct Pool(Arc<Places>);
+pub struct Pool(Arc<Members>);
 
 impl Pool {
     /// A pool of at most `capacity` domains, which `spawn` makes, on any thread.
@@ -56,54 +64,56 @@ impl Pool {
     /// If `spawn` fails or panics, that goes to the user who needed the domain, and the next user
     /// tries again.
     ///
-    /// The pool takes a checkpoint of whatever `spawn` has set up. If none can hold that, as with
+    /// The pool takes a checkpoint of whatever `spawn` has set up. If no checkpoint can hold that, as with
     /// an open socket, each user gets a new domain.
     pub fn new(
         capacity: usize,
         spawn: impl Fn() -> Result<Domain> + Send + Sync + 'static,
     ) -> Result<Self> {
-        Self::of(capacity, move || Member::new(spawn()?, false))
+        Self::of(capacity, Box::new(spawn), false)
     }
 
     /// A pool whose domains go from one user to the next as they are, settings and grants
-    /// included. It suits caches, among users who may see each other's data.
+    /// included. This suits caches, among users who may see each other's data.
     ///
     /// A domain is still rolled back if its user panics.
     pub fn keeping_state(
         capacity: usize,
         spawn: impl Fn() -> Result<Domain> + Send + Sync + 'static,
     ) -> Result<Self> {
-        Self::of(capacity, move || Member::new(spawn()?, true))
+        Self::of(capacity, Box::new(spawn), true)
     }
 
     fn of(
         capacity: usize,
-        spawn: impl Fn() -> Result<Member> + Send + Sync + 'static,
+        spawn: Box<dyn Fn() -> Result<Domain> + Send + Sync>,
+        keeps_state: bool,
     ) -> Result<Self> {
         if capacity == 0 {
             let message =
                 "a pool with no domains would wait for ever: give it a capacity of 1 or more";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        Ok(Self(Arc::new(Places::new(capacity, Box::new(spawn)))))
+        let pool = RawPool::new(capacity, Executor::new("cofferdam-pool", Duration::MAX));
+        Ok(Self(Arc::new(Members { pool, spawn, keeps_state })))
     }
 
-    /// The most domains that it holds.
+    /// The most domains that the pool holds.
     pub fn capacity(&self) -> usize {
-        self.0.capacity
+        self.0.pool.capacity()
     }
 
     /// Takes a domain, and blocks this thread while all are in use.
     ///
-    /// Taking an idle one needs no allocation and no system call. As with a lock, users who hold a
+    /// Taking an idle domain needs no allocation and no system call. As with a lock, users who hold a
     /// lease and wait for a second can deadlock.
     pub fn lease(&self) -> Result<Lease> {
-        Lease::new(self.0.wait_for_one())
+        self.0.pool.acquire(&self.0).map(Lease)
     }
 
     /// Takes a domain, or returns `None` if all are in use.
     pub fn try_lease(&self) -> Result<Option<Lease>> {
-        self.0.take_free().map(Lease::new).transpose()
+        Ok(self.0.pool.try_acquire(&self.0)?.map(Lease))
     }
 
     /// Runs `job` with a domain, on a thread of the pool's. It works on any executor.
@@ -120,18 +130,17 @@ impl Pool {
         T: Send + 'static,
         F: FnOnce(&mut Domain) -> Result<T> + Send + 'static,
     {
-        let places = self.0.clone();
+        let members = self.0.clone();
         async move {
-            let work = Box::new(|domain: &mut Domain| Ok(Box::new(job(domain)?) as _));
-            let output = Submitted::new(places, work).await?;
-            Ok(*output.downcast().expect("a job's output has the job's type"))
+            let job = JobHandle::submit(members, |turn| job(&mut turn.begin()?.domain));
+            job.await.unwrap_or_else(|payload| panic::resume_unwind(payload))
         }
     }
 }
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (in_use, waiting) = self.0.load();
+        let (in_use, waiting) = self.0.pool.load();
         f.debug_struct("Pool")
             .field("capacity", &self.capacity())
             .field("in_use", &in_use)

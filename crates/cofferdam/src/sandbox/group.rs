@@ -1,33 +1,35 @@
 //! The functions that share a domain, and the instances of that domain.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
-use cofferdam_os::fork::Mutex;
-
+use super::deadlock;
 use super::declaration::Declaration;
 use super::instance::Instance;
-use super::nesting::Wait;
-use super::shelf::Shelf;
-use super::task::Workers;
 use super::template::{Adjust, Settings, Template};
-use crate::{Error, ErrorKind, Result};
+use crate::pool::{Executor, Owner, Permit, RawPool};
+use crate::{Canceller, Error, ErrorKind, Result};
+use cofferdam_os::fork::Mutex;
 
 /// Enough that callers seldom wait, even behind calls that hang until their deadline.
 const MIN_TRANSIENT_INSTANCES: usize = 64;
+
+/// A group is never dropped, so a thread for its `async` calls ends after this long with no work.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Group {
     /// The function's path, or the crate's name and the domain's.
     pub name: String,
     pub members: Vec<&'static Declaration>,
     pub is_persistent: bool,
-    pub instances: usize,
-    pub workers: Workers,
-    shelf: Shelf<Instance>,
-    /// Counts the changes of policy. An instance from before one is not used again.
+    instances: usize,
+    /// Its capacity is 1 until an instance exists, so that only one caller loads the image and
+    /// runs `init`.
+    pool: RawPool<&'static Self>,
+    /// Counts the changes of policy. An instance of an earlier edition is not used again.
     edition: AtomicU64,
-    /// Until it is, one caller loads the image and runs `init`, and the others wait.
-    is_loaded: AtomicBool,
     recipe: Mutex<Recipe>,
 }
 
@@ -50,10 +52,9 @@ impl Group {
             name: domain.map_or(first.path.into(), |name| format!("{}::{name}", first.krate())),
             is_persistent,
             instances,
-            workers: Workers::default(),
-            shelf: Shelf::new(instances),
+            pool: RawPool::new(instances, Executor::new("cofferdam-call", IDLE_TIMEOUT))
+                .starting_at(1),
             edition: 0.into(),
-            is_loaded: false.into(),
             recipe: Mutex::default(),
             members,
         }
@@ -76,18 +77,19 @@ impl Group {
     }
 
     /// Starts a new edition, with a new adjustment if one is given.
-    pub fn adjust(&self, adjust: Option<Adjust>) {
+    pub fn adjust(&'static self, adjust: Option<Adjust>) {
         let mut recipe = self.recipe.lock();
         let adjust = adjust.or(recipe.adjust.clone());
         let old = std::mem::replace(&mut *recipe, Recipe { adjust, template: None });
         self.edition.fetch_add(1, Relaxed);
         drop(recipe);
-        drop((old, self.shelf.clear()));
+        drop(old);
+        self.pool.clear(&self);
     }
 
     /// How many instances there may be now.
     pub fn capacity(&self) -> usize {
-        if self.is_loaded.load(Relaxed) { self.instances } else { 1 }
+        self.pool.capacity()
     }
 
     pub fn settings(&self) -> Result<Arc<Settings>> {
@@ -95,34 +97,23 @@ impl Group {
         template.map_or_else(|| Settings::of(self, adjust.as_ref()), |it| Ok(it.settings.clone()))
     }
 
-    /// Takes an instance, and waits if all are in use.
+    /// Takes an instance, and waits if all are in use. The instance is not recycled afterwards,
+    /// since its next call makes any rollback that is due.
     #[inline(always)]
-    pub fn lease(&'static self) -> Result<Lease> {
-        match self.shelf.take_nearest() {
-            Some(instance) if self.is_current(&instance) => Ok(Lease(self, Some(instance))),
-            other => self.lease_slowly(other),
-        }
+    pub fn lease(&'static self) -> Result<Permit<&'static Self>> {
+        self.pool.acquire(&self)
     }
+}
+
+impl Owner for &'static Group {
+    type Item = Instance;
 
     #[inline(always)]
-    fn is_current(&self, instance: &Instance) -> bool {
-        instance.edition == Some(self.edition.load(Relaxed))
+    fn pool(&self) -> &RawPool<Self> {
+        &self.pool
     }
 
-    #[cold]
-    fn lease_slowly(&'static self, mut found: Option<Box<Instance>>) -> Result<Lease> {
-        if found.is_none() {
-            found = self.shelf.take(|| self.capacity(), Wait::for_group(self).as_mut())?;
-        }
-        // An empty lease gives its place up, should making an instance fail.
-        let mut lease = Lease(self, found.filter(|instance| self.is_current(instance)));
-        if lease.1.is_none() {
-            lease.1 = Some(Box::new(self.make_instance()?));
-        }
-        Ok(lease)
-    }
-
-    fn make_instance(&'static self) -> Result<Instance> {
+    fn make(&self) -> Result<Instance> {
         let (Recipe { adjust, template }, edition) = {
             let recipe = self.recipe.lock();
             (recipe.clone(), self.edition.load(Relaxed))
@@ -137,30 +128,31 @@ impl Group {
             recipe.template.get_or_insert_with(|| template.clone());
         }
         drop(recipe);
-        self.is_loaded.store(true, Relaxed);
-        self.shelf.wake_next();
+        self.pool.set_capacity(self, self.instances);
         Ok(instance)
     }
+
+    #[inline(always)]
+    fn is_current(&self, instance: &Instance) -> bool {
+        instance.edition == Some(self.edition.load(Relaxed))
+    }
+
+    fn recycle(&self, instance: &mut Instance) -> bool {
+        instance.domain.disown_cancellers();
+        instance.domain.recover().is_ok()
+    }
+
+    /// To end a persistent domain's call would lose the state that other callers rely on.
+    fn canceller(&self, instance: &mut Instance) -> Result<Option<Canceller>> {
+        (!self.is_persistent).then(|| instance.domain.canceller()).transpose()
+    }
+
+    fn wait(&self, permit: &Receiver<Permit<Self>>) -> Result<Permit<Self>> {
+        deadlock::wait(self, permit)
+    }
 }
 
-/// Whether `name` is `path`, or the end of it.
+/// True if `name` is `path`, or its last segments.
 pub(super) fn is_called(path: &str, name: &str) -> bool {
     path.strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with("::"))
-}
-
-/// An instance that one caller has to itself.
-pub(super) struct Lease(&'static Group, Option<Box<Instance>>);
-
-impl Lease {
-    #[inline(always)]
-    pub fn instance(&mut self) -> &mut Instance {
-        self.1.as_mut().expect("a lease is filled before it is handed out")
-    }
-}
-
-impl Drop for Lease {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.shelf.put_back(self.1.take());
-    }
 }

@@ -3,12 +3,13 @@
 //! ```text
 //!  host                                        │ guest
 //!  arguments ─▶ Request ─▶ Group ─▶ Instance ──┼─▶ inside::serve ─▶ the body
-//!                          shelf    services ◀─┼── parcels, records, panics, nested calls
+//!                          pool     services ◀─┼── parcels, records, panics, nested calls
 //!  result ◀─ wire::Decoder ◀─ Reply ◀──────────┼── wire::Encoder
 //! ```
 #![allow(missing_docs, reason = "most of what is `pub` is only for the attribute's code")]
 
 mod buffer;
+mod deadlock;
 mod declaration;
 mod group;
 mod inside;
@@ -19,7 +20,6 @@ mod passing;
 mod records;
 mod request;
 mod service;
-mod shelf;
 mod task;
 mod template;
 mod wire;

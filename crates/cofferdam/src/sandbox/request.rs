@@ -41,7 +41,7 @@ impl<'a> Request<'a> {
             return nesting::call(function, self);
         }
         self.check()?;
-        let reply = function.group().lease()?.instance().call(function, &self, order::FROM_HOST);
+        let reply = function.group().lease()?.item_mut().call(function, &self, order::FROM_HOST);
         Spare::Outgoing.recycle(self.encoder.bytes);
         reply
     }
@@ -50,7 +50,7 @@ impl<'a> Request<'a> {
         if is_guest() {
             return nesting::call(function, self);
         }
-        task::Submitted::new(function, self.into_bytes("to an `async` function")?)?.await
+        task::call(function, self.into_bytes("to an `async` function")?).await
     }
 
     pub(super) fn of_bytes(bytes: Vec<u8>) -> Self {

@@ -10,7 +10,7 @@ use super::group::Group;
 use super::instance::{bad_reply, too_large};
 use super::template::Settings;
 use super::wire::Parcel;
-use super::{nesting, records};
+use super::{deadlock, nesting, records};
 use crate::domain::DomainExt;
 use crate::{Domain, Error, ErrorKind, Ptr, Result};
 
@@ -122,7 +122,7 @@ impl Desk {
             }
             RECORD => {
                 let mut spent = self.pending().record_bytes;
-                nesting::within(self.group, || records::relay(domain, bytes, &mut spent));
+                deadlock::holding(self.group, || records::relay(domain, bytes, &mut spent));
                 self.pending().record_bytes = spent;
             }
             CALL => {

@@ -14,6 +14,10 @@ impl<T> Spot<T> {
         Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.load(Ordering::SeqCst).is_null()
+    }
+
     #[inline(always)]
     pub fn replace(&self, new: Option<Box<T>>) -> Option<Box<T>> {
         let old = self.0.swap(new.map_or(ptr::null_mut(), Box::into_raw), Ordering::SeqCst);
