@@ -49,9 +49,9 @@ pub fn watch() {
         FORKS.fetch_add(1, Ordering::Relaxed);
         // A crash reporter may fork from a signal handler, over a lock that its thread holds.
         if LOCKS_HELD.get() == 0 {
-            let regions = super::shared::copy_regions();
+            let regions = crate::shared::copy_regions();
             let guard = NO_FORK.write().unwrap_or_else(PoisonError::into_inner);
-            super::shared::before_fork(regions);
+            crate::shared::before_fork(regions);
             HOOKS.iter().for_each(|hook| (hook.before)());
             FORKING.set(Some(ManuallyDrop::new(guard)));
         }
@@ -59,14 +59,14 @@ pub fn watch() {
     fn after(in_child: bool) {
         if let Some(guard) = FORKING.take() {
             HOOKS.iter().for_each(|hook| (hook.after)());
-            super::shared::after_fork(in_child);
+            crate::shared::after_fork(in_child);
             if in_child {
-                super::pkey::after_fork_in_child();
+                crate::pkey::after_fork_in_child();
             }
             drop(ManuallyDrop::into_inner(guard));
             if in_child {
                 HOOKS.iter().for_each(|hook| (hook.in_child)());
-                super::locked::settle_in_child();
+                crate::locked::settle_in_child();
             }
         }
     }
@@ -79,7 +79,7 @@ pub fn watch() {
     }
     extern "C" fn register() {
         // This keeps the linker from leaving the constructor out.
-        std::hint::black_box(&super::start::CONSTRUCTOR);
+        std::hint::black_box(&crate::host::start::CONSTRUCTOR);
         // SAFETY: the handlers are plain functions, which glibc forgets if we are unloaded.
         let failure =
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };

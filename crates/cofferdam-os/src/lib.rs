@@ -9,34 +9,22 @@
 compile_error!("Cofferdam runs on Linux, on x86-64 and aarch64");
 
 #[cfg(target_arch = "x86_64")]
-pub mod copy;
-#[cfg(target_arch = "x86_64")]
 pub mod cpu;
-mod deferred;
 pub mod descriptor;
-pub mod environment;
 #[forbid(unsafe_code)]
 pub mod error;
 pub mod fork;
-pub mod futex;
 pub mod hooks;
+pub mod host;
 pub mod io;
-pub mod linker;
-pub mod loaded;
 pub mod locked;
 pub mod pages;
 pub mod pkey;
 pub mod scrub;
 pub mod sealed;
 pub mod shared;
-mod shared_copy;
-pub mod signal_check;
 pub mod signals;
-pub mod socket;
-pub mod start;
-pub mod terminal;
 pub mod thread;
-pub mod timer;
 
 pub use error::{Error, ErrorKind, Frame, Refusal, Result};
 

@@ -97,9 +97,9 @@ const LARGEST_STACK: usize = 8 << 20;
 
 /// A place on a stack, which may be a coroutine's.
 #[derive(Clone, Copy, Debug)]
-pub struct Frame(usize);
+pub struct StackPosition(usize);
 
-impl Frame {
+impl StackPosition {
     /// The caller's.
     #[inline(always)]
     pub fn here() -> Self {

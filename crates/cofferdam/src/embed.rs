@@ -77,13 +77,13 @@ impl<T> Mutex<T> {
 
 /// A position on the host's stack, which may be a coroutine's.
 #[derive(Clone, Copy, Debug)]
-pub struct StackMark(thread::Frame);
+pub struct StackMark(thread::StackPosition);
 
 impl StackMark {
     /// The position of the caller's frame.
     #[inline(always)]
     pub fn here() -> Self {
-        Self(thread::Frame::here())
+        Self(thread::StackPosition::here())
     }
 
     /// True if the caller runs beneath the marked frame, and not in another coroutine.

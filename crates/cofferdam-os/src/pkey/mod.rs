@@ -1,16 +1,16 @@
 //! Sharing the CPU's 15 protection keys among any number of domains, Regions and vaults.
 //!
-//! Each of those is a [`Tenant`]: pages that have one key, or none. A tenant that needs a key takes
+//! Each of those is a [`KeyOwner`]: pages that have one key, or none. An owner that needs a key takes
 //! the one that was used least recently, and never one that is *held*.
 //!
 //! | Held by | For as long as | With every key in use |
 //! |---|---|---|
 //! | a call | the guest runs: not during a callback or a system call | sleeps in a queue |
-//! | a scope | the host's code keeps it [`Opened`] | sleeps, unless that could deadlock |
+//! | a scope | the host's code keeps it [`KeyScope`] | sleeps, unless that could deadlock |
 //! | a pin | it is pinned | is refused |
 //!
 //! A key is closed in every thread that does not hold it, so passing it on changes no thread's
-//! rights. The exception is a key that a new thread may have inherited: see [`heirs`]. Keys come from
+//! rights. The exception is a key that a new thread may have inherited: see [`inherit`]. Keys come from
 //! the kernel one at a time, as they are needed, and are never given back.
 #![cfg_attr(
     not(target_arch = "x86_64"),
@@ -20,22 +20,22 @@
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(not(target_arch = "x86_64"), path = "absent.rs")]
 mod cpu;
-mod heirs;
+mod inherit;
+mod owner;
 mod pool;
 mod rights;
 mod scope;
-mod seats;
-mod tenant;
+mod table;
 
 #[cfg(target_arch = "x86_64")]
 pub use self::cpu::XSAVE_COMPONENT;
 pub use self::cpu::check;
 pub use self::cpu::let_read;
-pub use self::heirs::sees_new_threads;
+pub use self::inherit::sees_new_threads;
+pub use self::owner::KeyOwner;
+pub use self::owner::{KeyKind, Keyed};
 pub use self::rights::KeyRights;
-pub use self::rights::{Access, Key};
-pub use self::scope::{Opened, Tenancy, spawn_outside_scopes};
-pub use self::seats::Unseated;
-pub use self::seats::{FOR_CALLS, after_fork_in_child, hold, release, set_aside};
-pub use self::tenant::Tenant;
-pub use self::tenant::{Keyed, Kind};
+pub use self::rights::{Key, RightsGuard};
+pub use self::scope::{KeyScope, ScopedPages, spawn_outside_scopes};
+pub use self::table::HoldError;
+pub use self::table::{FOR_CALLS, after_fork_in_child, hold, release, set_aside};

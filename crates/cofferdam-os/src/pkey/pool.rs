@@ -1,4 +1,4 @@
-//! Keys of one kind, and which tenant has each.
+//! Keys of one kind, and which owner has each.
 //!
 //! A scope lasts as long as the host likes, and may make calls and open other scopes meanwhile. So
 //! scopes and pins leave some keys to calls, and outer scopes leave some to inner ones.
@@ -11,10 +11,10 @@ use std::sync::Arc;
 
 use rustix::io::Result;
 
-use super::heirs::Ticks;
-use super::{Key, Tenant};
+use super::inherit::Ticks;
+use super::{Key, KeyOwner};
 
-/// What a tenant has been given its key for, from the shortest hold to the longest.
+/// What an owner has been given its key for, from the shortest hold to the longest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Use {
     Call,
@@ -22,33 +22,33 @@ pub(super) enum Use {
     OuterScope,
 }
 
-pub(super) struct Seat {
+pub(super) struct KeyEntry {
     pub key: Key,
-    /// The only tenant that may have pages under the key.
-    pub tenant: Option<Arc<Tenant>>,
+    /// The only owner that may have pages under the key.
+    pub owner: Option<Arc<KeyOwner>>,
     used_for: Use,
-    /// When a tenant last got the key for scopes.
+    /// When an owner last got the key for scopes.
     pub since: Ticks,
-    /// A new thread may have the key open, so it goes to no other tenant.
+    /// A new thread may have the key open, so it goes to no other owner.
     pub is_inherited: bool,
 }
 
-pub(super) struct Pool {
-    pub seats: Vec<Seat>,
-    /// The pinned tenants, whether or not they have a key yet.
+pub(super) struct KeyPool {
+    pub entries: Vec<KeyEntry>,
+    /// The pinned owners, whether or not they have a key yet.
     pub pinned: usize,
     pub for_calls: usize,
     for_inner_scopes: usize,
 }
 
-impl Pool {
+impl KeyPool {
     pub const fn new(for_inner_scopes: usize) -> Self {
-        Self { seats: Vec::new(), pinned: 0, for_calls: 0, for_inner_scopes }
+        Self { entries: Vec::new(), pinned: 0, for_calls: 0, for_inner_scopes }
     }
 
     pub fn add(&mut self, key: Key) {
-        let (tenant, since, is_inherited) = Default::default();
-        self.seats.push(Seat { key, tenant, used_for: Use::Call, since, is_inherited });
+        let (owner, since, is_inherited) = Default::default();
+        self.entries.push(KeyEntry { key, owner, used_for: Use::Call, since, is_inherited });
     }
 
     /// Whether it has a key that no pin, call or pair of scopes is counting on.
@@ -56,11 +56,11 @@ impl Pool {
         self.limit(Use::InnerScope) > self.for_inner_scopes + 1
     }
 
-    /// How many tenants that are not pinned can have a key for this use, or a longer one.
+    /// How many owners that are not pinned can have a key for this use, or a longer one.
     pub fn limit(&self, usage: Use) -> usize {
-        let for_scopes = self.seats.len().saturating_sub(self.pinned + self.for_calls);
+        let for_scopes = self.entries.len().saturating_sub(self.pinned + self.for_calls);
         match usage {
-            Use::Call => self.seats.len().saturating_sub(self.pinned),
+            Use::Call => self.entries.len().saturating_sub(self.pinned),
             Use::InnerScope => for_scopes,
             Use::OuterScope => for_scopes.saturating_sub(self.for_inner_scopes).max(1),
         }
@@ -68,22 +68,22 @@ impl Pool {
 
     /// A call must not wait for these: its own thread may be the one that holds them.
     pub fn held_by_scopes(&self) -> usize {
-        let of_scopes = self.seats.iter().filter(|seat| seat.usage() >= Some(Use::InnerScope));
-        of_scopes.filter(|seat| seat.tenant.as_ref().is_some_and(|t| t.is_held())).count()
+        let of_scopes = self.entries.iter().filter(|entry| entry.usage() >= Some(Use::InnerScope));
+        of_scopes.filter(|entry| entry.owner.as_ref().is_some_and(|t| t.is_held())).count()
     }
 
-    /// The seats that a tenant could take for `usage`, once they are not held.
-    pub fn candidates(&self, usage: Use) -> impl Iterator<Item = (usize, &Seat)> {
+    /// The entries that an owner could take for `usage`, once they are not held.
+    pub fn candidates(&self, usage: Use) -> impl Iterator<Item = (usize, &KeyEntry)> {
         let is_full = |&other: &Use| other <= usage && self.used(other) >= self.limit(other);
         let at_least = [Use::OuterScope, Use::InnerScope].into_iter().find(is_full);
-        let seats = self.seats.iter().enumerate().filter(|(_, seat)| !seat.is_inherited);
-        seats.filter(move |(_, seat)| seat.usage() >= Some(at_least.unwrap_or(Use::Call)))
+        let entries = self.entries.iter().enumerate().filter(|(_, entry)| !entry.is_inherited);
+        entries.filter(move |(_, entry)| entry.usage() >= Some(at_least.unwrap_or(Use::Call)))
     }
 
-    /// A seat for `tenant` that can be had without taking it from another.
-    pub fn vacancy(&self, tenant: &Arc<Tenant>, usage: Use) -> Option<usize> {
-        let empty = || self.candidates(usage).find(|(_, seat)| seat.tenant.is_none());
-        let own = self.index_of(tenant).filter(|&index| !self.seats[index].is_inherited);
+    /// A entry for `owner` that can be had without taking it from another.
+    pub fn vacancy(&self, owner: &Arc<KeyOwner>, usage: Use) -> Option<usize> {
+        let empty = || self.candidates(usage).find(|(_, entry)| entry.owner.is_none());
+        let own = self.index_of(owner).filter(|&index| !self.entries[index].is_inherited);
         own.or_else(|| Some(empty()?.0))
     }
 
@@ -93,26 +93,26 @@ impl Pool {
         self.evict_oldest_of(indices)
     }
 
-    /// Gives `tenant` the seat's key, and holds it.
-    pub fn seat(&mut self, index: usize, tenant: &Arc<Tenant>, usage: Use) -> Result<Key> {
-        let seat = &mut self.seats[index];
-        (seat.tenant, seat.used_for) = (Some(tenant.clone()), usage);
+    /// Gives `owner` the entry's key, and holds it.
+    pub fn assign(&mut self, index: usize, owner: &Arc<KeyOwner>, usage: Use) -> Result<Key> {
+        let entry = &mut self.entries[index];
+        (entry.owner, entry.used_for) = (Some(owner.clone()), usage);
         if usage != Use::Call {
-            seat.since = Ticks::now();
+            entry.since = Ticks::now();
         }
-        tenant.take_key(seat.key).and(Ok(seat.key))
+        owner.take_key(entry.key).and(Ok(entry.key))
     }
 
     /// `false` if its key is held.
-    pub fn vacate(&mut self, tenant: &Arc<Tenant>) -> Result<bool> {
-        self.index_of(tenant).map_or(Ok(true), |index| self.seats[index].evict())
+    pub fn evict(&mut self, owner: &Arc<KeyOwner>) -> Result<bool> {
+        self.index_of(owner).map_or(Ok(true), |index| self.entries[index].evict())
     }
 
     /// Takes keys from scopes until they could do with `fewer`. `false` if too many are held.
     pub fn squeeze(&mut self, fewer: usize) -> bool {
         while self.used(Use::InnerScope) + fewer > self.limit(Use::InnerScope) {
-            let is_scopes = |&index: &usize| self.seats[index].usage() >= Some(Use::InnerScope);
-            let indices = (0..self.seats.len()).filter(is_scopes).collect();
+            let is_scopes = |&index: &usize| self.entries[index].usage() >= Some(Use::InnerScope);
+            let indices = (0..self.entries.len()).filter(is_scopes).collect();
             if !matches!(self.evict_oldest_of(indices), Ok(Some(_))) {
                 return false;
             }
@@ -123,24 +123,24 @@ impl Pool {
     /// Takes a key out for good.
     pub fn remove(&mut self) -> Option<Key> {
         let index = self.squeeze(1).then(|| self.evict_oldest(Use::Call))?.ok()??;
-        Some(self.seats.swap_remove(index).key)
+        Some(self.entries.swap_remove(index).key)
     }
 
     /// Takes out the inherited keys that are no longer held.
-    pub fn remove_inherited(&mut self) -> Vec<Seat> {
-        let is_over = |seat: &mut Seat| {
+    pub fn remove_inherited(&mut self) -> Vec<KeyEntry> {
+        let is_over = |entry: &mut KeyEntry| {
             // A vault that cannot be moved would stay open to the heir.
-            seat.is_inherited && seat.evict().unwrap_or_else(|_| std::process::abort())
+            entry.is_inherited && entry.evict().unwrap_or_else(|_| std::process::abort())
         };
-        self.seats.extract_if(.., is_over).collect()
+        self.entries.extract_if(.., is_over).collect()
     }
 
     fn evict_oldest_of(&mut self, mut indices: Vec<usize>) -> Result<Option<usize>> {
         // Cached, since other threads change the times meanwhile.
-        let last_used = |&index: &usize| self.seats[index].tenant.as_ref().map(|t| t.last_used());
+        let last_used = |&index: &usize| self.entries[index].owner.as_ref().map(|t| t.last_used());
         indices.sort_by_cached_key(last_used);
         for index in indices {
-            if self.seats[index].evict()? {
+            if self.entries[index].evict()? {
                 return Ok(Some(index));
             }
         }
@@ -148,29 +148,29 @@ impl Pool {
     }
 
     fn used(&self, at_least: Use) -> usize {
-        self.seats.iter().filter(|seat| seat.usage() >= Some(at_least)).count()
+        self.entries.iter().filter(|entry| entry.usage() >= Some(at_least)).count()
     }
 
-    fn index_of(&self, tenant: &Arc<Tenant>) -> Option<usize> {
-        let is_it = |other: &Arc<Tenant>| Arc::ptr_eq(other, tenant);
-        self.seats.iter().position(|seat| seat.tenant.as_ref().is_some_and(is_it))
+    fn index_of(&self, owner: &Arc<KeyOwner>) -> Option<usize> {
+        let is_it = |other: &Arc<KeyOwner>| Arc::ptr_eq(other, owner);
+        self.entries.iter().position(|entry| entry.owner.as_ref().is_some_and(is_it))
     }
 }
 
-impl Seat {
+impl KeyEntry {
     /// `None` if it is pinned.
     fn usage(&self) -> Option<Use> {
-        match &self.tenant {
-            Some(tenant) => (!tenant.is_pinned()).then_some(self.used_for),
+        match &self.owner {
+            Some(owner) => (!owner.is_pinned()).then_some(self.used_for),
             None => Some(Use::Call),
         }
     }
 
     /// `false` if the key is held.
     fn evict(&mut self) -> Result<bool> {
-        let is_free = self.tenant.as_ref().map_or(Ok(true), |tenant| tenant.give_up_key())?;
+        let is_free = self.owner.as_ref().map_or(Ok(true), |owner| owner.give_up_key())?;
         if is_free {
-            self.tenant = None;
+            self.owner = None;
         }
         Ok(is_free)
     }

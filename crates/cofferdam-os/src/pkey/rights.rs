@@ -38,7 +38,7 @@ impl Key {
     pub fn with_access<T>(self, body: impl FnOnce() -> T) -> T {
         let _access = (self != Self::HOST).then(|| {
             // SAFETY: there is a key.
-            unsafe { Access::new(self.bits()) }
+            unsafe { RightsGuard::new(self.bits()) }
         });
         body()
     }
@@ -88,13 +88,13 @@ impl KeyRights {
 }
 
 /// All rights under some keys, on this thread, until it is dropped. It does not hold the keys.
-pub struct Access {
+pub struct RightsGuard {
     /// The denials that it has lifted.
     lifted: u32,
     on_this_thread: PhantomData<*mut ()>,
 }
 
-impl Access {
+impl RightsGuard {
     /// # Safety
     /// The CPU has keys.
     #[inline(always)]
@@ -110,7 +110,7 @@ impl Access {
     }
 }
 
-impl Drop for Access {
+impl Drop for RightsGuard {
     #[inline(always)]
     fn drop(&mut self) {
         if self.lifted != 0 {

@@ -1,4 +1,4 @@
-//! Opening a tenant's pages to the host's own code, on one thread.
+//! Opening an owner's pages to the host's own code, on one thread.
 
 use std::cell::Cell;
 use std::io;
@@ -8,7 +8,7 @@ use std::thread::{Builder, JoinHandle};
 
 use rustix::mm::ProtFlags;
 
-use super::{Key, KeyRights, Keyed, Kind, Tenant, Unseated, heirs, seats};
+use super::{HoldError, Key, KeyKind, KeyOwner, KeyRights, Keyed, inherit, table};
 
 thread_local! {
     /// For each key, this thread's scopes that write, above those that only read. It is one word,
@@ -18,22 +18,22 @@ thread_local! {
 
 const ONE_WRITING: u64 = 1 << 32;
 
-/// Owns a tenant that is opened in scopes.
+/// Owns an owner that is opened in scopes.
 #[derive(Debug)]
-pub struct Tenancy<P: Keyed>(Arc<Tenant<P>>);
+pub struct ScopedPages<P: Keyed>(Arc<KeyOwner<P>>);
 
 /// One scope. Scopes nest, and can end in any order.
-pub struct Opened<'a> {
-    tenant: &'a Tenant<dyn Keyed>,
+pub struct KeyScope<'a> {
+    owner: &'a KeyOwner<dyn Keyed>,
     key: Key,
     writable: bool,
     on_this_thread: PhantomData<*mut ()>,
 }
 
-impl<P: Keyed> Tenancy<P> {
+impl<P: Keyed> ScopedPages<P> {
     /// Takes pages that are as `rekey(None)` leaves them.
-    pub fn new(pages: P, kind: Kind) -> Self {
-        Self(Tenant::new(pages, kind))
+    pub fn new(pages: P, kind: KeyKind) -> Self {
+        Self(KeyOwner::new(pages, kind))
     }
 
     #[inline(always)]
@@ -43,19 +43,19 @@ impl<P: Keyed> Tenancy<P> {
 
     /// Sleeps while every key is held, unless that could be for ever or no scope gets one for two seconds.
     #[inline(always)]
-    pub fn open(&self, writable: bool) -> Result<Opened<'_>, Unseated> {
+    pub fn open(&self, writable: bool) -> Result<KeyScope<'_>, HoldError> {
         self.begin(writable, true)
     }
 
-    /// Fails with [`Unseated::Busy`] where [`open`](Self::open) would sleep.
+    /// Fails with [`HoldError::Busy`] where [`open`](Self::open) would sleep.
     #[inline(always)]
-    pub fn try_open(&self, writable: bool) -> Result<Opened<'_>, Unseated> {
+    pub fn try_open(&self, writable: bool) -> Result<KeyScope<'_>, HoldError> {
         self.begin(writable, false)
     }
 
     /// Opens it only if it has a key. That takes no lock, and moves no page.
     #[inline(always)]
-    pub fn open_if_seated(&self, writable: bool) -> Option<Opened<'_>> {
+    pub fn open_if_keyed(&self, writable: bool) -> Option<KeyScope<'_>> {
         Some(self.opened(self.0.hold()?, writable))
     }
 
@@ -75,17 +75,17 @@ impl<P: Keyed> Tenancy<P> {
     }
 
     /// Gives up its key now. `false` if it is open, or its pages could not be moved.
-    pub fn vacate(&self) -> bool {
-        self.0.vacate()
+    pub fn evict(&self) -> bool {
+        self.0.evict()
     }
 
-    /// A key that this thread holds cannot pass to another tenant, so there is no race.
+    /// A key that this thread holds cannot pass to another owner, so there is no race.
     fn held_here(&self) -> Option<Key> {
         self.0.key().filter(|&key| count(key) > 0)
     }
 
     #[inline(always)]
-    fn begin(&self, writable: bool, may_sleep: bool) -> Result<Opened<'_>, Unseated> {
+    fn begin(&self, writable: bool, may_sleep: bool) -> Result<KeyScope<'_>, HoldError> {
         let key = match self.0.hold() {
             Some(key) => key,
             None => take_over(self.0.clone(), may_sleep)?,
@@ -94,31 +94,31 @@ impl<P: Keyed> Tenancy<P> {
     }
 
     #[inline(always)]
-    fn opened(&self, key: Key, writable: bool) -> Opened<'_> {
+    fn opened(&self, key: Key, writable: bool) -> KeyScope<'_> {
         notice_heirs();
         change(key, writable, 1);
-        Opened { tenant: &*self.0, key, writable, on_this_thread: PhantomData }
+        KeyScope { owner: &*self.0, key, writable, on_this_thread: PhantomData }
     }
 }
 
-impl<P: Keyed> Drop for Tenancy<P> {
+impl<P: Keyed> Drop for ScopedPages<P> {
     fn drop(&mut self) {
         if self.0.is_pinned() {
             self.0.set_pinned(false);
         }
-        // If this fails, the seat keeps the pages until it can be rid of them.
-        self.0.vacate();
+        // If this fails, the entry keeps the pages until it can be rid of them.
+        self.0.evict();
     }
 }
 
-impl Drop for Opened<'_> {
+impl Drop for KeyScope<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         notice_heirs();
         change(self.key, self.writable, -1);
-        self.tenant.release();
-        seats::retire_if_inherited(self.key);
-        seats::wake();
+        self.owner.release();
+        table::retire_if_inherited(self.key);
+        table::wake();
     }
 }
 
@@ -132,7 +132,7 @@ pub fn spawn_outside_scopes<R: Send + 'static>(
         held.into_iter().for_each(close_inherited);
         body()
     });
-    heirs::has_started_thread();
+    inherit::has_started_thread();
     thread
 }
 
@@ -147,9 +147,9 @@ pub(super) fn notice_heirs() -> bool {
     #[cold]
     fn note_open_keys() {
         let least = |key: Key| if key.at_rest().is_empty() { 1 } else { ONE_WRITING };
-        (1..16).map(Key).filter(|&key| scopes(key) >= least(key)).for_each(seats::note_inherited);
+        (1..16).map(Key).filter(|&key| scopes(key) >= least(key)).for_each(table::note_inherited);
     }
-    let has_started = heirs::has_started_thread();
+    let has_started = inherit::has_started_thread();
     if has_started {
         note_open_keys();
     }
@@ -162,9 +162,9 @@ pub(super) fn count(key: Key) -> u32 {
 }
 
 #[cold]
-fn take_over(tenant: Arc<Tenant>, may_sleep: bool) -> Result<Key, Unseated> {
+fn take_over(owner: Arc<KeyOwner>, may_sleep: bool) -> Result<Key, HoldError> {
     let held = (1..16).map(Key).filter(|&key| count(key) > 0).fold(0, |all, key| all | key.bits());
-    seats::hold_for_scope(&tenant, held, may_sleep)
+    table::hold_for_scope(&owner, held, may_sleep)
 }
 
 fn scopes(key: Key) -> u64 {

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use cofferdam_os::fork::{self, Mutex};
 use cofferdam_os::signals::Interrupter;
+use cofferdam_os::signals::timer::Ticker;
 use cofferdam_os::thread;
-use cofferdam_os::timer::Ticker;
 use rustix::thread::futex;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 

@@ -8,7 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use cofferdam_os::thread::Frame;
+use cofferdam_os::thread::StackPosition;
 
 use super::alarm::{self, Alarm, Time};
 use super::{Deadline, Monitor};
@@ -21,7 +21,7 @@ thread_local! {
 }
 
 struct Call {
-    frame: Frame,
+    frame: StackPosition,
     /// With none, it sets the calls around it aside.
     deadline: Deadline,
     /// By how much the calls within it have asked to move that.
@@ -103,7 +103,7 @@ impl Monitor {
         let latest = if alarm.is_some() { Deadline::DISTANT } else { Deadline::NONE };
         match self.deadline.or_sooner(latest) {
             deadline if deadline.is_set() => {
-                Enclosure::of(Frame::here(), deadline, self.allowance(), alarm)
+                Enclosure::of(StackPosition::here(), deadline, self.allowance(), alarm)
             }
             _ => Enclosure(None),
         }
@@ -131,7 +131,12 @@ impl Monitor {
 }
 
 impl Enclosure {
-    fn of(frame: Frame, deadline: Deadline, allowance: Time, alarm: Option<Arc<Alarm>>) -> Self {
+    fn of(
+        frame: StackPosition,
+        deadline: Deadline,
+        allowance: Time,
+        alarm: Option<Arc<Alarm>>,
+    ) -> Self {
         let call = Arc::new(Call { frame, deadline, excused: 0.into(), allowance, alarm });
         update(|calls| calls.push(Arc::downgrade(&call)));
         Self(Some(call))
@@ -150,7 +155,11 @@ impl Enclosure {
     /// Sets the enclosing calls aside, for work that is not theirs.
     #[inline(always)]
     pub fn none() -> Self {
-        if is_possible() { Self::of(Frame::here(), Deadline::NONE, 0, None) } else { Self(None) }
+        if is_possible() {
+            Self::of(StackPosition::here(), Deadline::NONE, 0, None)
+        } else {
+            Self(None)
+        }
     }
 }
 

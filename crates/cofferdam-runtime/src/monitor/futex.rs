@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use cofferdam_os::futex::SharedWord;
+use cofferdam_os::shared::futex::SharedWord;
 use libc::{
     FUTEX_CMP_REQUEUE, FUTEX_LOCK_PI, FUTEX_LOCK_PI2, FUTEX_REQUEUE, FUTEX_TRYLOCK_PI,
     FUTEX_UNLOCK_PI, FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_WAKE, FUTEX_WAKE_BITSET, FUTEX_WAKE_OP,

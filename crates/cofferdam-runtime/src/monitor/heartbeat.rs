@@ -34,7 +34,7 @@ impl Monitor {
     pub(super) fn beat(&mut self) -> Result<()> {
         self.alarm().disarm();
         let goes_on = (self.heartbeat.goes_on)();
-        drop(cofferdam_os::descriptor::Scope::enter());
+        drop(cofferdam_os::descriptor::NoHostCode::enter());
         self.heartbeat.due = alarm::after(self.heartbeat.period);
         self.notice_fork()?;
         if goes_on { Ok(()) } else { Err(self.cancelled()) }

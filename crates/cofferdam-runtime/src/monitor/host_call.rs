@@ -10,7 +10,7 @@ use crate::memory::GuestMemory;
 use crate::{Error, ErrorKind, Result};
 
 /// The entry of the auxiliary vector that holds the door's address.
-pub const AT_HOST_CALL: u64 = cofferdam_os::start::AT_HOST_CALL;
+pub const AT_HOST_CALL: u64 = cofferdam_os::host::start::AT_HOST_CALL;
 
 /// The answer when the host does not offer a service.
 pub const REFUSED: u64 = u64::MAX;

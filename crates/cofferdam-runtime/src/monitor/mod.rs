@@ -125,7 +125,7 @@ impl Monitor {
     }
 
     fn empty(files: Files, policy: Arc<Policy>, role: Role) -> Result<Self> {
-        cofferdam_os::signal_check::now();
+        cofferdam_os::signals::check::now();
         let process = Process::new(role, &policy);
         Ok(Self::assemble(Machine::new(&policy)?, files, process, policy))
     }

@@ -55,7 +55,7 @@ impl Process {
             // As in any service, it gets `EPIPE`.
             Role::Library => (0, 1 << (libc::SIGPIPE - 1)),
             Role::Program => (0, 0),
-            Role::Owner => cofferdam_os::start::inherited_signals(),
+            Role::Owner => cofferdam_os::host::start::inherited_signals(),
         };
         let mut threads = Threads::new(chosen_id.unwrap_or_else(fresh_id));
         threads.all[0].blocked_signals = blocked;

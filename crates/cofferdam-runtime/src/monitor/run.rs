@@ -168,7 +168,7 @@ impl Monitor {
 
     #[cold]
     fn serve_until_stop(&mut self, mut exit: Exit, caller: ThreadId) -> Result<Stop> {
-        let _no_host_code = cofferdam_os::descriptor::Scope::enter();
+        let _no_host_code = cofferdam_os::descriptor::NoHostCode::enter();
         loop {
             match exit {
                 Exit::Returned if self.thread() == caller => return Ok(Stop::Returned),

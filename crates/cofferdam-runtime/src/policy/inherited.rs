@@ -5,7 +5,7 @@ use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use cofferdam_os::environment::{self, Stamp};
+use cofferdam_os::host::environment::{self, Stamp};
 
 use super::Policy;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use cofferdam_os::pkey::{Kind, Opened, Tenancy, Unseated};
+use cofferdam_os::pkey::{HoldError, KeyKind, KeyScope, ScopedPages};
 use cofferdam_os::signals;
 use rustix::mm::ProtFlags;
 
@@ -23,7 +23,7 @@ pub(super) const RESIDENT: usize = 1 << 63;
 
 pub(crate) struct Chamber {
     /// It has a protection key only while it is resident.
-    pub(super) tenancy: Tenancy<Room>,
+    pub(super) tenancy: ScopedPages<Room>,
     /// How many keep it from being parked, besides the scopes that hold its protection key.
     pub(super) holds: AtomicUsize,
     /// It has been opened since it was last passed over for parking.
@@ -44,7 +44,7 @@ pub(super) struct Hold<'a>(pub &'a Chamber);
 pub(super) struct Scope<'a> {
     // Fields are dropped in order.
     _tidying: Tidying<'a>,
-    _key: Option<Opened<'a>>,
+    _key: Option<KeyScope<'a>>,
     _entry: Option<Entry<'a>>,
 }
 
@@ -95,9 +95,9 @@ impl Handle {
         if room.is_parkable() || room.plan.technique == Technique::Cipher {
             Keyring::get(room.plan.must_lock)?;
         }
-        let kind = if room.plan.is_secret { Kind::Secret } else { Kind::Readable };
+        let kind = if room.plan.is_secret { KeyKind::Secret } else { KeyKind::Readable };
         let (holds, is_recent, is_pinned, turn) = Default::default();
-        let (tenancy, handles) = (Tenancy::new(room, kind), 1.into());
+        let (tenancy, handles) = (ScopedPages::new(room, kind), 1.into());
         let chamber = Arc::new(Chamber { tenancy, holds, is_recent, is_pinned, turn, handles });
         directory::add(&chamber)?;
         let handle = Self(chamber);
@@ -163,7 +163,7 @@ impl Chamber {
         // A `Scope` would live in memory, and cost half as much again.
         if room.plan.technique == Technique::Keys
             && self.allows(writable)
-            && let Some(_key) = self.tenancy.open_if_seated(writable)
+            && let Some(_key) = self.tenancy.open_if_keyed(writable)
         {
             let _tidying = Tidying { room, writable };
             return Ok(apart(body));
@@ -201,18 +201,18 @@ impl Chamber {
         let plan = self.plan();
         if plan.technique != Technique::Keys {
             return self.enter(self.hold()?, writable);
-        } else if let Some(key) = self.tenancy.open_if_seated(writable) {
+        } else if let Some(key) = self.tenancy.open_if_keyed(writable) {
             return Ok(self.scope_with(key, writable));
         }
         let hold = self.hold()?;
         // What everybody may read needs no key for that.
         if plan.is_secret || writable {
-            let open = if plan.may_fall_back { Tenancy::try_open } else { Tenancy::open };
+            let open = if plan.may_fall_back { ScopedPages::try_open } else { ScopedPages::open };
             match open(&self.tenancy, writable) {
                 Ok(key) => return Ok(self.scope_with(key, writable)),
-                Err(Unseated::System(errno)) => return Err(errno.into()),
+                Err(HoldError::System(errno)) => return Err(errno.into()),
                 Err(_) if plan.may_fall_back => {}
-                Err(Unseated::Inherited) => return Err(Trouble::KeysInherited),
+                Err(HoldError::Inherited) => return Err(Trouble::KeysInherited),
                 Err(_) => return Err(Trouble::NoKey),
             }
         }
@@ -225,7 +225,7 @@ impl Chamber {
     }
 
     #[inline(always)]
-    fn scope_with<'a>(&'a self, key: Opened<'a>, writable: bool) -> Scope<'a> {
+    fn scope_with<'a>(&'a self, key: KeyScope<'a>, writable: bool) -> Scope<'a> {
         Scope { _tidying: Tidying { room: self.room(), writable }, _key: Some(key), _entry: None }
     }
 

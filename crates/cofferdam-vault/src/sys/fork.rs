@@ -79,7 +79,7 @@ fn disinherit(chamber: &Chamber, residents: &mut Residents) -> bool {
     // SAFETY: a scope of this thread's gets the same bytes back before it goes on.
     unsafe { room.abandon(&mut room.lock()) };
     if !is_open {
-        chamber.tenancy.vacate();
+        chamber.tenancy.evict();
     }
     // A worker may drop root at once, and could not lock a lasting frame after that.
     is_open || chamber.is_pinned.load(Relaxed) || room.lock().grade == Grade::Lasting

@@ -71,7 +71,7 @@ pub(super) fn retire(chamber: &Chamber) -> Result<(), Trouble> {
         return Ok(());
     }
     chamber.tenancy.set_pinned(false);
-    let has_no_key = chamber.tenancy.vacate();
+    let has_no_key = chamber.tenancy.evict();
     // SAFETY: without a handle, nothing refers to the vault or can open it.
     unsafe {
         if room.is_parkable() {
@@ -168,7 +168,7 @@ impl Residents {
     fn park(&mut self, chamber: &Chamber, wanted: usize) -> Option<Option<Frame>> {
         chamber.holds.compare_exchange(RESIDENT, 0, Acquire, Relaxed).ok()?;
         // SAFETY: it has no hold and no key, and either needs our lock to be had again.
-        let parked = chamber.tenancy.vacate().then(|| unsafe { chamber.room().park(true, wanted) });
+        let parked = chamber.tenancy.evict().then(|| unsafe { chamber.room().park(true, wanted) });
         let parked = parked.and_then(Result::ok);
         match parked {
             Some(_) => self.forget(chamber),

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use cofferdam_os::{signal_check, thread};
+use cofferdam_os::{signals, thread};
 use cofferdam_runtime::arch::Returned;
 use cofferdam_runtime::arch::{RETURN_ADDRESS_BYTES, reg};
 use cofferdam_runtime::engine::Machine;
@@ -169,7 +169,7 @@ impl Domain {
                 Err(panic) => return Err(self.callback_panicked(&*panic)),
             }
             self.lifecycle.check_health()?;
-            signal_check::when_due();
+            signals::check::when_due();
             if self.monitor.is_fresh_copy()? {
                 self.run_fork_handlers_in_callback()?;
             }

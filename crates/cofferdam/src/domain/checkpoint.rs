@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use cofferdam_os::signal_check;
+use cofferdam_os::signals;
 
 use super::Domain;
 use super::parts::callbacks::CallbackTable;
@@ -71,7 +71,7 @@ impl Domain {
     /// or else after loading.
     pub fn rollback(&mut self) -> Result<()> {
         self.check_idle("roll back")?;
-        signal_check::when_due();
+        signals::check::when_due();
         self.reset()
     }
 
@@ -98,7 +98,7 @@ impl Domain {
     /// Takes a checkpoint, which `set_ups` have led to.
     pub(super) fn freeze(&mut self, set_ups: SetUps) -> Result<Checkpoint> {
         self.check_idle("take a checkpoint")?;
-        signal_check::when_due();
+        signals::check::when_due();
         if self.grants.has_vault_copy() {
             let message = "cannot take a checkpoint while a vault is granted: it would keep a copy";
             return Err(Error::new(ErrorKind::InvalidInput, message));

@@ -24,7 +24,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_os::signal_check;
+use cofferdam_os::signals;
 use cofferdam_runtime::monitor::Monitor;
 
 pub(crate) use self::baseline::Baseline;
@@ -56,7 +56,7 @@ impl Domain {
     /// A domain in the state of `checkpoint`. The image's counters leave it out, unless it is then
     /// [`counted`](Self::counted).
     fn thaw(checkpoint: Checkpoint, load_lease: Option<LoadLease>) -> Result<Self> {
-        signal_check::when_due();
+        signals::check::when_due();
         let monitor = Monitor::thaw(&checkpoint.state.monitor, checkpoint.library.policy.clone())?;
         Ok(Self::new(monitor, checkpoint, load_lease))
     }
@@ -128,7 +128,7 @@ impl Domain {
     /// Must precede anything that changes the guest. It starts a transient domain's next request.
     #[inline(always)]
     pub(crate) fn make_ready(&mut self) -> Result<()> {
-        signal_check::when_due();
+        signals::check::when_due();
         self.recover().map(|()| self.lifecycle.note_change())
     }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use cofferdam_os::signal_check;
+use cofferdam_os::signals;
 use cofferdam_runtime::elf::Import;
 use cofferdam_runtime::monitor::Deadline;
 use cofferdam_runtime::policy::HostState;
@@ -59,7 +59,7 @@ impl Domain {
             return;
         }
         self.lifecycle.spend();
-        signal_check::now();
+        signals::check::now();
         let (monitor, runtime) = (&mut self.monitor, self.lifecycle.runtime());
         // Success ends as an exit, which is an error too. No caller is left to report a failure to.
         let _ = monitor.wake().and_then(|()| {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use cofferdam_os::fork::Mutex;
-use cofferdam_os::loaded::{self, OWN_EXECUTABLE, Object};
+use cofferdam_os::host::loaded::{self, OWN_EXECUTABLE, Object};
 use cofferdam_runtime::elf::{self, View};
 use cofferdam_runtime::memory::SealedFile;
 use cofferdam_runtime::report::Module;

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use cofferdam_options::Interface;
-use cofferdam_os::{linker, loaded};
+use cofferdam_os::host::{linker, loaded};
 use cofferdam_runtime::arch::{RED_ZONE, reg};
 use cofferdam_runtime::elf::{self, Import};
 use cofferdam_runtime::loader::{self, Binary, Launch};

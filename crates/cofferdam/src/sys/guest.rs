@@ -15,7 +15,7 @@ static TRAMPOLINE: AtomicUsize = AtomicUsize::new(UNKNOWN);
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn start() {
         if !is_guest() {
-            cofferdam_os::loaded::keep_own_files();
+            cofferdam_os::host::loaded::keep_own_files();
         }
     }
     start

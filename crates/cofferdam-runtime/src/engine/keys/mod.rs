@@ -7,7 +7,7 @@ pub(crate) mod sys;
 
 use std::sync::Arc;
 
-use cofferdam_os::pkey::Unseated;
+use cofferdam_os::pkey::HoldError;
 
 pub(crate) use self::mirror::KeyedSlot;
 pub(super) use super::keys::sys::Place;
@@ -128,11 +128,11 @@ fn serve(memory: &mut MemoryManager, entry: Entry, left: Left) -> Exit {
             let detail = Some("in the gate between the domain and the host".into());
             Fault { detail, ..Fault::jump(memory.slot.cpu().ip) }.into()
         }
-        Left::Unseated(Unseated::Busy) => postpone(memory, entry),
-        Left::Unseated(Unseated::TooMany(_) | Unseated::Inherited) => {
+        Left::NoKeys(HoldError::Busy) => postpone(memory, entry),
+        Left::NoKeys(HoldError::TooMany(_) | HoldError::Inherited) => {
             Exit::Failed(Error::new(ErrorKind::Unavailable, "too few protection keys are left"))
         }
-        Left::Unseated(Unseated::System(cause)) => {
+        Left::NoKeys(HoldError::System(cause)) => {
             Exit::Failed(no_room("give a domain a protection key", cause))
         }
         Left::Unprepared(cause) => {

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Weak;
 
-use cofferdam_os::socket::memory_in_use;
+use cofferdam_os::io::socket::memory_in_use;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, ioctl_fionread};
 

@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use cofferdam_os::descriptor::Descriptor;
-use cofferdam_os::socket::{Control, Received};
+use cofferdam_os::io::socket::{Control, Received};
 use rustix::fs::{OFlags, SeekFrom};
 use rustix::io::Errno;
 

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use cofferdam_os::terminal::{Passing, TerminalRequest, unsent_bytes};
+use cofferdam_os::io::terminal::{Passing, TerminalRequest, unsent_bytes};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 

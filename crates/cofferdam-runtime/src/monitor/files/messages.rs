@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
-use cofferdam_os::socket::{self, Received};
+use cofferdam_os::io::socket::{self, Received};
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::io::Errno;

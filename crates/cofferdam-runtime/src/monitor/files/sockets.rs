@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_os::socket::{SocketOption, address_bytes};
-use cofferdam_os::terminal::unsent_bytes;
+use cofferdam_os::io::socket::{SocketOption, address_bytes};
+use cofferdam_os::io::terminal::unsent_bytes;
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::io::Errno;

@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cofferdam_os::copy::Rescue;
-use cofferdam_os::loaded;
+use cofferdam_os::cpu::copy::Rescue;
+use cofferdam_os::host::loaded;
 use cofferdam_os::pages::{Pages, Source};
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
@@ -107,7 +107,7 @@ impl Place {
         self.tenant.set_pinned(false);
         // At the limit on mappings, this has to wait for the next slot.
         self.is_empty.store(self.wipe().is_ok(), Ordering::Relaxed);
-        self.tenant.vacate();
+        self.tenant.evict();
         self.is_occupied.store(false, Ordering::Release);
     }
 

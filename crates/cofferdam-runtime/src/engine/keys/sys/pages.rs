@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use cofferdam_os::fork::Mutex;
 use cofferdam_os::pages::{Pages, Source};
-use cofferdam_os::pkey::{self, Key, Keyed, Kind};
+use cofferdam_os::pkey::{self, Key, KeyKind, Keyed};
 use rustix::io::Result;
 use rustix::mm::ProtFlags;
 
-pub(super) type Tenant = pkey::Tenant<KeyedPages>;
+pub(super) type Tenant = pkey::KeyOwner<KeyedPages>;
 
 /// None of them is ever accessible under key 0, not even for a moment.
 #[derive(Debug)]
@@ -53,7 +53,7 @@ impl KeyedPages {
         let layout = Mutex::new(Layout { key: idle_key, is_dumped: true, runs: BTreeMap::new() });
         Tenant::new(
             Self { pages, idle_key, key_bits: idle_key.bits().into(), layout },
-            Kind::Secret,
+            KeyKind::Secret,
         )
     }
 

@@ -67,7 +67,7 @@ impl Drop for Grant {
         let Some(mapped) = all.get_mut(&self.range.start) else { return };
         mapped.grants -= 1;
         if mapped.grants == 0 {
-            mapped.tenant.vacate();
+            mapped.tenant.evict();
             all.remove(&self.range.start);
         }
     }

@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{io, ptr};
 
-use cofferdam_os::copy::Rescue;
+use cofferdam_os::cpu::copy::Rescue;
 use cofferdam_os::pages::Source;
-use cofferdam_os::pkey::{self, Access, Key, KeyRights, Unseated, XSAVE_COMPONENT};
+use cofferdam_os::pkey::{self, HoldError, Key, KeyRights, RightsGuard, XSAVE_COMPONENT};
 use cofferdam_os::shared::SharedMemory;
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
@@ -52,7 +52,7 @@ pub(crate) enum Left {
     Restored,
     /// The gate has faulted: the guest has jumped into it, or has left it nowhere to return to.
     InGate,
-    Unseated(Unseated),
+    NoKeys(HoldError),
     Unprepared(io::Error),
 }
 
@@ -179,7 +179,7 @@ impl Slot {
         };
         let held = match self.hold_keys() {
             Ok(held) => held,
-            Err(why) => return Left::Unseated(why),
+            Err(why) => return Left::NoKeys(why),
         };
         let mut rights = self.standing_rights.with(key_of(&self.tenants[0]), WRITABLE);
         for (tenant, grant) in self.tenants[1..held].iter().zip(&self.grants) {
@@ -218,11 +218,11 @@ impl Slot {
     }
 
     #[inline(always)]
-    fn hold_keys(&mut self) -> Result<usize, Unseated> {
+    fn hold_keys(&mut self) -> Result<usize, HoldError> {
         loop {
             let count = self.tenants.len().min(self.most_held);
             match pkey::hold(&self.tenants[..count]) {
-                Err(Unseated::TooMany(most)) if most >= pkey::FOR_CALLS => self.most_held = most,
+                Err(HoldError::TooMany(most)) if most >= pkey::FOR_CALLS => self.most_held = most,
                 outcome => return outcome.and(Ok(count)),
             }
         }
@@ -386,9 +386,9 @@ impl Slot {
 
     /// Opens the slot to this thread. Copies do so themselves, but a run of them can share the cost.
     #[inline(always)]
-    pub fn reach(&self) -> Access {
+    pub fn reach(&self) -> RightsGuard {
         // SAFETY: the engine runs only where there are keys.
-        unsafe { Access::new(self.tenants[0].pages.key_bits()) }
+        unsafe { RightsGuard::new(self.tenants[0].pages.key_bits()) }
     }
 
     /// Where the host reaches guest memory. For a Region that is its own mapping, which never faults.

@@ -1,6 +1,6 @@
 //! The page below the slot, in which the gate keeps a guest thread's registers.
 
-use cofferdam_os::copy::Rescue;
+use cofferdam_os::cpu::copy::Rescue;
 use cofferdam_translate::Cells;
 
 pub(crate) use crate::arch::{Cpu, Extended, reg};

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{SealFlags, SeekFrom};
 
-use super::sealed::{check_file_size, memory_file, written_parts};
+use crate::sealed::{check_file_size, memory_file, written_parts};
 
 /// Up to this size, copying twice costs less than a descriptor that the host may need.
 const SMALL: u64 = 1 << 20;

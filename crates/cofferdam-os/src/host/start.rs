@@ -20,7 +20,7 @@ extern "C" fn construct() {
     }
     // The first handlers to be registered take their locks last. So the host's own cannot then wait
     // for a thread that is waiting for ours.
-    super::fork::watch();
+    crate::fork::watch();
 
     let mut blocked = 0u64;
     // SAFETY: with no new set it only reads the mask, into a local of the size that is given.

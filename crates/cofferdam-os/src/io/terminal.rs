@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::io::{Errno, Result};
 
-use super::io::checked;
+use crate::io::checked;
 
 const TERMIOS: usize = 36;
 const WINDOW_SIZE: usize = 8;

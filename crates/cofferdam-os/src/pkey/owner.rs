@@ -12,10 +12,10 @@ use super::Key;
 const KEY_SHIFT: u32 = 28;
 const HOLDS: u32 = (1 << KEY_SHIFT) - 1;
 
-/// Counts the times that a tenant has been given a key.
-static SEATINGS: AtomicU32 = AtomicU32::new(0);
+/// Counts the times that an owner has been given a key.
+static ASSIGNMENTS: AtomicU32 = AtomicU32::new(0);
 
-/// A tenant's pages.
+/// An owner's pages.
 pub trait Keyed: Send + Sync + 'static {
     /// Puts all of them under `key`. `None` means that they have lost theirs, and that nothing may
     /// be reached through it any more.
@@ -24,9 +24,9 @@ pub trait Keyed: Send + Sync + 'static {
     fn rekey(&self, key: Option<Key>) -> Result<()>;
 }
 
-/// What a thread that does not hold a tenant's key may do under it.
+/// What a thread that does not hold an owner's key may do under it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum KeyKind {
     /// Nothing.
     Secret,
     /// Read. Such keys are never secret again, so there are only a few.
@@ -34,24 +34,24 @@ pub enum Kind {
 }
 
 #[derive(Debug)]
-pub struct Tenant<P: ?Sized = dyn Keyed> {
+pub struct KeyOwner<P: ?Sized = dyn Keyed> {
     /// The key that all of its pages have, above the number of holds on it. Zero with no key.
     state: AtomicU32,
     last_used: AtomicU64,
     pub(super) is_pinned: AtomicBool,
-    pub(super) kind: Kind,
+    pub(super) kind: KeyKind,
     pub pages: P,
 }
 
-impl<P: Keyed> Tenant<P> {
+impl<P: Keyed> KeyOwner<P> {
     /// Takes pages that are as `rekey(None)` leaves them.
-    pub fn new(pages: P, kind: Kind) -> Arc<Self> {
+    pub fn new(pages: P, kind: KeyKind) -> Arc<Self> {
         let (state, last_used, is_pinned) = Default::default();
         Arc::new(Self { state, last_used, is_pinned, kind, pages })
     }
 }
 
-impl<P: Keyed + ?Sized> Tenant<P> {
+impl<P: Keyed + ?Sized> KeyOwner<P> {
     /// Its key, which stays its own only while it is held.
     #[inline(always)]
     pub fn key(&self) -> Option<Key> {
@@ -88,7 +88,7 @@ impl<P: Keyed + ?Sized> Tenant<P> {
     /// Moves its pages to `key`, and holds that.
     pub(super) fn take_key(&self, key: Key) -> Result<()> {
         self.pages.rekey(Some(key))?;
-        SEATINGS.fetch_add(1, Relaxed);
+        ASSIGNMENTS.fetch_add(1, Relaxed);
         self.last_used.store(now(), Relaxed);
         self.state.store(key.0 << KEY_SHIFT | 1, SeqCst);
         Ok(())
@@ -113,11 +113,11 @@ fn key_in(state: u32) -> Option<Key> {
     (state != 0).then_some(Key(state >> KEY_SHIFT))
 }
 
-/// Orders uses exactly within a thread. Across threads it tells only which seating came between,
+/// Orders uses exactly within a thread. Across threads it tells only which assignment came between,
 /// since a shared clock would have every call write the same cache line.
 #[inline(always)]
 fn now() -> u64 {
     thread_local!(static USES: Cell<u32> = const { Cell::new(0) });
     USES.set(USES.get().wrapping_add(1));
-    u64::from(SEATINGS.load(Relaxed)) << 32 | u64::from(USES.get())
+    u64::from(ASSIGNMENTS.load(Relaxed)) << 32 | u64::from(USES.get())
 }

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use rustix::mm::ProtFlags;
 use rustix::param::linux_execfn;
 
-use super::pages::{Pages, Source};
+use crate::pages::{Pages, Source};
 
 /// The link to the executable, which still leads to it once it has been replaced.
 pub const OWN_EXECUTABLE: &str = "/proc/self/exe";

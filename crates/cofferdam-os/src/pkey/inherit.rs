@@ -6,14 +6,14 @@ use std::{fs, io};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{Key, Kind, cpu};
+use super::{Key, KeyKind, cpu};
 
 const THREADS: &str = "/proc/self/task";
 
 /// A key that no page has, since some thread may have it open.
 pub(super) struct Retired {
     pub key: Key,
-    pub kind: Kind,
+    pub kind: KeyKind,
     /// No thread from before this time is an heir.
     since: Ticks,
     /// The thread that last stood in the way. It spares a look at all the others.
@@ -58,7 +58,7 @@ pub fn sees_new_threads() -> bool {
 }
 
 impl Retired {
-    pub fn new(key: Key, kind: Kind, since: Ticks) -> Self {
+    pub fn new(key: Key, kind: KeyKind, since: Ticks) -> Self {
         Self { key, kind, since, suspect: None }
     }
 
@@ -127,7 +127,7 @@ mod tests {
 
     #[test]
     fn a_key_stays_retired_while_a_younger_thread_lives() {
-        let mut retired = Retired::new(Key(1), Kind::Secret, Ticks::now());
+        let mut retired = Retired::new(Key(1), KeyKind::Secret, Ticks::now());
         let (end, ended) = channel::<()>();
         let heir = std::thread::spawn(move || ended.recv());
         assert!(!retired.has_no_heir());

@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{io, mem, ptr};
 
-use super::signals::{INTERRUPT, INTERRUPT_TAG, Interrupter};
+use crate::signals::{INTERRUPT, INTERRUPT_TAG, Interrupter};
 
 /// Interrupts the thread that started it at each tick, until it is dropped.
 #[derive(Debug)]
@@ -22,7 +22,7 @@ impl Ticker {
         unsafe {
             let (mut event, mut id): (libc::sigevent, _) = (mem::zeroed(), ptr::null_mut());
             (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_THREAD_ID, INTERRUPT);
-            event.sigev_notify_thread_id = super::thread::id();
+            event.sigev_notify_thread_id = crate::thread::id();
             event.sigev_value.sival_ptr = ptr::without_provenance_mut(INTERRUPT_TAG);
             check(libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut id))?;
             let ticker = Self { id: id.expose_provenance(), _interrupter };

@@ -8,8 +8,8 @@ use rustix::io::Result;
 use rustix::mm::ProtFlags;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-use super::io::checked;
-use super::pages::{Pages, Source};
+use crate::io::checked;
+use crate::pages::{Pages, Source};
 
 /// Only the kernel touches the word, so a file that is cut short gives an error and no signal.
 pub struct SharedWord {

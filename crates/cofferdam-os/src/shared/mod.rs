@@ -1,5 +1,8 @@
 //! Memory that the host and its guests map at once.
 
+mod copy;
+pub mod futex;
+
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
@@ -10,9 +13,9 @@ use std::sync::{Arc, Weak};
 
 use rustix::mm::ProtFlags;
 
-use super::fork::Mutex;
-use super::pages::{Pages, Source};
-use super::shared_copy::{Copy, file_holding, fixed_size_file};
+use self::copy::{Copy, file_holding, fixed_size_file};
+use crate::fork::Mutex;
+use crate::pages::{Pages, Source};
 
 /// No descriptor can have this number, so every use of it fails.
 const NO_FILE: RawFd = RawFd::MAX;

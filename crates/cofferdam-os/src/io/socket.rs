@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::SocketAddrAny;
 
-use super::io::checked;
+use crate::io::checked;
 
 /// The size of a `struct cmsghdr`, and the alignment of what follows it.
 const HEADER: usize = 16;

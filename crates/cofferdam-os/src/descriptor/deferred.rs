@@ -10,8 +10,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, Result};
 
-use super::descriptor::Descriptor;
-use super::fork::Mutex;
+use crate::descriptor::Descriptor;
+use crate::fork::Mutex;
 
 /// Past this many, those of unlocked files are closed.
 const FEW: usize = 16;
@@ -69,7 +69,7 @@ fn is_removed(file: impl AsFd) -> bool {
 fn is_locked_by_host(file: impl AsFd) -> bool {
     let (l_type, l_whence) = (libc::F_WRLCK as i16, libc::SEEK_SET as i16);
     let mut lock = libc::flock { l_type, l_whence, l_start: 0, l_len: 0, l_pid: 0 };
-    let is_locked = super::io::lock(file.as_fd(), libc::F_OFD_GETLK, &mut lock).is_ok()
+    let is_locked = crate::io::lock(file.as_fd(), libc::F_OFD_GETLK, &mut lock).is_ok()
         && lock.l_type != libc::F_UNLCK as i16;
     let status = is_locked.then(|| rustix::fs::fstat(&file).ok()).flatten();
     let Some(status) = status.filter(|it| FileType::from_raw_mode(it.st_mode).is_file()) else {

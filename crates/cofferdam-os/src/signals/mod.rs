@@ -1,5 +1,8 @@
 //! The signal handler. It claims what a guest caused, and passes everything else on.
 
+pub mod check;
+pub mod timer;
+
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering};

@@ -1,5 +1,7 @@
 //! What this CPU can do.
 
+pub mod copy;
+
 use std::arch::x86_64::{__cpuid_count, _xgetbv};
 use std::sync::OnceLock;
 

@@ -15,9 +15,9 @@ use rustix::io::Errno;
 use rustix::thread::futex;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-use super::heirs::Retired;
-use super::pool::{Pool, Seat, Use};
-use super::{Key, Keyed, Kind, Tenant, scope};
+use super::inherit::Retired;
+use super::pool::{KeyEntry, KeyPool, Use};
+use super::{Key, KeyKind, KeyOwner, Keyed, scope};
 use crate::fork::{Guard, Mutex};
 use crate::signals;
 
@@ -36,9 +36,9 @@ const LOOK_AGAIN: Duration = Duration::from_millis(20);
 /// The futex bit of all who wait for a scope. Calls have the others.
 const SCOPES: u32 = 1 << 31;
 
-static SEATS: Mutex<Seats> = Mutex::new(Seats {
-    secret: Pool::new(2),
-    readable: Pool::new(1),
+static TABLE: Mutex<KeyTable> = Mutex::new(KeyTable {
+    secret: KeyPool::new(2),
+    readable: KeyPool::new(1),
     retired: Vec::new(),
     calls: VecDeque::new(),
     tickets: 0,
@@ -56,7 +56,7 @@ static CHANCES: AtomicU32 = AtomicU32::new(0);
 
 /// Why a thread did not get its keys.
 #[derive(Debug)]
-pub enum Unseated {
+pub enum HoldError {
     /// A signal came while a call waited, or a scope was not to wait.
     Busy,
     /// Waiting would not help: there are only this many to be had at once.
@@ -66,9 +66,9 @@ pub enum Unseated {
     System(Errno),
 }
 
-struct Seats {
-    secret: Pool,
-    readable: Pool,
+struct KeyTable {
+    secret: KeyPool,
+    readable: KeyPool,
     retired: Vec<Retired>,
     /// The tickets of the calls that wait, in order.
     calls: VecDeque<u32>,
@@ -81,128 +81,128 @@ struct Seats {
 
 /// Takes `count` keys out of the sharing, and from now on keeps [`FOR_CALLS`] from scopes and pins.
 pub fn set_aside(count: usize) -> Option<Vec<Key>> {
-    let mut seats = SEATS.lock();
+    let mut table = TABLE.lock();
     let needed = count + FOR_CALLS;
-    while !seats.secret.squeeze(needed) {
-        seats.grow(Kind::Secret)?;
+    while !table.secret.squeeze(needed) {
+        table.grow(KeyKind::Secret)?;
     }
-    let keys = (0..count).map(|_| seats.secret.remove()).collect::<Option<_>>()?;
-    seats.secret.for_calls = FOR_CALLS;
+    let keys = (0..count).map(|_| table.secret.remove()).collect::<Option<_>>()?;
+    table.secret.for_calls = FOR_CALLS;
     Some(keys)
 }
 
-/// Holds the tenants' keys for a call, until [`release`].
+/// Holds the owners' keys for a call, until [`release`].
 #[inline(always)]
-pub fn hold<P: Keyed>(tenants: &[Arc<Tenant<P>>]) -> Result<(), Unseated> {
+pub fn hold<P: Keyed>(owners: &[Arc<KeyOwner<P>>]) -> Result<(), HoldError> {
     // Calls that follow each other closely must not keep the queue waiting for ever.
-    let is_pinned = || matches!(tenants, [only] if only.is_pinned());
+    let is_pinned = || matches!(owners, [only] if only.is_pinned());
     let mut held = 0;
     if WAITING.load(Relaxed) & !SCOPES == 0 || is_pinned() {
-        while tenants.get(held).is_some_and(|tenant| tenant.hold().is_some()) {
+        while owners.get(held).is_some_and(|owner| owner.hold().is_some()) {
             held += 1;
         }
     }
-    if held == tenants.len() { Ok(()) } else { hold_slowly(tenants, held) }
+    if held == owners.len() { Ok(()) } else { hold_slowly(owners, held) }
 }
 
 #[inline(always)]
-pub fn release<P: Keyed>(tenants: &[Arc<Tenant<P>>]) {
-    for tenant in tenants {
-        tenant.release();
+pub fn release<P: Keyed>(owners: &[Arc<KeyOwner<P>>]) {
+    for owner in owners {
+        owner.release();
     }
     wake();
 }
 
 #[cold]
-fn hold_slowly<P: Keyed>(tenants: &[Arc<Tenant<P>>], held: usize) -> Result<(), Unseated> {
+fn hold_slowly<P: Keyed>(owners: &[Arc<KeyOwner<P>>], held: usize) -> Result<(), HoldError> {
     if held > 0 {
-        release(&tenants[..held]);
+        release(&owners[..held]);
     }
-    queue_for(&tenants.iter().map(|tenant| tenant.clone() as _).collect::<Vec<_>>())
+    queue_for(&owners.iter().map(|owner| owner.clone() as _).collect::<Vec<_>>())
 }
 
-fn queue_for(tenants: &[Arc<Tenant>]) -> Result<(), Unseated> {
-    let mut seats = SEATS.lock();
-    if seats.calls.is_empty() && seats.hold_all(tenants)? {
+fn queue_for(owners: &[Arc<KeyOwner>]) -> Result<(), HoldError> {
+    let mut table = TABLE.lock();
+    if table.calls.is_empty() && table.hold_all(owners)? {
         return Ok(());
     }
-    let ticket = seats.tickets;
-    seats.tickets = ticket.wrapping_add(1);
-    seats.calls.push_back(ticket);
-    seats.announce();
+    let ticket = table.tickets;
+    table.tickets = ticket.wrapping_add(1);
+    table.calls.push_back(ticket);
+    table.announce();
     let outcome = loop {
         let chances = CHANCES.load(SeqCst);
-        if seats.calls.front() == Some(&ticket) {
-            match seats.hold_all(tenants) {
+        if table.calls.front() == Some(&ticket) {
+            match table.hold_all(owners) {
                 Ok(false) => {}
                 outcome => break outcome.map(drop),
             }
         }
         let woken;
-        (seats, woken) = sleep(seats, chances, bit(ticket), None);
+        (table, woken) = sleep(table, chances, bit(ticket), None);
         if woken == Err(Errno::INTR) {
-            break Err(Unseated::Busy);
+            break Err(HoldError::Busy);
         }
     };
-    seats.calls.retain(|&other| other != ticket);
-    seats.announce();
-    drop(seats);
+    table.calls.retain(|&other| other != ticket);
+    table.announce();
+    drop(table);
     wake();
     outcome
 }
 
-/// Holds the tenant's key for a scope, on a thread that holds the keys with the bits `held`.
+/// Holds the owner's key for a scope, on a thread that holds the keys with the bits `held`.
 pub(super) fn hold_for_scope(
-    tenant: &Arc<Tenant>,
+    owner: &Arc<KeyOwner>,
     held: u32,
     may_sleep: bool,
-) -> Result<Key, Unseated> {
+) -> Result<Key, HoldError> {
     let usage = if held == 0 { Use::OuterScope } else { Use::InnerScope };
-    let mut seats = SEATS.lock();
-    match seats.hold(tenant, usage)? {
+    let mut table = TABLE.lock();
+    match table.hold(owner, usage)? {
         Some(key) => return Ok(key),
-        None if !may_sleep => return Err(Unseated::Busy),
-        None => seats.scopes.push(held),
+        None if !may_sleep => return Err(HoldError::Busy),
+        None => table.scopes.push(held),
     }
     let started = Instant::now();
-    seats.announce();
+    table.announce();
     let outcome = loop {
         let chances = CHANCES.load(SeqCst);
-        if let Some(outcome) = seats.hold(tenant, usage).transpose() {
-            seats.last_served = Some(Instant::now());
+        if let Some(outcome) = table.hold(owner, usage).transpose() {
+            table.last_served = Some(Instant::now());
             break outcome;
         }
-        let waited = seats.last_served.map_or(started, |served| served.max(started)).elapsed();
+        let waited = table.last_served.map_or(started, |served| served.max(started)).elapsed();
         // A thread that holds nothing is in nobody's way, so it can wait for the sleepers too.
-        let stuck = if held == 0 { 0 } else { seats.scopes.iter().fold(0, |all, bits| all | bits) };
-        let has_heirs = !seats.retired.is_empty() || INHERITED.load(SeqCst) != 0;
-        let pool = seats.pool(tenant.kind);
-        let is_stuck = |(_, seat): (_, &Seat)| seat.key.bits() & stuck != 0;
+        let stuck = if held == 0 { 0 } else { table.scopes.iter().fold(0, |all, bits| all | bits) };
+        let has_heirs = !table.retired.is_empty() || INHERITED.load(SeqCst) != 0;
+        let pool = table.pool(owner.kind);
+        let is_stuck = |(_, entry): (_, &KeyEntry)| entry.key.bits() & stuck != 0;
         if has_heirs && waited >= PATIENCE {
-            break Err(Unseated::Inherited);
+            break Err(HoldError::Inherited);
         } else if waited >= PATIENCE
-            || !has_heirs && pool.candidates(use_of(tenant, usage)).all(is_stuck)
+            || !has_heirs && pool.candidates(use_of(owner, usage)).all(is_stuck)
         {
-            break Err(Unseated::TooMany(pool.limit(Use::InnerScope)));
+            break Err(HoldError::TooMany(pool.limit(Use::InnerScope)));
         }
         let at_most = if has_heirs { LOOK_AGAIN } else { PATIENCE - waited };
-        (seats, _) = sleep(seats, chances, SCOPES, Some(at_most));
+        (table, _) = sleep(table, chances, SCOPES, Some(at_most));
     };
-    if let Some(index) = seats.scopes.iter().position(|&bits| bits == held) {
-        seats.scopes.swap_remove(index);
+    if let Some(index) = table.scopes.iter().position(|&bits| bits == held) {
+        table.scopes.swap_remove(index);
     }
-    seats.announce();
-    drop(seats);
-    // Others may be waiting for the same tenant.
+    table.announce();
+    drop(table);
+    // Others may be waiting for the same owner.
     wake();
     outcome
 }
 
 /// Hears that a new thread may have `key`, which this one holds.
 pub(super) fn note_inherited(key: Key) {
-    let seats = &mut *SEATS.lock();
-    let all = seats.secret.seats.iter_mut().chain(&mut seats.readable.seats);
-    all.filter(|seat| seat.key == key).for_each(|seat| seat.is_inherited = true);
+    let table = &mut *TABLE.lock();
+    let all = table.secret.entries.iter_mut().chain(&mut table.readable.entries);
+    all.filter(|entry| entry.key == key).for_each(|entry| entry.is_inherited = true);
     INHERITED.fetch_or(key.bits(), SeqCst);
 }
 
@@ -211,7 +211,7 @@ pub(super) fn note_inherited(key: Key) {
 pub(super) fn retire_if_inherited(key: Key) {
     #[cold]
     fn retire() {
-        SEATS.lock().retire_inherited();
+        TABLE.lock().retire_inherited();
     }
     if INHERITED.load(SeqCst) & key.bits() != 0 {
         retire();
@@ -221,33 +221,33 @@ pub(super) fn retire_if_inherited(key: Key) {
 impl Key {
     /// Takes one out of the sharing for good. It is closed in every thread.
     pub fn set_aside() -> Option<Self> {
-        SEATS.lock().spare()
+        TABLE.lock().spare()
     }
 }
 
-impl<P: Keyed> Tenant<P> {
+impl<P: Keyed> KeyOwner<P> {
     /// Gives up its key now. `false` if it is held, or its pages could not be moved.
-    pub fn vacate(self: &Arc<Self>) -> bool {
-        SEATS.lock().pool(self.kind).vacate(&(self.clone() as _)) == Ok(true)
+    pub fn evict(self: &Arc<Self>) -> bool {
+        TABLE.lock().pool(self.kind).evict(&(self.clone() as _)) == Ok(true)
     }
 
     /// Says whether it keeps its key, or the next that it gets. `false` if too few would be left.
     pub fn set_pinned(&self, pinned: bool) -> bool {
-        let mut seats = SEATS.lock();
+        let mut table = TABLE.lock();
         if pinned == self.is_pinned() {
             return true;
         }
-        // From here on its own seat does not count as a scope's.
+        // From here on its own entry does not count as a scope's.
         self.is_pinned.store(pinned, Relaxed);
-        while pinned && !(seats.pool(self.kind).has_spare() && seats.pool(self.kind).squeeze(1)) {
-            if seats.grow(self.kind).is_none() {
+        while pinned && !(table.pool(self.kind).has_spare() && table.pool(self.kind).squeeze(1)) {
+            if table.grow(self.kind).is_none() {
                 self.is_pinned.store(false, Relaxed);
                 return false;
             }
         }
-        let pool = seats.pool(self.kind);
+        let pool = table.pool(self.kind);
         pool.pinned = if pinned { pool.pinned + 1 } else { pool.pinned - 1 };
-        drop(seats);
+        drop(table);
         wake();
         true
     }
@@ -255,27 +255,27 @@ impl<P: Keyed> Tenant<P> {
 
 /// Runs on the thread that forked, while no lock is held.
 pub fn after_fork_in_child() {
-    let seats = &mut *SEATS.lock_while_forking();
+    let table = &mut *TABLE.lock_while_forking();
     // This is the only thread, so it is the only possible heir.
-    for Retired { key, kind, .. } in std::mem::take(&mut seats.retired) {
-        seats.pool(kind).add(key);
+    for Retired { key, kind, .. } in std::mem::take(&mut table.retired) {
+        table.pool(kind).add(key);
     }
-    for seat in seats.secret.seats.iter_mut().chain(&mut seats.readable.seats) {
-        seat.tenant.iter().for_each(|tenant| tenant.set_holds(scope::count(seat.key)));
-        seat.is_inherited = false;
-        scope::close_inherited(seat.key);
+    for entry in table.secret.entries.iter_mut().chain(&mut table.readable.entries) {
+        entry.owner.iter().for_each(|owner| owner.set_holds(scope::count(entry.key)));
+        entry.is_inherited = false;
+        scope::close_inherited(entry.key);
     }
     INHERITED.store(0, SeqCst);
-    seats.calls.clear();
-    seats.scopes.clear();
-    seats.announce();
+    table.calls.clear();
+    table.scopes.clear();
+    table.announce();
 }
 
-impl Seats {
-    fn pool(&mut self, kind: Kind) -> &mut Pool {
+impl KeyTable {
+    fn pool(&mut self, kind: KeyKind) -> &mut KeyPool {
         match kind {
-            Kind::Secret => &mut self.secret,
-            Kind::Readable => &mut self.readable,
+            KeyKind::Secret => &mut self.secret,
+            KeyKind::Readable => &mut self.readable,
         }
     }
 
@@ -283,8 +283,8 @@ impl Seats {
         Key::allocate().or_else(|| self.secret.has_spare().then(|| self.secret.remove())?)
     }
 
-    fn grow(&mut self, kind: Kind) -> Option<()> {
-        if kind == Kind::Secret {
+    fn grow(&mut self, kind: KeyKind) -> Option<()> {
+        if kind == KeyKind::Secret {
             let key = Key::allocate().or_else(|| self.recall(kind));
             return key.map(|key| self.secret.add(key));
         } else if let Some(key) = self.recall(kind) {
@@ -292,7 +292,7 @@ impl Seats {
             return Some(());
         }
         let retired = self.retired.iter().filter(|retired| retired.kind == kind);
-        if self.readable.seats.len() + retired.count() == MOST_READABLE {
+        if self.readable.entries.len() + retired.count() == MOST_READABLE {
             return None;
         }
         signals::install().ok()?;
@@ -303,16 +303,16 @@ impl Seats {
     }
 
     fn retire_inherited(&mut self) {
-        for kind in [Kind::Secret, Kind::Readable] {
-            for seat in self.pool(kind).remove_inherited() {
-                INHERITED.fetch_and(!seat.key.bits(), SeqCst);
-                self.retired.push(Retired::new(seat.key, kind, seat.since));
+        for kind in [KeyKind::Secret, KeyKind::Readable] {
+            for entry in self.pool(kind).remove_inherited() {
+                INHERITED.fetch_and(!entry.key.bits(), SeqCst);
+                self.retired.push(Retired::new(entry.key, kind, entry.since));
             }
         }
     }
 
     /// A retired key whose heirs have all ended.
-    fn recall(&mut self, kind: Kind) -> Option<Key> {
+    fn recall(&mut self, kind: KeyKind) -> Option<Key> {
         let index = self.retired.iter_mut().position(|it| it.kind == kind && it.has_no_heir())?;
         let key = self.retired.remove(index).key;
         scope::close_inherited(key);
@@ -325,40 +325,40 @@ impl Seats {
     }
 
     /// `None` if all the keys that it could take are held.
-    fn hold(&mut self, tenant: &Arc<Tenant>, usage: Use) -> Result<Option<Key>, Unseated> {
-        if let Some(key) = tenant.hold() {
+    fn hold(&mut self, owner: &Arc<KeyOwner>, usage: Use) -> Result<Option<Key>, HoldError> {
+        if let Some(key) = owner.hold() {
             return Ok(Some(key));
         }
-        // The tenant may still have the seat of a key that it has just lost.
+        // The owner may still have the entry of a key that it has just lost.
         self.retire_inherited();
-        let allowance = use_of(tenant, usage);
-        let mut index = self.pool(tenant.kind).vacancy(tenant, allowance);
-        while index.is_none() && self.grow(tenant.kind).is_some() {
-            index = self.pool(tenant.kind).vacancy(tenant, allowance);
+        let allowance = use_of(owner, usage);
+        let mut index = self.pool(owner.kind).vacancy(owner, allowance);
+        while index.is_none() && self.grow(owner.kind).is_some() {
+            index = self.pool(owner.kind).vacancy(owner, allowance);
         }
-        let pool = self.pool(tenant.kind);
+        let pool = self.pool(owner.kind);
         if index.is_none() {
-            index = pool.evict_oldest(allowance).map_err(Unseated::System)?;
+            index = pool.evict_oldest(allowance).map_err(HoldError::System)?;
         }
-        index.map(|index| pool.seat(index, tenant, usage)).transpose().map_err(Unseated::System)
+        index.map(|index| pool.assign(index, owner, usage)).transpose().map_err(HoldError::System)
     }
 
     /// `false` if the keys that it would take are held.
-    fn hold_all(&mut self, tenants: &[Arc<Tenant>]) -> Result<bool, Unseated> {
+    fn hold_all(&mut self, owners: &[Arc<KeyOwner>]) -> Result<bool, HoldError> {
         // Those that have a key come first, so that the others do not take it.
-        let (mut held, rest): (Vec<_>, Vec<_>) = tenants.iter().partition(|t| t.hold().is_some());
-        for tenant in rest {
-            let outcome = self.hold(tenant, Use::Call);
+        let (mut held, rest): (Vec<_>, Vec<_>) = owners.iter().partition(|t| t.hold().is_some());
+        for owner in rest {
+            let outcome = self.hold(owner, Use::Call);
             if let Ok(Some(_)) = outcome {
-                held.push(tenant);
+                held.push(owner);
                 continue;
             }
-            held.into_iter().for_each(|tenant| tenant.release());
-            let own_pins = tenants.iter().filter(|tenant| tenant.is_pinned()).count();
+            held.into_iter().for_each(|owner| owner.release());
+            let own_pins = owners.iter().filter(|owner| owner.is_pinned()).count();
             let free = self.secret.limit(Use::Call).saturating_sub(self.secret.held_by_scopes());
             let most = free + own_pins;
-            return outcome.and(if tenants.len() > most {
-                Err(Unseated::TooMany(most))
+            return outcome.and(if owners.len() > most {
+                Err(HoldError::TooMany(most))
             } else {
                 Ok(false)
             });
@@ -367,9 +367,9 @@ impl Seats {
     }
 }
 
-/// A pinned tenant's key is counted already, so it can take any.
-fn use_of(tenant: &Tenant, usage: Use) -> Use {
-    if tenant.is_pinned() { Use::Call } else { usage }
+/// A pinned owner's key is counted already, so it can take any.
+fn use_of(owner: &KeyOwner, usage: Use) -> Use {
+    if owner.is_pinned() { Use::Call } else { usage }
 }
 
 fn bit(ticket: u32) -> u32 {
@@ -377,17 +377,17 @@ fn bit(ticket: u32) -> u32 {
 }
 
 fn sleep(
-    seats: Guard<'static, Seats>,
+    table: Guard<'static, KeyTable>,
     chances: u32,
     bit: u32,
     at_most: Option<Duration>,
-) -> (Guard<'static, Seats>, Result<(), Errno>) {
-    drop(seats);
+) -> (Guard<'static, KeyTable>, Result<(), Errno>) {
+    drop(table);
     let bit = NonZeroU32::new(bit).expect("each sleeper has a bit");
     let at_most = at_most.and_then(|time| Timespec::try_from(time).ok());
     let until = at_most.map(|time| clock_gettime(ClockId::Monotonic) + time);
     let woken = futex::wait_bitset(&CHANCES, futex::Flags::PRIVATE, chances, until.as_ref(), bit);
-    (SEATS.lock(), woken)
+    (TABLE.lock(), woken)
 }
 
 #[inline(always)]

@@ -5,6 +5,8 @@
 //! host may open the same file, and all `epoll` instances have one inode. Those that are gone are
 //! neither used nor closed, and those that can be are opened again.
 
+mod deferred;
+
 use std::cell::Cell;
 use std::fmt;
 use std::ops::Deref;
@@ -18,8 +20,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use rustix::fs::{MemfdFlags, OFlags};
 use rustix::io::{Errno, Result};
 
-use super::deferred;
-use super::fork::{self, Mutex};
+use crate::fork::{self, Mutex};
 
 /// The sentinel's number, if there is one, and its device and inode.
 static SENTINEL: AtomicI32 = AtomicI32::new(-1);
@@ -39,22 +40,22 @@ const GONE: u64 = u64::MAX;
 static CLOSED: LazyLock<OwnedFd> = LazyLock::new(|| unsafe { OwnedFd::from_raw_fd(RawFd::MAX) });
 
 thread_local! {
-    /// Within a [`Scope`]: whether the sentinel has been seen in it.
+    /// Within a [`NoHostCode`]: whether the sentinel has been seen in it.
     static IS_SEEN: Cell<Option<bool>> = const { Cell::new(None) };
     /// The number of the last look at the sentinel that has found it there.
     static LOOK: Cell<u64> = const { Cell::new(0) };
 }
 
 /// A time in which this thread runs none of the host's code, so that one look will do.
-pub struct Scope(Option<bool>);
+pub struct NoHostCode(Option<bool>);
 
-impl Scope {
+impl NoHostCode {
     pub fn enter() -> Self {
         Self(IS_SEEN.replace(Some(false)))
     }
 }
 
-impl Drop for Scope {
+impl Drop for NoHostCode {
     fn drop(&mut self) {
         IS_SEEN.set(self.0.and(Some(false)));
     }
@@ -162,14 +163,14 @@ impl Descriptor {
 
     /// Unlike dropping it, reports a write that the file system had put off and then failed.
     pub fn close(mut self) -> Result<()> {
-        self.release().map_or(Ok(()), super::io::close)
+        self.release().map_or(Ok(()), crate::io::close)
     }
 
     /// The same for one that stays open. A file system reports when any duplicate is closed.
     pub fn report_failed_writes(&self) -> Result<()> {
         let is_safe = self.identity.is_some_and(|it| !deferred::may_be_locked(self, it));
         let duplicate = is_safe.then(|| rustix::io::fcntl_dupfd_cloexec(self, 0));
-        duplicate.and_then(Result::ok).map_or(Ok(()), super::io::close)
+        duplicate.and_then(Result::ok).map_or(Ok(()), crate::io::close)
     }
 
     /// Gives the descriptor, if it is to be closed now.

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::{signals, thread};
+use crate::{signals, thread};
 
 /// The budget gains a look this often, and holds this many.
 const INTERVAL: Duration = Duration::from_micros(250);

@@ -1,5 +1,8 @@
 //! The few file calls that `rustix` cannot make safely.
 
+pub mod socket;
+pub mod terminal;
+
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::ptr;
@@ -119,7 +122,7 @@ pub fn close(file: OwnedFd) -> Result<()> {
 /// Reads the umask on a thread that has a copy of it to change.
 pub fn umask_of_a_copy() -> Option<u32> {
     let read = || unshare_root().ok().map(|()| rustix::process::umask(Mode::empty()).bits());
-    super::thread::without_signals(|| std::thread::Builder::new().spawn(read)).ok()?.join().ok()?
+    crate::thread::without_signals(|| std::thread::Builder::new().spawn(read)).ok()?.join().ok()?
 }
 
 /// Writes out what the host's own C code has printed, so that a guest's output comes after it.
