@@ -85,13 +85,13 @@ impl Program {
     }
 }
 
-/// How a [`Program`] that has exited fared.
+/// The result of a [`Program`] that has exited.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// Its exit status, from 0 to 255.
+    /// The exit status, from 0 to 255.
     pub status: i32,
-    /// What it was recently refused and could do without, oldest first.
+    /// What the program was recently refused and could do without, oldest first.
     pub refusals: Vec<Refusal>,
 }
 
@@ -109,7 +109,7 @@ pub struct Signaller(Arc<Alarm>);
 impl Signaller {
     /// Makes a signal, from 1 to 64, pending for the program. Other numbers are ignored.
     ///
-    /// It may be called from a signal handler.
+    /// A signal handler may call this.
     pub fn send(&self, signal: i32) {
         if (1..=64).contains(&signal) {
             self.0.send(1 << (signal - 1));

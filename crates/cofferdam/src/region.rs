@@ -59,17 +59,17 @@ impl Region {
         Ok(Self(Arc::new(Placed { memory, pages: top - size..top, length })))
     }
 
-    /// Its size in bytes. A guest can reach the rest of its last page too.
+    /// The Region's size in bytes. A guest can reach the rest of its last page too.
     pub fn len(&self) -> usize {
         self.0.length
     }
 
-    /// Whether its size is zero.
+    /// True if the Region's size is zero.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Its address in any domain. No rollback makes this pointer stale.
+    /// The Region's address in any domain. No rollback makes this pointer stale.
     pub fn ptr(&self) -> Ptr<u8> {
         Ptr::new(self.0.pages.start, Epoch::REGION)
     }
@@ -93,18 +93,18 @@ impl Region {
         Ok(())
     }
 
-    /// Its address in the host, for callers who answer for data races themselves.
+    /// The Region's address in the host. The caller must rule out data races with guests.
     pub fn as_host_ptr(&self) -> *mut u8 {
         self.0.memory.pointer()
     }
 
-    /// Borrows the bytes. It fails while a domain may write them or they are borrowed mutably.
+    /// Borrows the bytes. Fails while a domain may write them or they are borrowed mutably.
     pub fn bytes(&self) -> Result<RegionRef> {
         self.check_contents()?;
         Ok(RegionRef { view: self.0.memory.view().ok_or_else(busy)?, length: self.len() })
     }
 
-    /// Borrows the bytes to change them. It fails while a domain may write them or they are borrowed.
+    /// Borrows the bytes to change them. Fails while a domain may write them or they are borrowed.
     pub fn bytes_mut(&self) -> Result<RegionMut<'static>> {
         self.check_contents()?;
         Ok(RegionMut { view: self.0.memory.view_mut().ok_or_else(busy)?, length: self.len() })

@@ -22,8 +22,8 @@ impl Budget {
         Self { terms, faults: Mutex::default(), refusing: false.into() }
     }
 
-    /// Counts a fault. If that spends the budget, refuses calls, or else has `reload` renew the
-    /// image. Should that fail, it refuses calls after all.
+    /// Counts a fault. If that spends the budget, this calls `reload` or refuses further calls, as
+    /// the policy says. A failed reload refuses calls too.
     pub fn charge(&self, image: &OsStr, reload: impl FnOnce() -> Result<()>) {
         let Some(terms) = self.terms else { return };
         let mut faults = self.faults.lock();
@@ -44,6 +44,7 @@ impl Budget {
         tracing::warn!(?image, "fault budget spent; refusing calls");
     }
 
+    /// Fails while the budget is spent.
     #[inline(always)]
     pub fn admit(&self) -> Result<()> {
         if self.refusing.load(Ordering::Relaxed) { self.admit_if_recovered() } else { Ok(()) }

@@ -11,7 +11,7 @@ use super::{Argument, Runtime};
 use crate::Policy;
 use crate::{Error, ErrorKind, Result};
 
-/// Its first argument is `main`, which it calls once the constructors have run.
+/// The glibc function that runs the constructors, and then its first argument, `main`.
 const START: &str = "__libc_start_main";
 
 pub(super) fn start(monitor: &mut Monitor, file: &HostFile, policy: &Policy) -> Result<Runtime> {

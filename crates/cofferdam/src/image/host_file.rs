@@ -15,7 +15,7 @@ use cofferdam_runtime::report::Module;
 
 use crate::{Error, ErrorKind, Result};
 
-/// So that the images of one file share a copy of it.
+/// The files that are in use, so that the images of one file share a copy of it.
 static KNOWN: Mutex<Vec<Weak<HostFile>>> = Mutex::new(Vec::new());
 
 /// `strip` changes a file's first header, and nothing else that is loaded.
@@ -25,7 +25,7 @@ pub(crate) struct HostFile {
     /// The very file that the host runs, whatever is at its path now.
     pub copy: Arc<SealedFile>,
     pub is_executable: bool,
-    /// Where it is in the host.
+    /// The file's addresses in the host.
     pub span: Range<usize>,
     pub bias: usize,
     /// What a shared object takes from the host's executable. In a guest, each is a stub.
@@ -150,7 +150,8 @@ fn is_loaded_from(address: usize, file: &[u8]) -> bool {
     at(address, |object| is_same(object, file)) == Some(true)
 }
 
-/// Compares build ids if it can, since a debugger changes the code in memory.
+/// True if `object` was loaded from `file`. Build ids are compared where there are any, since a
+/// debugger changes the code in memory.
 fn is_same(object: &Object<'_>, file: &[u8]) -> bool {
     let by_id = View::new(file).is_some_and(View::has_build_id);
     let mut segments =

@@ -13,10 +13,11 @@ use cofferdam_runtime::report::Module;
 use super::load::broken_loader;
 use crate::{Error, ErrorKind, Result};
 
-/// More streams than a guest can have descriptors by default. A damaged list may have a cycle.
+/// Bounds the walk of the guest's list of streams, which may have a cycle. A guest has fewer
+/// descriptors than this by default.
 const MAX_STREAMS: usize = 4096;
 
-// In the flags of a stream.
+// Bits of `Stream::flags`.
 const UNBUFFERED: u32 = 1 << 1;
 const READ_ONLY: u32 = 1 << 3;
 
@@ -64,7 +65,7 @@ impl Runtime {
         self.imports[import as usize]
     }
 
-    /// Calls a function that makes no callback. Its texts and its frames go below `top`.
+    /// Calls a function that makes no callback. Its string arguments and its frames go below `top`.
     pub fn call_below(
         monitor: &mut Monitor,
         mut top: u64,
@@ -104,7 +105,7 @@ impl Runtime {
         }
         let name = Import::RegisterAtfork.name().as_bytes();
         let names_it = |it: &&Module| memchr::memmem::find((*it.bytes).as_ref(), name).is_some();
-        // The C library has the name too.
+        // The list is not needed if no module but the C library itself names the function.
         if monitor.modules().iter().filter(names_it).count() <= 1 {
             return Ok(());
         }
@@ -145,7 +146,7 @@ impl Runtime {
     }
 
     /// Writes out what the guest's streams hold, which a rollback or the host's exit would lose.
-    /// Says whether any stream could be filled again with no system call.
+    /// Returns true if any stream could be filled again with no system call.
     pub fn flush(&self, monitor: &mut Monitor, top: u64) -> Result<bool> {
         let mut next = monitor.memory().read_value(self.import(Import::Streams)).unwrap_or(0);
         let mut has_streams = false;

@@ -9,6 +9,7 @@ mod job;
 mod lease;
 mod member;
 mod raw;
+mod sys;
 #[cfg(test)]
 mod tests;
 

@@ -19,7 +19,8 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use super::executor::Executor;
 use super::job::Job;
-use crate::sys::spot::Spot;
+use super::sys::AtomicBox;
+
 use crate::{Canceller, Result};
 use cofferdam_os::fork::{self, Guard, Mutex};
 
@@ -64,7 +65,7 @@ pub(crate) fn receive<O: Owner>(permit: &Receiver<Permit<O>>) -> Permit<O> {
 
 pub(crate) struct RawPool<O: Owner> {
     /// Idle items. The number of cells is a power of two.
-    cells: Box<[Spot<O::Item>]>,
+    cells: Box<[AtomicBox<O::Item>]>,
     /// The fork generation in which the fast path is open, or [`CLOSED`]. So one comparison finds
     /// both a queue and a fork that `state` has yet to handle.
     open_in: AtomicU32,
@@ -94,7 +95,7 @@ pub(super) enum Waiter<O: Owner> {
 
 impl<O: Owner> RawPool<O> {
     pub fn new(capacity: usize, executor: Executor) -> Self {
-        let cells = (0..capacity.min(MAX_CELLS).next_power_of_two()).map(|_| Spot::empty());
+        let cells = (0..capacity.min(MAX_CELLS).next_power_of_two()).map(|_| AtomicBox::empty());
         let (overflow, queue) = Default::default();
         Self {
             cells: cells.collect(),
@@ -259,7 +260,7 @@ impl<O: Owner> RawPool<O> {
     }
 
     #[inline(always)]
-    fn cell(&self, number: u32) -> &Spot<O::Item> {
+    fn cell(&self, number: u32) -> &AtomicBox<O::Item> {
         &self.cells[number as usize & (self.cells.len() - 1)]
     }
 

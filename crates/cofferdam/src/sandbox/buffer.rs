@@ -3,10 +3,10 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::passing::{Choose, Way, WayBack, deserialise};
+use super::passing::{Choose, Way, WayBack};
 use super::request::{Arguments, Request, cannot_lend};
+use super::sys::GrantedBytes;
 use super::wire::{self, Decoder, Encoder};
-use crate::sys::guest::Granted;
 use crate::{Access, Region, RegionMut, Result};
 
 /// Bytes in a [`Region`], which a sandboxed function can borrow with no copy.
@@ -30,9 +30,11 @@ use crate::{Access, Region, RegionMut, Result};
 pub struct Buffer(Bytes);
 
 enum Bytes {
-    /// Nobody else has the Region, so a borrow of the buffer is all the claim that a guest needs.
+    /// In the host. The Region has no other handle, so Rust's borrow of the buffer keeps the host
+    /// away from the bytes during a call.
     Own(Region, RegionMut<'static>),
-    Borrowed(Granted),
+    /// In the guest.
+    Borrowed(GrantedBytes),
 }
 
 impl Buffer {
@@ -71,19 +73,19 @@ impl fmt::Debug for Buffer {
 
 /// A buffer's Region, and what one call may do with it.
 #[derive(Clone)]
-pub(super) struct Loan {
+pub(super) struct RegionGrant {
     pub region: Region,
     pub access: Access,
 }
 
-impl PartialEq for Loan {
+impl PartialEq for RegionGrant {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         self.region.is(&other.region) && self.access == other.access
     }
 }
 
-/// The way of a buffer.
+/// The [`Way`] of a [`Buffer`]: its Region is granted, and only the address is sent.
 pub struct Lent(Access);
 
 impl Choose<Buffer> {
@@ -106,12 +108,11 @@ impl Way<'_> for Lent {
             return request.refuse(cannot_lend("on to another domain"));
         };
         request.add_value(&[region.ptr().address(), region.len() as u64]);
-        request.loans.push(Loan { region: region.clone(), access: self.0 });
+        request.grants.push(RegionGrant { region: region.clone(), access: self.0 });
     }
 
     fn hold(self, arguments: &mut Arguments<'_>) -> Box<Buffer> {
-        assert!(arguments.are_the_hosts, "only the host can lend a buffer");
-        Box::new(Buffer(Bytes::Borrowed(Granted::new(deserialise(arguments)))))
+        Box::new(Buffer(Bytes::Borrowed(GrantedBytes::take(arguments))))
     }
 }
 

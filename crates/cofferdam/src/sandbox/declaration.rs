@@ -7,7 +7,8 @@ use cofferdam_os::fork::Mutex;
 
 use super::group::Group;
 use super::inside::{self, Outbox};
-use crate::sys::guest::{Inbox, is_guest};
+use super::sys::Inbox;
+use crate::guest::is_guest;
 use crate::{Engine, Policy, Preset};
 
 /// The attribute's options.
@@ -51,7 +52,7 @@ impl Options {
 
 /// One sandboxed function.
 pub struct Declaration {
-    /// Its module's path, and its name.
+    /// The function's name, with its module's path.
     pub(super) path: &'static str,
     pub(super) entry: extern "C" fn(Inbox, u64) -> Outbox,
     pub(super) options: Options,
@@ -71,13 +72,13 @@ impl Declaration {
         Self { path, entry, options, group: OnceLock::new(), earlier: OnceLock::new() }
     }
 
-    /// Each function has a constructor that calls this.
+    /// Adds the function to the list. The attribute gives each function a constructor that calls this.
     pub fn register(&'static self) {
         let mut latest = LATEST.lock();
         self.earlier.get_or_init(|| latest.replace(self));
     }
 
-    /// Whether the caller is running in this function's domain already.
+    /// True if the caller is running in this function's domain already.
     #[inline(always)]
     pub fn is_here(&self) -> bool {
         is_guest() && inside::leader().is_some_and(|leader| self.shares_domain_with(leader))
@@ -92,7 +93,8 @@ impl Declaration {
         self.path.rsplit("::").next().unwrap_or_default()
     }
 
-    /// Domains' names are each crate's own, so that two libraries never share one by chance.
+    /// The crate that declares the function. A domain's name is local to its crate, so that two
+    /// libraries never share a domain by chance.
     pub(super) fn krate(&self) -> &'static str {
         self.path.split("::").next().unwrap_or_default()
     }
@@ -104,7 +106,7 @@ impl Declaration {
 
     #[cold]
     fn join_group(&'static self) -> &'static Group {
-        // Another constructor may have called it before its own has run.
+        // Another constructor may call the function before its own constructor has run.
         self.register();
         let mut members: Vec<_> = Self::all().filter(|it| self.shares_domain_with(it)).collect();
         members.reverse();

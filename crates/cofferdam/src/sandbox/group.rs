@@ -13,7 +13,7 @@ use crate::pool::{Executor, Owner, Permit, RawPool};
 use crate::{Canceller, Error, ErrorKind, Result};
 use cofferdam_os::fork::Mutex;
 
-/// Enough that callers seldom wait, even behind calls that hang until their deadline.
+/// Enough instances that callers seldom wait, even behind calls that hang until their deadline.
 const MIN_TRANSIENT_INSTANCES: usize = 64;
 
 /// A group is never dropped, so a thread for its `async` calls ends after this long with no work.
@@ -60,7 +60,7 @@ impl Group {
         }
     }
 
-    /// The one group that goes by `name`.
+    /// Finds the group whose name ends with `name`. Fails unless there is exactly one.
     pub fn named(name: &str) -> Result<&'static Self> {
         let mut groups: Vec<_> = Declaration::all().map(Declaration::group).collect();
         groups.sort_by_key(|&group| (&group.name, std::ptr::from_ref(group)));

@@ -11,12 +11,13 @@ use cofferdam_runtime::monitor::host_call::PANIC;
 
 use super::declaration::Declaration;
 use super::request::Arguments;
+use super::sys::{self, Inbox};
 use super::wire::{Encoder, Spare};
 use super::{records, service};
 use crate::domain::panic_message;
-use crate::sys::guest::{self, Inbox};
+use crate::sys::guest;
 
-/// Bits of the word that comes with each call. The rest say which records the host wants.
+/// Flags in the word that comes with each call. Its low half holds the host's log levels.
 pub(super) mod order {
     /// Prepare the domain, instead of running the function.
     pub const START: u64 = 1 << 32;
@@ -30,7 +31,7 @@ const REPLY_AHEAD: usize = 4 << 10;
 /// A function of the group whose domain this is.
 static LEADER: OnceLock<&'static Declaration> = OnceLock::new();
 
-/// Where the reply is.
+/// Where the reply is in the guest's memory.
 #[repr(C)]
 pub struct Outbox {
     pub(super) address: u64,
@@ -53,13 +54,13 @@ pub fn serve(
     let is_from_host = orders & order::FROM_HOST != 0;
     let mut reply = Encoder { bytes: Vec::new(), sends_parcels: is_from_host };
     let run = AssertUnwindSafe(|| match orders & order::START {
-        0 => body(&mut Arguments { rest: inbox.bytes(), are_the_hosts: is_from_host }, &mut reply),
+        0 => body(&mut Arguments { rest: inbox.bytes(), is_from_host: is_from_host }, &mut reply),
         _ => start(function),
     });
     if let Err(payload) = panic::catch_unwind(run) {
         end_in_panic(&*payload);
     }
-    // A rollback would lose an unfinished line. Natively, too, nobody hears if this fails at exit.
+    // A rollback would lose an unfinished line. A failure is ignored, as it is at a native exit.
     let _ = std::io::Write::flush(&mut std::io::stdout());
     let (address, length) = (reply.bytes.as_ptr().expose_provenance(), reply.bytes.len());
     if length > 0 {
@@ -76,10 +77,10 @@ fn start(leader: &'static Declaration) {
     if let Some(init) = leader.options.init {
         init();
     }
-    guest::keep_heap(HEAP_AHEAD);
+    sys::keep_heap(HEAP_AHEAD);
 }
 
-/// The body may yet catch the panic, so this only lets the host take note of it.
+/// The guest's panic hook. It only informs the host, since the body may yet catch the panic.
 fn announce(panic: &PanicHookInfo<'_>) {
     const AFTERMATH: [&str; 2] =
         ["panic in a function that cannot unwind", "panic in a destructor during cleanup"];

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::buffer::Loan;
+use super::buffer::RegionGrant;
 use super::declaration::Declaration;
 use super::group::Group;
 use super::inside::{Outbox, order};
 use super::records;
 use super::request::{ALIGN, Request};
-use super::service::Desk;
+use super::service::Services;
 use super::template::Settings;
 use super::wire::{Parcel, Spare};
 use crate::{Access, Checkpoint, Domain, Error, ErrorKind, Ptr, Result};
@@ -16,18 +16,18 @@ use crate::{Access, Checkpoint, Domain, Error, ErrorKind, Ptr, Result};
 /// Arguments up to this size need no allocation in the guest.
 const INBOX_BYTES: usize = 64 << 10;
 
-/// The address of that room.
+/// The guest's address of a buffer of [`INBOX_BYTES`], which the set-up allocates.
 struct StandingInbox(u64);
 
 pub(super) struct Instance {
     pub domain: Domain,
-    /// Of its group's policy. It has none once it is past use.
+    /// The edition of the group's policy that the domain has. `None` makes the pool replace it.
     pub edition: Option<u64>,
     pub settings: Arc<Settings>,
     is_persistent: bool,
-    desk: Arc<Desk>,
-    /// What the last call was lent. Mapping a Region is slow, so it stays for the next.
-    loans: Vec<Loan>,
+    services: Arc<Services>,
+    /// The last call's Regions. They stay mapped in case the next call wants them, as mapping is slow.
+    grants: Vec<RegionGrant>,
 }
 
 /// A copy of what a guest has sent back, which has yet to be checked.
@@ -39,8 +39,8 @@ pub(super) struct Contents {
     pub bytes: Vec<u8>,
     pub parcels: Vec<Parcel>,
     pub limit: usize,
-    /// Who to tell if it proves to be bad.
-    pub sender: Option<Arc<Desk>>,
+    /// The persistent instance to roll back if the reply proves to be bad.
+    pub sender: Option<Arc<Services>>,
 }
 
 impl Instance {
@@ -50,11 +50,18 @@ impl Instance {
         settings: &Arc<Settings>,
         edition: u64,
     ) -> Self {
-        let desk = Desk::open(&mut domain, group, settings);
+        let services = Services::open(&mut domain, group, settings);
         domain.disclose();
         domain.set_transient(!group.is_persistent);
         let (settings, is_persistent) = (settings.clone(), group.is_persistent);
-        Self { domain, edition: Some(edition), settings, is_persistent, desk, loans: Vec::new() }
+        Self {
+            domain,
+            edition: Some(edition),
+            settings,
+            is_persistent,
+            services,
+            grants: Vec::new(),
+        }
     }
 
     /// Prepares the guest's half, runs `init`, and takes the checkpoint.
@@ -67,7 +74,7 @@ impl Instance {
             enter(domain, leader, (inbox, 0), order::START)?;
             Ok(StandingInbox(inbox))
         });
-        let pending = self.desk.clear();
+        let pending = self.services.clear();
         checkpoint.map_err(|error| pending.explain(error).context("while setting up its domain"))
     }
 
@@ -79,11 +86,11 @@ impl Instance {
         orders: u64,
     ) -> Result<Reply> {
         self.domain.set_timeout(self.settings.timeout.or(function.options.timeout));
-        if !(request.is_empty() && self.loans.is_empty() && self.desk.is_clear()) {
+        if !(request.is_empty() && self.grants.is_empty() && self.services.is_clear()) {
             return self.call_with(function, request, orders);
         }
         match enter(&mut self.domain, function, (ALIGN as u64, 0), orders) {
-            Ok(Outbox { length: 0, .. }) if self.desk.is_clear() => Ok(Reply(None)),
+            Ok(Outbox { length: 0, .. }) if self.services.is_clear() => Ok(Reply(None)),
             outbox => self.collect(outbox),
         }
     }
@@ -95,7 +102,7 @@ impl Instance {
         request: &Request<'_>,
         orders: u64,
     ) -> Result<Reply> {
-        let (mut allocated, is_lending) = (None, !request.loans.is_empty());
+        let (mut allocated, is_lending) = (None, !request.grants.is_empty());
         let delivered = self.deliver(request, &mut allocated);
         let outbox = delivered.and_then(|inbox| enter(&mut self.domain, function, inbox, orders));
         let mut reply = self.collect(outbox);
@@ -117,10 +124,10 @@ impl Instance {
         request: &Request<'_>,
         allocated: &mut Option<Ptr<u8>>,
     ) -> Result<(u64, u64)> {
-        if self.loans != request.loans {
-            self.lend(&request.loans).inspect_err(|_| self.edition = None)?;
+        if self.grants != request.grants {
+            self.lend(&request.grants).inspect_err(|_| self.edition = None)?;
         }
-        if self.desk.take_blame() {
+        if self.services.take_blame() {
             self.domain.rollback()?;
         }
         self.domain.make_ready()?;
@@ -141,20 +148,21 @@ impl Instance {
         Ok((start, length as u64))
     }
 
-    /// Takes back the last call's Regions before any of the guest's code can run again.
+    /// Replaces the last call's Regions with this call's. No guest code may run before this.
     #[cold]
-    fn lend(&mut self, loans: &[Loan]) -> Result<()> {
-        let old = std::mem::replace(&mut self.loans, loans.to_vec());
-        let returned = old.iter().filter(|loan| !loans.contains(loan)).map(|it| (it, Access::None));
-        let new = loans.iter().filter(|loan| !old.contains(loan)).map(|it| (it, it.access));
+    fn lend(&mut self, grants: &[RegionGrant]) -> Result<()> {
+        let old = std::mem::replace(&mut self.grants, grants.to_vec());
+        let returned =
+            old.iter().filter(|grant| !grants.contains(grant)).map(|it| (it, Access::None));
+        let new = grants.iter().filter(|grant| !old.contains(grant)).map(|it| (it, it.access));
         returned
             .chain(new)
-            .try_for_each(|(loan, access)| self.domain.map_region(&loan.region, access))
+            .try_for_each(|(grant, access)| self.domain.map_region(&grant.region, access))
     }
 
     #[inline(never)]
     fn collect(&mut self, outbox: Result<Outbox>) -> Result<Reply> {
-        let pending = self.desk.clear();
+        let pending = self.services.clear();
         let Outbox { address, length } = match outbox {
             Ok(outbox) => outbox,
             Err(error) => {
@@ -172,7 +180,7 @@ impl Instance {
             }
         };
         copied.map_err(|error| self.domain.fail(error))?;
-        let sender = self.is_persistent.then(|| self.desk.clone());
+        let sender = self.is_persistent.then(|| self.services.clone());
         Ok(Reply(Some(Contents { bytes, parcels: pending.parcels, limit, sender })))
     }
 }
@@ -185,7 +193,7 @@ fn enter(
     orders: u64,
 ) -> Result<Outbox> {
     let args = (inbox, length, orders | records::wanted());
-    // The two words come back in the registers that one wide number would.
+    // An `Outbox` is returned in the same registers as a `u128`.
     let words = domain.call_own::<fn(u64, u64, u64) -> u128>(function.entry as usize, args)?;
     Ok(Outbox { address: words as u64, length: (words >> 64) as u64 })
 }

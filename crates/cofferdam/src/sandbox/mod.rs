@@ -1,4 +1,4 @@
-//! What goes with the [`sandbox`](macro@crate::sandbox) attribute.
+//! The functions and types that go with the [`sandbox`](macro@crate::sandbox) attribute.
 //!
 //! ```text
 //!  host                                        │ guest
@@ -20,6 +20,7 @@ mod passing;
 mod records;
 mod request;
 mod service;
+mod sys;
 mod task;
 mod template;
 mod wire;
@@ -74,7 +75,7 @@ pub(crate) fn decode<'de, T: serde_core::Deserialize<'de>>(
     wire::Decoder::only(bytes, budget)
 }
 
-/// What the attribute's code uses. It is no part of the interface.
+/// What the attribute's expansion refers to. This is no part of the interface.
 #[doc(hidden)]
 pub mod __private {
     pub use super::declaration::{Declaration, Options};
@@ -82,5 +83,5 @@ pub mod __private {
     pub use super::outcome::{Outcome, WithOpaqueError, read};
     pub use super::passing::{Choose, Otherwise, Way, WayBack};
     pub use super::request::Request;
-    pub use crate::sys::guest::Inbox;
+    pub use super::sys::Inbox;
 }

@@ -12,18 +12,18 @@ use super::instance::{Contents, Reply, bad_reply};
 use super::request::Request;
 use super::template::Settings;
 use super::wire::{Decoder, Encoder};
-use super::{deadlock, service};
+use super::{deadlock, service, sys};
 use crate::sys::guest;
 use crate::{Domain, Error, ErrorKind, Ptr, Result};
 use cofferdam_runtime::monitor::host_call::REFUSED;
 
 const MAX_DEPTH: usize = 32;
 
-/// The last byte of an outcome. Before it comes the reply or the error.
+// The last byte of an outcome, which says whether a reply or an error comes before it.
 const RETURNED: u8 = 0;
 const FAILED: u8 = 1;
 
-/// The guest's half.
+/// The guest's half of a nested call.
 #[cold]
 pub(super) fn call(function: &'static Declaration, request: Request<'_>) -> Result<Reply> {
     /// The host keeps one outcome at a time, and the guest may have threads.
@@ -40,7 +40,7 @@ pub(super) fn call(function: &'static Declaration, request: Request<'_>) -> Resu
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
     let mut bytes = vec![0; length as usize];
-    guest::ask(service::FETCH, &mut bytes);
+    sys::fetch_outcome(&mut bytes);
     if bytes.pop() == Some(RETURNED) {
         return Ok(Reply(Some(Contents {
             bytes,
@@ -52,7 +52,7 @@ pub(super) fn call(function: &'static Declaration, request: Request<'_>) -> Resu
     Err(Decoder::only(&bytes, usize::MAX).unwrap_or_else(bad_reply))
 }
 
-/// The host's half. A failure is the caller's to handle, so it too is part of the outcome.
+/// The host's half of a nested call. The calling guest handles a failure, so that too is an outcome.
 pub(super) fn serve(
     caller: &mut Domain,
     (group, settings): (&'static Group, &Settings),
@@ -99,8 +99,8 @@ pub(super) fn serve(
     outcome
 }
 
-/// A hijacked guest can ask for any function with any arguments. So unless the source lists the
-/// callee, it must have nothing that the caller lacks. Returns whether it is listed.
+/// A hijacked guest can ask for any function with any arguments. So a callee that the source
+/// does not list must have nothing that the caller lacks. Returns true if the callee is listed.
 fn check_permission(
     (caller, settings): (&Group, &Settings),
     function: &'static Declaration,

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Fallible<R>(Choose<R>);
 /// A `Result` whose error can hold any other, and of which only the message can cross.
 pub struct Opaque<R>(Choose<R>);
-/// Anything else.
+/// Any other result. A failed call panics.
 pub struct Infallible<R: ?Sized>(pub(super) Choose<R>);
 
 impl<T, E: From<Error> + Serialize + DeserializeOwned> Choose<Result<T, E>> {
@@ -38,7 +38,7 @@ where
     }
 }
 
-/// A way out.
+/// How a result gets out of the guest, and how it reports a failed call.
 #[diagnostic::on_unimplemented(
     message = "this result cannot be copied out of a domain",
     label = "it must own its data, and serde must handle it",

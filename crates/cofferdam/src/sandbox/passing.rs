@@ -40,7 +40,7 @@ impl Choose<str> {
     }
 }
 
-/// The choices for any type.
+/// The fallbacks of [`Choose`], which suit any type that serde handles.
 pub trait Otherwise<T: ?Sized> {
     fn owned(&self) -> Serialised<T> {
         Serialised(Choose::NEW)
@@ -61,17 +61,17 @@ pub trait Otherwise<T: ?Sized> {
 
 impl<T: ?Sized> Otherwise<T> for Choose<T> {}
 
-/// Copied as it is.
+/// An argument whose bytes are copied as they are.
 pub struct Plain<T: ?Sized>(Choose<T>);
-/// Through serde, for a body that owns it.
+/// An argument that goes through serde, and that the body owns.
 pub struct Serialised<T: ?Sized>(Choose<T>);
-/// Through serde, for a body that borrows it.
+/// An argument that goes through serde, and that the body borrows.
 pub struct Boxed<T: ?Sized> {
     is_written_back: bool,
     _type: Choose<T>,
 }
 
-/// A way in.
+/// How an argument gets into the guest.
 #[diagnostic::on_unimplemented(
     message = "this argument cannot be copied into a domain",
     label = "it is neither plain data nor a type that serde handles",
@@ -87,7 +87,7 @@ pub trait Way<'de> {
     fn hold(self, arguments: &mut Arguments<'de>) -> Self::Held;
 }
 
-/// A way back, for a `&mut` argument. All are received before any is stored.
+/// How a `&mut` argument is written back. All of a call's are received before any is stored.
 #[diagnostic::on_unimplemented(
     message = "this argument cannot be written back from a domain",
     label = "it must own its data, and serde must handle it",

@@ -1,18 +1,18 @@
 //! A call's arguments, as the caller packs them and as the guest finds them.
 //!
-//! Each is a *frame*: its length, padding, and its bytes. A slice of plain data is aligned, so the
+//! Each argument is a *frame*: its length, padding, and its bytes. A slice of plain data is aligned, so the
 //! body borrows it where it lies.
 
 use bytemuck::Pod;
 use serde_core::Serialize;
 
-use super::buffer::Loan;
+use super::buffer::RegionGrant;
 use super::declaration::Declaration;
 use super::inside::order;
 use super::instance::Reply;
 use super::wire::{Encoder, Spare};
 use super::{nesting, task};
-use crate::sys::guest::is_guest;
+use crate::guest::is_guest;
 use crate::{Error, ErrorKind, Result};
 
 /// The alignment of the first frame in the guest, and so the most that any can have.
@@ -27,10 +27,10 @@ const MIN_BORROWED: usize = 512;
 #[derive(Default)]
 pub struct Request<'a> {
     encoder: Encoder,
-    /// Slices that go straight to the guest, each with its place among the encoder's bytes.
+    /// Slices that go straight to the guest, each with its offset among the encoder's bytes.
     borrowed: Vec<(usize, &'a [u8])>,
     borrowed_bytes: usize,
-    pub(super) loans: Vec<Loan>,
+    pub(super) grants: Vec<RegionGrant>,
     error: Option<Error>,
 }
 
@@ -57,10 +57,11 @@ impl<'a> Request<'a> {
         Self { encoder: Encoder { bytes, sends_parcels: false }, ..Self::default() }
     }
 
-    /// For a call that cannot borrow from its caller, because it is made in this `manner`.
+    /// Copies the arguments, for a call that cannot borrow from its caller. `manner` names that
+    /// kind of call in an error.
     pub(super) fn into_bytes(mut self, manner: &str) -> Result<Vec<u8>> {
         self.check()?;
-        if !self.loans.is_empty() {
+        if !self.grants.is_empty() {
             return Err(cannot_lend(manner));
         }
         if self.borrowed.is_empty() {
@@ -135,8 +136,8 @@ impl<'a> Request<'a> {
         mut each: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let (own, mut done) = (&self.encoder.bytes, 0);
-        for &(place, slice) in &self.borrowed {
-            each(&own[std::mem::replace(&mut done, place)..place])?;
+        for &(offset, slice) in &self.borrowed {
+            each(&own[std::mem::replace(&mut done, offset)..offset])?;
             each(slice)?;
         }
         if done < own.len() { each(&own[done..]) } else { Ok(()) }
@@ -157,7 +158,7 @@ pub(super) fn cannot_lend(manner: &str) -> Error {
 /// then this guest panics.
 pub struct Arguments<'de> {
     pub(super) rest: &'de mut [u8],
-    pub(super) are_the_hosts: bool,
+    pub(super) is_from_host: bool,
 }
 
 impl<'de> Arguments<'de> {

@@ -1,5 +1,5 @@
-//! What a sandboxed function's guest can ask for in a host call. It may be hostile, so each service
-//! has a limit, and none outlasts the call.
+//! What a sandboxed function's guest can ask for in a host call. The guest may be hostile, so
+//! each service has a limit, and keeps nothing beyond the call.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,16 +14,18 @@ use super::{deadlock, nesting, records};
 use crate::domain::DomainExt;
 use crate::{Domain, Error, ErrorKind, Ptr, Result};
 
-/// Each takes the address and the length of some bytes. This one also takes the size of their
-/// elements, and keeps them as the next long run of the reply.
+// The first two arguments of each service are the address and the length of some bytes.
+
+/// Keeps the bytes as the reply's next long run. Also takes the size of their elements.
 pub(super) const PARCEL: u64 = 0x10;
-/// The message of a panic that has just begun, and the address and the length of its location.
+/// Notes the message of a panic that has begun. Also takes the address and length of its location.
 pub(super) const PANICKING: u64 = 0x11;
-/// A log record or a tracing event.
+/// Relays a log record or a tracing event.
 pub(super) const RECORD: u64 = 0x12;
-/// Arguments, and the number and a hash of the function to call. Answers with a length.
+/// Makes a nested call with the bytes as its arguments. Also takes the function's number and the
+/// hash of its path. Returns the length of the outcome.
 pub(super) const CALL: u64 = 0x13;
-/// Room of that length for the outcome of the call.
+/// Overwrites the bytes with the outcome of the latest [`CALL`].
 pub(super) const FETCH: u64 = 0x14;
 
 const MAX_LOCATION: u64 = 1 << 10;
@@ -32,11 +34,11 @@ const MAX_LOCATION: u64 = 1 << 10;
 const PARCEL_OVERHEAD: usize = 64;
 
 /// The host's side of one instance's host calls.
-pub(super) struct Desk {
+pub(super) struct Services {
     group: &'static Group,
     settings: Arc<Settings>,
     has_pending: AtomicBool,
-    /// A reply has proved to be bad, so the guest's state is not to be trusted.
+    /// True if a reply has proved to be bad, so that the guest must be rolled back.
     is_blamed: AtomicBool,
     pending: Mutex<Pending>,
 }
@@ -54,17 +56,17 @@ pub(super) struct Pending {
     verdict: Option<Error>,
 }
 
-impl Desk {
+impl Services {
     pub fn open(domain: &mut Domain, group: &'static Group, settings: &Arc<Settings>) -> Arc<Self> {
         let (has_pending, is_blamed, pending) = Default::default();
-        let desk =
+        let services =
             Arc::new(Self { group, settings: settings.clone(), has_pending, is_blamed, pending });
-        let kept = desk.clone();
+        let kept = services.clone();
         domain.on_host_call(move |domain, service, args| {
-            desk.has_pending.store(true, Relaxed);
-            desk.serve(domain, service, args).map_err(|error| {
+            services.has_pending.store(true, Relaxed);
+            services.serve(domain, service, args).map_err(|error| {
                 let text = error.to_string();
-                desk.pending().verdict = Some(error);
+                services.pending().verdict = Some(error);
                 text.into()
             })
         });
@@ -142,13 +144,13 @@ impl Desk {
 }
 
 impl Pending {
-    /// The best account of a call that has ended with `error`.
+    /// Replaces the error that ended a call with a more telling one, if a host call left any.
     #[cold]
     pub fn explain(self, error: Error) -> Error {
         match (error.kind(), self.verdict, self.panic) {
             (ErrorKind::Callback, Some(verdict), _) => verdict,
             (ErrorKind::Panic, _, Some(panic)) if panic.message() == error.message() => panic,
-            // So ends a panic that cannot unwind, as with `panic = "abort"`.
+            // A panic that cannot unwind ends as an abort, as with `panic = "abort"`.
             (ErrorKind::Abort, _, Some(panic)) => panic.with_source(error.into()),
             _ => error,
         }

@@ -1,4 +1,5 @@
-//! From what the source and the program ask for, to a checkpoint that instances start from.
+//! A group's settings, from its attributes and `configure`, and the checkpoint that its instances
+//! start from.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -20,7 +21,7 @@ pub(super) type Adjust = Arc<dyn Fn(Policy) -> Policy + Send + Sync>;
 
 static ADJUST_ALL: Mutex<Option<Adjust>> = Mutex::new(None);
 
-/// Images that several groups can use, each with its policy written out.
+/// Images that several groups can use, each keyed by its policy's `Debug` text.
 static SHARED: Mutex<Vec<(String, Weak<Image>)>> = Mutex::new(Vec::new());
 
 pub(super) fn adjust_all(adjust: Adjust) {
@@ -29,7 +30,7 @@ pub(super) fn adjust_all(adjust: Adjust) {
 
 pub(super) struct Settings {
     pub policy: Policy,
-    /// The policy's own, which overrides each function's.
+    /// The policy's timeout, which overrides each function's.
     pub timeout: Option<Duration>,
     pub init_timeout: Option<Duration>,
     pub max_reply: usize,
@@ -87,7 +88,7 @@ fn agreed<T: PartialEq>(
     }
 }
 
-/// The one member that sets an option, or else any.
+/// The one member that sets an option, or the first member if none does.
 fn only(group: &Group, option: &str, sets: fn(&Options) -> bool) -> Result<&'static Declaration> {
     let mut members = group.members.iter().copied().filter(|member| sets(&member.options));
     match (members.next(), members.next()) {
@@ -111,7 +112,7 @@ pub(super) struct Template {
 }
 
 impl Template {
-    /// Also returns the instance in which it was made.
+    /// Loads the image and runs `init`. Also returns the instance in which that ran.
     pub fn new(
         group: &'static Group,
         settings: Arc<Settings>,
@@ -139,7 +140,7 @@ impl Template {
 /// Loading and translating are most of a first call's cost, so functions share an image if its
 /// policy holds nothing that is theirs alone.
 fn image(address: usize, policy: &Policy) -> Result<Arc<Image>> {
-    // Under a caller's short deadline, it would start over at each call and never finish.
+    // Under a caller's short deadline, loading would start over at each call and never finish.
     let _apart = Enclosure::none();
     if !cofferdam_runtime::policy::may_share_image(policy) {
         return Image::containing(address, policy).map(Arc::new);

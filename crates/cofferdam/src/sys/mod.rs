@@ -1,6 +1,4 @@
-//! All of this crate's `unsafe` code.
+//! The unsafe code that any guest may run. The pool and `#[sandbox]` each have a `sys` of their own.
 #![allow(unsafe_code)]
 
-pub(crate) mod cast;
 pub(crate) mod guest;
-pub(crate) mod spot;

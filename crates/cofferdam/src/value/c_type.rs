@@ -43,7 +43,7 @@ pub trait CType: Copy + Send + Sync {
     #[doc(hidden)]
     fn decode(bytes: &[u8], provenance: &Provenance) -> Self;
 
-    /// Overridden by the types that are their own C form, to save a copy.
+    /// Encodes a slice. Types that are their own C form override this, to save a copy.
     #[doc(hidden)]
     fn encode_slice<'a>(values: &'a [Self], provenance: &Provenance) -> Result<Cow<'a, [u8]>> {
         let mut bytes = transfer::zeroed(transfer::byte_length::<Self>(values.len())?)?;
@@ -51,7 +51,8 @@ pub trait CType: Copy + Send + Sync {
         Ok(Cow::Owned(bytes))
     }
 
-    /// Overridden likewise. `SIZE` is not zero, and `count` has passed `byte_length`.
+    /// Decodes a `Vec`, and is overridden for the same reason. `SIZE` is not zero, and `count` has
+    /// passed `byte_length`.
     #[doc(hidden)]
     fn read_vec(
         count: usize,

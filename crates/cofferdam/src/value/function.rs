@@ -41,7 +41,7 @@ impl<S> Function<S> {
         self.code
     }
 
-    /// Whether the address is zero.
+    /// True if the address is zero.
     pub const fn is_null(self) -> bool {
         self.code.is_null()
     }
@@ -70,7 +70,7 @@ impl<S> CType for Function<S> {
     }
 }
 
-// Deriving these would demand the same of `S`.
+// Deriving these traits would require them of `S`.
 
 impl<S> Clone for Function<S> {
     fn clone(&self) -> Self {

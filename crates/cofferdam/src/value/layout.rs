@@ -36,13 +36,13 @@ impl Class {
 pub struct Layout {
     pub(super) size: usize,
     pub(super) align: usize,
-    /// Whether this is a bare signed integer, which is sign-extended to fill its eightbyte.
+    /// True for a bare signed integer, which is sign-extended to fill its eightbyte.
     pub(super) signed: bool,
-    /// Whether this is a bare `_Complex`, which may not come back as a struct of its parts would.
+    /// True for a bare `_Complex`, which may not come back as a struct of its parts would.
     pub(super) is_complex: bool,
     /// A class for each byte, not each eightbyte, because a nested struct may straddle two.
     pub(super) classes: [Class; REGISTER_BYTES],
-    /// The size of its scalars, if they are all floating-point numbers of one size.
+    /// The size of the type's scalars, if they are all floating-point numbers of one size.
     pub(super) float_size: Option<usize>,
 }
 
@@ -133,7 +133,7 @@ impl Layout {
         }
     }
 
-    /// The class of each of its first two eightbytes.
+    /// The class of each of the type's first two eightbytes.
     pub(super) const fn eightbytes(&self) -> [Class; 2] {
         let (mut eightbytes, mut byte) = ([Class::Padding; 2], 0);
         while byte < REGISTER_BYTES {

@@ -51,7 +51,7 @@ impl Provenance<'_> {
         }
     }
 
-    /// Out of line, or each pointer argument of each call would get its own copy of the search.
+    /// Not inlined, or each pointer argument of each call would get its own copy of the search.
     #[inline(never)]
     fn locate_inherited(&self, epoch: Epoch, address: u64) -> Result<u64> {
         match self.inherited.binary_search_by_key(&epoch.0, |other| other.0) {

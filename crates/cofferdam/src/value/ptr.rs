@@ -30,7 +30,7 @@ impl<T> Ptr<T> {
 
     /// A pointer with this address that every domain accepts at any time.
     ///
-    /// It suits sentinels, such as `MAP_FAILED`.
+    /// This suits sentinels, such as `MAP_FAILED`.
     pub const fn at(address: u64) -> Self {
         Self::new(address, Epoch::ANY)
     }
@@ -40,7 +40,7 @@ impl<T> Ptr<T> {
         Self::at(0)
     }
 
-    /// Whether the address is zero.
+    /// True if the address is zero.
     pub const fn is_null(self) -> bool {
         self.address == 0
     }
@@ -54,8 +54,8 @@ impl<T> Ptr<T> {
         self.epoch
     }
 
-    /// All that the pointer is, as two words that another language can keep. The first is its
-    /// address, and the second is zero only for one from [`at`](Self::at) or for null.
+    /// The whole pointer, as two words that another language can keep. The first is its
+    /// address, and the second is zero only for a pointer from [`at`](Self::at) or for null.
     pub const fn to_raw(self) -> [u64; 2] {
         [self.address, self.epoch.to_raw()]
     }
@@ -101,7 +101,7 @@ impl<T> CType for Ptr<T> {
     }
 }
 
-// Deriving these would demand the same of `T`.
+// Deriving these traits would require them of `T`.
 
 impl<T> Clone for Ptr<T> {
     fn clone(&self) -> Self {

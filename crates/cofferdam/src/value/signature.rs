@@ -31,7 +31,7 @@ pub trait Signature: Sealed {
     /// Where in those bytes the result is, if it is in memory.
     #[doc(hidden)]
     const RESULT_OFFSET: Option<usize>;
-    /// Whether the result is in `st0`.
+    /// True if the result is in `st0`.
     #[doc(hidden)]
     const RETURNS_X87: bool;
     /// How much of the stack above the return address holds a callback's arguments.
@@ -55,8 +55,8 @@ pub trait Signature: Sealed {
     #[doc(hidden)]
     fn unpack(returned: &Returned, stack: &[u8], provenance: &Provenance) -> Self::Output;
 
-    /// Takes a callback's arguments. `stack` is the `ARGUMENT_BYTES` above the return address. One
-    /// that is passed by reference comes from `read`, with an address that the guest chose.
+    /// Takes a callback's arguments. `stack` is the `ARGUMENT_BYTES` above the return address. An
+    /// argument that is passed by reference comes from `read`, at an address that the guest chose.
     #[doc(hidden)]
     fn receive(
         registers: &Registers,

@@ -16,14 +16,14 @@ const SMALL_BYTES: usize = 512;
 pub(crate) trait Outgoing {
     fn size(&self) -> usize;
 
-    /// Whether it is a bare signed integer.
+    /// True for a bare signed integer.
     fn is_signed(&self) -> bool;
 
     /// Writes the C form over `size` zero bytes.
     fn write(&self, bytes: &mut [u8], provenance: &Provenance) -> Result<()>;
 }
 
-/// A value that is expected from a guest, likewise.
+/// A value that is expected from a guest, whose type may be known only at run time.
 pub(super) trait Incoming {
     type Value;
 

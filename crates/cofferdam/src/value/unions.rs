@@ -61,7 +61,7 @@ macro_rules! c_union {
 }
 
 impl Layout {
-    /// The size and the number of the integers that hold it.
+    /// The size and the number of the integers that store a union of this layout.
     pub const fn units(self) -> (usize, usize) {
         (self.align, self.size / self.align)
     }

@@ -30,8 +30,8 @@ pub(in crate::sandbox) fn send_only(wanted: u32) {
     }
 }
 
-/// Installs only what the host has too, since `tracing` may fall back on `log`. Installing fails
-/// if it has been done already, by us or by the guest's own code.
+/// Installs a logger and a subscriber, each only if the host has one, since `tracing` may fall
+/// back on `log`. Installing fails if it has been done already, by us or by the guest's own code.
 #[cold]
 fn install(wanted: u32) {
     WANTED.store(wanted, Relaxed);
@@ -114,7 +114,7 @@ impl Spans {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// As in `decode{width=4}:row{}`.
+    /// The entered spans as text, such as `decode{width=4}:row{}`.
     fn describe_entered(&self) -> String {
         let (open, entered) = (self.open(), ENTERED.try_with(|it| it.borrow().clone()));
         let describe = |OpenSpan { name, fields, .. }: &OpenSpan| {
@@ -128,7 +128,7 @@ impl Spans {
 }
 
 impl Subscriber for Spans {
-    /// The host's level can change from one call to the next.
+    /// No interest is cached, since the host's level can change from one call to the next.
     fn register_callsite(&self, _: &'static Metadata<'static>) -> Interest {
         Interest::sometimes()
     }

@@ -8,10 +8,10 @@ use tracing::Level;
 pub(super) use self::capture::send_only;
 pub(super) use self::relay::{relay, wanted};
 
-/// Whether it is a `tracing` event, its level, its target, its file and line, and its fields.
+/// A flag that is true for a `tracing` event, then the level, target, file, line and fields.
 type Record<Text> = (bool, u8, Text, Option<Text>, Option<u32>, Vec<Field<Text>>);
 
-/// Its name, whether its value is a number or a `bool`, and that value as text.
+/// A field's name, a flag that is true for a number or a `bool`, and the value as text.
 type Field<Text> = (Text, bool, Text);
 
 /// Both crates' levels are numbered as `log` does it: from 1 for errors, with 0 for none.

@@ -28,10 +28,10 @@ const MAX_SITE_BYTES: usize = 4 << 20;
 const SITE_OVERHEAD: usize = 512;
 
 /// A level, a target, a file, a line and the names of the fields.
-type Place = (u8, String, Option<String>, Option<u32>, Vec<String>);
+type SiteKey = (u8, String, Option<String>, Option<u32>, Vec<String>);
 
 /// Each place's site, and the bytes that they take.
-static SITES: Mutex<(BTreeMap<&Place, &Site>, usize)> = Mutex::new((BTreeMap::new(), 0));
+static SITES: Mutex<(BTreeMap<&SiteKey, &Site>, usize)> = Mutex::new((BTreeMap::new(), 0));
 
 /// The levels that the host wants now, in the form that the guest takes.
 #[inline(always)]
@@ -73,7 +73,7 @@ fn clean(text: &str, limit: usize) -> String {
     Escaped::text(&format!("{text:.limit$}")).to_string()
 }
 
-fn emit_log((level, target, file, line, _): &Place, values: Vec<(bool, String)>) {
+fn emit_log((level, target, file, line, _): &SiteKey, values: Vec<(bool, String)>) {
     let level = log::Level::iter().find(|it| *it as u8 == *level && *it <= log::max_level());
     if let (Some(level), Some((_, message))) = (level, values.first()) {
         let mut record = log::Record::builder();
@@ -82,7 +82,7 @@ fn emit_log((level, target, file, line, _): &Place, values: Vec<(bool, String)>)
     }
 }
 
-fn emit_event(place: Place, mut values: Vec<(bool, String)>) {
+fn emit_event(place: SiteKey, mut values: Vec<(bool, String)>) {
     let site = Site::at(&place, MAX_SITE_BYTES).or_else(|| {
         let fields =
             place.4.iter().zip(&values).map(|(name, (_, value))| format!(" {name}={value}"));
@@ -119,14 +119,14 @@ fn typed((is_literal, text): (bool, String)) -> Box<dyn Value> {
 struct Site(OnceLock<Metadata<'static>>);
 
 impl Site {
-    /// `None` if it is new, and the others take over `limit` bytes.
-    fn at(place: &Place, limit: usize) -> Option<&'static Self> {
+    /// Finds or makes a site. Returns `None` if it is new and the others take over `limit` bytes.
+    fn at(place: &SiteKey, limit: usize) -> Option<&'static Self> {
         let mut sites = SITES.lock();
         let known = sites.0.get(place).copied();
         if known.is_some() || sites.1 > limit {
             return known;
         }
-        let place: &'static Place = Box::leak(Box::new(place.clone()));
+        let place: &'static SiteKey = Box::leak(Box::new(place.clone()));
         let (level, target, file, line, names) = place;
         let site: &'static Self = Box::leak(Box::new(Self(OnceLock::new())));
         let fields = FieldSet::new(

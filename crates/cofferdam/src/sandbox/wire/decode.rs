@@ -15,8 +15,8 @@ use crate::sys::guest;
 
 const MAX_DEPTH: u32 = 4096;
 
-/// The limit instead, on a coroutine's stack, whose size is unknown.
-const BLIND_DEPTH: u32 = 128;
+/// The limit on nesting where the stack's size is unknown, as on a coroutine's.
+const MAX_DEPTH_ON_UNKNOWN_STACK: u32 = 128;
 
 /// Up to this depth, the stack is not looked at.
 const SHALLOW: u32 = 8;
@@ -31,10 +31,10 @@ pub struct Decoder<'de> {
     parcels: std::vec::IntoIter<Parcel>,
     /// The bytes of memory that values may still take.
     budget: usize,
-    /// The size of the place that the present value goes to. A larger one is in a `Box`.
+    /// The size of the present value's destination. A larger value must be in a `Box`.
     room: usize,
     depth: u32,
-    /// The value will replace the one that it is a copy of, so it must be all of that.
+    /// True if the value will be written back, so that it must have no field that serde skips.
     must_be_whole: bool,
 }
 
@@ -59,7 +59,7 @@ impl<'de> Decoder<'de> {
         Self::new(bytes, Vec::new(), budget).into_value()
     }
 
-    /// The same for an argument that will be written back.
+    /// Like [`only`](Self::only), for an argument that will be written back.
     pub(in crate::sandbox) fn only_whole<T: Deserialize<'de>>(bytes: &'de [u8]) -> Result<T> {
         Self { must_be_whole: true, ..Self::new(bytes, Vec::new(), usize::MAX) }.into_value()
     }
@@ -78,7 +78,7 @@ impl<'de> Decoder<'de> {
         T::deserialize(self)
     }
 
-    /// Whether the next value is a function's `Err`.
+    /// True if the next value is a function's `Err`.
     #[inline]
     pub(in crate::sandbox) fn is_error(&mut self) -> bool {
         self.skip(tag::ERR)
@@ -166,9 +166,10 @@ impl<'de> Decoder<'de> {
 
     #[inline(never)]
     fn check_depth(&self) -> Result<()> {
-        // A guest's overflow is an error like any other.
+        // A guest needs no check, since its stack overflow only fails the call.
         let has_room = guest::is_guest()
-            || thread::stack_left().map_or(self.depth <= BLIND_DEPTH, |left| left > STACK_NEEDED);
+            || thread::stack_left()
+                .map_or(self.depth <= MAX_DEPTH_ON_UNKNOWN_STACK, |left| left > STACK_NEEDED);
         if has_room && self.depth <= MAX_DEPTH {
             return Ok(());
         }
@@ -224,7 +225,7 @@ impl<'de> Decoder<'de> {
     }
 }
 
-/// Each takes a short way if the value is of the type that was asked for.
+/// Defines the methods for numbers, each with a fast path for a value of the type that it asks for.
 macro_rules! numbers {
     ($($method:ident $visit:ident $element:ident,)*) => {$(
         #[inline]
@@ -372,7 +373,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 struct Items<'a, 'de> {
     decoder: &'a mut Decoder<'de>,
     left: usize,
-    /// They are the fields of a value that has been charged for, and not a collection's.
+    /// True if the items are fields of a value that the budget has been charged for already.
     is_inline: bool,
     fields: Fields,
 }

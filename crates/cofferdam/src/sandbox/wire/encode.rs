@@ -14,7 +14,7 @@ const MIN_PARCEL: usize = 2 << 10;
 #[derive(Default)]
 pub struct Encoder {
     pub(in crate::sandbox) bytes: Vec<u8>,
-    /// This is a guest's reply, and the host takes long runs ahead of it.
+    /// True for a reply to the host, whose long runs are sent ahead of it as parcels.
     pub(in crate::sandbox) sends_parcels: bool,
 }
 

@@ -1,6 +1,6 @@
 //! The form in which values cross between a host and a guest.
 //!
-//! It describes itself, so that all that serde can do works, `flatten` and `untagged` included.
+//! The format describes itself, so that all of serde works, `flatten` and `untagged` included.
 //! What sets it apart from other formats is that a `Vec` of numbers is one *run*, which is copied
 //! whole, and that its decoder is built to read what a hostile guest has written.
 //!
@@ -48,7 +48,7 @@ mod tag {
 
 const LONG: u8 = u8::MAX;
 
-/// A larger buffer is not kept for the next message.
+/// The largest buffer that is kept for the next message.
 const MAX_SPARE: usize = 1 << 20;
 
 /// A thread's buffers for its next messages. A request and its reply are in use together.

@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use bytemuck::{Contiguous, Pod};
 use serde_core::de::{self, DeserializeOwned, Deserializer, Visitor};
 
-use crate::sys::cast;
+use crate::sandbox::sys::cast;
 use crate::{Domain, Ptr};
 
 /// What a number is, or a run is made of.
@@ -84,7 +84,7 @@ impl Run<'_> {
         }
     }
 
-    /// Its length must be a multiple of the size of `T`.
+    /// The run's length must be a multiple of the size of `T`.
     pub fn into_vec<T: Pod>(self) -> Vec<T> {
         fn reuse<A: Pod, T: Pod>(old: Vec<A>) -> Vec<T> {
             bytemuck::try_cast_vec(old)
@@ -102,7 +102,7 @@ impl Run<'_> {
         }
     }
 
-    /// The `Vec` that visitor `V` would make of it, if that is serde's own and so does no more.
+    /// Makes a `Vec` of the run directly, if `V` is serde's own visitor for that `Vec`.
     #[inline(always)]
     pub fn shortcut<'de, V: Visitor<'de>>(self, found: Element) -> Result<V::Value, Self> {
         for_each_plain_type!(|T, element| {
@@ -146,7 +146,7 @@ impl Parcel {
     }
 }
 
-/// The type of the visitor that `T` deserialises itself with. It is known at compile time.
+/// The type of the visitor that `T` deserialises itself with. This folds to a constant.
 #[inline(always)]
 fn visitor_of<T: DeserializeOwned>() -> Option<TypeId> {
     T::deserialize(Spy(None)).err()?.0

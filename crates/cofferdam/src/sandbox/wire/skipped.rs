@@ -1,8 +1,8 @@
 //! Noticing a `#[serde(skip)]` field, which writing a `&mut` argument back would reset.
 //!
 //! Serde says nothing of such a field, but it takes room. No layout of a struct's fields is larger
-//! than C's, so a struct that is larger than that has another. One that fits in the padding goes
-//! unnoticed, and so does one in an enum's variant.
+//! than C's, so a struct that is larger than that has a skipped field. A field that fits in the
+//! padding goes unnoticed, and so does one in an enum's variant.
 
 use std::any::type_name;
 
@@ -22,7 +22,7 @@ impl Fields {
             (self.count + 1, self.end.next_multiple_of(align_of::<T>()) + size_of::<T>());
     }
 
-    /// Checks a `T` that the visitor `V` has made of these fields, of `expected` that it knows.
+    /// Checks a `T` that the visitor `V` has made of these fields. Serde lists `expected` fields.
     pub fn check<V, T>(&self, name: &str, expected: usize) -> Result<()> {
         // An implementation by hand may well rebuild what it does not send.
         let is_derived = type_name::<V>().contains("::deserialize::__Visitor");

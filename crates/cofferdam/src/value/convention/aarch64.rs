@@ -22,7 +22,7 @@ use crate::value::{CType, Provenance};
 
 /// Where a value travels.
 #[derive(Clone, Copy)]
-pub(in crate::value) enum Place {
+pub(in crate::value) enum Location {
     /// In the integer registers from this one on.
     Integer(usize),
     /// In the vector registers from `first` on, with `each` bytes in each.
@@ -31,7 +31,7 @@ pub(in crate::value) enum Place {
     Stack(usize),
 }
 
-impl Place {
+impl Location {
     #[inline(always)]
     fn put(
         self,
@@ -98,35 +98,35 @@ impl Taken {
 
     /// Finds a place for a value, unless it is too large to be passed itself. Once one value has
     /// not fitted in a kind of register, no later one goes there.
-    const fn take(&mut self, layout: &Layout) -> Option<Place> {
+    const fn take(&mut self, layout: &Layout) -> Option<Location> {
         match layout.float_size {
             Some(each) if layout.size <= MAX_MEMBERS * each => {
                 let first = self.vector;
                 self.vector += layout.size / each;
                 if self.vector <= ARGUMENT_REGISTERS {
-                    return Some(Place::Vector { first, each });
+                    return Some(Location::Vector { first, each });
                 }
             }
             _ if layout.size > REGISTER_BYTES => return None,
-            _ if layout.size == 0 => return Some(Place::Integer(0)),
+            _ if layout.size == 0 => return Some(Location::Integer(0)),
             _ => {
                 let first = self.integer.next_multiple_of(layout.align.div_ceil(EIGHTBYTE));
                 self.integer = first + layout.size.div_ceil(EIGHTBYTE);
                 if self.integer <= ARGUMENT_REGISTERS {
-                    return Some(Place::Integer(first));
+                    return Some(Location::Integer(first));
                 }
             }
         }
         let offset = layout.offset_after(self.stack);
         self.stack = offset + layout.size.next_multiple_of(EIGHTBYTE);
-        Some(Place::Stack(offset))
+        Some(Location::Stack(offset))
     }
 }
 
 /// Where everything in one signature goes.
 pub(in crate::value) struct Plan {
-    pub arguments: [ArgumentPlace; MAX_ARGUMENTS],
-    pub result: ResultPlace,
+    pub arguments: [ArgumentLocation; MAX_ARGUMENTS],
+    pub result: ResultLocation,
     pub vector_count: u64,
     pub argument_bytes: usize,
     pub result_offset: Option<usize>,
@@ -136,14 +136,14 @@ pub(in crate::value) struct Plan {
 impl Plan {
     pub const fn new(layouts: &[Layout], result_layout: Layout) -> Self {
         let mut taken = Taken::NONE;
-        let mut arguments = [ArgumentPlace::Value(Place::Stack(0)); MAX_ARGUMENTS];
+        let mut arguments = [ArgumentLocation::Value(Location::Stack(0)); MAX_ARGUMENTS];
         let mut index = 0;
         while index < layouts.len() {
             arguments[index] = match taken.take(&layouts[index]) {
-                Some(place) => ArgumentPlace::Value(place),
+                Some(place) => ArgumentLocation::Value(place),
                 None => {
                     let pointer = taken.take(&u64::LAYOUT).expect("a pointer is small");
-                    ArgumentPlace::Reference { pointer, copy: 0 }
+                    ArgumentLocation::Reference { pointer, copy: 0 }
                 }
             };
             index += 1;
@@ -153,7 +153,7 @@ impl Plan {
         let mut stack_bytes = argument_bytes.next_multiple_of(STACK_ALIGN);
         index = 0;
         while index < layouts.len() {
-            if let ArgumentPlace::Reference { copy, .. } = &mut arguments[index] {
+            if let ArgumentLocation::Reference { copy, .. } = &mut arguments[index] {
                 *copy = stack_bytes;
                 stack_bytes += layouts[index].size.next_multiple_of(STACK_ALIGN);
             }
@@ -162,7 +162,7 @@ impl Plan {
 
         // A result comes back where it would go as the only argument.
         let mut nothing = Taken::NONE;
-        let result = ResultPlace(nothing.take(&result_layout));
+        let result = ResultLocation(nothing.take(&result_layout));
         let mut result_offset = None;
         if result.0.is_none() {
             result_offset = Some(stack_bytes);
@@ -178,16 +178,16 @@ impl Plan {
 }
 
 #[derive(Clone, Copy)]
-pub(in crate::value) enum ArgumentPlace {
-    Value(Place),
-    /// The caller points to a copy. The host's is this many bytes above the stack pointer.
+pub(in crate::value) enum ArgumentLocation {
+    Value(Location),
+    /// Passed as a pointer to a copy. The host puts its copy this far above the stack pointer.
     Reference {
-        pointer: Place,
+        pointer: Location,
         copy: usize,
     },
 }
 
-impl ArgumentPlace {
+impl ArgumentLocation {
     #[inline(always)]
     pub fn put(
         self,
@@ -227,11 +227,11 @@ impl ArgumentPlace {
     }
 }
 
-/// `None` is at an address that the caller passes in `x8`.
+/// With `None`, the result is at an address that the caller passes in `x8`.
 #[derive(Clone, Copy)]
-pub(in crate::value) struct ResultPlace(Option<Place>);
+pub(in crate::value) struct ResultLocation(Option<Location>);
 
-impl ResultPlace {
+impl ResultLocation {
     /// Gives a callback's result to the guest that called it with `registers`.
     #[inline(always)]
     pub fn put(
@@ -260,7 +260,7 @@ impl ResultPlace {
         room: &[u8],
         provenance: &Provenance,
     ) -> I::Value {
-        let place = self.0.unwrap_or(Place::Stack(0));
+        let place = self.0.unwrap_or(Location::Stack(0));
         place.get(value, provenance, (&returned.integer, &returned.vector), room)
     }
 }

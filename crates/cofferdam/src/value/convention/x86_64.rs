@@ -68,8 +68,8 @@ impl Taken {
 
 /// Where everything in one signature goes.
 pub(in crate::value) struct Plan {
-    pub arguments: [ArgumentPlace; MAX_ARGUMENTS],
-    pub result: ResultPlace,
+    pub arguments: [ArgumentLocation; MAX_ARGUMENTS],
+    pub result: ResultLocation,
     pub vector_count: u64,
     pub argument_bytes: usize,
     pub result_offset: Option<usize>,
@@ -78,22 +78,22 @@ pub(in crate::value) struct Plan {
 
 impl Plan {
     pub const fn new(layouts: &[Layout], result_layout: Layout) -> Self {
-        let result = ResultPlace::of(&result_layout);
-        let in_memory = matches!(result, ResultPlace::Memory);
+        let result = ResultLocation::of(&result_layout);
+        let in_memory = matches!(result, ResultLocation::Memory);
 
         // The address for a result in memory goes first, as a hidden argument.
         let mut taken = Taken { integer: in_memory as usize, vector: 0 };
-        let mut arguments = [ArgumentPlace::Stack(0); MAX_ARGUMENTS];
+        let mut arguments = [ArgumentLocation::Stack(0); MAX_ARGUMENTS];
         let mut argument_bytes = 0;
         let mut index = 0;
         while index < layouts.len() {
             let layout = &layouts[index];
             arguments[index] = match taken.take(layout) {
-                Some(registers) => ArgumentPlace::Registers(registers),
+                Some(registers) => ArgumentLocation::Registers(registers),
                 None => {
                     let offset = layout.offset_after(argument_bytes);
                     argument_bytes = offset + layout.size.next_multiple_of(EIGHTBYTE);
-                    ArgumentPlace::Stack(offset)
+                    ArgumentLocation::Stack(offset)
                 }
             };
             index += 1;
@@ -110,18 +110,18 @@ impl Plan {
     }
 
     pub const fn returns_x87(&self) -> bool {
-        matches!(self.result, ResultPlace::X87)
+        matches!(self.result, ResultLocation::X87)
     }
 }
 
 #[derive(Clone, Copy)]
-pub(in crate::value) enum ArgumentPlace {
+pub(in crate::value) enum ArgumentLocation {
     Registers([Register; 2]),
     /// This many bytes above the return address.
     Stack(usize),
 }
 
-impl ArgumentPlace {
+impl ArgumentLocation {
     #[inline(always)]
     pub fn put(
         self,
@@ -164,7 +164,7 @@ impl ArgumentPlace {
 }
 
 #[derive(Clone, Copy)]
-pub(in crate::value) enum ResultPlace {
+pub(in crate::value) enum ResultLocation {
     Registers([Register; 2]),
     /// A `long double`, or the two parts of a complex one.
     X87,
@@ -172,7 +172,7 @@ pub(in crate::value) enum ResultPlace {
     Memory,
 }
 
-impl ResultPlace {
+impl ResultLocation {
     const fn of(layout: &Layout) -> Self {
         let mut taken = Taken::NONE;
         match (taken.take(layout), eightbytes(layout)) {

@@ -22,7 +22,7 @@ struct Prepared {
     arguments: Box<[Type]>,
     result: Type,
     plan: Plan,
-    /// For a callback's arguments that arrive as bytes.
+    /// The room that a callback needs for the arguments that arrive as bytes.
     argument_room: usize,
 }
 
@@ -45,13 +45,13 @@ impl Prototype {
         })))
     }
 
-    /// The types of its arguments.
+    /// The types of the arguments.
     #[inline]
     pub fn arguments(&self) -> &[Type] {
         &self.0.arguments
     }
 
-    /// The type of its result.
+    /// The type of the result.
     #[inline]
     pub fn result(&self) -> &Type {
         &self.0.result

@@ -6,7 +6,7 @@ use std::fmt;
 use crate::value::layout::Layout;
 use crate::{CType, Complex, Error, ErrorKind, LongDouble, Ptr, Result};
 
-/// Nothing is passed by value that is anywhere near this large.
+/// The largest type. No real function takes anything near this size by value.
 pub(super) const MAX_SIZE: usize = 1 << 20;
 
 /// A C type. For bit-fields, use the stand-in that [`c_struct!`](crate::c_struct) describes.

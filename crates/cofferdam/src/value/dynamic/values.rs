@@ -1,4 +1,4 @@
-//! Values, and their C forms as this type or that.
+//! Dynamic values, and their conversion to and from the C form of a [`Type`].
 
 use std::ffi::c_void;
 
@@ -88,7 +88,7 @@ impl Given<'_> {
     }
 }
 
-/// Each width has its own copy, since one of a length that varies would call `memcpy`.
+/// Each width has its own arm, since a copy of a variable length would call `memcpy`.
 #[inline(always)]
 fn write_integer(number: u64, bytes: &mut [u8]) {
     let whole = number.to_le_bytes();
