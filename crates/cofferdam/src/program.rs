@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use cofferdam_runtime::loader::{self, Binary, script};
+use cofferdam_runtime::loader::{Binary, script};
 use cofferdam_runtime::monitor::alarm::Alarm;
 use cofferdam_runtime::monitor::{Monitor, Role, Stop};
 use cofferdam_runtime::policy::Inherited;
@@ -66,9 +66,9 @@ impl Program {
         let policy = Inherited::now(policy).add_to(policy);
         let policy = Arc::new(command.scripts.into_iter().fold(policy, Policy::read));
         let real_path = std::fs::canonicalize(&command.binary).unwrap_or(command.binary.clone());
-        let mut monitor = loader::empty_guest(&policy, self.role, Some(&real_path))?;
+        let mut monitor = Monitor::new(&policy, self.role, Some(&real_path))?;
         if let Some(alarm) = self.alarm {
-            monitor.adopt_alarm(alarm);
+            monitor.control_mut().adopt_alarm(alarm);
         }
         let ending = match monitor.start_program(&binary, &command.binary, &command.args, &policy) {
             Ok(()) => run_to_end(&mut monitor),

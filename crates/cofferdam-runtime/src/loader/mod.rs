@@ -1,5 +1,5 @@
-//! Starts a program in an empty domain, as the kernel would in an empty process. The system's own
-//! dynamic loader then does the linking, inside the domain.
+//! Fills an empty address space with a program, as the kernel's `execve` would. Nothing runs here:
+//! the monitor starts the system's own dynamic loader, which does the linking inside the domain.
 //!
 //! ```text
 //!  1 MiB                         about 384 MiB                                      4 GiB
@@ -16,24 +16,28 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use cofferdam_os::fork::Mutex;
+use rustc_hash::FxHashMap;
+
 use self::stack::InitialStack;
-use crate::arch::reg;
 use crate::elf::{Executable, Segment};
+use crate::engine::Machine;
 use crate::memory::{
     Backing, Denied, GuestMemory, Mapping, MemoryManager, PAGE, Rights, SealedFile, page_down,
     page_up,
 };
-use crate::monitor::{Deadline, Layout, Monitor, Role, STACK_RESERVE, Stop};
 use crate::{Error, ErrorKind, Policy, Result};
 
 const PROGRAM_START: u64 = 16 << 20;
 const HEAP_ROOM: u64 = 128 << 20;
 const RANDOM_SPAN: u64 = 64 << 20;
 const STACK_GUARD: u64 = 1 << 20;
-pub(crate) const STACK_SIZES: Range<u64> = 64 << 10..(2 << 30) + 1;
+/// By how much a guest can extend its stack.
+pub const STACK_RESERVE: u64 = 120 << 20;
+pub const STACK_SIZES: Range<u64> = 64 << 10..(2 << 30) + 1;
 
 /// A timeout that suits calls may be far too short for loading.
 const MIN_TIME_TO_LOAD: Duration = Duration::from_secs(30);
@@ -51,15 +55,15 @@ impl Binary {
         Self::new(copy.map_err(|cause| Error::system(&format!("copy {}", path.display()), cause))?)
     }
 
-    /// Has `make` give it, unless an earlier load of the image had it under this name.
+    /// The binary that an earlier load of the image had under `name`, or else the one from `make`.
     pub fn once(
-        monitor: &Monitor,
+        inputs: Option<&Inputs>,
         name: &[u8],
         make: impl FnOnce() -> Result<Self>,
     ) -> Result<Self> {
-        let Some(load_record) = monitor.load_record() else { return make() };
-        let binary = load_record.recall(name).map_or_else(make, Self::new)?;
-        load_record.remember(name, binary.file.clone());
+        let Some(inputs) = inputs else { return make() };
+        let binary = inputs.recall(name).map_or_else(make, Self::new)?;
+        inputs.remember(name, binary.file.clone());
         Ok(binary)
     }
 
@@ -68,13 +72,13 @@ impl Binary {
         Ok(Self { file, elf })
     }
 
-    /// The pages that it needs, unrelocated.
+    /// The pages that the segments need, unrelocated.
     fn span(&self) -> Range<u64> {
         let ends = self.elf.segments.iter().map(|segment| segment.address + segment.memory_size);
         page_down(self.elf.segments[0].address)..page_up(ends.max().unwrap_or(0))
     }
 
-    /// Maps it at `lowest` or a little above if it can move, and returns by how much it moved.
+    /// Maps the segments, at `lowest` or a little above if they can move. Returns the load bias.
     fn map(&self, memory: &mut MemoryManager, lowest: u64) -> Result<u64> {
         let span = self.span();
         let bias = match self.elf.relocatable {
@@ -129,25 +133,90 @@ pub struct Launch<'a> {
     pub loader_env: Vec<OsString>,
 }
 
-/// Loads the program and runs its dynamic loader, which leaves the guest at the program's entry.
-/// Returns by how much the program was moved. The loader may still open libraries.
-pub fn load(monitor: &mut Monitor, launch: &Launch<'_>, policy: &Policy) -> Result<u64> {
+/// What an image's first load took from outside, so that later loads lay out the same bytes in the
+/// same way. Loads on any thread share it.
+#[derive(Default)]
+pub struct Inputs {
+    /// The dynamic loader and the files that it opened, by the names that were asked for.
+    files: Mutex<FxHashMap<Vec<u8>, Arc<SealedFile>>>,
+    /// The random slides, and the dynamic loader's variables.
+    choices: OnceLock<([u64; 3], Vec<OsString>)>,
+}
+
+impl Inputs {
+    pub fn recall(&self, name: &[u8]) -> Option<Arc<SealedFile>> {
+        self.files.lock().get(name).cloned()
+    }
+
+    pub fn remember(&self, name: &[u8], file: Arc<SealedFile>) {
+        self.files.lock().insert(name.into(), file);
+    }
+}
+
+/// Where the loader has put things.
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    pub stack: Range<u64>,
+    /// The start of the inaccessible pages below the stack, into which it can be extended.
+    pub stack_reserve: u64,
+    /// From the start of the `brk` heap to the break.
+    pub heap: Range<u64>,
+    /// Where the search for free address space starts.
+    pub mappings: u64,
+    pub arguments: Range<u64>,
+    pub environment: Range<u64>,
+    pub auxiliary_vector: Range<u64>,
+}
+
+/// The state in which a loaded program is entered.
+pub struct Loaded {
+    pub layout: Layout,
+    /// By how much the program was moved.
+    pub bias: u64,
+    pub entry: u64,
+    /// Runs first, if the program has one, and then returns to the host.
+    pub dynamic_loader: Option<DynamicLoader>,
+    stack: InitialStack,
+}
+
+pub struct DynamicLoader {
+    pub addresses: Range<u64>,
+    pub entry: u64,
+}
+
+impl Loaded {
+    pub fn sp(&self) -> u64 {
+        self.stack.sp
+    }
+
+    /// Readies the stack for the program, once the dynamic loader has returned.
+    pub fn finish_linking(&self, memory: &mut MemoryManager) -> Result<()> {
+        self.stack.tidy(memory, self.entry)
+    }
+}
+
+/// Maps the program, its dynamic loader and its stack into an empty machine.
+pub fn load(
+    machine: &mut Machine,
+    launch: &Launch<'_>,
+    policy: &Policy,
+    inputs: Option<&Inputs>,
+) -> Result<Loaded> {
     if !launch.binary.elf.relocatable {
-        monitor.machine.offer_low_addresses().map_err(|why| {
+        machine.offer_low_addresses().map_err(|why| {
             let message = format!("cannot run {}: {why}", launch.binary.file.path.display());
             Error::new(ErrorKind::Unsupported, message)
         })?;
     }
-    let load_record = monitor.load_record();
-    let (binary, memory) = (launch.binary, &mut monitor.machine.memory);
+    let (binary, memory) = (launch.binary, &mut machine.memory);
     if !STACK_SIZES.contains(&policy.stack) {
         let message =
             format!("a stack of {} bytes will not do: choose 64 KiB to 2 GiB", policy.stack);
         return Err(Error::new(ErrorKind::InvalidInput, message));
     }
     let fresh = (random()?, launch.loader_env.clone());
-    let (slides, loader_env): ([u64; 3], _) = match &load_record {
-        Some(load_record) => load_record.choices.get_or_init(|| fresh).clone(),
+    let (slides, loader_env): ([u64; 3], _) = match inputs {
+        Some(inputs) => inputs.choices.get_or_init(|| fresh).clone(),
         None => fresh,
     };
     let launch = &Launch { loader_env, ..*launch };
@@ -163,55 +232,24 @@ pub fn load(monitor: &mut Monitor, launch: &Launch<'_>, policy: &Policy) -> Resu
     memory.map(Mapping::zeros(stack.clone(), stack_rights)).map_err(no_memory)?;
     let mappings = stack.end + STACK_GUARD;
 
-    let open = |path| Binary::once(monitor, b"ld.so", || Binary::open(path));
+    let open = |path| Binary::once(inputs, b"ld.so", || Binary::open(path));
     let interpreter = binary.elf.interpreter.as_deref().map(open).transpose();
-    let memory = &mut monitor.machine.memory;
     let interpreter =
         interpreter.map_err(|error| error.context("while loading the dynamic loader"))?;
     let loader_bias =
         interpreter.as_ref().map(|loader| loader.map(memory, mappings)).transpose()?;
     let entry = binary.elf.entry + bias;
-    let initial = InitialStack::write(
-        &mut monitor.machine,
-        &stack,
-        launch,
-        policy,
-        (bias, loader_bias),
-        random()?,
-    )?;
+    let initial =
+        InitialStack::write(machine, &stack, launch, policy, (bias, loader_bias), random()?)?;
     let [arguments, environment, auxiliary_vector] = initial.parts.clone();
     let heap = heap..heap;
-    monitor.set_layout(Layout {
-        stack,
-        stack_reserve,
-        heap,
-        mappings,
-        arguments,
-        environment,
-        auxiliary_vector,
+    let layout =
+        Layout { stack, stack_reserve, heap, mappings, arguments, environment, auxiliary_vector };
+    let dynamic_loader = interpreter.zip(loader_bias).map(|(loader, bias)| DynamicLoader {
+        addresses: loader.span().start + bias..loader.span().end + bias,
+        entry: loader.elf.entry + bias,
     });
-    monitor.machine.cpu_mut().general[reg::SP] = initial.sp;
-
-    if let (Some(loader), Some(bias)) = (interpreter, loader_bias) {
-        // The auxiliary vector names the host as the entry, so the loader stops when it is done.
-        monitor.loader = Some(loader.span().start + bias..loader.span().end + bias);
-        monitor.machine.cpu_mut().ip = loader.elf.entry + bias;
-        if monitor.refusing_host_calls(Monitor::resume)? != Stop::Returned {
-            return Err(monitor.bad_jump());
-        }
-        initial.tidy(&mut monitor.machine.memory, entry)?;
-    }
-    monitor.machine.cpu_mut().ip = entry;
-    monitor.machine.switched_stack();
-    Ok(bias)
-}
-
-/// A guest with nothing loaded, whose deadline has started.
-pub fn empty_guest(policy: &Arc<Policy>, role: Role, program: Option<&Path>) -> Result<Monitor> {
-    let mut monitor = Monitor::new(policy.clone(), role, program)?;
-    let timeout = if role == Role::Library { time_to_load(policy) } else { policy.timeout };
-    monitor.begin(Deadline::after(timeout))?;
-    Ok(monitor)
+    Ok(Loaded { layout, bias, entry, dynamic_loader, stack: initial })
 }
 
 /// The timeout for loading a library, and for finding a symbol in it.

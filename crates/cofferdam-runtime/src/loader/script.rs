@@ -12,7 +12,7 @@ use super::{Binary, open_regular, unusable};
 use crate::{Error, ErrorKind, Result};
 
 /// Linux follows five, and reads 256 bytes of each.
-pub(crate) const MAX_INTERPRETERS: usize = 5;
+pub const MAX_INTERPRETERS: usize = 5;
 const MAX_LINE: u64 = 4096;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
@@ -73,7 +73,7 @@ fn interpreter_of(path: &Path) -> Result<Option<Vec<OsString>>> {
 }
 
 /// The interpreter that a file's `#!` line names, and its one argument if there is any.
-pub(crate) fn interpreter_line(file: &File) -> Result<Option<Vec<OsString>>, String> {
+pub fn interpreter_line(file: &File) -> Result<Option<Vec<OsString>>, String> {
     let mut start = Vec::new();
     file.take(MAX_LINE).read_to_end(&mut start).map_err(|cause| cause.to_string())?;
     let Some(rest) = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start).strip_prefix(b"#!")

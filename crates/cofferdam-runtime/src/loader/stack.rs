@@ -4,13 +4,13 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
+use cofferdam_os::host::start::AT_HOST_CALL;
 use rustix::process::{getegid, geteuid, getgid, getuid};
 
 use super::Launch;
 use crate::arch::{linux, signal_frame};
 use crate::engine::Machine;
 use crate::memory::{GuestMemory, MemoryManager, PAGE};
-use crate::monitor::host_call::AT_HOST_CALL;
 use crate::{Error, ErrorKind, Policy, Result};
 
 const PROGRAM_HEADER_BYTES: u64 = 56;

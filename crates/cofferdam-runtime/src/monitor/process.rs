@@ -1,105 +1,209 @@
-//! What the kernel would know of the guest, apart from its memory and its files.
+//! One guest process, and how it is saved and rolled back.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::Arc;
 
-use super::signals::Signals;
-use super::system::{Limits, Usage};
-use super::threads::{Thread, Threads};
+use super::Role;
+use super::files::Files;
+use super::life::{CanarySearch, Life, LifeState};
+use super::signals::Faults;
+use super::threads::{ThreadGroup, robust};
+use crate::arch::reg;
+use crate::engine::{EngineState, Machine};
+use crate::memory::page_down;
+use crate::{Policy, Result};
 
-/// Ids that the monitor makes up. Linux has none so high, and a CPU clock's number has room for
-/// none higher.
-pub(super) const MADE_UP_IDS: Range<u32> = 1 << 22..1 << 28;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Library,
-    /// A whole program, in a host that has other work.
-    Program,
-    /// A whole program that has the host's process to itself, as under `cofferdam run`.
-    Owner,
-}
-
-/// Where the loader has put things.
-#[derive(Clone, Debug, Default)]
-pub struct Layout {
-    pub stack: Range<u64>,
-    /// The start of the inaccessible pages below the stack, into which it can be extended.
-    pub stack_reserve: u64,
-    /// From the start of the `brk` heap to the break.
-    pub heap: Range<u64>,
-    /// Where the search for free address space starts.
-    pub mappings: u64,
-    pub arguments: Range<u64>,
-    pub environment: Range<u64>,
-    pub auxiliary_vector: Range<u64>,
-}
-
-#[derive(Clone)]
 pub(super) struct Process {
-    pub role: Role,
-    pub layout: Layout,
-    pub threads: Threads,
-    pub signals: Signals,
-    pub limits: Limits,
-    pub usage: Usage,
-    /// A library's is chosen when first asked for. A new one tells random generators to reseed.
-    pub chosen_id: Option<u32>,
+    machine: Machine,
+    files: Files,
+    group: ThreadGroup,
+    faults: Faults,
+    life: Life,
+    /// `files` or `group` may differ from the checkpoint's. Only [`parts`](Self::parts) lends them
+    /// mutably, and it sets this, so a rollback after a call with no system call copies neither.
+    is_dirty: bool,
+    /// The dynamic loader's addresses, while it may open libraries without a grant.
+    dynamic_loader: Option<Range<u64>>,
+}
+
+/// A process in a checkpoint.
+pub(super) struct ProcessState {
+    machine: Arc<EngineState>,
+    files: Files,
+    group: ThreadGroup,
+    life: LifeState,
+}
+
+/// Separate borrows of a process's parts.
+pub(super) struct Parts<'a> {
+    pub machine: &'a mut Machine,
+    pub files: &'a mut Files,
+    pub group: &'a mut ThreadGroup,
+    pub faults: &'a mut Faults,
 }
 
 impl Process {
-    pub fn new(role: Role, policy: &crate::Policy) -> Self {
-        // A program goes by its host's id, so that the number that it tells others reaches it.
-        let chosen_id = (role != Role::Library).then(std::process::id);
-        let (blocked, ignored) = match role {
-            // As in any service, it gets `EPIPE`.
-            Role::Library => (0, 1 << (libc::SIGPIPE - 1)),
-            Role::Program => (0, 0),
-            Role::Owner => cofferdam_os::host::start::inherited_signals(),
-        };
-        let mut threads = Threads::new(chosen_id.unwrap_or_else(fresh_id));
-        threads.all[0].blocked_signals = blocked;
-        Self {
-            role,
-            layout: Layout::default(),
-            threads,
-            signals: Signals::ignoring(ignored),
-            limits: Limits::new(policy),
-            usage: Usage::default(),
-            chosen_id,
+    pub fn new(files: Files, policy: &Policy, role: Role) -> Result<Self> {
+        let group = ThreadGroup::new(role, policy);
+        Ok(Self::assemble(Machine::new(policy)?, files, group, Life::new(policy)))
+    }
+
+    pub fn thaw(saved: &ProcessState, policy: &Arc<Policy>) -> Result<Self> {
+        let machine = Machine::thaw(&saved.machine, policy)?;
+        let (files, life) = (saved.files.instantiate(), Life::thaw(&saved.life, policy));
+        let mut process = Self::assemble(machine, files, saved.group.clone(), life);
+        process.group.forget_id();
+        Ok(process)
+    }
+
+    fn assemble(machine: Machine, files: Files, group: ThreadGroup, life: Life) -> Self {
+        let faults = Faults::default();
+        Self { machine, files, group, faults, life, is_dirty: false, dynamic_loader: None }
+    }
+
+    #[inline(always)]
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    #[inline(always)]
+    pub fn machine_mut(&mut self) -> &mut Machine {
+        &mut self.machine
+    }
+
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
+    #[inline(always)]
+    pub fn group(&self) -> &ThreadGroup {
+        &self.group
+    }
+
+    pub fn faults_mut(&mut self) -> &mut Faults {
+        &mut self.faults
+    }
+
+    #[inline(always)]
+    pub fn life(&self) -> &Life {
+        &self.life
+    }
+
+    pub fn life_mut(&mut self) -> &mut Life {
+        &mut self.life
+    }
+
+    /// Lends the parts for changing, and has the next rollback put them back.
+    pub fn parts(&mut self) -> Parts<'_> {
+        self.is_dirty = true;
+        let Self { machine, files, group, faults, .. } = self;
+        Parts { machine, files, group, faults }
+    }
+
+    /// Makes the call in progress end on the slow path, which checks for refusals and flushes
+    /// streams, and makes the next rollback reset the monitor's own state.
+    pub fn note_side_effect(&mut self) {
+        self.is_dirty = true;
+        self.life.set_needs_slow_path(true);
+    }
+
+    pub fn dynamic_loader(&self) -> Option<&Range<u64>> {
+        self.dynamic_loader.as_ref()
+    }
+
+    pub fn set_dynamic_loader(&mut self, addresses: Option<Range<u64>>) {
+        self.dynamic_loader = addresses;
+    }
+
+    /// Renews what a snapshot cannot hold, before the guest runs.
+    pub fn prepare_call(&mut self) -> Result<()> {
+        let memory = &mut self.machine.memory;
+        self.life.renew_stale_canary(memory)?;
+        if let Some(id) = self.life.own_thread_id() {
+            self.is_dirty |= self.group.rename_running_thread(id, memory);
+        }
+        self.life.lock_memory_again(memory)
+    }
+
+    pub fn find_fork_handlers(&mut self, near: u64) -> bool {
+        self.life.find_fork_handlers(&self.machine.memory, near)
+    }
+
+    pub fn save(&mut self, sp: u64, is_private: bool) -> Result<ProcessState> {
+        let files = self.files.checkpoint()?;
+        self.machine.wake()?;
+        if is_private {
+            self.machine.cover_tracks(false);
+        }
+        self.machine.cpu_mut().general[reg::SP] = sp;
+        let dead_stack = self.group.layout.stack.start..page_down(sp);
+        let mut search = CanarySearch::new(&self.machine, &self.group);
+        let machine = self.machine.freeze(dead_stack, |page, bytes| search.visit(page, bytes))?;
+        let life = self.life.save(&self.machine.memory, search, machine.has_locked_memory());
+        Ok(ProcessState { machine: Arc::new(machine), files, group: self.group.clone(), life })
+    }
+
+    pub fn restore(&mut self, saved: &ProcessState) -> Result<()> {
+        self.machine.restore(&saved.machine)?;
+        self.reset(saved);
+        self.life.forget_stale_canary();
+        saved.life.renew_canary(&mut self.machine.memory)
+    }
+
+    /// True if a rollback has more to put back than memory and registers.
+    #[inline(always)]
+    pub fn needs_reset(&self, saved: &ProcessState) -> bool {
+        self.is_dirty || saved.life.has_fork_handlers()
+    }
+
+    #[inline]
+    pub fn roll_back(&mut self, saved: &ProcessState) -> Result<()> {
+        if self.life.shares_memory() {
+            self.abandon_shared_mutexes();
+            self.life.set_needs_slow_path(true);
+        }
+        if self.needs_reset(saved) {
+            self.reset(saved);
+        }
+        self.machine.roll_back(&saved.machine)?;
+        saved.life.renew_canary(&mut self.machine.memory)
+    }
+
+    fn reset(&mut self, saved: &ProcessState) {
+        self.files.roll_back(&saved.files);
+        self.machine.memory.held = 0;
+        self.group.clone_from(&saved.group);
+        self.group.forget_id();
+        self.life.start(&saved.life);
+        (self.faults, self.is_dirty) = (Faults::default(), false);
+    }
+
+    pub fn retire(&mut self, saved: &ProcessState) {
+        if !self.life.has_host_forked() {
+            self.abandon_shared_mutexes();
+            self.machine.retire(&saved.machine);
         }
     }
 
-    pub fn id(&mut self) -> u32 {
-        *self.chosen_id.get_or_insert_with(fresh_id)
+    /// Releases the robust mutexes in shared memory, for which other processes may be waiting.
+    pub fn abandon_shared_mutexes(&mut self) {
+        let memory = &mut self.machine.memory;
+        if self.life.shares_memory() && memory.table().all().iter().any(|it| it.backing.is_shared())
+        {
+            robust::abandon_all(memory, &mut self.group.threads);
+        }
     }
 
-    /// Whether a system call means this process by `id`.
-    pub fn is_called(&mut self, id: u64) -> bool {
-        id as u32 == 0 || self.thread_called(id as u32).is_some()
-    }
-
-    /// The first thread also answers to the process's id, as it does under Linux.
-    pub fn thread_called(&mut self, id: u32) -> Option<&mut Thread> {
-        let id = if id == self.id() { self.threads.all[0].id } else { id };
-        self.threads.find(id)
-    }
-
-    /// What `gettid` gives thread number `index`.
-    pub fn id_of_thread(&mut self, index: usize) -> u32 {
-        if self.threads.all[index].is_first { self.id() } else { self.threads.all[index].id }
-    }
-
-    /// Whether something may fall due while one thread computes.
-    pub fn needs_alarm(&self) -> bool {
-        self.threads.len() > 1 || self.signals.timers.any_is_running()
+    pub fn adopt_after_fork(&mut self) -> Result<()> {
+        self.machine.adopt_after_fork()?;
+        self.group.forget_id();
+        self.life.adopt_after_fork();
+        Ok(())
     }
 }
 
-/// Differs from every id in this process's recent past, and almost surely from other hosts'.
-pub(super) fn fresh_id() -> u32 {
-    static NEXT: AtomicU32 = AtomicU32::new(0);
-    let host = std::process::id().wrapping_mul(0x9e37_79b1);
-    let count = host.wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed));
-    MADE_UP_IDS.start + count % (MADE_UP_IDS.end - MADE_UP_IDS.start)
+impl ProcessState {
+    pub fn machine(&self) -> &EngineState {
+        &self.machine
+    }
 }

@@ -1,22 +1,20 @@
-//! What a guest has been refused, and who gets to hear of it.
+//! Who may see a guest's refusals.
 //!
 //! A refusal tells that a path exists, which no guest may learn. So while the host works for a
 //! guest, as in a nested call, refusals are kept from that guest and fail its own call instead.
 
 use std::cell::RefCell;
 
-use rustix::io::Errno;
-
 use super::Monitor;
-use super::syscall::Reply;
-use crate::{ErrorKind, Refusal, Result};
+use super::ending::Ending;
+use crate::{Refusal, Result};
 
 thread_local! {
     /// While this thread works for a guest, the grants that were found missing meanwhile.
     static FOR_GUEST: RefCell<Option<Vec<Refusal>>> = const { RefCell::new(None) };
 }
 
-/// Marks work that a guest has asked for. It holds the list of the enclosing such work.
+/// Marks work that the host does for a guest. Such work nests, so this keeps the outer list.
 pub struct ForGuest(Option<Vec<Refusal>>);
 
 impl ForGuest {
@@ -24,7 +22,7 @@ impl ForGuest {
         Self(FOR_GUEST.try_with(|list| list.replace(Some(Vec::new()))).ok().flatten())
     }
 
-    /// Gives the grants that were found missing.
+    /// Ends the work, and returns the grants that were found missing.
     pub fn finish(self) -> Vec<Refusal> {
         FOR_GUEST.try_with(|list| list.replace(self.0)).ok().flatten().unwrap_or_default()
     }
@@ -36,24 +34,27 @@ impl Monitor {
         if self.pass_refusals_up() { &[] } else { self.record.refusals() }
     }
 
-    /// Fails if a grant has been found missing, unless a guest is calling. The record then keeps
-    /// it, since this guest remembers what it did not find.
-    pub fn check_grants(&mut self) -> Result<()> {
-        if self.record.missing_grants().is_empty() || self.pass_refusals_up() {
+    /// Ends a call on the slow path, and fails it if a grant has been found missing. If a guest is
+    /// calling, the refusal stays in the record, since this guest remembers what it did not find.
+    /// `has_streams` says that buffered streams are left, which the next call must flush too.
+    pub fn finish_call(&mut self, has_streams: bool) -> Result<()> {
+        let lacks_grant = !self.record.missing_grants().is_empty();
+        self.process.life_mut().set_needs_slow_path(has_streams || lacks_grant);
+        if !lacks_grant || self.pass_refusals_up() {
             return Ok(());
         }
-        Err(self.refused())
+        Err(self.report(Ending::Refused))
     }
 
-    /// Takes on what was refused in work for this guest.
+    /// Adds the grants that were found missing while the host worked for this guest.
     pub fn inherit_refusals(&mut self, refusals: Vec<Refusal>) {
         for refusal in refusals {
             self.record.miss_grant(refusal);
-            (self.touched, self.has_chores) = (true, true);
+            self.process.note_side_effect();
         }
     }
 
-    /// Says whether there is a guest to pass them to.
+    /// Passes the missing grants to the guest that is calling. Returns false if the host is.
     fn pass_refusals_up(&self) -> bool {
         let pass = |list: &RefCell<Option<Vec<Refusal>>>| {
             let mut list = list.borrow_mut();
@@ -61,14 +62,5 @@ impl Monitor {
             list.is_some()
         };
         FOR_GUEST.try_with(pass) == Ok(true)
-    }
-
-    fn refused(&mut self) -> crate::Error {
-        crate::Error::from(self.crash(ErrorKind::Refused))
-    }
-
-    pub(super) fn refuse_process(&mut self) -> Reply {
-        self.record.miss_grant(Refusal::Process);
-        Err(Errno::PERM.into())
     }
 }

@@ -1,25 +1,16 @@
-//! Running a guest until it returns or calls back.
+//! Running a guest until it returns or calls back, and handling its other exits on the way.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use cofferdam_os::fork;
-
-use super::alarm::{self, Alarm, NEVER, Time};
-use super::files::take_indexing_time;
+use super::alarm;
+use super::ending::Ending;
+use super::process::Parts;
 use super::syscall::Syscall;
-use super::threads::{State, ThreadId};
-use super::{Monitor, Role, enclosing};
+use super::threads::{RunState, ThreadId};
+use super::time::timers;
+use super::{Deadline, Monitor, Role, signals};
 use crate::Result;
-use crate::arch::Registers;
-use crate::engine::Exit;
+use crate::arch::{Registers, Returned};
+use crate::engine::{Exit, Fault, Machine};
 use crate::memory::GuestMemory;
-
-/// How long a guest thread computes before another gets a turn.
-const TURN: Duration = Duration::from_millis(5);
-
-/// How much translating of files' code a library's deadline does not count, in each call.
-const MAX_EXCUSED: Time = 1_000_000_000;
 
 /// Why the guest needs the host.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,142 +19,85 @@ pub enum Stop {
     Callback(usize),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Deadline {
-    pub(super) at: Time,
-    /// The timeout in nanoseconds, for the report.
-    length: Time,
-}
-
-impl Deadline {
-    pub const NONE: Self = Self { at: NEVER, length: 0 };
-    pub(super) const DISTANT: Self = Self { at: NEVER - 1, length: 0 };
-
-    #[inline(always)]
-    pub fn after(timeout: Option<Duration>) -> Self {
-        let start = |timeout: Duration| Self {
-            at: alarm::roughly_after(timeout),
-            length: timeout.as_nanos() as Time,
-        };
-        timeout.map_or(Self::NONE, start)
-    }
-
-    #[inline(always)]
-    pub fn or_sooner(self, other: Self) -> Self {
-        if other.at < self.at { other } else { self }
-    }
-
-    #[inline(always)]
-    pub(super) fn is_set(self) -> bool {
-        self.at != NEVER
-    }
-
-    pub(super) fn later_by(self, time: Time) -> Self {
-        Self { at: self.at.saturating_add(time).min(self.at.max(Self::DISTANT.at)), ..self }
-    }
-
-    pub(super) fn timeout(self) -> Duration {
-        Duration::from_nanos(self.length)
-    }
-}
-
 impl Monitor {
+    /// True if the fast path applies: no watchdog, enclosing call, pending work or unhandled fork.
+    #[inline(always)]
+    pub fn has_fast_path(&self) -> bool {
+        let life = self.process.life();
+        self.control.is_idle()
+            && !life.needs_slow_path()
+            && !life.has_host_forked()
+            && self.process.machine().has_fast_path()
+    }
+
+    /// Calls a function by the fast path. If the guest does anything but return, this gives `None`,
+    /// and [`take_over`](Self::take_over) must follow.
+    #[inline(always)]
+    pub fn call_fast(&mut self, function: u64, arguments: &Registers, sp: u64) -> Option<Returned> {
+        self.process.machine_mut().call_fast(function, arguments, sp)
+    }
+
+    /// Finishes a call that has left the fast path.
+    pub fn take_over(&mut self) -> Result<Stop> {
+        self.begin(Deadline::NONE)?;
+        self.enter(self.thread(), Machine::fast_call_exit)
+    }
+
     /// Starts the clock for a call that no other call in this domain encloses.
     #[inline(always)]
     pub fn begin(&mut self, deadline: Deadline) -> Result<()> {
-        let deadline = if enclosing::is_possible() {
-            deadline.or_sooner(enclosing::deadline())
-        } else {
-            deadline
-        };
-        (self.deadline, self.starved, self.excused) = (deadline, false, 0);
-        if deadline.is_set() && self.alarm.is_none() {
-            self.alarm();
-        }
+        self.control.begin(deadline);
+        self.record.set_starved(false);
         Ok(())
     }
 
-    /// The guest thread that ran last. A call runs on it, and only it can return from that call.
-    #[inline(always)]
-    pub fn thread(&self) -> ThreadId {
-        self.process.threads.current_id()
-    }
-
+    /// Calls a function. `sp` is where its return address goes.
     #[inline(always)]
     pub fn call(&mut self, function: u64, arguments: &Registers, sp: u64) -> Result<Stop> {
-        let caller = self.thread();
-        self.attended(
-            caller,
+        self.enter(
+            self.thread(),
             #[inline(always)]
-            |monitor| monitor.machine.call(function, arguments, sp),
+            |machine| machine.call(function, arguments, sp),
         )
     }
 
-    /// Whether a call with no deadline of its own needs no attention unless it asks for some.
-    #[inline(always)]
-    pub fn has_fast_path(&self) -> bool {
-        self.alarm.is_none()
-            && !self.has_chores
-            && !enclosing::is_possible()
-            && self.fork_generation == fork::generation()
-            && self.machine.has_fast_path()
-    }
-
-    /// Takes over a plain call that has left for some other reason than to return.
-    pub fn take_over(&mut self) -> Result<Stop> {
-        self.begin(Deadline::NONE)?;
-        let caller = self.thread();
-        self.attended(caller, |monitor| monitor.machine.fast_call_exit())
-    }
-
-    /// Returns from a callback, within the call that `caller` made.
+    /// Returns from a callback, within the call that the thread `caller` made.
     #[inline(always)]
     pub fn answer(&mut self, caller: ThreadId) -> Result<Stop> {
-        self.attended(
+        self.enter(
             caller,
             #[inline(always)]
-            |monitor| monitor.machine.answer(),
+            |machine| machine.answer(),
         )
     }
 
-    /// Runs from the state in the CPU.
+    /// Runs from the present registers.
     pub fn resume(&mut self) -> Result<Stop> {
-        let caller = self.thread();
-        self.attended(caller, |monitor| monitor.machine.resume())
+        self.enter(self.thread(), Machine::resume)
     }
 
-    /// Has the watchdog look on for just as long as the guest and the monitor run.
+    /// Runs the guest. The alarm is armed only until this returns, so no host code is interrupted.
     #[inline(always)]
-    fn attended(
-        &mut self,
-        caller: ThreadId,
-        enter: impl FnOnce(&mut Self) -> Exit,
-    ) -> Result<Stop> {
+    fn enter(&mut self, caller: ThreadId, run: impl FnOnce(&mut Machine) -> Exit) -> Result<Stop> {
         self.notice_fork()?;
-        if self.alarm.is_some() {
+        if self.control.has_alarm() {
             self.arm_and_check()?;
         }
-        let stop = match enter(self) {
+        let stop = match run(self.process.machine_mut()) {
             Exit::Returned if self.thread() == caller => Ok(Stop::Returned),
             Exit::Callback(index) => Ok(Stop::Callback(index)),
-            exit => {
-                self.serve_until_stop(exit, caller).map_err(|error| self.faults.first_cause(error))
-            }
+            exit => self
+                .serve_until_stop(exit, caller)
+                .map_err(|error| self.process.faults_mut().first_cause(error)),
         };
-        if let Some(alarm) = &self.alarm {
-            alarm.disarm();
-        }
+        self.control.disarm();
         stop
     }
 
     #[inline(never)]
     fn arm_and_check(&mut self) -> Result<()> {
         self.arm();
-        let checked = self.attend();
-        if let (Err(_), Some(alarm)) = (&checked, &self.alarm) {
-            alarm.disarm();
-        }
-        checked
+        self.check_alarm().inspect_err(|_| self.control.disarm())
     }
 
     #[cold]
@@ -173,44 +107,24 @@ impl Monitor {
             match exit {
                 Exit::Returned if self.thread() == caller => return Ok(Stop::Returned),
                 // Another thread's callback has made a call, which must finish first.
-                Exit::Returned => self.thread_mut().state = State::Returned,
+                Exit::Returned => self.process.parts().group.threads.set_state(RunState::Returned),
                 Exit::Callback(index) => return Ok(Stop::Callback(index)),
                 Exit::Syscall => self.system_call()?,
-                Exit::Paused => self.excuse_preparation(),
+                Exit::Paused => self.control.excuse_preparation(self.process.machine_mut()),
                 Exit::Fault(fault) => self.fault(*fault)?,
                 Exit::Failed(error) => return Err(error),
             }
             self.wipe_if_private();
             let goes_on = self.schedule(caller)?;
             self.wipe_if_private();
-            // The guest must not go on from a system call that failed for this reason.
-            self.machine.memory.take_lock_failure().map_or(Ok(()), Err)?;
-            exit = if goes_on { self.machine.resume() } else { Exit::Returned };
+            let machine = self.process.machine_mut();
+            // The guest must not go on from a system call that failed to lock a private page.
+            machine.memory.take_lock_failure().map_or(Ok(()), Err)?;
+            exit = if goes_on { machine.resume() } else { Exit::Returned };
         }
     }
 
-    /// Moves the deadline, since natively the guest would not have waited for this work of ours.
-    pub(super) fn excuse_preparation(&mut self) {
-        let time = (self.machine.take_preparation_time() + take_indexing_time()).as_nanos() as Time;
-        let time = time.min(self.allowance());
-        if time > 0 {
-            (self.deadline, self.excused) = (self.deadline.later_by(time), self.excused + time);
-            if enclosing::is_possible() {
-                enclosing::excuse(time);
-            }
-        }
-    }
-
-    /// By how much the deadline may still be moved. A program's covers its whole run.
-    pub(super) fn allowance(&self) -> Time {
-        if self.process.role == Role::Library {
-            MAX_EXCUSED.saturating_sub(self.excused)
-        } else {
-            0
-        }
-    }
-
-    /// Registers that are left on the stack could reach the heap, as the padding of some value.
+    /// Registers that are left on the host's stack could reach the heap, as a value's padding.
     #[inline(always)]
     fn wipe_if_private(&self) {
         if self.policy.is_private {
@@ -219,68 +133,70 @@ impl Monitor {
     }
 
     fn system_call(&mut self) -> Result<()> {
-        let cpu = self.machine.cpu();
+        let cpu = self.cpu();
         let (number, args) = cpu.system_call();
-        let from_loader = self.loader.as_ref().is_some_and(|loader| loader.contains(&cpu.ip));
+        let from_loader = self.process.dynamic_loader().is_some_and(|it| it.contains(&cpu.ip));
         self.attempt(Syscall::new(number.into(), args, from_loader))?;
-        self.excuse_preparation();
+        self.control.excuse_preparation(self.process.machine_mut());
         Ok(())
     }
 
-    /// Tells the watchdog when the guest next needs attention.
+    /// Starts the guest's handler for a fault, or else ends the call.
+    fn fault(&mut self, fault: Fault) -> Result<()> {
+        let group = self.process.group();
+        let is_library = group.role() == Role::Library;
+        if !group.handles(fault.signal) || self.process.faults_mut().is_futile() {
+            return Err(self.report(Ending::Fault(fault)));
+        }
+        let report = is_library.then(|| self.report(Ending::Fault(fault.clone())));
+        let Parts { machine, group, faults, .. } = self.process.parts();
+        if let Some(report) = report {
+            faults.note_handling(report, machine.cpu());
+        }
+        let started = signals::start_fault_handler(machine, group, &fault);
+        started.map_err(|_| self.report(Ending::Fault(fault)))
+    }
+
+    /// A guest with several threads or a running timer must be interrupted, even with no deadline.
+    pub(super) fn create_alarm_if_needed(&mut self) {
+        if self.process.group().needs_alarm() {
+            self.control.alarm();
+        }
+    }
+
+    /// Tells the watchdog when to interrupt the running guest.
     pub(super) fn arm(&mut self) {
-        let Some(alarm) = &self.alarm else { return };
-        if self.process.threads.len() == 1 && self.files.signalling_descriptors().is_none() {
-            self.turn_ends = NEVER;
-        } else if self.turn_ends == NEVER {
-            self.turn_ends = alarm::after(TURN);
+        if self.control.has_alarm() {
+            let (group, files) = (self.process.group(), self.process.files());
+            let takes_turns = group.threads.len() > 1 || files.signalling_descriptors().is_some();
+            let turn_ends = self.scheduler.plan_turn(takes_turns);
+            let timer = group.timers.next_due(false).min(group.timers.next_due(true));
+            self.control.arm(turn_ends.min(timer));
         }
-        let by_cpu_time = self.process.signals.timers.next_due(true);
-        alarm.arm(self.next_due(alarm).min(self.turn_ends).min(by_cpu_time));
     }
 
-    /// When the guest needs attention, even if none of its threads is running.
-    pub(super) fn next_due(&self, alarm: &Arc<Alarm>) -> Time {
-        let timer = self.process.signals.timers.next_due(false);
-        let poll = if enclosing::any_alarm(alarm, |_| true) { alarm::after(TURN) } else { NEVER };
-        self.deadline.at.min(timer).min(poll).min(self.heartbeat.due)
-    }
-
-    /// For long work of the monitor's: whether [`attend`](Self::attend) is sure to end the call.
-    pub(super) fn is_about_to_end(&mut self) -> bool {
-        self.excuse_preparation();
-        self.alarm.as_ref().is_some_and(|alarm| {
-            alarm.wants_attention()
-                && (alarm.is_cancelled()
-                    || enclosing::any_alarm(alarm, Alarm::is_cancelled)
-                    || alarm::now() >= self.deadline.at)
-        })
-    }
-
-    /// Acts on whatever has fallen due or has been asked for from outside.
-    pub(super) fn attend(&mut self) -> Result<()> {
-        let Some(alarm) = self.alarm.as_ref().filter(|alarm| alarm.wants_attention()) else {
-            return Ok(());
-        };
-        alarm.check_enforced()?;
-        let ((cancelled, signals), now) = (alarm.take_requests(), alarm::now());
-        if cancelled || enclosing::any_alarm(alarm, Alarm::is_cancelled) {
-            return Err(self.cancelled());
+    /// Acts on whatever has fallen due, or has been asked for by another thread.
+    pub(super) fn check_alarm(&mut self) -> Result<()> {
+        let Some(requests) = self.control.take_requests()? else { return Ok(()) };
+        if requests.is_cancelled {
+            return Err(self.report(Ending::Cancelled));
         }
-        self.excuse_preparation();
-        if now >= self.deadline.at {
-            return Err(self.timed_out());
+        let now = alarm::now();
+        self.control.excuse_preparation(self.process.machine_mut());
+        if now >= self.control.deadline().at() {
+            return Err(self.report(Ending::TimedOut));
         }
-        if now >= self.heartbeat.due {
-            self.beat()?;
+        if now >= self.control.heartbeat().due() {
+            let goes_on = self.control.beat();
+            self.notice_fork()?;
+            if !goes_on {
+                return Err(self.report(Ending::Cancelled));
+            }
         }
-        self.touched = true;
-        self.hold_back_cpu_timers();
-        self.process.signals.timers.catch_up(now);
-        self.process.raise_from_outside(signals);
-        if now >= self.turn_ends {
-            (self.turn_ends, self.process.threads.turn_is_over) = (NEVER, true);
-        }
+        let Parts { machine, group, .. } = self.process.parts();
+        timers::catch_up(machine, group, now);
+        group.raise_from_outside(requests.signals);
+        self.scheduler.note_time(now);
         self.arm();
         Ok(())
     }

@@ -34,7 +34,7 @@ impl Domain {
             callbacks: self.callbacks.save(),
             grants: self.grants.save(),
             memory_limit: self.memory_limit(),
-            heartbeat: self.monitor.heartbeat,
+            heartbeat: self.monitor.control().heartbeat(),
         }))
     }
 
@@ -48,7 +48,7 @@ impl Domain {
         let was_pinned = self.lifecycle.settings().is_pinned;
         self.lifecycle.restore(&baseline.lifecycle);
         self.callbacks.restore(&baseline.callbacks);
-        self.monitor.heartbeat = baseline.heartbeat;
+        self.monitor.control_mut().set_heartbeat(baseline.heartbeat);
         self.set_memory_limit(baseline.memory_limit);
         if self.lifecycle.settings().is_pinned != was_pinned {
             self.monitor.set_pinned(!was_pinned)?;

@@ -162,7 +162,7 @@ impl Domain {
                 ));
             }
             self.callbacks.leave();
-            self.monitor.leave(&enclosure);
+            self.monitor.control_mut().leave(&enclosure);
             match outcome {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => return Err(self.callback_failed(error)),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_runtime::monitor::Heartbeat;
 use cofferdam_runtime::monitor::alarm::Alarm;
 
 use super::Domain;
@@ -12,7 +13,7 @@ impl Domain {
     /// A handle through which another thread can end a call.
     pub fn canceller(&mut self) -> Result<Canceller> {
         self.lifecycle.note_canceller();
-        Ok(Canceller(self.monitor.alarm().clone()))
+        Ok(Canceller(self.monitor.control_mut().alarm().clone()))
     }
 
     /// Has calls stop about once a `period` to run `goes_on`, on the calling thread. If it returns
@@ -20,16 +21,17 @@ impl Domain {
     ///
     /// An interpreter runs its signal handlers there. `goes_on` may use other domains.
     pub fn set_heartbeat(&mut self, period: Duration, goes_on: fn() -> bool) -> Result<()> {
-        self.monitor.set_heartbeat(period, goes_on)
+        self.monitor.control_mut().set_heartbeat(Heartbeat::every(period, goes_on));
+        Ok(())
     }
 
     /// Puts the domain out of reach of the [`Canceller`]s that it has given out.
     pub(crate) fn disown_cancellers(&mut self) {
         if self.lifecycle.take_has_given_canceller() {
-            let alarm = self.monitor.alarm();
+            let alarm = self.monitor.control_mut().alarm();
             match Arc::strong_count(alarm) {
                 1 => alarm.forget_cancellation(),
-                _ => self.monitor.adopt_alarm(Alarm::new()),
+                _ => self.monitor.control_mut().adopt_alarm(Alarm::new()),
             }
         }
     }

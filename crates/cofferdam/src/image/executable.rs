@@ -1,7 +1,7 @@
 //! Loading the host's executable: it starts as a program, and is stopped at `main`.
 
 use cofferdam_runtime::elf::{Import, View};
-use cofferdam_runtime::loader::{self, Binary, Launch};
+use cofferdam_runtime::loader::{Binary, Launch};
 use cofferdam_runtime::memory::{GuestMemory, MemoryManager, PAGE, Rights, page_down};
 use cofferdam_runtime::monitor::{Monitor, Stop};
 
@@ -21,7 +21,7 @@ pub(super) fn start(monitor: &mut Monitor, file: &HostFile, policy: &Policy) -> 
     }
     let args = [file.copy.path.as_os_str().into()];
     let launch = Launch { binary: &binary, args: &args, loader_env: loader_env(policy) };
-    let bias = loader::load(monitor, &launch, policy)?;
+    let bias = monitor.load(&launch, policy)?;
     let slots = View::new(file.copy.bytes()).map(|view| view.slots_of(START)).unwrap_or_default();
     run_to_main(monitor, &slots.iter().map(|slot| slot + bias).collect::<Vec<_>>())?;
     let mut runtime =

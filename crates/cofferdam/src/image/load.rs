@@ -140,13 +140,14 @@ fn start_stub(monitor: &mut Monitor, library: &Library, policy: &Policy) -> Resu
     let libraries: Vec<_> = unlinked.chain(libdl).collect();
     // Given the host's run path, the guest's loader searches in just the order that the host's does.
     let stub = elf::stub(&libraries, linker::run_path(), file.map_or(&[], |file| &file.absent));
-    let binary = Binary::once(monitor, b"", || {
+    let first = monitor.load_record();
+    let binary = Binary::once(first.as_ref().map(|it| &it.inputs), b"", || {
         let stub = SealedFile::holding(&stub, "stub");
         Binary::new(stub.map_err(|cause| Error::system("make the stub program", cause))?)
     })?;
     let loader_env = loader_env(policy);
     let launch = Launch { binary: &binary, args: &["cofferdam".into()], loader_env };
-    let bias = loader::load(monitor, &launch, policy)?;
+    let bias = monitor.load(&launch, policy)?;
     let mut imports = [0; Import::ALL.len()];
     for (address, import) in imports.iter_mut().zip(Import::ALL) {
         *address =

@@ -4,8 +4,7 @@
 use std::sync::Arc;
 
 use cofferdam_os::fork::Mutex;
-use cofferdam_runtime::loader;
-use cofferdam_runtime::monitor::{Deadline, Enclosure, LoadRecord, Monitor};
+use cofferdam_runtime::monitor::{Enclosure, LoadRecord, Monitor};
 use cofferdam_runtime::report::Module;
 
 use super::{CheckpointState, Library, load};
@@ -53,8 +52,7 @@ impl Loads {
     fn load_another(&self, library: &Library) -> Result<CheckpointState> {
         // An enclosing call's deadline must not fail a spawn, as it cannot under other engines.
         let _apart = Enclosure::none();
-        let mut monitor = Monitor::replaying(&self.load_record, library.policy.clone())?;
-        monitor.begin(Deadline::after(loader::time_to_load(&library.policy)))?;
+        let mut monitor = Monitor::replaying(&self.load_record, &library.policy)?;
         let loaded = load::library(library, &mut monitor, self.first.reloads)?;
 
         let shift = slot_of(&monitor).wrapping_sub(self.first_slot);

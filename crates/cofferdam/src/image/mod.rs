@@ -16,7 +16,6 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use cofferdam_os::fork::Mutex;
-use cofferdam_runtime::loader;
 use cofferdam_runtime::monitor::{Enclosure, Monitor, Role};
 use rustc_hash::FxHashMap;
 
@@ -158,7 +157,7 @@ impl Library {
 
     /// Returns the guest that did the loading, unless the first domain is going to need its slot.
     fn load(&self, reloads: u32) -> Result<Option<LoadedGuest>> {
-        let mut monitor = loader::empty_guest(&self.policy, Role::Library, None)?;
+        let mut monitor = Monitor::new(&self.policy, Role::Library, None)?;
         let load_record = monitor.has_real_addresses().then(|| monitor.record_load());
         let state = Arc::new(load::library(self, &mut monitor, reloads)?);
         self.first_load.get_or_init(|| {

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use cofferdam_runtime::monitor::host_call::{AT_HOST_CALL, REFUSED};
+use cofferdam_os::host::start::AT_HOST_CALL;
+use cofferdam_runtime::monitor::host_call::REFUSED;
 
 const UNKNOWN: usize = 0;
 const IN_THE_HOST: usize = 1;

@@ -1,6 +1,5 @@
 //! Loading an image a second time, with the same result whatever has become of its files.
 
-use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -8,27 +7,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use cofferdam_os::descriptor::Descriptor;
-use cofferdam_os::fork::Mutex;
-use rustc_hash::FxHashMap;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::Files;
-use super::description::{Description, Host, Kind, Name, Object, Origin};
-use super::grants::Reach;
-use super::request::{At, Request};
+use super::arguments::At;
+use super::descriptors::description::{Description, Host, Kind, Name, Object, Origin};
+use super::paths::grants::Reach;
+use super::request::Request;
+use crate::loader::Inputs;
 use crate::memory::{GuestMemory, SealedFile};
 use crate::monitor::syscall::{Reply, Stall};
 use crate::policy::HostState;
 
-/// All that the first load took from outside. Later ones take it from here.
+/// All that an image's first load took from outside, for later loads on any thread to reuse.
 pub struct LoadRecord {
     /// The grants and descriptors, before any guest had used them.
     files: Files,
-    /// The dynamic loader and what it opened, by the names that were asked for.
-    opened: Mutex<FxHashMap<Vec<u8>, Arc<SealedFile>>>,
-    /// The random numbers that placed things, and the dynamic loader's variables.
-    pub choices: OnceLock<([u64; 3], Vec<OsString>)>,
+    pub inputs: Inputs,
     pub host: OnceLock<Arc<HostState>>,
     is_complete: AtomicBool,
 }
@@ -41,23 +37,22 @@ impl LoadRecord {
     pub(super) fn is_complete(&self) -> bool {
         self.is_complete.load(Ordering::Acquire)
     }
-
-    pub fn recall(&self, name: &[u8]) -> Option<Arc<SealedFile>> {
-        self.opened.lock().get(name).cloned()
-    }
-
-    pub fn remember(&self, name: &[u8], file: Arc<SealedFile>) {
-        self.opened.lock().insert(name.into(), file);
-    }
 }
 
 impl Files {
-    /// Has the load that is about to start leave a blueprint.
+    /// Records the load that is about to start.
     pub fn record_load(&mut self) -> Arc<LoadRecord> {
-        let (opened, choices, host, is_complete) = Default::default();
-        let load_record =
-            LoadRecord { files: self.instantiate(), opened, choices, host, is_complete };
+        let (inputs, host, is_complete) = Default::default();
+        let load_record = LoadRecord { files: self.instantiate(), inputs, host, is_complete };
         self.load_record.insert(Arc::new(load_record)).clone()
+    }
+
+    pub fn load_record(&self) -> Option<&Arc<LoadRecord>> {
+        self.load_record.as_ref()
+    }
+
+    pub fn offer_to_loader(&mut self, file: Arc<SealedFile>) {
+        self.offered = Some(file);
     }
 
     pub fn replaying(load_record: &Arc<LoadRecord>) -> Self {
@@ -66,8 +61,9 @@ impl Files {
 }
 
 impl<M: GuestMemory> Request<'_, M> {
-    /// Notes what the loader has `opened`, or else makes that what it was the first time.
-    pub fn keep_to(
+    /// Records the file that the loader has `opened`. In a later load, replaces it with the
+    /// recorded one if they differ.
+    pub fn record_or_replay(
         &mut self,
         load_record: &LoadRecord,
         opened: Reply,
@@ -84,11 +80,11 @@ impl<M: GuestMemory> Request<'_, M> {
             if let Some(host) = found {
                 let path = host.name().map_or(Path::new(""), |name| &name.path);
                 let copy = SealedFile::copy_of(host.fd.as_fd(), path).map_err(errno_of)?;
-                load_record.remember(&name, copy);
+                load_record.inputs.remember(&name, copy);
             }
             return opened;
         }
-        let expected = load_record.recall(&name);
+        let expected = load_record.inputs.recall(&name);
         // The file itself is better than its copy, since the loader knows libraries by their inodes.
         if found.zip(expected.as_ref()).is_some_and(|(host, copy)| copy.is_copy_of(host.fd.as_fd()))
         {

@@ -8,55 +8,30 @@
 //!         └─ Scratch   likewise
 //! ```
 //!
+//! | Folder | Job |
+//! |---|---|
+//! | `descriptors` | the table, open files, and their locks |
+//! | `paths` | which file a path means, and whether the guest may reach it |
+//! | `fs`, `io`, `events`, `net` | the handlers, which are methods of [`Request`] |
+//! | `procfs` | the made-up `/proc` |
+//!
 //! Three rules hold throughout. No path from a guest is opened except through `beneath`.
 //! No host call waits for a peer: it is tried without blocking, and answered with a `Wait`. And no
 //! call changes a host descriptor in a way that another copy of the table could see.
 
-mod addresses;
-mod attributes;
-mod beneath;
-mod buffering;
-mod buffers;
-mod control;
-mod controls;
-mod copying;
-mod description;
-mod dispatch;
-mod distribution;
-mod entries;
-mod epoll;
+pub(super) mod arguments;
+mod descriptors;
 mod events;
-mod exec;
-mod grants;
-mod ioctls;
-mod listing;
+mod fs;
+mod io;
 mod load_record;
-mod locks;
-mod messages;
-mod noting;
-mod nscd;
-mod open;
-mod pinning;
-mod places;
-mod poll;
-mod positions;
+mod net;
+mod paths;
 mod procfs;
-mod record;
-mod refusing;
 mod request;
-mod scratch;
-mod signalling;
-mod sockets;
-mod status;
-mod storage;
-mod table;
 // They use the older calls, such as `open`, that only x86-64 has.
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
-mod transfer;
-mod umask;
-mod walk;
-mod xattrs;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -66,39 +41,38 @@ use cofferdam_os::descriptor::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use self::description::{Description, Device, Host, Kind, Object, Origin};
-pub(super) use self::distribution::{is_system_library, take_indexing_time};
-use self::grants::{Grants, Reach};
+use self::descriptors::description::{Description, Device, Host, Kind, Object, Origin};
+pub(super) use self::descriptors::held::HeldFile;
+use self::descriptors::locks::Locks;
+use self::descriptors::table::{DescriptionId, FdTable};
+use self::fs::umask::OwnMask;
 pub use self::load_record::LoadRecord;
-use self::locks::Locks;
-pub(super) use self::pinning::Pin;
-use self::places::Entered;
+pub(super) use self::paths::distribution::{is_system_library, take_indexing_time};
+use self::paths::grants::{Grants, Reach};
+use self::paths::routes::Entered;
+use self::paths::scratch::Scratch;
 use self::procfs::Generated;
-pub(crate) use self::record::Record;
-use self::request::Request;
-use self::scratch::Scratch;
-use self::table::{DescriptionId, Table};
-use self::umask::OwnMask;
-use super::syscall::{Reply, Stall, Syscall};
-use super::{Process, Role};
-use crate::memory::{GuestMemory, SealedFile};
+pub(super) use self::request::Request;
+use super::{Record, Role};
+use crate::memory::SealedFile;
 use crate::{Error, ErrorKind, Policy, Result};
 
 /// One domain's view of the file system and the network.
-pub(crate) struct Files {
+pub struct Files {
     grants: Arc<Grants>,
     state: Arc<State>,
     /// The checkpoint's state, and how far each of its files has been written since.
     origin: Option<Arc<State>>,
     written: BTreeMap<DescriptionId, u64>,
-    /// See `buffering`.
+    /// An upper bound on the kernel's memory for this guest. See `kernel_memory`.
     held: u64,
+    /// The most unread data that a closed socket may have left with its peer.
     most_left_behind: u64,
     locks: Locks,
     scratch: Option<Scratch>,
-    /// The same for a program's files in `/dev/shm`.
+    /// Like `scratch`, for a program's files in `/dev/shm`.
     shared_memory: Option<Scratch>,
-    /// Those of `memfd_create`, which a mapping can keep alive.
+    /// The files from `memfd_create`, which a mapping can keep alive.
     memory_files: Vec<Weak<Descriptor>>,
     /// Descriptors that the guest has sent to itself, and not yet received.
     in_flight: Vec<Description>,
@@ -112,16 +86,16 @@ pub(crate) struct Files {
     /// The duplicates of the process's own standard streams, if those are the guest's to close.
     taken_over: Vec<Weak<Descriptor>>,
     /// What the dynamic loader gets in place of whatever is at this file's path now.
-    pub offered: Option<Arc<SealedFile>>,
-    /// While an image is loaded that will have to be loaded again. No checkpoint holds it.
-    pub load_record: Option<Arc<LoadRecord>>,
+    offered: Option<Arc<SealedFile>>,
+    /// Set during each load of an image that is loaded more than once. No checkpoint holds it.
+    load_record: Option<Arc<LoadRecord>>,
 }
 
 /// All that a rollback puts back.
 #[derive(Clone)]
 struct State {
-    table: Table,
-    /// Until the guest sets these two, they are the host's.
+    table: FdTable,
+    /// Until the guest sets its working directory and its umask, they are the host's.
     entered: Option<Entered>,
     umask: Option<OwnMask>,
     /// The program that has replaced the one that the host started.
@@ -130,7 +104,7 @@ struct State {
 
 /// What a descriptor offers to `mmap`.
 #[derive(Debug)]
-pub(crate) enum Mappable {
+pub enum Mappable {
     Zero,
     /// `path` is the file's name as the guest knows it. It is for reports, not for opening.
     File {
@@ -144,7 +118,7 @@ impl Files {
     /// Opens the policy's grants. `program` is the real path of the program being run, if any.
     pub fn new(policy: &Policy, role: Role, program: Option<&Path>) -> Result<Self> {
         let grants = Grants::open(policy, role, program)?;
-        let mut table = Table::default();
+        let mut table = FdTable::default();
         for number in 0..3 {
             let reaches_host = !policy.discards_output && !policy.is_private;
             table.install(number, Description::standard(number, reaches_host), false);
@@ -199,23 +173,6 @@ impl Files {
             offered: None,
             load_record: None,
         }
-    }
-
-    /// Answers `call`, unless it is not about files.
-    pub(super) fn serve(
-        &mut self,
-        call: &mut Syscall,
-        process: &mut Process,
-        memory: &mut impl GuestMemory,
-        record: &mut Record,
-    ) -> Option<Reply> {
-        self.with_pins(call, |files, call| {
-            match (Request { files, call, process, memory, record }).dispatch()? {
-                // The signal was the host's or the watchdog's, so the guest must not hear of it.
-                Err(Stall::Failed(Errno::INTR)) => Some(Err(request::again_at_once())),
-                reply => Some(reply),
-            }
-        })
     }
 
     /// Freezes the present state, unless some of it lives in the kernel and cannot be copied.
@@ -273,7 +230,7 @@ impl Files {
         self.state.table.get(fd).is_ok_and(|open| matches!(open.object, Object::Generated(_)))
     }
 
-    /// Whether a descriptor leads out of the domain, to something other than a peer that the guest
+    /// True if a descriptor leads out of the domain, to something other than a peer that the guest
     /// itself must serve.
     pub fn is_output(&self, fd: i32) -> bool {
         self.state.table.get(fd).is_ok_and(|open| match &open.object {

@@ -1,4 +1,4 @@
-//! One system call in progress, and the steps that many calls share.
+//! One file call in progress, and the steps that many calls share.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,41 +6,31 @@ use std::sync::Arc;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use super::beneath::identity;
-use super::description::{Description, Host, Kind, Object};
-use super::distribution::is_system_library;
-use super::grants::{Reach, SCRATCH, SHARED_MEMORY};
-use super::table::Table;
-use super::walk::{Last, MAX_PATH, Place, Stop, Target, Walk};
+use super::arguments::{At, Subject};
+use super::descriptors::description::{Description, Host, Kind, Object};
+use super::descriptors::table::FdTable;
+use super::paths::beneath::identity;
+use super::paths::distribution::is_system_library;
+use super::paths::grants::{Reach, SCRATCH, SHARED_MEMORY};
+use super::paths::walk::{Dentry, Last, MAX_PATH, Target, Walk, WalkError};
 use super::{Files, Record};
 use crate::Refusal;
 use crate::memory::GuestMemory;
-use crate::monitor::Process;
 use crate::monitor::syscall::{Reply, Stall, Syscall, Wait};
+use crate::monitor::threads::ThreadGroup;
 
-pub(super) struct Request<'a, M> {
+/// The parts of the monitor that the file calls borrow.
+pub(in crate::monitor) struct Request<'a, M> {
     pub files: &'a mut Files,
     pub call: &'a mut Syscall,
-    pub process: &'a mut Process,
+    pub group: &'a mut ThreadGroup,
     pub memory: &'a mut M,
     pub record: &'a mut Record,
 }
 
-/// A path argument: the address of its text, and the directory that it is relative to.
-#[derive(Clone, Copy)]
-pub(super) struct At(pub i32, pub u64);
-
-/// The file that a call is about.
-#[derive(Clone, Copy)]
-pub(super) enum Subject {
-    Descriptor(i32),
-    /// With the call's `AT_` flags.
-    Path(At, i32),
-}
-
 /// What a call wants a path for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Intent {
+pub enum Intent {
     Read,
     /// To change or remove what is there.
     Write,
@@ -48,21 +38,21 @@ pub(super) enum Intent {
     Create,
     /// To make a directory, a link or a FIFO where there is nothing.
     MakeEntry,
-    /// The loader is looking for a library. The walk may end in a place that is not visible.
+    /// The loader is looking for a library. The walk may end at an entry that is not visible.
     Search,
 }
 
 impl<M: GuestMemory> Request<'_, M> {
-    pub fn table(&self) -> &Table {
+    pub fn table(&self) -> &FdTable {
         &self.files.state.table
     }
 
-    pub fn table_mut(&mut self) -> &mut Table {
+    pub fn table_mut(&mut self) -> &mut FdTable {
         &mut self.files.state_mut().table
     }
 
     pub fn descriptor_limit(&self) -> usize {
-        self.process.limits.of(libc::RLIMIT_NOFILE) as usize
+        self.group.limits.of(libc::RLIMIT_NOFILE) as usize
     }
 
     /// The lowest free descriptor from `from` up. Ask before doing what could not be undone.
@@ -117,73 +107,75 @@ impl<M: GuestMemory> Request<'_, M> {
         // After `execve` it is the guest that says where to search, so it must not find just anything.
         let is_guests_search = intent == Intent::Search && self.files.state.successor.is_some();
         let sees_all = intent == Intent::Search && !is_guests_search;
-        match Walk::new(self.files, self.process, &start, text, sees_all).finish(last) {
-            Ok(Target::Place(place)) if self.takes_temporary(&place, intent) => {
-                self.temporary(place)
+        match Walk::new(self.files, self.group, &start, text, sees_all).finish(last) {
+            Ok(Target::Dentry(dentry)) if self.takes_temporary(&dentry, intent) => {
+                self.temporary(dentry)
             }
-            Ok(Target::Place(place)) => {
-                self.note_arrival(&place, last, intent, is_guests_search);
-                Ok(Target::Place(place))
+            Ok(Target::Dentry(dentry)) => {
+                self.note_lookup(&dentry, last, intent, is_guests_search);
+                Ok(Target::Dentry(dentry))
             }
             Ok(target) => Ok(target),
-            Err(Stop::Unseen(path, place)) => match place.map(|place| *place) {
-                Some(place) if is_guests_search && is_system_library(&place.path) => {
-                    Ok(Target::Place(place))
+            Err(WalkError::Unseen(path, dentry)) => match dentry.map(|dentry| *dentry) {
+                Some(dentry) if is_guests_search && is_system_library(&dentry.path) => {
+                    Ok(Target::Dentry(dentry))
                 }
-                Some(place) if self.takes_temporary(&place, intent) => self.temporary(place),
-                place => match place.as_ref().and_then(|place| self.own_terminal(place)) {
+                Some(dentry) if self.takes_temporary(&dentry, intent) => self.temporary(dentry),
+                dentry => match dentry.as_ref().and_then(|dentry| self.own_terminal(dentry)) {
                     Some(fd) => Ok(Target::Descriptor(fd)),
-                    None => Err(self.refuse_unseen(&path, place, intent)),
+                    None => Err(self.refuse_unseen(&path, dentry, intent)),
                 },
             },
-            Err(Stop::NotGenerated(path)) => {
+            Err(WalkError::NotGenerated(path)) => {
                 if !self.call.from_loader {
                     self.unsupported(format!("using {path:?}"), Errno::NOENT);
                 }
                 Err(Errno::NOENT)
             }
-            Err(Stop::Failed(errno @ (Errno::MFILE | Errno::NFILE | Errno::INTR))) => Err(errno),
-            Err(Stop::Failed(Errno::BADF)) => {
+            Err(WalkError::Failed(errno @ (Errno::MFILE | Errno::NFILE | Errno::INTR))) => {
+                Err(errno)
+            }
+            Err(WalkError::Failed(Errno::BADF)) => {
                 let what = "a grant that the host has closed, and that has moved since: load again";
                 self.record.miss_grant(crate::Refusal::Unsupported(what.into()));
                 Err(Errno::BADF)
             }
-            Err(Stop::Failed(_)) if is_guests_search => Err(Errno::NOENT),
-            Err(Stop::Failed(errno)) => Err(errno),
+            Err(WalkError::Failed(_)) if is_guests_search => Err(Errno::NOENT),
+            Err(WalkError::Failed(errno)) => Err(errno),
         }
     }
 
-    /// Whether a program that has no grant for `/tmp` or `/dev/shm` is about to make a file there.
-    fn takes_temporary(&self, place: &Place, intent: Intent) -> bool {
+    /// True if a program that has no grant for `/tmp` or `/dev/shm` is about to make a file there.
+    fn takes_temporary(&self, dentry: &Dentry, intent: Intent) -> bool {
         let is_shared_memory =
-            place.path.starts_with(SHARED_MEMORY) && self.files.grants.has_own_shared_memory();
+            dentry.path.starts_with(SHARED_MEMORY) && self.files.grants.has_own_shared_memory();
         let tmp = Path::new(if is_shared_memory { SHARED_MEMORY } else { SCRATCH });
         self.files.grants.scratch_parent.is_some()
             && match intent {
                 Intent::Create | Intent::MakeEntry => {
-                    place.reach == Reach::Ungranted && place.path.parent() == Some(tmp)
+                    dentry.reach == Reach::Ungranted && dentry.path.parent() == Some(tmp)
                 }
-                Intent::Write => place.reach == Reach::Passage && place.path == tmp,
+                Intent::Write => dentry.reach == Reach::Passage && dentry.path == tmp,
                 Intent::Read | Intent::Search => false,
             }
     }
 
-    fn temporary(&mut self, hosts: Place) -> Result<Target, Errno> {
+    fn temporary(&mut self, hosts: Dentry) -> Result<Target, Errno> {
         if hosts.reach == Reach::Ungranted && hosts.found.is_some() {
             self.report(Refusal::Write, &hosts.path);
         }
-        let place = Place::on(self.files.scratch_route(&hosts.path)?, &hosts.path)?;
-        Ok(Target::Place(Place { trailing_slash: hosts.trailing_slash, ..place }))
+        let dentry = Dentry::on(self.files.scratch_route(&hosts.path)?, &hosts.path)?;
+        Ok(Target::Dentry(Dentry { trailing_slash: hosts.trailing_slash, ..dentry }))
     }
 
-    /// A terminal that the guest was given is also its own by name, as `ttyname` checks.
-    fn own_terminal(&self, place: &Place) -> Option<i32> {
+    /// The descriptor of a given terminal that this entry names. `ttyname` checks such a path.
+    fn own_terminal(&self, dentry: &Dentry) -> Option<i32> {
         let found =
-            place.found.as_ref().filter(|it| it.file_type() == FileType::CharacterDevice)?;
+            dentry.found.as_ref().filter(|it| it.file_type() == FileType::CharacterDevice)?;
         let is_it = |host: Host| {
             rustix::fs::fstat(&host.fd).is_ok_and(|status| identity(&status) == found.identity)
         };
-        let mut own = self.table().iter().filter(|_| place.reach != Reach::Hidden);
+        let mut own = self.table().iter().filter(|_| dentry.reach != Reach::Hidden);
         own.find(|(_, open)| open.behind().is_ok_and(|host| host.is_some_and(is_it))).map(|it| it.0)
     }
 
@@ -220,7 +212,7 @@ impl<M: GuestMemory> Request<'_, M> {
             Target::Descriptor(fd) => self.table().get(fd)?.object.clone(),
             Target::Device(device) => Object::Device(device),
             Target::Generated(file) => Object::Generated(file),
-            Target::Place(place) => match place.into_handle()? {
+            Target::Dentry(dentry) => match dentry.into_handle()? {
                 // The loader checks that the directories of its search path exist, and no more.
                 host if host.kind != Kind::Directory
                     && host.name().is_some_and(|name| !name.reach.is_visible()) =>
@@ -234,21 +226,21 @@ impl<M: GuestMemory> Request<'_, M> {
 }
 
 /// Lets the scheduler look at deadlines and other threads, and then goes on with the call.
-pub(super) fn again_at_once() -> Stall {
+pub fn again_at_once() -> Stall {
     Wait::a_moment().into()
 }
 
-/// For what cannot be polled, such as a lock or the other end of a FIFO.
-pub(super) fn again_soon() -> Stall {
+/// A short sleep, for what cannot be polled, such as a lock or the other end of a FIFO.
+pub fn again_soon() -> Stall {
     Wait::a_little().into()
 }
 
 /// Refuses flags other than the `known` ones.
-pub(super) fn only(flags: i32, known: i32) -> Result<i32, Errno> {
+pub fn only(flags: i32, known: i32) -> Result<i32, Errno> {
     if flags & !known == 0 { Ok(flags) } else { Err(Errno::INVAL) }
 }
 
 /// An offset or a length, which a guest passes as a signed number.
-pub(super) fn non_negative(value: u64) -> Result<u64, Errno> {
+pub fn non_negative(value: u64) -> Result<u64, Errno> {
     i64::try_from(value).map(|_| value).map_err(|_| Errno::INVAL)
 }

@@ -1,18 +1,21 @@
 //! The guest's own signals: their actions, and which are waiting for whom. None of them is a signal
 //! of the host's.
 
-mod calls;
+pub(super) mod calls;
 mod delivery;
+mod faults;
+mod frame;
 
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use rustix::io::Errno;
 
-use super::Process;
-use super::signal_frame::Cause;
-use super::threads::{State, Thread, ThreadId};
-use super::timers::Timers;
+pub(super) use self::delivery::{deliver, deliver_all, start_fault_handler};
+pub(super) use self::faults::Faults;
+use self::frame::AlternateStack;
+pub(super) use self::frame::Cause;
+use super::threads::{RunState, Thread, ThreadGroup, ThreadId};
 
 pub(super) const fn bit(signal: i32) -> u64 {
     1 << (signal - 1)
@@ -34,22 +37,22 @@ const IGNORE: u64 = libc::SIG_IGN as u64;
 /// The kernel's `struct sigaction`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub(super) struct Action {
-    pub handler: u64,
-    pub flags: u64,
-    pub restorer: u64,
-    pub mask: u64,
+struct Action {
+    handler: u64,
+    flags: u64,
+    restorer: u64,
+    mask: u64,
 }
 
 impl Action {
-    pub fn has(&self, flag: i32) -> bool {
+    fn has(&self, flag: i32) -> bool {
         self.flags & u64::from(flag as u32) != 0
     }
 }
 
 /// Signals that have been sent and not yet taken, oldest first.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Pending {
+struct Pending {
     set: u64,
     causes: Vec<Cause>,
 }
@@ -72,28 +75,49 @@ impl Pending {
     }
 }
 
+/// The signal state of one thread.
+#[derive(Clone, Debug, Default)]
+pub(super) struct ThreadSignals {
+    blocked: u64,
+    pending: Pending,
+    alternate_stack: AlternateStack,
+}
+
+impl ThreadSignals {
+    pub fn blocking(blocked: u64) -> Self {
+        Self { blocked, ..Self::default() }
+    }
+
+    pub fn blocked(&self) -> u64 {
+        self.blocked
+    }
+
+    pub fn after_exec(self) -> Self {
+        Self { alternate_stack: AlternateStack::default(), ..self }
+    }
+}
+
+/// The signal state that all threads of a process share.
 #[derive(Clone, Debug)]
 pub(super) struct Signals {
     actions: Arc<[Action; 64]>,
-    /// For whichever thread does not block them.
+    /// The signals that wait for whichever thread does not block them.
     pending: Pending,
-    pub timers: Timers,
     /// No thread runs until `SIGCONT` comes.
-    pub is_stopped: bool,
+    is_stopped: bool,
 }
 
 impl Signals {
     pub fn ignoring(set: u64) -> Self {
-        let (pending, timers, is_stopped) = Default::default();
-        let mut signals =
-            Self { actions: Arc::new([Action::zeroed(); 64]), pending, timers, is_stopped };
+        let (pending, is_stopped) = Default::default();
+        let mut signals = Self { actions: Arc::new([Action::zeroed(); 64]), pending, is_stopped };
         for signal in (1..=64).filter(|&signal| set & bit(signal) != 0) {
             signals.action_mut(signal).handler = IGNORE;
         }
         signals
     }
 
-    pub fn action(&self, signal: i32) -> Action {
+    fn action(&self, signal: i32) -> Action {
         self.actions[signal as usize - 1]
     }
 
@@ -101,13 +125,21 @@ impl Signals {
         &mut Arc::make_mut(&mut self.actions)[signal as usize - 1]
     }
 
-    /// After `execve`, only what was ignored stays so.
+    /// Resets the actions for `execve`. Ignored signals stay ignored.
     pub fn forget_handlers(&mut self) {
-        self.timers.forget_created();
         for action in Arc::make_mut(&mut self.actions) {
             let handler = if action.handler == IGNORE { IGNORE } else { DEFAULT };
             *action = Action { handler, ..Action::zeroed() };
         }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    /// True if the handler of `signal` has `SA_RESTART`.
+    pub fn restarts_calls(&self, signal: i32) -> bool {
+        self.action(signal).has(libc::SA_RESTART)
     }
 
     pub fn has_handler(&self, signal: i32) -> bool {
@@ -122,19 +154,25 @@ impl Signals {
         [set(|handler| handler == IGNORE), set(|handler| handler > IGNORE)]
     }
 
-    /// The thread's own, and the whole process's.
-    pub fn waiting_for(&self, thread: &Thread) -> [u64; 2] {
-        let own = thread.pending_signals.set | self.timers.pending(Some(thread.id));
-        [own, self.pending.set | self.timers.pending(None)]
-    }
-
     fn ignores(&self, signal: i32) -> bool {
         let handler = self.action(signal).handler;
         handler == IGNORE || (handler == DEFAULT && HARMLESS & bit(signal) != 0)
     }
 }
 
-impl Process {
+impl ThreadGroup {
+    /// The pending signals of `thread`, and those of the whole process.
+    pub fn waiting_for(&self, thread: &Thread) -> [u64; 2] {
+        let own = thread.signals.pending.set | self.timers.pending(Some(thread.id()));
+        [own, self.signals.pending.set | self.timers.pending(None)]
+    }
+
+    /// True if a handler would run at once for `signal` in the running thread.
+    pub fn handles(&self, signal: i32) -> bool {
+        self.threads.running().signals.blocked & bit(signal) == 0
+            && self.signals.has_handler(signal)
+    }
+
     /// Sends a signal to one thread, or else to whichever will have it.
     pub fn raise(&mut self, cause: Cause, to: Option<ThreadId>) -> Result<(), Errno> {
         let signal = cause.signal;
@@ -146,11 +184,11 @@ impl Process {
             _ if STOPPING & bit(signal) != 0 => self.discard_signals(bit(libc::SIGCONT)),
             _ => {}
         }
-        let queues = self.threads.all.iter().map(|thread| &thread.pending_signals);
+        let queues = self.threads.iter().map(|thread| &thread.signals.pending);
         let queued: usize = queues.chain([&self.signals.pending]).map(|it| it.causes.len()).sum();
         let is_full = queued as u64 >= self.limits.of(libc::RLIMIT_SIGPENDING);
         let pending = match to {
-            Some(id) => &mut self.thread_called(id).ok_or(Errno::SRCH)?.pending_signals,
+            Some(id) => &mut self.thread_called(id).ok_or(Errno::SRCH)?.signals.pending,
             None => &mut self.signals.pending,
         };
         if signal >= FIRST_REAL_TIME && is_full && cause.code != libc::SI_USER {
@@ -166,67 +204,67 @@ impl Process {
     pub fn raise_here(&mut self, signal: i32) {
         let cause = Cause::from_process(signal, libc::SI_USER, self.id());
         // The thread exists, and only a real-time signal can find the queue full.
-        let _ = self.raise(cause, Some(self.threads.current_id()));
+        let _ = self.raise(cause, Some(self.threads.running_id()));
     }
 
-    /// Sends signals whose sender is not known, as one in another namespace is not.
+    /// Sends signals from the host. Their sender's id is zero, as for one in another namespace.
     pub fn raise_from_outside(&mut self, signals: u64) {
         // Of a stop and a `SIGCONT` that came together, the order is lost. Going on is the safer.
         let continuing = signals & bit(libc::SIGCONT);
         for signal in members(signals & !continuing).chain(members(continuing)) {
-            // One from `kill` is never refused.
+            // A signal from `kill` is never refused.
             let _ = self.raise(Cause::from_process(signal, libc::SI_USER, 0), None);
         }
     }
 
     fn discard_signals(&mut self, signals: u64) {
         self.signals.pending.discard(signals);
-        self.threads.all.iter_mut().for_each(|thread| thread.pending_signals.discard(signals));
+        self.threads.iter_mut().for_each(|thread| thread.signals.pending.discard(signals));
     }
 
-    /// The signals that wait for `thread`. As under Linux, the first thread has first call on those
+    /// The signals that wait for `thread`. As under Linux, the first thread is preferred for those
     /// of the whole process: interpreters run handlers there alone, and must be woken for them.
     fn pending_for(&self, thread: &Thread) -> u64 {
-        let first = &self.threads.all[0];
-        let left_by_first = match &first.state {
-            _ if first.id == thread.id => u64::MAX,
-            State::Ready => first.blocked_signals,
-            State::Blocked(blocked) => blocked.1.mask.unwrap_or(first.blocked_signals),
-            State::Returned | State::Gone => u64::MAX,
+        let first = self.threads.first();
+        let left_by_first = match first.state() {
+            _ if first.id() == thread.id() => u64::MAX,
+            RunState::Ready => first.signals.blocked,
+            RunState::Blocked(blocked) => blocked.wait.mask.unwrap_or(first.signals.blocked),
+            RunState::Returned | RunState::Gone => u64::MAX,
         };
-        let [own, shared] = self.signals.waiting_for(thread);
+        let [own, shared] = self.waiting_for(thread);
         own | shared & left_by_first
     }
 
     /// The signals that the running thread could take.
     pub fn pending_here(&self) -> u64 {
-        let [own, shared] = self.signals.waiting_for(self.threads.running());
+        let [own, shared] = self.waiting_for(self.threads.running());
         own | shared
     }
 
     /// The signal that `thread` must act on, under `mask` or else its own.
     pub fn interrupting_signal(&self, thread: &Thread, mask: Option<u64>) -> Option<i32> {
-        let blocked = mask.unwrap_or(thread.blocked_signals) & !UNSTOPPABLE;
+        let blocked = mask.unwrap_or(thread.signals.blocked) & !UNSTOPPABLE;
         members(self.pending_for(thread) & !blocked).find(|&signal| {
-            !self.signals.ignores(signal) || thread.blocked_signals & bit(signal) != 0
+            !self.signals.ignores(signal) || thread.signals.blocked & bit(signal) != 0
         })
     }
 
-    /// Whether the host's thread may wait in the kernel for the running one, until the watchdog
-    /// interrupts it.
+    /// True if the host's thread may block in the kernel: no other guest thread is ready, and no
+    /// signal is due. The watchdog interrupts such a wait.
     pub fn may_wait_in_kernel(&self) -> bool {
-        let is_ready = |thread: &&Thread| matches!(thread.state, State::Ready);
-        self.threads.all.iter().filter(is_ready).count() == 1
+        self.threads.iter().filter(|thread| thread.is_ready()).count() == 1
             && self.interrupting_signal(self.threads.running(), None).is_none()
     }
 
     /// Takes the lowest of these signals that is pending for the running thread.
     pub fn accept_signal(&mut self, signals: u64) -> Option<Cause> {
         let signal = members(self.pending_here() & signals).next()?;
-        let (timers, thread) =
-            (&mut self.signals.timers, &mut self.threads.all[self.threads.current]);
-        (thread.pending_signals.take(signal))
-            .or_else(|| timers.take(signal, Some(thread.id)))
+        // The timer that sent the signal, if one did, can now send another.
+        self.request_rearm();
+        let (timers, thread) = (&mut self.timers, self.threads.running_mut());
+        (thread.signals.pending.take(signal))
+            .or_else(|| timers.take(signal, Some(thread.id())))
             .or_else(|| self.signals.pending.take(signal))
             .or_else(|| timers.take(signal, None))
     }

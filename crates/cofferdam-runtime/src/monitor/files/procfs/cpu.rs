@@ -8,7 +8,7 @@ use rustix::fs::{Dir, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::{CPUS, Node};
-use crate::monitor::files::beneath::{self, Pinned, relative};
+use crate::monitor::files::paths::beneath::{self, PathHandle, relative};
 
 /// The files at the top, with their contents.
 const SETS: [(&str, &str); 5] = [
@@ -40,11 +40,11 @@ const WITHHELD: [&str; 16] = [
 ];
 
 #[derive(Clone, Copy)]
-pub(in crate::monitor::files) enum CpuFile {
+pub enum CpuFile {
     Info,
     Times,
     Fixed(&'static str),
-    /// The kernel's own text will do.
+    /// A file whose text is the same as the host's.
     Hosts,
 }
 
@@ -54,7 +54,7 @@ pub(super) fn look_up(host_root: &OwnedFd, path: &Path) -> Option<Node> {
         [] | ["cpu0"] => Some(Node::Directory),
         [name] => Some(Node::OfCpu(CpuFile::Fixed(SETS.iter().find(|set| set.0 == name)?.1))),
         ["cpu0", "cache" | "topology", ..] => {
-            let found = Pinned::new(host_root, &relative(path)).ok()?;
+            let found = PathHandle::new(host_root, &relative(path)).ok()?;
             let ends = |ends: &[&str]| ends.iter().any(|end| path.to_string_lossy().ends_with(end));
             match found.file_type() {
                 _ if found.mode & libc::S_IROTH == 0 => None,

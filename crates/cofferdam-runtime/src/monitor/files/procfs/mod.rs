@@ -17,8 +17,8 @@ use super::Files;
 use super::request::Request;
 use crate::arch::linux::GuestStat;
 use crate::memory::GuestMemory;
-use crate::monitor::Process;
-use crate::monitor::threads::{Name, State};
+use crate::monitor::threads::ThreadGroup;
+use crate::monitor::threads::ThreadName;
 
 const CPUS: &str = "/sys/devices/system/cpu";
 
@@ -30,28 +30,28 @@ const DEVICE_LINKS: [(&str, &str); 4] = [
     ("/dev/stderr", "/proc/self/fd/2"),
 ];
 
-pub(super) struct Generated {
+pub struct Generated {
     pub path: PathBuf,
     pub node: Node,
 }
 
-pub(super) enum Node {
+pub enum Node {
     Directory,
     Link(PathBuf),
     /// A link to the file that one of the guest's descriptors is on.
     Descriptor(i32),
-    /// Of the thread with this id.
+    /// A file that describes the thread with this id.
     OfProcess(ProcessFile, u32),
     OfCpu(CpuFile),
 }
 
-pub(super) fn is_generated(path: &Path) -> bool {
+pub fn is_generated(path: &Path) -> bool {
     path.starts_with("/proc")
         || path.starts_with(CPUS)
         || DEVICE_LINKS.iter().any(|(link, _)| path == Path::new(link))
 }
 
-pub(super) fn look_up(files: &mut Files, process: &mut Process, path: &Path) -> Option<Node> {
+pub fn look_up(files: &mut Files, group: &mut ThreadGroup, path: &Path) -> Option<Node> {
     if let Some((_, target)) = DEVICE_LINKS.iter().find(|(link, _)| path == Path::new(link)) {
         return Some(Node::Link(target.into()));
     }
@@ -59,7 +59,7 @@ pub(super) fn look_up(files: &mut Files, process: &mut Process, path: &Path) -> 
         return cpu::look_up(&files.grants.host_root, path);
     }
     let names = path.iter().skip(2).map(|name| name.to_str()).collect::<Option<Vec<_>>>()?;
-    let (id, thread) = (process.id(), process.id_of_thread(process.threads.current));
+    let (id, thread) = (group.id(), group.running_tid());
     let (thread, names) = match names[..] {
         [] => return Some(Node::Directory),
         ["self"] => return Some(Node::Link(id.to_string().into())),
@@ -72,7 +72,7 @@ pub(super) fn look_up(files: &mut Files, process: &mut Process, path: &Path) -> 
         [_, "task", thread, ..] => (thread.parse().ok()?, &names[3..]),
         _ => (id, &names[1..]),
     };
-    process.thread_called(thread)?;
+    group.thread_called(thread)?;
     Some(match *names {
         [] | ["fd"] => Node::Directory,
         ["fd", number] => {
@@ -132,7 +132,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let Node::OfProcess(ProcessFile::Name, thread) = file.node else {
             return Err(Errno::INVAL);
         };
-        self.process.thread_called(thread).ok_or(Errno::SRCH)?.name = Name::new(text);
+        self.group.thread_called(thread).ok_or(Errno::SRCH)?.name = ThreadName::new(text);
         Ok(())
     }
 
@@ -142,27 +142,18 @@ impl<M: GuestMemory> Request<'_, M> {
             _ if directory.starts_with(CPUS) => cpu::names(&self.files.grants.host_root, directory),
             Some("proc") => {
                 let fixed = ["cpuinfo", "mounts", "stat", "self", "thread-self"].map(String::from);
-                fixed.into_iter().chain([self.process.id().to_string()]).collect()
+                fixed.into_iter().chain([self.group.id().to_string()]).collect()
             }
             Some("fd") => self.table().iter().map(|(fd, _)| fd.to_string()).collect(),
-            Some("task") => {
-                let threads = self.process.threads.all.iter().enumerate();
-                let alive = threads.filter(|(_, thread)| !matches!(thread.state, State::Gone));
-                let alive: Vec<_> = alive.map(|(index, _)| index).collect();
-                alive
-                    .into_iter()
-                    .map(|index| self.process.id_of_thread(index).to_string())
-                    .collect()
-            }
+            Some("task") => self.group.tids().map(|id| id.to_string()).collect(),
             _ => {
                 let files = ProcessFile::ALL.iter().map(|file| file.0);
                 files.chain(["cwd", "exe", "fd", "root", "task"]).map(String::from).collect()
             }
         };
         let paths = names.into_iter().map(|name| directory.join(name));
-        let entry = |path: PathBuf| {
-            Some(Generated { node: look_up(self.files, self.process, &path)?, path })
-        };
+        let entry =
+            |path: PathBuf| Some(Generated { node: look_up(self.files, self.group, &path)?, path });
         paths.filter_map(entry).collect()
     }
 }

@@ -14,20 +14,20 @@ pub(super) fn describe(files: &Files, is_detailed: bool) -> Result<Vec<u8>, Errn
     let all = read_hosts(&grants.host_root, Path::new("/proc/self/mountinfo"))?;
     let describe = |line: &str| {
         let (mount, system) = line.split_once(" - ")?;
-        let [id, parent, device, _, place, options, ..] = Vec::from_iter(mount.split(' '))[..]
+        let [id, parent, device, _, point, options, ..] = Vec::from_iter(mount.split(' '))[..]
         else {
             return None;
         };
         let [kind, source, ..] = Vec::from_iter(system.split(' '))[..] else { return None };
-        let path = place.replace("\\040", " ");
-        let is_seen = grants.granted(path.as_ref()).is_some()
-            || grants.leads_somewhere(path.as_ref(), &directory);
+        let path = point.replace("\\040", " ");
+        let is_seen =
+            grants.granted(path.as_ref()).is_some() || grants.is_passage(path.as_ref(), &directory);
         let access = options.split(',').next().filter(|_| is_seen)?;
         Some(match is_detailed {
             true => {
-                format!("{id} {parent} {device} / {place} {options} - {kind} {source} {access}\n")
+                format!("{id} {parent} {device} / {point} {options} - {kind} {source} {access}\n")
             }
-            false => format!("{source} {place} {kind} {options} 0 0\n"),
+            false => format!("{source} {point} {kind} {options} 0 0\n"),
         })
     };
     Ok(all.lines().filter_map(describe).collect::<String>().into())

@@ -9,13 +9,13 @@ use rustix::process::{Pid, getegid, geteuid, getgid, getgroups, getppid, getuid}
 
 use super::cpu::read_hosts;
 use crate::memory::{Backing, GuestMemory, Mapping, PAGE, Rights};
-use crate::monitor::files::beneath::{kernels_name, relative};
+use crate::monitor::files::paths::beneath::{kernels_name, relative};
 use crate::monitor::files::request::Request;
-use crate::monitor::system::ticks;
 use crate::monitor::threads::Thread;
+use crate::monitor::time::usage::ticks;
 
 #[derive(Clone, Copy)]
-pub(in crate::monitor::files) enum ProcessFile {
+pub enum ProcessFile {
     Arguments,
     AuxiliaryVector,
     Environment,
@@ -77,7 +77,7 @@ impl<M: GuestMemory> Request<'_, M> {
         id: u32,
     ) -> Result<Vec<u8>, Errno> {
         let (thread, layout) =
-            (self.process.thread_called(id).ok_or(Errno::SRCH)?.clone(), &self.process.layout);
+            (self.group.thread_called(id).ok_or(Errno::SRCH)?.clone(), &self.group.layout);
         let copy = |range: &Range<u64>| {
             let mut bytes = vec![0; (range.end - range.start) as usize];
             self.memory.read(range.start, &mut bytes).map(|()| bytes).map_err(|_| Errno::IO)
@@ -100,9 +100,9 @@ impl<M: GuestMemory> Request<'_, M> {
         })
     }
 
-    /// Linux has no mapping where a stack may grow.
+    /// The mappings to show. The stack's reserve is left out, since Linux has no mapping there.
     fn shown(&self) -> impl Iterator<Item = &Mapping> {
-        let reserve = self.process.layout.stack_reserve..self.process.layout.stack.start;
+        let reserve = self.group.layout.stack_reserve..self.group.layout.stack.start;
         self.memory
             .mappings()
             .iter()
@@ -111,7 +111,7 @@ impl<M: GuestMemory> Request<'_, M> {
 
     /// The bytes that are mapped, writable, and resident.
     fn sizes(&self) -> [u64; 3] {
-        let usage = &self.process.usage;
+        let usage = self.group.usage.measured();
         let hosts = self.hosts_field("statm", |text| text.split(' ').nth(1));
         let resident =
             hosts.map_or(usage.peak_memory, |pages| pages * PAGE + usage.in_other_process);
@@ -124,7 +124,7 @@ impl<M: GuestMemory> Request<'_, M> {
     }
 
     fn maps_line(&self, mapping: &Mapping) -> Vec<u8> {
-        let (layout, grants, range) = (&self.process.layout, &self.files.grants, &mapping.range);
+        let (layout, grants, range) = (&self.group.layout, &self.files.grants, &mapping.range);
         let path = match &mapping.backing {
             Backing::Sealed(file) => {
                 Some(file.path.to_path_buf()).filter(|path| path.is_absolute())
@@ -172,7 +172,7 @@ impl<M: GuestMemory> Request<'_, M> {
             format!("{name:25} {soft:20} {hard:20} {unit:10}\n")
         };
         let mut text = line("Limit", ["Soft Limit", "Hard Limit"], "Units");
-        for ((name, unit), limits) in RESOURCES.into_iter().zip(self.process.limits.all()) {
+        for ((name, unit), limits) in RESOURCES.into_iter().zip(self.group.limits.all()) {
             let [soft, hard] = limits.map(|it| {
                 if it == libc::RLIM_INFINITY { "unlimited".into() } else { it.to_string() }
             });
@@ -182,21 +182,28 @@ impl<M: GuestMemory> Request<'_, M> {
     }
 
     fn stat_line(&mut self, id: u32, thread: &Thread) -> Vec<u8> {
-        let is_whole = id == self.process.id();
-        let ([size, _, resident], layout) = (self.sizes(), &self.process.layout);
+        let is_whole = id == self.group.id();
+        let ([size, _, resident], layout) = (self.sizes(), &self.group.layout);
         let [group, session] = cofferdam_os::thread::group_and_session();
         let niceness = rustix::process::getpriority_process(None).unwrap_or(0);
         let started = self.hosts_field("stat", |text| text.rsplit(") ").next()?.split(' ').nth(19));
-        // By their numbers in the manual. The rest are zero.
+        // The fields by their numbers in proc(5). The rest are zero.
         let mut fields = [0; STAT_FIELDS + 1];
         for (number, value) in [
             (4, Pid::as_raw(getppid()) as u64),
             (5, group),
             (6, session),
-            (14, ticks(if is_whole { self.process.usage.cpu_time } else { thread.cpu_time })),
+            (
+                14,
+                ticks(if is_whole {
+                    self.group.usage.measured().cpu_time
+                } else {
+                    thread.cpu_time()
+                }),
+            ),
             (18, (20 + niceness) as u64),
             (19, niceness as u64),
-            (20, self.process.threads.len() as u64),
+            (20, self.group.threads.len() as u64),
             (22, started.unwrap_or(0)),
             (23, size),
             (24, resident / PAGE),
@@ -215,8 +222,8 @@ impl<M: GuestMemory> Request<'_, M> {
     }
 
     fn status_lines(&mut self, id: u32, thread: &Thread) -> Vec<u8> {
-        let (own, [size, data, resident]) = (self.process.id(), self.sizes());
-        let (process, stack) = (&self.process, &self.process.layout.stack);
+        let (own, [size, data, resident]) = (self.group.id(), self.sizes());
+        let (process, stack) = (&self.group, &self.group.layout.stack);
         let ids =
             |real: u32, effective: u32| format!("{real}\t{effective}\t{effective}\t{effective}");
         let (kilobytes, signals) =
@@ -225,7 +232,7 @@ impl<M: GuestMemory> Request<'_, M> {
             getgroups().unwrap_or_default().into_iter().map(|it| format!("{} ", it.as_raw()));
         let locked = self.shown().filter(|it| it.traits.is_locked).map(Mapping::len).sum();
         let ([pending, shared], [ignored, caught]) =
-            (process.signals.waiting_for(thread), process.signals.dispositions());
+            (process.waiting_for(thread), process.signals.dispositions());
         let lines = [
             ("Name", thread.name.text().escape_ascii().to_string()),
             ("Umask", format!("{:04o}", self.files.umask())),
@@ -240,14 +247,14 @@ impl<M: GuestMemory> Request<'_, M> {
             ("Groups", groups.collect()),
             ("VmSize", kilobytes(size)),
             ("VmLck", kilobytes(locked)),
-            ("VmHWM", kilobytes(process.usage.peak_memory.max(resident))),
+            ("VmHWM", kilobytes(process.usage.measured().peak_memory.max(resident))),
             ("VmRSS", kilobytes(resident)),
             ("VmData", kilobytes(data.saturating_sub(stack.end - stack.start))),
             ("VmStk", kilobytes(stack.end - stack.start)),
             ("Threads", process.threads.len().to_string()),
             ("SigPnd", signals(pending)),
             ("ShdPnd", signals(shared)),
-            ("SigBlk", signals(thread.blocked_signals)),
+            ("SigBlk", signals(thread.signals.blocked())),
             ("SigIgn", signals(ignored)),
             ("SigCgt", signals(caught)),
             ("NoNewPrivs", "1".into()),

@@ -178,8 +178,11 @@ fn procfs_is_out_of_reach_of_a_grant_of_everything() {
         assert!(matches!(guest.record.refusals().last(), Some(Refusal::Unsupported(_))));
     }
     // The kernel's half must refuse by itself, wherever procfs is mounted.
-    let pinned = super::super::beneath::Pinned::new(&guest.files.grants.host_root, "proc".as_ref());
-    assert_eq!(pinned.err(), Some(super::super::beneath::ON_PROCFS));
+    let pinned = crate::monitor::files::paths::beneath::PathHandle::new(
+        &guest.files.grants.host_root,
+        "proc".as_ref(),
+    );
+    assert_eq!(pinned.err(), Some(crate::monitor::files::paths::beneath::ON_PROCFS));
 }
 
 #[test]

@@ -11,7 +11,7 @@ fn standard_streams_are_empty_discarded_and_captured() {
     guest.write(again, "last words").unwrap();
     assert_eq!(guest.record.stderr().len(), 4096);
     assert!(guest.record.stderr().ends_with(b"xlast words"));
-    guest.record.clear();
+    guest.record.reset(&[]);
     assert_eq!(guest.record.stderr(), b"");
 }
 
@@ -95,9 +95,9 @@ fn extreme_arguments_cause_no_panic() {
                 values[(random >> 33) as usize % values.len()]
             });
             let mut call = Syscall::new(number, registers, false);
-            let reply = guest.serve(&mut call);
-            assert!(!matches!(reply, Some(Ok(result)) if result > i64::MAX as u64), "{call:?}");
-            served += usize::from(reply.is_some());
+            let reply = guest.attempt(&mut call);
+            assert!(!matches!(reply, Ok(result) if result > i64::MAX as u64), "{call:?}");
+            served += usize::from(!matches!(reply, Err(Stall::Failed(Errno::NOSYS))));
         }
     }
     assert!(served > 100_000);

@@ -1,5 +1,5 @@
-use super::super::locks::GuestLock;
 use super::*;
+use crate::monitor::files::descriptors::locks::GuestLock;
 
 fn range(guest: &mut Guest, kind: i32, start: i64, length: i64) -> u64 {
     guest.put(&[GuestLock { kind: kind as i16, whence: 0, padding: 0, start, length, process: 0 }])

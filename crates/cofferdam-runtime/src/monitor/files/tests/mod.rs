@@ -13,12 +13,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
-use super::{Files, Record};
+use super::{Files, Record, Request};
 use crate::Policy;
 use crate::arch::linux::*;
 use crate::memory::{BadAddress, GuestMemory, Mapping};
+use crate::monitor::Role;
 use crate::monitor::syscall::{Reply, Stall, Syscall, Wait};
-use crate::monitor::{Process, Role};
+use crate::monitor::threads::ThreadGroup;
 
 const BASE: u64 = 0x10000;
 
@@ -59,7 +60,7 @@ impl GuestMemory for Memory {
 
 struct Guest {
     files: Files,
-    process: Process,
+    group: ThreadGroup,
     memory: Memory,
     record: Record,
     in_loader: bool,
@@ -98,12 +99,12 @@ type Arguments<'a> = &'a [&'a dyn Argument];
 impl Guest {
     fn new(policy: Policy) -> Self {
         let files = Files::new(&policy, Role::Library, None).unwrap();
-        Self { process: Process::new(Role::Library, &policy), ..Self::with(files) }
+        Self { group: ThreadGroup::new(Role::Library, &policy), ..Self::with(files) }
     }
 
     fn with(files: Files) -> Self {
-        let (process, memory) = (Process::new(Role::Library, &Policy::new()), Memory(Vec::new()));
-        Self { files, process, memory, record: Record::default(), in_loader: false }
+        let (group, memory) = (ThreadGroup::new(Role::Library, &Policy::new()), Memory(Vec::new()));
+        Self { files, group, memory, record: Record::default(), in_loader: false }
     }
 
     fn put<T: bytemuck::Pod>(&mut self, values: &[T]) -> u64 {
@@ -131,11 +132,8 @@ impl Guest {
     }
 
     fn attempt(&mut self, call: &mut Syscall) -> Reply {
-        self.serve(call).expect("a file call")
-    }
-
-    fn serve(&mut self, call: &mut Syscall) -> Option<Reply> {
-        self.files.serve(call, &mut self.process, &mut self.memory, &mut self.record)
+        let Self { files, group, memory, record, .. } = self;
+        Request { files, call, group, memory, record }.serve()
     }
 
     /// Makes a call that must not wait.

@@ -1,0 +1,7 @@
+//! Sockets.
+
+pub mod addresses;
+pub mod ancillary;
+pub mod messages;
+pub mod nscd;
+pub mod sockets;

@@ -1,0 +1,114 @@
+//! What a report needs to know about a guest's system calls. Every part is bounded.
+
+use std::borrow::Cow;
+use std::path::PathBuf;
+
+use rustix::io::Errno;
+
+use crate::Refusal;
+
+const MAX_ENTRIES: usize = 16;
+const MAX_STDERR: usize = 4096;
+
+#[derive(Debug, Default)]
+pub(super) struct Record {
+    /// The missing grants, and then the refusals that are only listed.
+    refusals: Vec<Refusal>,
+    missing_grants: usize,
+    rejected: Vec<(PathBuf, String)>,
+    stderr: Vec<u8>,
+    /// The guest has been refused memory in this call.
+    is_starved: bool,
+}
+
+impl Record {
+    /// Lists a refusal that the guest can be trusted to cope with, or to report.
+    pub fn refuse(&mut self, refusal: Refusal) {
+        if !self.missing_grants().contains(&refusal) {
+            keep_latest(&mut self.refusals, self.missing_grants, refusal);
+        }
+    }
+
+    /// Lists a request that no grant would allow, and fails it with `errno`.
+    pub fn unsupported<T, E: From<Errno>>(
+        &mut self,
+        what: impl Into<Cow<'static, str>>,
+        errno: Errno,
+    ) -> Result<T, E> {
+        self.refuse(Refusal::Unsupported(what.into()));
+        Err(errno.into())
+    }
+
+    /// Fails an attempt to start a process, and with it the call.
+    pub fn refuse_process<T, E: From<Errno>>(&mut self) -> Result<T, E> {
+        self.miss_grant(Refusal::Process);
+        Err(Errno::PERM.into())
+    }
+
+    /// Notes a refusal that could change the answer, and so fails the call.
+    pub fn miss_grant(&mut self, refusal: Refusal) {
+        if self.missing_grants < MAX_ENTRIES && !self.missing_grants().contains(&refusal) {
+            self.refusals.retain(|earlier| *earlier != refusal);
+            self.refusals.insert(self.missing_grants, refusal);
+            self.missing_grants += 1;
+        }
+    }
+
+    /// The first 16 refusals that fail the call.
+    pub fn missing_grants(&self) -> &[Refusal] {
+        &self.refusals[..self.missing_grants]
+    }
+
+    /// The missing grants, and then the last 16 other refusals, oldest first.
+    pub fn refusals(&self) -> &[Refusal] {
+        &self.refusals
+    }
+
+    /// The last 16 files that the loader found and could not use, each with the reason.
+    pub fn rejected(&self) -> &[(PathBuf, String)] {
+        &self.rejected
+    }
+
+    /// The last 4 KiB that the guest wrote to its standard error.
+    pub fn stderr(&self) -> &[u8] {
+        &self.stderr
+    }
+
+    pub fn is_starved(&self) -> bool {
+        self.is_starved
+    }
+
+    #[inline(always)]
+    pub fn set_starved(&mut self, is_starved: bool) {
+        self.is_starved = is_starved;
+    }
+
+    /// Starts again with only a checkpoint's missing grants.
+    #[inline]
+    pub fn reset(&mut self, missing_grants: &[Refusal]) {
+        self.refusals.clear();
+        self.missing_grants = 0;
+        self.rejected.clear();
+        self.stderr.clear();
+        missing_grants.iter().for_each(|refusal| self.miss_grant(refusal.clone()));
+    }
+
+    pub fn reject(&mut self, path: PathBuf, reason: String) {
+        keep_latest(&mut self.rejected, 0, (path, reason));
+    }
+
+    pub fn append_stderr(&mut self, bytes: &[u8]) {
+        let bytes = &bytes[bytes.len().saturating_sub(MAX_STDERR)..];
+        self.stderr.drain(..(self.stderr.len() + bytes.len()).saturating_sub(MAX_STDERR));
+        self.stderr.extend_from_slice(bytes);
+    }
+}
+
+/// Adds an entry, and drops the oldest one after the first `kept` if the list is full.
+fn keep_latest<T: PartialEq>(entries: &mut Vec<T>, kept: usize, entry: T) {
+    entries.retain(|earlier| *earlier != entry);
+    if entries.len() == kept + MAX_ENTRIES {
+        entries.remove(kept);
+    }
+    entries.push(entry);
+}
