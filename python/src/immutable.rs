@@ -98,8 +98,8 @@ impl Session<'_, '_> {
             return error.into();
         }
         self.hint = Some(ADVICE);
-        let message = "the library wrote into an immutable object".into();
-        cofferdam::embed::error(ErrorKind::BadWrite, message).into()
+        let message = "the library wrote into an immutable object";
+        cofferdam::Error::new(ErrorKind::BadWrite, message).into()
     }
 
     pub fn is_sealed(&mut self, address: u64) -> bool {

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_int};
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use cofferdam::{Error, ErrorKind, embed};
+use cofferdam::{Error, ErrorKind};
 
 pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
@@ -88,7 +88,7 @@ impl Status {
             Self::OUT_OF_MEMORY => ErrorKind::OutOfMemory,
             _ => ErrorKind::InvalidInput,
         };
-        Failure { status: self, error: Arc::new(embed::error(kind, message.into())) }
+        Failure { status: self, error: Arc::new(Error::new(kind, message)) }
     }
 }
 
@@ -116,7 +116,7 @@ impl Failure {
     /// For failing a set-up, or the making of a pool's domain.
     pub fn into_error(self) -> Error {
         Arc::try_unwrap(self.error)
-            .unwrap_or_else(|shared| embed::error(shared.kind(), shared.to_string()))
+            .unwrap_or_else(|shared| Error::new(shared.kind(), shared.to_string()))
     }
 }
 

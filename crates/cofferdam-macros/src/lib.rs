@@ -2,6 +2,7 @@
 
 mod expand;
 mod function;
+mod guide;
 mod options;
 
 use proc_macro::TokenStream;
@@ -20,4 +21,12 @@ pub fn sandbox(options: TokenStream, item: TokenStream) -> TokenStream {
         |error| [error.into_compile_error().into(), item].into_iter().collect(),
         Into::into,
     )
+}
+
+/// The text of a page of the `cofferdam` crate's manual, with links that work in rustdoc.
+#[doc(hidden)]
+#[proc_macro]
+pub fn guide(page: TokenStream) -> TokenStream {
+    let text = guide::for_rustdoc(&page.to_string());
+    proc_macro::TokenTree::from(proc_macro::Literal::string(&text)).into()
 }

@@ -6,7 +6,7 @@
 //! | To | Use |
 //! |---|---|
 //! | have errors name options as the binding spells them | [`Interface`] |
-//! | make errors of its own | [`error`], [`panic_message`] |
+//! | make errors of its own | [`Error::new`](crate::Error::new), [`panic_message`] |
 //! | keep its own state with a domain, and manage or scan the guest's pages | [`DomainExt`] |
 //! | let its code in a guest ask the host for a service | [`host_call`], [`DomainExt::on_host_call`] |
 //! | keep global tables that survive `fork` | [`Mutex`] |
@@ -42,12 +42,7 @@ pub use cofferdam_runtime::monitor::host_call::REFUSED;
 
 pub use crate::domain::{DomainExt, panic_message};
 pub use crate::sys::guest::host_call;
-use crate::{Error, ErrorKind, Region, Result};
-
-/// An error of the binding's own.
-pub fn error(kind: ErrorKind, message: String) -> Error {
-    Error::new(kind, message)
-}
+use crate::{Region, Result};
 
 /// Fails in a forked child that could not be given a copy of the Region's contents.
 ///

@@ -19,25 +19,37 @@
 //! ```
 //!
 //! Start at [`#[sandbox]`](macro@sandbox) for a function of your own, at [`Image`] for a library,
-//! or at [`Program`] for a whole program. A [`Policy`] says what
-//! the guest may ask of the system.
+//! or at [`Program`] for a whole program. A [`Policy`] says what the guest may ask of the system,
+//! and a [`Vault`] keeps a secret from the rest of the process. The [`guide`] explains each.
 #![cfg_attr(
-    not(target_arch = "x86_64"),
-    allow(dead_code, unused_imports, reason = "some parts serve only the in-process engines")
+    not(all(target_arch = "x86_64", feature = "sandbox", feature = "vault")),
+    allow(dead_code, unused_imports, reason = "some parts serve only what is left out")
 )]
 
+#[cfg(feature = "domains")]
 mod domain;
+#[cfg(feature = "domains")]
 pub mod embed;
 #[cfg(all(any(test, fuzzing), target_arch = "x86_64"))]
 #[doc(hidden)]
 pub mod fuzz;
+#[cfg(feature = "domains")]
 pub mod guest;
+#[cfg(all(doc, not(doctest), feature = "sandbox"))]
+pub mod guide;
+#[cfg(feature = "domains")]
 mod image;
+#[cfg(feature = "domains")]
 mod pool;
+#[cfg(feature = "domains")]
 mod program;
+#[cfg(feature = "domains")]
 mod region;
+#[cfg(feature = "sandbox")]
 pub mod sandbox;
+#[cfg(feature = "domains")]
 mod sys;
+#[cfg(feature = "domains")]
 mod value;
 
 /// Runs a function's body in a domain, so that it cannot take the process down.
@@ -57,19 +69,29 @@ mod value;
 /// copies**, as they were before `main`. A function that cannot return an [`Error`] panics with it.
 ///
 /// The options are `timeout`, `memory`, `stack`, `max_reply`, `persistent`, `transient`, `domain`,
-/// `init`, `instances`, `calls`, `read`, `write`, `hide`, `presets`, `engine` and `policy`. The guide, `docs/sandbox.md`,
-/// explains them, and [`sandbox::configure`] changes a policy at run time.
+/// `init`, `instances`, `calls`, `read`, `write`, `hide`, `presets`, `engine` and `policy`.
+/// [The guide](guide::sandbox) explains them, and [`sandbox::configure`] changes a policy at run time.
+#[cfg(feature = "sandbox")]
 pub use cofferdam_macros::sandbox;
+#[cfg(feature = "domains")]
 pub use cofferdam_options::Preset;
 pub use cofferdam_os::{Access, Error, ErrorKind, Frame, Refusal, Result};
+#[cfg(feature = "domains")]
 pub use cofferdam_runtime::{Engine, Needs, OverBudget, Policy, Recorder};
+#[cfg(feature = "vault")]
 pub use cofferdam_vault::{Seal, Sealed, ShadowStack, Technique, Vault, VaultBuilder, VaultStack};
 
+#[cfg(feature = "domains")]
 pub use domain::{Canceller, Checkpoint, Domain, Image};
+#[cfg(feature = "domains")]
 pub use image::Counters;
+#[cfg(feature = "domains")]
 pub use pool::{Lease, Pool};
+#[cfg(feature = "domains")]
 pub use program::{Outcome, Program, Signaller};
+#[cfg(feature = "domains")]
 pub use region::{Region, RegionMut, RegionRef};
+#[cfg(feature = "domains")]
 pub use value::{__c_struct, CType, Complex, Function, LongDouble, Ptr, Signature, c_size_of};
 
 /// Signatures that are known only at run time, for bindings to other languages.
@@ -87,28 +109,29 @@ pub use value::{__c_struct, CType, Complex, Function, LongDouble, Ptr, Signature
 /// assert_eq!(result, Value::Float(12.0));
 /// # Ok::<(), cofferdam::Error>(())
 /// ```
+#[cfg(feature = "domains")]
 pub mod dynamic {
     pub use crate::value::{Prototype, Type, Value};
 }
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/rust.md")]
+#[doc = include_str!("../docs/rust.md")]
 struct Guide;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../README.md")]
 struct Readme;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/sandbox.md")]
+#[doc = include_str!("../docs/sandbox.md")]
 struct SandboxGuide;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/vaults.md")]
+#[doc = include_str!("../docs/vaults.md")]
 struct VaultsGuide;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/policy.md")]
+#[doc = include_str!("../docs/policy.md")]
 struct PolicyGuide;
 
 /// Puts Cofferdam's signal handlers back in front of any that were installed since.

@@ -45,13 +45,6 @@ pub fn without_signals<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
     result
 }
 
-/// Undoes Rust's ignoring of `SIGPIPE`, for a test that plays a C host.
-#[cfg(test)]
-pub fn let_broken_pipes_kill() {
-    // SAFETY: the default action runs no code of ours.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-}
-
 /// Gives this thread a root, a working directory and a umask of its own.
 pub fn unshare_root() -> Result<()> {
     // SAFETY: descriptors stay shared; only the root, working directory and umask are copied.

@@ -30,3 +30,12 @@ impl Cpu {
         self.general[reg::SP] = sp;
     }
 }
+
+fn read_value<T: bytemuck::Pod, E>(
+    read: impl Fn(u64, &mut [u8]) -> Result<(), E>,
+    address: u64,
+) -> Result<T, E> {
+    let mut value = T::zeroed();
+    read(address, bytemuck::bytes_of_mut(&mut value))?;
+    Ok(value)
+}

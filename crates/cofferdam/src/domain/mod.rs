@@ -18,6 +18,7 @@ mod regions;
 mod runtime;
 mod set_up;
 mod symbols;
+#[cfg(feature = "vault")]
 mod vaults;
 
 use std::fmt;

@@ -2,13 +2,15 @@
 
 use std::mem::offset_of;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, bytes_of};
 
 use super::{Cpu, Extended, reg};
 use crate::ErrorKind;
-use crate::arch::Delivery;
-use crate::engine::process::sys::cpu::SIGNAL_RETURN;
-use crate::memory::{BadAddress, GuestMemory};
+use crate::arch::{Delivery, read_value};
+
+/// Where a guest's signal handler returns to. The engine puts two instructions there that are
+/// otherwise in the vDSO.
+pub(crate) const SIGNAL_RETURN: u64 = (1 << 20) - (1 << 16) - 8;
 
 /// More than a frame takes.
 pub(crate) const MIN_STACK: u64 = 5120;
@@ -78,12 +80,12 @@ impl Frame {
 }
 
 /// Saves `cpu` below `top`, and points it at the handler.
-pub(crate) fn push(
+pub(crate) fn push<E>(
     cpu: &mut Cpu,
-    memory: &mut impl GuestMemory,
+    mut write: impl FnMut(u64, &[u8]) -> Result<(), E>,
     top: u64,
     delivery: &Delivery,
-) -> Result<(), BadAddress> {
+) -> Result<(), E> {
     let start = top.wrapping_sub(size_of::<Frame>() as u64) & !15;
     let mut frame = Frame::new(cpu, delivery.alternate_stack, delivery.blocked);
     if let Some(access) = delivery.access {
@@ -94,9 +96,9 @@ pub(crate) fn push(
         };
         frame.context.fault_address = delivery.info[2];
         let record = [SYNDROME_HEADER, syndrome];
-        frame.context.more_records[..16].copy_from_slice(bytemuck::bytes_of(&record));
+        frame.context.more_records[..16].copy_from_slice(bytes_of(&record));
     }
-    memory.write_value(start, &Frame { info: delivery.info, ..frame })?;
+    write(start, bytes_of(&Frame { info: delivery.info, ..frame }))?;
 
     let context = start + offset_of!(Frame, context) as u64;
     cpu.general[..3].copy_from_slice(&[delivery.info[0], start, context]);
@@ -108,8 +110,11 @@ pub(crate) fn push(
 
 /// Undoes [`push`] once the handler has returned, and gives the signal mask and the alternate
 /// stack to go back to.
-pub(crate) fn pop(cpu: &mut Cpu, memory: &impl GuestMemory) -> Result<(u64, [u64; 3]), BadAddress> {
-    let Frame { context, .. } = memory.read_value(cpu.general[reg::SP])?;
+pub(crate) fn pop<E>(
+    cpu: &mut Cpu,
+    read: impl Fn(u64, &mut [u8]) -> Result<(), E>,
+) -> Result<(u64, [u64; 3]), E> {
+    let Frame { context, .. } = read_value(&read, cpu.general[reg::SP])?;
     context.restore(cpu);
     Ok((context.blocked, context.stack))
 }

@@ -2,12 +2,11 @@
 
 use std::mem::offset_of;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, bytes_of};
 
 use super::{Cpu, Extended, reg};
 use crate::ErrorKind;
-use crate::arch::Delivery;
-use crate::memory::{BadAddress, GuestMemory};
+use crate::arch::{Delivery, read_value};
 
 /// More than a frame takes.
 pub(crate) const MIN_STACK: u64 = 4096;
@@ -53,12 +52,12 @@ struct Frame {
 }
 
 /// Saves `cpu` below `top`, and points it at the handler.
-pub(crate) fn push(
+pub(crate) fn push<E>(
     cpu: &mut Cpu,
-    memory: &mut impl GuestMemory,
+    mut write: impl FnMut(u64, &[u8]) -> Result<(), E>,
     top: u64,
     delivery: &Delivery,
-) -> Result<(), BadAddress> {
+) -> Result<(), E> {
     let extended = top.wrapping_sub(size_of::<Extended>() as u64) & !63;
     let start = (extended.wrapping_sub(size_of::<Frame>() as u64) & !15).wrapping_sub(8);
     let page_fault = |how| [IN_USER_MODE | how, PAGE_FAULT, 0, delivery.info[2]];
@@ -79,8 +78,8 @@ pub(crate) fn push(
     };
     let return_address = delivery.restorer.unwrap_or(0);
     let frame = Frame { return_address, context, info: delivery.info };
-    memory.write_value(extended, cpu.extended())?;
-    memory.write_value(start, &frame)?;
+    write(extended, bytes_of(cpu.extended()))?;
+    write(start, bytes_of(&frame))?;
 
     cpu.general[reg::RDI] = delivery.info[0];
     cpu.general[reg::RSI] = start + offset_of!(Frame, info) as u64;
@@ -93,9 +92,12 @@ pub(crate) fn push(
 
 /// Undoes [`push`] once the handler has returned, and gives the signal mask and the alternate
 /// stack to go back to.
-pub(crate) fn pop(cpu: &mut Cpu, memory: &impl GuestMemory) -> Result<(u64, [u64; 3]), BadAddress> {
-    let context: Context = memory.read_value(cpu.general[reg::RSP])?;
-    cpu.set_extended(memory.read_value(context.extended)?);
+pub(crate) fn pop<E>(
+    cpu: &mut Cpu,
+    read: impl Fn(u64, &mut [u8]) -> Result<(), E>,
+) -> Result<(u64, [u64; 3]), E> {
+    let context: Context = read_value(&read, cpu.general[reg::RSP])?;
+    cpu.set_extended(read_value(&read, context.extended)?);
     for (register, value) in SAVED_ORDER.into_iter().zip(context.general) {
         cpu.general[register] = value;
     }

@@ -98,7 +98,7 @@ pub(super) fn push_signal_frame(
         handler: action.handler,
         restorer: action.has(SA_RESTORER).then_some(action.restorer),
     };
-    signal_frame::push(&mut cpu, &mut machine.memory, top, &delivery)
+    signal_frame::push(&mut cpu, |at, bytes| machine.memory.write(at, bytes), top, &delivery)
         .map_err(|BadAddress(address)| Fault::write(address))?;
     if stack.flags & SS_AUTODISARM != 0 {
         thread.alternate_stack = AlternateStack::default();
@@ -116,8 +116,8 @@ pub(in crate::monitor) fn sigreturn(
     faults: &mut Faults,
 ) -> Reply {
     let mut cpu = machine.cpu().clone();
-    let (blocked, stack) =
-        signal_frame::pop(&mut cpu, &machine.memory).map_err(|BadAddress(address)| {
+    let (blocked, stack) = signal_frame::pop(&mut cpu, |at, into| machine.memory.read(at, into))
+        .map_err(|BadAddress(address)| {
             Ending::Fault(Fault { kind: ErrorKind::BadRead, ..Fault::write(address) })
         })?;
     faults.note_return(&cpu);

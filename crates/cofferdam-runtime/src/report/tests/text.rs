@@ -3,7 +3,7 @@
 use std::error::Error as _;
 
 use cofferdam_os::error::ErrorKind::*;
-use cofferdam_os::error::{Error, ErrorKind, Refusal};
+use cofferdam_os::error::{Error, Refusal};
 
 use super::bare;
 use crate::report::Crash;

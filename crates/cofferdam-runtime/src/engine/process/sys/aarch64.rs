@@ -24,8 +24,7 @@ pub(super) const ADDRESS_SPACE_ENDS: &[u64] = &[1 << 39, 1 << 48];
 /// As many spin-loop hints as take about as long as waking a process, some 50 µs.
 pub(crate) const SPINS: u32 = 4096;
 
-/// Where a guest's signal handler returns to: two instructions that are otherwise in the vDSO.
-pub(crate) const SIGNAL_RETURN: u64 = TRAMPOLINES.start - 8;
+const _: () = assert!(crate::arch::signal_frame::SIGNAL_RETURN == TRAMPOLINES.start - 8);
 
 /// Linkers may use it between a call and its function, so it is free for a function's address on
 /// the way in, and a trampoline's on the way out.

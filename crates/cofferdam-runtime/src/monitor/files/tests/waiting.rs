@@ -75,7 +75,9 @@ fn writes_raise_no_signal_in_the_host() {
         assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
         return;
     }
-    cofferdam_os::io::let_broken_pipes_kill();
+    #[expect(unsafe_code, reason = "a C host does not ignore `SIGPIPE`, as Rust does")]
+    // SAFETY: the default action runs no code of ours.
+    let _ = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     let limit = rustix::process::Rlimit { current: Some(100), maximum: Some(100) };
     rustix::process::setrlimit(rustix::process::Resource::Fsize, limit).unwrap();
 

@@ -1,0 +1,13 @@
+//! The manual. Start with [`rust`], or with [`sandbox`] to isolate a function of your own.
+
+macro_rules! pages {
+    ($($page:ident)*) => {$(
+        #[doc = cofferdam_macros::guide!($page)]
+        pub mod $page {}
+    )*};
+}
+
+pages! {
+    alternatives architecture bindgen c cli compatibility debugging engines hosts linux performance
+    policy python rust sandbox security servers vaults verifier
+}
