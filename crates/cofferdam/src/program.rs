@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
+use cofferdam_os::error::blame_refusal;
 use cofferdam_runtime::loader::{Binary, script};
 use cofferdam_runtime::monitor::alarm::Alarm;
 use cofferdam_runtime::monitor::{Monitor, Role, Stop};
@@ -75,7 +76,7 @@ impl Program {
             Err(error) => error,
         };
         monitor.abandon_shared_mutexes();
-        let ending = cofferdam_os::error::blame_refusal(ending);
+        let ending = blame_refusal(ending);
         match (ending.kind(), ending.exit_status()) {
             (ErrorKind::Exited, Some(status)) => {
                 Ok(Outcome { status, refusals: ending.refusals().to_vec() })

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use cofferdam_os::error::blame_refusal;
 use cofferdam_runtime::arch::{RED_ZONE, RETURN_ADDRESS_BYTES, reg};
 use cofferdam_runtime::arch::{Registers, Returned};
 use cofferdam_runtime::elf::Import;
@@ -312,7 +313,7 @@ impl Domain {
             self.lifecycle.doom(cause);
             return error;
         }
-        let error = cofferdam_os::error::blame_refusal(error);
+        let error = blame_refusal(error);
         tracing::warn!(image = ?library.name, kind = ?error.kind(), %error, "guest call failed");
         self.lifecycle.stats().faults.add_one();
         let is_deliberate = matches!(

@@ -132,8 +132,7 @@ impl DomainExt for Domain {
         let monitor = &self.monitor;
         (monitor.return_address()..=monitor.memory().usable().end).contains(&address)
             || self.grants.regions().any(|(it, _)| it.offset_of(Ptr::<u8>::at(address)).is_some())
-            || cofferdam_runtime::policy::Settings::of(&self.lifecycle.library().policy)
-                .reads_host_memory
+            || self.lifecycle.library().settings().reads_host_memory
     }
 
     fn host_address(&mut self, address: u64) -> Option<usize> {

@@ -67,9 +67,7 @@ impl Domain {
         let domain = Self {
             monitor,
             callbacks: Callbacks::new(checkpoint.callbacks.clone()),
-            grants: Grants::new(
-                cofferdam_runtime::policy::Settings::of(&checkpoint.library.policy).is_private,
-            ),
+            grants: Grants::new(checkpoint.library.settings().is_private),
             lifecycle: Lifecycle::new(checkpoint, load_lease),
         };
         domain.publish_memory();

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use cofferdam_options::Interface;
+use cofferdam_os::error::blame_refusal;
 use cofferdam_os::host::{linker, loaded};
 use cofferdam_runtime::arch::{RED_ZONE, reg};
 use cofferdam_runtime::elf::{self, Import};
@@ -51,8 +52,7 @@ pub(super) fn library(
         }
         _ => open(monitor, library, &host.inherited),
     };
-    let runtime = runtime
-        .map_err(|error| monitor.cause_of_failed_load(cofferdam_os::error::blame_refusal(error)))?;
+    let runtime = runtime.map_err(|error| monitor.cause_of_failed_load(blame_refusal(error)))?;
     monitor.finish_loading();
     runtime.find_fork_handlers(monitor).map_err(|error| library.while_loading(error))?;
     let saved = runtime.flush(monitor, runtime.stack).and_then(|has_streams| {
@@ -234,7 +234,7 @@ fn explain(library: &Library, message: &str, monitor: &Monitor) -> Error {
         (ErrorKind::BadFile, message.into())
     };
     let hint = match kind {
-        ErrorKind::NotFound if cofferdam_runtime::policy::Settings::of(&library.policy).scratch => {
+        ErrorKind::NotFound if library.settings().scratch => {
             let grant = Interface::current().option("read");
             format!(" (the scratch directory hides /tmp: a library there needs {grant})")
         }

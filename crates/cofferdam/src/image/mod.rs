@@ -17,6 +17,7 @@ use std::sync::{Arc, OnceLock};
 
 use cofferdam_os::fork::Mutex;
 use cofferdam_runtime::monitor::{Enclosure, Monitor, Role};
+use cofferdam_runtime::policy::Settings;
 use rustc_hash::FxHashMap;
 
 use self::budget::Budget;
@@ -98,7 +99,7 @@ impl Library {
             host_file,
             policy: Arc::new(policy.clone()),
             stats: ImageStats::default(),
-            budget: Budget::new(cofferdam_runtime::policy::Settings::of(&policy).fault_budget),
+            budget: Budget::new(Settings::of(policy).fault_budget),
             reloads: AtomicU32::new(0),
             latest: Mutex::new(None),
             first_load: OnceLock::new(),
@@ -114,6 +115,11 @@ impl Library {
             Loaded::Shared(state) => Ok((state, None)),
             Loaded::PerDomain(loads) => loads.lease(self).map(|(state, it)| (state, Some(it))),
         }
+    }
+
+    /// The values of the policy's options.
+    pub fn settings(&self) -> Settings {
+        Settings::of(&self.policy)
     }
 
     pub fn engine(&self) -> Engine {

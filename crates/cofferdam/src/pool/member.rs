@@ -19,7 +19,6 @@ pub(super) struct Member {
     after_use: AfterUse,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a member is boxed, and most have a baseline")]
 enum AfterUse {
     KeepState,
     ReturnTo(Baseline),

@@ -54,7 +54,7 @@ pub fn serve(
     let is_from_host = orders & order::FROM_HOST != 0;
     let mut reply = Encoder { bytes: Vec::new(), sends_parcels: is_from_host };
     let run = AssertUnwindSafe(|| match orders & order::START {
-        0 => body(&mut Arguments { rest: inbox.bytes(), is_from_host: is_from_host }, &mut reply),
+        0 => body(&mut Arguments { rest: inbox.bytes(), is_from_host }, &mut reply),
         _ => start(function),
     });
     if let Err(payload) = panic::catch_unwind(run) {

@@ -5,7 +5,7 @@ use cofferdam_runtime::arch::{Registers, Returned};
 use super::{Provenance, Signature};
 use crate::Result;
 
-/// A typed or a dynamic call. Each method matches the item of [`Signature`] with its name.
+/// A typed or a dynamic call. Each method matches the item of `Marshal` with its name.
 pub(crate) trait Call {
     type Output;
 

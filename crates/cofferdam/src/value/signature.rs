@@ -18,32 +18,31 @@ use crate::Result;
     note = "write `fn(A, B) -> R`, without `extern` or `unsafe`, and with up to 20 arguments",
     note = "use `Ptr<T>` for a pointer or a reference, and declare a struct with `c_struct!`"
 )]
-pub trait Signature: Sealed {
+pub trait Signature: Marshal<Self::Args, Self::Output> {
     /// The arguments, as a tuple.
     type Args: Copy + Send + Sync;
     /// The result.
     type Output: CType;
+}
 
+/// Moves a signature's arguments `A` and result `R` between the host and a guest. Other crates
+/// cannot name this trait, which seals [`Signature`].
+pub trait Marshal<A, R> {
     /// The stack that a call needs above the return address: the arguments that are not in
     /// registers, then room for a result in memory. It is a multiple of 16.
-    #[doc(hidden)]
     const STACK_BYTES: usize;
     /// Where in those bytes the result is, if it is in memory.
-    #[doc(hidden)]
     const RESULT_OFFSET: Option<usize>;
     /// True if the result is in `st0`.
-    #[doc(hidden)]
     const RETURNS_X87: bool;
     /// How much of the stack above the return address holds a callback's arguments.
-    #[doc(hidden)]
     const ARGUMENT_BYTES: usize;
 
     /// Prepares a call to the guest. Registers that carry nothing are left as they are.
     ///
     /// `stack` is `STACK_BYTES` zeros, bound for `stack_address`, which is a multiple of 16.
-    #[doc(hidden)]
     fn pack(
-        args: Self::Args,
+        args: A,
         provenance: &Provenance,
         stack_address: u64,
         registers: &mut Registers,
@@ -52,31 +51,26 @@ pub trait Signature: Sealed {
 
     /// Takes the result of a call. With a `RESULT_OFFSET`, `stack` is the `STACK_BYTES` as the
     /// guest left them; without one, it is not read.
-    #[doc(hidden)]
-    fn unpack(returned: &Returned, stack: &[u8], provenance: &Provenance) -> Self::Output;
+    fn unpack(returned: &Returned, stack: &[u8], provenance: &Provenance) -> R;
 
     /// Takes a callback's arguments. `stack` is the `ARGUMENT_BYTES` above the return address. An
     /// argument that is passed by reference comes from `read`, at an address that the guest chose.
-    #[doc(hidden)]
     fn receive(
         registers: &Registers,
         stack: &[u8],
         provenance: &Provenance,
         read: impl Fn(u64, &mut [u8]) -> Result<()>,
-    ) -> Result<Self::Args>;
+    ) -> Result<A>;
 
     /// Returns from the callback that was called with `registers`. A result in memory goes to
     /// `write`, with an address that the guest chose.
-    #[doc(hidden)]
     fn answer(
-        output: Self::Output,
+        output: R,
         registers: &Registers,
         provenance: &Provenance,
         write: impl FnOnce(u64, &[u8]) -> Result<()>,
     ) -> Result<Returned>;
 }
-
-pub trait Sealed {}
 
 trait Planned {
     const PLAN: Plan;
@@ -95,17 +89,17 @@ macro_rules! signatures {
 
 macro_rules! signature {
     ($($argument:ident $index:tt)*) => {
-        impl<$($argument,)* R> Sealed for fn($($argument),*) -> R {}
-
         impl<$($argument: CType,)* R: CType> Planned for fn($($argument),*) -> R {
             const PLAN: Plan = Plan::new(&[$($argument::LAYOUT),*], R::LAYOUT);
         }
 
-        #[allow(unused_variables, clippy::unused_unit, reason = "there may be no arguments")]
         impl<$($argument: CType,)* R: CType> Signature for fn($($argument),*) -> R {
             type Args = ($($argument,)*);
             type Output = R;
+        }
 
+        #[allow(unused_variables, clippy::unused_unit, reason = "there may be no arguments")]
+        impl<$($argument: CType,)* R: CType> Marshal<($($argument,)*), R> for fn($($argument),*) -> R {
             const STACK_BYTES: usize = Self::PLAN.stack_bytes;
             const RESULT_OFFSET: Option<usize> = Self::PLAN.result_offset;
             const RETURNS_X87: bool = Self::PLAN.returns_x87();
@@ -113,7 +107,7 @@ macro_rules! signature {
 
             #[inline(always)]
             fn pack(
-                args: Self::Args,
+                args: ($($argument,)*),
                 provenance: &Provenance,
                 stack_address: u64,
                 registers: &mut Registers,
@@ -140,7 +134,7 @@ macro_rules! signature {
                 stack: &[u8],
                 provenance: &Provenance,
                 read: impl Fn(u64, &mut [u8]) -> Result<()>,
-            ) -> Result<Self::Args> {
+            ) -> Result<($($argument,)*)> {
                 Ok(($(
                     const { Self::PLAN.arguments[$index] }
                         .get(PhantomData, registers, stack, provenance, &read)?,

@@ -21,7 +21,7 @@ pub struct Lifecycle {
     has_changed: bool,
     /// The host's time zone and locale, as the guest last got them.
     host: Arc<HostState>,
-    settings: Settings,
+    settings: DomainSettings,
     is_single_use: bool,
     has_given_canceller: bool,
     /// Functions from other loads of the image, and their addresses in this load.
@@ -32,7 +32,7 @@ pub struct Lifecycle {
 
 /// What the user has set. No rollback changes it.
 #[derive(Clone, Copy)]
-pub struct Settings {
+pub struct DomainSettings {
     pub timeout: Option<Duration>,
     pub is_transient: bool,
     pub is_pinned: bool,
@@ -55,18 +55,18 @@ pub struct Saved {
     /// Identifies the domain, which a user can swap for another through `&mut`.
     stats: Arc<DomainStats>,
     checkpoint: Checkpoint,
-    settings: Settings,
+    settings: DomainSettings,
 }
 
 impl Lifecycle {
     pub fn new(checkpoint: Checkpoint, load_lease: Option<LoadLease>) -> Self {
-        let timeout = cofferdam_runtime::policy::Settings::of(&checkpoint.library.policy).timeout;
+        let timeout = checkpoint.library.settings().timeout;
         Self {
             epoch: Epoch::fresh(),
             health: Health::Ready,
             has_changed: false,
             host: checkpoint.state.host.clone(),
-            settings: Settings { timeout, is_transient: false, is_pinned: false },
+            settings: DomainSettings { timeout, is_transient: false, is_pinned: false },
             is_single_use: false,
             has_given_canceller: false,
             moved_functions: Vec::new(),
@@ -102,12 +102,12 @@ impl Lifecycle {
     }
 
     #[inline(always)]
-    pub fn settings(&self) -> &Settings {
+    pub fn settings(&self) -> &DomainSettings {
         &self.settings
     }
 
     #[inline(always)]
-    pub fn settings_mut(&mut self) -> &mut Settings {
+    pub fn settings_mut(&mut self) -> &mut DomainSettings {
         &mut self.settings
     }
 

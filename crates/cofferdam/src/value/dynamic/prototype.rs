@@ -84,7 +84,7 @@ impl Prototype {
         [self.0.plan.argument_bytes, self.0.argument_room, self.0.result.room()]
     }
 
-    /// Takes a callback's arguments, as [`Signature::receive`](crate::Signature::receive) does.
+    /// Takes a callback's arguments, as `Marshal::receive` does.
     pub(crate) fn receive<'room>(
         &self,
         (args, mut room): (&mut [Value<'room>], &'room mut [u8]),
@@ -102,7 +102,7 @@ impl Prototype {
         Ok(())
     }
 
-    /// Returns from a callback, as [`Signature::answer`](crate::Signature::answer) does.
+    /// Returns from a callback, as `Marshal::answer` does.
     pub(crate) fn answer(
         &self,
         output: Value,

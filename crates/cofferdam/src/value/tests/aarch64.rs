@@ -3,6 +3,7 @@ use std::fmt::Debug;
 use cofferdam_runtime::arch::{Registers, Returned};
 
 use super::*;
+use crate::value::signature::Marshal;
 use crate::{CType, Error, ErrorKind, Signature};
 
 const SP: u64 = 0x7000;

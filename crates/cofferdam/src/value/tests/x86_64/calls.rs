@@ -2,6 +2,7 @@ use std::fmt::Debug;
 
 use cofferdam_runtime::arch::{Registers, Returned};
 
+use crate::value::signature::Marshal;
 use crate::value::tests::*;
 use crate::{CType, ErrorKind, Signature};
 
