@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """All that it takes to load a library again, from any working directory."""
+    """All that it takes to load a library again, from any working directory.
+
+    The native half reads a field for each option that the option table gives Python.
+    """
 
     name: str
     engine: str | None

@@ -5,10 +5,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use cofferdam::embed::DomainExt;
+use cofferdam::embed::PolicyExt;
 use cofferdam::{Access, Domain, Image, Policy};
+use cofferdam_options::{Kind, Spec, TABLE, Value};
 use pyo3::prelude::*;
 
 use crate::block::{LiveBlock, Role};
@@ -21,59 +22,41 @@ use crate::{argument, lock, sys};
 #[pyclass(frozen, module = "cofferdam._native")]
 pub struct Sandbox(pub Arc<Library>);
 
-/// The fields of `cofferdam._library.Recipe`.
-#[derive(FromPyObject)]
-struct Recipe<'py> {
-    name: OsString,
-    engine: Option<String>,
-    timeout: Option<Bound<'py, PyAny>>,
-    memory: Option<Bound<'py, PyAny>>,
-    read: Vec<PathBuf>,
-    write: Vec<PathBuf>,
-    hide: Vec<PathBuf>,
-    presets: Vec<String>,
-    discard_output: bool,
-    env: BTreeMap<OsString, OsString>,
-    use_errno: bool,
-    check_return_addresses: bool,
-    policy: Option<PathBuf>,
+/// The policy of a `cofferdam._library.Recipe`, which has a field for each of Python's options.
+fn policy_of(recipe: &Bound<'_, PyAny>) -> Result<Policy> {
+    let file: Option<PathBuf> = recipe.getattr("policy")?.extract()?;
+    let mut policy = file.map_or_else(|| Ok(Policy::new()), Policy::from_file)?;
+    for spec in TABLE.iter().filter(|spec| spec.in_python) {
+        for value in values_of(spec, &recipe.getattr(spec.name)?)? {
+            policy = policy.set(spec.key, value).map_err(invalid)?;
+        }
+    }
+    Ok(policy)
 }
 
-impl Recipe<'_> {
-    fn policy(&self) -> Result<Policy> {
-        let mut policy =
-            self.policy.as_ref().map_or_else(|| Ok(Policy::new()), Policy::from_file)?;
-        if let Some(engine) = &self.engine {
-            policy =
-                policy.engine(engine.parse().map_err(|error| invalid(format!("engine: {error}")))?);
+fn values_of(spec: &Spec, given: &Bound<'_, PyAny>) -> Result<Vec<Value>> {
+    let &Spec { name, kind, .. } = spec;
+    let parse = |text: OsString| kind.parse(text).map_err(|why| invalid(format!("{name}: {why}")));
+    match kind {
+        _ if given.is_none() => Ok(Vec::new()),
+        Kind::Flag => Ok(Vec::from_iter(given.is_truthy()?.then_some(Value::On))),
+        Kind::Size | Kind::Time | Kind::Count => {
+            Ok(vec![quantity(name, given, |text| kind.parse(text))?])
         }
-        if let Some(timeout) = &self.timeout {
-            policy = policy.timeout(time("timeout", timeout)?);
+        Kind::Variables => {
+            let variables = given.extract::<BTreeMap<OsString, OsString>>()?.into_iter();
+            Ok(variables.map(|(name, value)| Value::Variable(name, Some(value))).collect())
         }
-        if let Some(memory) = &self.memory {
-            policy = policy.memory(size("memory", memory)?);
-        }
-        if self.check_return_addresses {
-            policy = policy.check_return_addresses();
-        }
-        if self.discard_output {
-            policy = policy.discard_output();
-        }
-        for name in &self.presets {
-            policy = policy.preset(name.parse().map_err(|why| invalid(format!("presets: {why}")))?);
-        }
-        policy = self.hide.iter().fold(policy, Policy::hide);
-        policy = self.read.iter().fold(policy, Policy::read);
-        policy = self.write.iter().fold(policy, Policy::write);
-        Ok(self.env.iter().fold(policy, |policy, (name, value)| policy.env(name, value)))
+        _ if kind.is_list() => given.extract::<Vec<OsString>>()?.into_iter().map(parse).collect(),
+        _ => Ok(vec![parse(given.extract()?)?]),
     }
 }
 
-/// A number, or text with a unit.
+/// Reads a number, or text with a unit.
 fn quantity<T>(
     name: &str,
     value: &Bound<'_, PyAny>,
-    read: fn(&str) -> Result<T, String>,
+    read: impl FnOnce(&str) -> Result<T, String>,
 ) -> Result<T> {
     let text =
         value.extract::<f64>().map_or_else(|_| value.to_string(), |number| number.to_string());
@@ -84,15 +67,12 @@ pub fn size(name: &str, value: &Bound<'_, PyAny>) -> Result<u64> {
     quantity(name, value, cofferdam_options::quantity::size)
 }
 
-fn time(name: &str, value: &Bound<'_, PyAny>) -> Result<Duration> {
-    quantity(name, value, cofferdam_options::quantity::time)
-}
-
 #[pymethods]
 impl Sandbox {
     #[new]
-    fn new(py: Python<'_>, recipe: Recipe) -> Result<Self> {
-        let (policy, name, uses_errno) = (recipe.policy()?, &recipe.name, recipe.use_errno);
+    fn new(py: Python<'_>, recipe: &Bound<'_, PyAny>) -> Result<Self> {
+        let name: OsString = recipe.getattr("name")?.extract()?;
+        let (policy, uses_errno) = (policy_of(recipe)?, recipe.getattr("use_errno")?.is_truthy()?);
         let library = py.detach(|| Library::new(Image::open_with(name, &policy)?, uses_errno))?;
         library.register(py);
         Ok(Self(library))

@@ -10,8 +10,8 @@ use clap::Args;
 use cofferdam::{Engine, ErrorKind, Image, Policy, Ptr};
 use serde_json::{Value, json};
 
+use crate::Ending;
 use crate::output::{self, escaped};
-use crate::{Ending, grants};
 
 /// Only an engine that hangs takes this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -25,7 +25,7 @@ pub struct Doctor {
     json: bool,
 
     /// Each trial has a process of its own, in case the machine is so odd that it dies.
-    #[arg(long, hide = true, value_parser = grants::engine())]
+    #[arg(long, hide = true)]
     trial: Option<Engine>,
 }
 

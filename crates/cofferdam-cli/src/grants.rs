@@ -1,103 +1,96 @@
-//! The options that make up a policy.
+//! The options that make up a policy. All but `--policy` come from the option table.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use cofferdam::{Engine, Policy, Preset};
-use cofferdam_options::quantity;
+use clap::builder::{OsStringValueParser, PathBufValueParser, PossibleValuesParser};
+use clap::builder::{TypedValueParser, ValueParser};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint};
+use cofferdam::embed::PolicyExt;
+use cofferdam::{Error, ErrorKind, Policy};
+use cofferdam_options::{Key, Kind, Spec, TABLE, Value};
 
-#[derive(Args)]
 pub struct Grants {
-    /// Start from a policy file: other options add to its grants and replace its limits
-    #[arg(long, value_name = "FILE")]
-    pub policy: Vec<PathBuf>,
-
-    /// How it is confined [default: auto]
-    #[arg(long, value_name = "E", value_parser = engine())]
-    pub engine: Option<Engine>,
-
-    /// Let it read a file, or a directory and all below it
-    #[arg(long, value_name = "PATH")]
-    pub read: Vec<PathBuf>,
-
-    /// Let it also create, change and remove files there
-    #[arg(long, value_name = "PATH")]
-    pub write: Vec<PathBuf>,
-
-    /// Have a path read as missing, with no error. The most specific path wins
-    #[arg(long, value_name = "PATH")]
-    pub hide: Vec<PathBuf>,
-
-    /// Let it read a usual set of files
-    #[arg(long, value_name = "NAME", value_parser = preset(), value_delimiter = ',')]
-    pub preset: Vec<Preset>,
-
-    /// Give it an empty /tmp of its own, which is removed afterwards
-    #[arg(long, alias = "scratch-directory")]
-    pub scratch: bool,
-
-    /// Set a variable, or pass on the value that it has here
-    #[arg(long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
-
-    /// End it after this much wall time, such as 2s or 500ms
-    #[arg(long, value_name = "TIME", value_parser = quantity::time, allow_hyphen_values = true)]
-    pub timeout: Option<Duration>,
-
-    /// Limit its writable memory to this much, such as 256M
-    #[arg(long, value_name = "SIZE", value_parser = quantity::size, allow_hyphen_values = true)]
-    pub memory: Option<u64>,
-
-    /// Let it use every file and the network: this contains crashes, not attackers
-    #[arg(long)]
-    pub dangerously_allow_all: bool,
-}
-
-pub fn engine() -> impl TypedValueParser<Value = Engine> {
-    let names = Engine::ALL.iter().map(|engine| engine.name());
-    PossibleValuesParser::new(names).try_map(|name| name.parse::<Engine>())
-}
-
-fn preset() -> impl TypedValueParser<Value = Preset> {
-    let names = Preset::ALL.iter().map(|preset| preset.name());
-    PossibleValuesParser::new(names).try_map(|name| name.parse::<Preset>())
+    /// The policy files to start from.
+    pub files: Vec<PathBuf>,
+    /// The options that were given, in the order of the table.
+    pub settings: Vec<(Key, Value)>,
 }
 
 impl Grants {
     /// `defaults` sets what neither a file nor an option does.
     pub fn policy(&self, defaults: impl FnOnce(Policy) -> Policy) -> cofferdam::Result<Policy> {
-        let mut policy = defaults(match self.dangerously_allow_all {
-            true => Policy::dangerously_allow_all_files_and_network(),
-            false => Policy::new(),
-        });
-        policy = self.policy.iter().try_fold(policy, Policy::with_file)?;
-        policy = self.engine.into_iter().fold(policy, Policy::engine);
-        policy = self.read.iter().fold(policy, Policy::read);
-        policy = self.write.iter().fold(policy, Policy::write);
-        policy = self.hide.iter().fold(policy, Policy::hide);
-        policy = self.preset.iter().copied().fold(policy, Policy::preset);
-        if self.scratch {
-            policy = policy.scratch_directory();
-        }
-        policy = self.timeout.into_iter().fold(policy, Policy::timeout);
-        policy = self.memory.into_iter().fold(policy, Policy::memory);
-        for (name, value) in self.variables() {
-            if let Some(value) = value.map(Into::into).or_else(|| std::env::var_os(name)) {
-                policy = policy.env(name, value);
-            }
-        }
-        Ok(policy)
+        let policy = self.files.iter().try_fold(defaults(Policy::new()), Policy::with_file)?;
+        let mut settings = self.settings.iter().cloned();
+        let policy = settings.try_fold(policy, |policy, (key, value)| policy.set(key, value));
+        policy.map_err(|why| Error::new(ErrorKind::InvalidInput, why))
+    }
+}
+
+impl Args for Grants {
+    fn augment_args(command: Command) -> Command {
+        let files = Arg::new("policy")
+            .long("policy")
+            .value_name("FILE")
+            .value_parser(PathBufValueParser::new())
+            .action(ArgAction::Append)
+            .help(
+                "Start from a policy file: other options add to its grants and replace its limits",
+            );
+        command.arg(files).args(TABLE.iter().filter_map(argument))
     }
 
-    /// Each name, with its value unless that is to be passed on.
-    pub fn variables(&self) -> impl Iterator<Item = (&OsStr, Option<&OsStr>)> {
-        self.env.iter().map(|argument| {
-            let mut parts = argument.as_bytes().splitn(2, |&it| it == b'=').map(OsStr::from_bytes);
-            (parts.next().unwrap_or_default(), parts.next())
-        })
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Grants {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut settings = Vec::new();
+        for spec in TABLE.iter().filter(|spec| spec.flag.is_some()) {
+            if spec.kind != Kind::Flag {
+                let values = matches.get_many::<Value>(spec.name).into_iter().flatten();
+                settings.extend(values.map(|value| (spec.key, value.clone())));
+            } else if matches.get_flag(spec.name) {
+                settings.push((spec.key, Value::On));
+            }
+        }
+        let files = matches.get_many("policy").into_iter().flatten().cloned().collect();
+        Ok(Self { files, settings })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|parsed| *self = parsed)
+    }
+}
+
+fn argument(spec: &Spec) -> Option<Arg> {
+    let default = spec.default.map(|text| format!(" [default: {text}]")).unwrap_or_default();
+    let arg = Arg::new(spec.name)
+        .long(spec.flag?)
+        .aliases((spec.key == Key::ScratchDirectory).then_some("scratch-directory"))
+        .help(format!("{}{default}", spec.help));
+    let arg = match spec.kind {
+        Kind::Flag => return Some(arg.action(ArgAction::SetTrue)),
+        Kind::Engine => arg.value_name("E"),
+        Kind::Presets => arg.value_name("NAME").value_delimiter(','),
+        Kind::Paths => arg.value_name("PATH").value_hint(ValueHint::AnyPath),
+        Kind::Variables => arg.value_name("NAME[=VALUE]"),
+        // A negative number then gets the parser's advice, and is not taken for an option.
+        Kind::Size => arg.value_name("SIZE").allow_hyphen_values(true),
+        Kind::Time => arg.value_name("TIME").allow_hyphen_values(true),
+        _ => arg.value_name("VALUE"),
+    };
+    let action = if spec.kind.is_list() { ArgAction::Append } else { ArgAction::Set };
+    Some(arg.action(action).value_parser(parser(spec.kind)))
+}
+
+fn parser(kind: Kind) -> ValueParser {
+    match kind {
+        Kind::Paths => PathBufValueParser::new().map(Value::Path).into(),
+        Kind::Engine | Kind::Presets => {
+            PossibleValuesParser::new(kind.choices()).try_map(move |name| kind.parse(name)).into()
+        }
+        _ => OsStringValueParser::new().try_map(move |text| kind.parse(text)).into(),
     }
 }

@@ -9,6 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use cofferdam::Needs;
+use cofferdam_options::{Key, Spec, Value as Setting};
 use rustix::fs::FlockOperation;
 use toml_edit::{Array, DocumentMut, Item, Value};
 
@@ -20,7 +21,7 @@ const HEADING: &str = "\
 version = 1
 ";
 
-/// The options that came with `--learn` go into the file too. All that is there already stays.
+/// Adds a run's needs, and the options that came with `--learn`, to the file. Nothing in it is removed.
 pub fn save(mut to: Destination, needs: &Needs, given: &Grants) -> Result<(), String> {
     let path = to.path.canonicalize().or_else(|_| std::path::absolute(&to.path));
     let path = path.unwrap_or(to.path.clone());
@@ -57,27 +58,42 @@ fn add(
     given: &Grants,
 ) -> Result<String, Box<dyn Error>> {
     let mut policy: DocumentMut = if old.trim().is_empty() { HEADING } else { &old }.parse()?;
-    let settings = [
-        ("engine", given.engine.map(|engine| engine.to_string().into())),
-        ("timeout", given.timeout.map(|time| format!("{}s", time.as_secs_f64()).into())),
-        ("memory", given.memory.map(|bytes| size(bytes).into())),
-        ("scratch_directory", given.scratch.then_some(true.into())),
-        ("dangerously_allow_all_files_and_network", needs.network.then_some(true.into())),
-    ];
-    for (key, value) in settings {
-        value.into_iter().for_each(|value| policy[key] = Item::Value(value));
+    let mut given_paths = Vec::new();
+    for (key, value) in &given.settings {
+        let Spec { name, kind, .. } = *key.spec();
+        let value: Value = match value {
+            // `--learn` itself sets this. Only a run that uses the network needs it.
+            Setting::On if *key == Key::AllowAll => continue,
+            Setting::On => true.into(),
+            Setting::Name(item) if kind.is_list() => {
+                extend(&mut policy, name, [OsStr::new(item)].into_iter());
+                continue;
+            }
+            Setting::Name(text) => (*text).into(),
+            Setting::Size(bytes) => size(*bytes).into(),
+            Setting::Time(time) => format!("{}s", time.as_secs_f64()).into(),
+            Setting::Count(count) => count.to_string().into(),
+            Setting::Path(path) => {
+                given_paths.push((*key, path));
+                continue;
+            }
+            Setting::Variable(..) => continue,
+        };
+        policy[name] = Item::Value(value);
     }
     if needs.network {
+        policy[Key::AllowAll.spec().name] = toml_edit::value(true);
         say("it used the network, which a policy can grant only together with every file");
     }
-    extend(&mut policy, "presets", given.preset.iter().map(|preset| OsStr::new(preset.name())));
 
-    let absolute =
-        |paths: &[PathBuf]| paths.iter().flat_map(std::path::absolute).collect::<BTreeSet<_>>();
+    let paths = |wanted: Key, needed: &[PathBuf]| -> BTreeSet<_> {
+        let given = given_paths.iter().filter(|(key, _)| *key == wanted).map(|(_, path)| *path);
+        given.chain(needed).flat_map(std::path::absolute).collect()
+    };
     let lists = [
-        ("read", &absolute(&needs.read) | &absolute(&given.read), &["read", "write"][..]),
-        ("write", &absolute(&needs.write) | &absolute(&given.write), &["write"]),
-        ("hide", absolute(&given.hide), &[]),
+        ("read", paths(Key::Read, &needs.read), &["read", "write"][..]),
+        ("write", paths(Key::Write, &needs.write), &["write"]),
+        ("hide", paths(Key::Hide, &[]), &[]),
     ];
     for (key, paths, covering) in lists {
         let granted: Vec<_> = covering
@@ -89,12 +105,16 @@ fn add(
         extend(&mut policy, key, new.map(|path| path.as_os_str()));
     }
 
-    // A value that is passed on may be a secret, so only its name is kept.
-    let passed = given.variables().filter(|(_, value)| value.is_none());
-    extend(&mut policy, "pass_env", passed.map(|(name, _)| name));
-    for (name, value) in given.variables() {
-        if let Some((value, name)) = value.and_then(quoted).zip(name.to_str()) {
-            policy.entry("env").or_insert_with(toml_edit::table)[name] = Item::Value(value);
+    for (_, setting) in &given.settings {
+        let Setting::Variable(name, value) = setting else { continue };
+        match value {
+            // A value that is passed on may be a secret, so only its name is kept.
+            None => extend(&mut policy, "pass_env", [&**name].into_iter()),
+            Some(value) => {
+                if let Some((value, name)) = quoted(value).zip(name.to_str()) {
+                    policy.entry("env").or_insert_with(toml_edit::table)[name] = Item::Value(value);
+                }
+            }
         }
     }
     Ok(policy.to_string())
@@ -104,7 +124,7 @@ fn size(bytes: u64) -> String {
     if bytes.is_multiple_of(1 << 20) { format!("{}M", bytes >> 20) } else { bytes.to_string() }
 }
 
-/// A lone value stands for a list of one.
+/// The strings of a list. A lone value stands for a list of one.
 fn texts<'a>(policy: &'a DocumentMut, key: &str) -> Vec<&'a str> {
     let value = policy.get(key).and_then(Item::as_value);
     let items = value.and_then(Value::as_array).into_iter().flatten();
@@ -139,7 +159,7 @@ fn extend<'a>(policy: &mut DocumentMut, key: &str, items: impl Iterator<Item = &
     }
 }
 
-/// The guest chose its files' names, so each character that does not show is spelled out.
+/// A TOML string. The guest chose its files' names, so each character that does not show is spelled out.
 fn quoted(text: &OsStr) -> Option<Value> {
     let Some(text) = text.to_str() else {
         say(format_args!("left out {text:?}, since a policy file holds only UTF-8"));

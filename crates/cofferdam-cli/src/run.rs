@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use cofferdam::{Outcome, Program, Recorder};
+use cofferdam_options::{Key, Value};
 use serde_json::json;
 
 use crate::grants::Grants;
@@ -56,9 +57,9 @@ impl Run {
     pub fn execute(mut self) -> Ending {
         let learnt = self.learn.as_deref().map(Destination::check).transpose()?;
         let report = self.json.clone().flatten().as_deref().map(Destination::check).transpose()?;
-        self.grants.dangerously_allow_all |= learnt.is_some();
+        self.grants.settings.extend(learnt.is_some().then_some((Key::AllowAll, Value::On)));
         self.grants
-            .policy
+            .files
             .extend(self.learn.clone().filter(|path| path.is_file() && !path.starts_with("/dev")));
         let mut program =
             Program::new(&self.command[0]).args(&self.command[1..]).take_over_process();
@@ -108,7 +109,7 @@ impl Run {
             (Some(None), _) => _ = io::stderr().write_all(format!("\n{}", json()).as_bytes()),
             (_, Some(error)) if status::needs_report(error) => say(format_args!("{error:#}")),
             (_, Some(error)) => error.missing_grants().iter().for_each(refused),
-            // Only for a person: these have most likely changed nothing.
+            // These refusals have most likely changed nothing, so only a person is told of them.
             (_, None) if status != 0 && io::stderr().is_terminal() => {
                 refusals[refusals.len().saturating_sub(MAX_HINTS)..].iter().for_each(refused);
             }

@@ -1,21 +1,25 @@
 //! What is between the attribute's parentheses.
 
+use cofferdam_options::{Kind, Spec, TABLE};
 use proc_macro2::{Span, TokenStream};
-use quote::{format_ident, quote, quote_spanned};
+use quote::{quote, quote_spanned};
 use syn::meta::ParseNestedMeta;
 use syn::parse::{Parse, Parser};
 use syn::spanned::Spanned;
 use syn::{Error, Expr, Ident, LitInt, LitStr, Result, Token, bracketed, token};
 
-const NAMES: &str = "timeout, memory, stack, max_reply, persistent, transient, domain, instances, \
-                     init, calls, read, write, hide, presets, engine and policy";
-const ENGINES: [&str; 4] = ["Auto", "Translate", "Keys", "Process"];
-const PRESETS: [&str; 5] = ["System", "Fonts", "Dns", "Certificates", "Users"];
+/// The attribute's own options. The option table lists those that it shares with policies.
+const OWN_NAMES: &str =
+    "max_reply, persistent, transient, domain, instances, init, calls and policy";
 const MAX_INSTANCES: usize = 65_536;
 
-/// The fields of the run time's `Options` that differ from the default.
 #[derive(Default)]
-pub struct Options(Vec<(Ident, TokenStream)>);
+pub struct Options {
+    /// The fields of the run time's `Options` that differ from the default.
+    fields: Vec<(Ident, TokenStream)>,
+    /// The policy's options, by name. Each text has been checked, and the run time reads it again.
+    settings: Vec<(&'static str, Vec<LitStr>)>,
+}
 
 impl Options {
     pub fn parse(tokens: TokenStream) -> Result<Self> {
@@ -26,21 +30,28 @@ impl Options {
 
     /// A constant expression. `runtime` is the path of the run time's module.
     pub fn to_tokens(&self, runtime: &TokenStream) -> TokenStream {
-        let fields = self.0.iter().map(|(name, value)| quote!(#name: #value));
-        quote!(#runtime::Options { #(#fields,)* ..#runtime::Options::NONE })
+        let fields = self.fields.iter().map(|(name, value)| quote!(#name: #value));
+        let settings = self.settings.iter().map(|(name, texts)| quote!((#name, &[#(#texts),*])));
+        quote!(#runtime::Options {
+            #(#fields,)*
+            settings: &[#(#settings),*],
+            ..#runtime::Options::NONE
+        })
     }
 
     fn add(&mut self, meta: &ParseNestedMeta<'_>) -> Result<()> {
         let name = meta.path.require_ident()?;
         let some = |value: TokenStream| quote!(::core::option::Option::Some(#value));
         let (mut field, text) = (name.clone(), name.to_string());
+        let repeated = || Error::new(name.span(), "this has been set already: keep only one");
         let value = match text.as_str() {
+            // Functions that share a policy each have their own deadline.
             "timeout" => {
                 let nanoseconds =
                     quantity(meta, "\"2s\"", cofferdam_options::quantity::time)?.as_nanos() as u64;
                 some(quote!(::core::time::Duration::from_nanos(#nanoseconds)))
             }
-            "memory" | "stack" | "max_reply" => {
+            "max_reply" => {
                 let bytes = quantity(meta, "\"256M\"", cofferdam_options::quantity::size)?;
                 some(quote!(#bytes))
             }
@@ -56,23 +67,9 @@ impl Options {
             }
             "domain" => some(domain(&value(meta, "\"decoder\"")?)?),
             "instances" => some(instances(&value(meta, "4")?)?),
-            "engine" => {
-                let engine = variant(&value(meta, "\"process\"")?, &ENGINES)?;
-                some(quote!(::cofferdam::Engine::#engine))
-            }
-            "presets" => {
-                let names = strings(meta, "[\"fonts\"]")?;
-                let presets = names.iter().map(|name| variant(name, &PRESETS));
-                let presets = presets.collect::<Result<Vec<_>>>()?;
-                quote!(&[#(::cofferdam::Preset::#presets),*])
-            }
             "calls" => {
                 let names = strings(meta, "[\"lookup\", \"database\"]")?;
                 quote!(&[#(#names),*])
-            }
-            "read" | "write" | "hide" => {
-                let paths = strings(meta, "[\"/usr/share/fonts\"]")?;
-                quote!(&[#(#paths),*])
             }
             "init" => {
                 let init = function(meta)?;
@@ -80,14 +77,28 @@ impl Options {
                 some(quote!(|| #call))
             }
             "policy" => some(function(meta)?),
-            _ => return Err(meta.error(format!("there is no such option: there are {NAMES}"))),
+            _ => {
+                let spec = Spec::named(&text).filter(|spec| spec.in_attribute);
+                let spec = spec.ok_or_else(|| unknown(meta))?;
+                let texts = setting(meta, spec.kind)?;
+                if self.settings.iter().any(|(other, _)| *other == spec.name) {
+                    return Err(repeated());
+                }
+                self.settings.push((spec.name, texts));
+                return Ok(());
+            }
         };
-        if self.0.iter().any(|(other, _)| *other == field) {
-            return Err(Error::new(name.span(), "this has been set already: keep only one"));
+        if self.fields.iter().any(|(other, _)| *other == field) {
+            return Err(repeated());
         }
-        self.0.push((Ident::new(&field.to_string(), Span::call_site()), value));
+        self.fields.push((Ident::new(&field.to_string(), Span::call_site()), value));
         Ok(())
     }
+}
+
+fn unknown(meta: &ParseNestedMeta<'_>) -> Error {
+    let shared: Vec<_> = TABLE.iter().filter(|it| it.in_attribute).map(|it| it.name).collect();
+    meta.error(format!("there is no such option: there are {}, {OWN_NAMES}", shared.join(", ")))
 }
 
 /// What follows the `=`, which should look like `example`.
@@ -123,11 +134,23 @@ fn instances(count: &LitInt) -> Result<TokenStream> {
     }
 }
 
-fn variant(name: &LitStr, variants: &[&str]) -> Result<Ident> {
-    let found = variants.iter().find(|variant| variant.eq_ignore_ascii_case(name.value().trim()));
-    let names = variants.join(", ").to_lowercase();
-    let found = found.ok_or_else(|| Error::new(name.span(), format!("choose one of {names}")))?;
-    Ok(format_ident!("{found}", span = name.span()))
+/// The values of one of the policy's options.
+fn setting(meta: &ParseNestedMeta<'_>, kind: Kind) -> Result<Vec<LitStr>> {
+    let example = match kind {
+        Kind::Engine => "\"process\"",
+        Kind::Presets => "[\"fonts\"]",
+        Kind::Paths => "[\"/usr/share/fonts\"]",
+        Kind::Size => "\"256M\"",
+        _ => "\"..\"",
+    };
+    let texts = if kind.is_list() { strings(meta, example)? } else { vec![value(meta, example)?] };
+    for text in &texts {
+        kind.parse(text.value()).map_err(|why| match kind.choices().join(", ") {
+            names if names.is_empty() => Error::new(text.span(), why),
+            names => Error::new(text.span(), format!("choose one of {names}")),
+        })?;
+    }
+    Ok(texts)
 }
 
 /// One string, or a list of them.

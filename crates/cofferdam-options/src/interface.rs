@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use crate::Preset;
+use crate::{Preset, Spec};
 
 /// The way in which the user writes a policy. Each binding has its own copy of this crate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,29 +27,37 @@ impl Interface {
         [Self::Rust, Self::C, Self::Python, Self::Shell][usize::from(CURRENT.load(Relaxed))]
     }
 
-    /// The option that the method of `Policy` with this name sets.
+    /// The option with this name in the table, as this interface spells it.
     pub fn option(self, name: &str) -> String {
-        match (self, name) {
-            (Self::Rust, _) => format!("Policy::{name}"),
-            (Self::C, _) => format!("cofferdam_policy_{name}"),
-            (Self::Python, "read" | "write" | "memory" | "timeout" | "check_return_addresses") => {
-                format!("{name}=")
-            }
-            (Self::Shell, "read" | "write" | "memory" | "timeout") => format!("--{name}"),
-            (Self::Shell, "dangerously_allow_all_files_and_network") => {
-                "--dangerously-allow-all".into()
-            }
+        let spec = Spec::named(name);
+        let method = spec.and_then(|spec| spec.method).unwrap_or(name);
+        match (self, spec) {
+            (Self::Rust, _) => format!("Policy::{method}"),
+            (Self::C, _) => format!("cofferdam_policy_{method}"),
+            (Self::Python, Some(Spec { in_python: true, .. })) => format!("{name}="),
+            (Self::Shell, Some(Spec { flag: Some(flag), .. })) => format!("--{flag}"),
             (Self::Python | Self::Shell, _) => format!("{name} in a policy file"),
+        }
+    }
+
+    /// The option with a value, ready to paste. `value` is already quoted for this interface.
+    pub fn setting(self, name: &str, value: &str) -> String {
+        let option = self.option(name);
+        match self {
+            Self::Rust => format!("{option}({value})"),
+            Self::C => format!("{option}(policy, {value})"),
+            Self::Python => format!("{option}{value}"),
+            Self::Shell => format!("{option} {value}"),
         }
     }
 
     /// The option that grants a preset, ready to paste.
     pub fn preset(self, preset: Preset) -> String {
-        match self {
-            Self::Rust => format!("Policy::preset(Preset::{preset:?})"),
-            Self::C => format!("cofferdam_policy_preset(policy, \"{preset}\")"),
-            Self::Python => format!("presets=\"{preset}\""),
-            Self::Shell => format!("--preset {preset}"),
-        }
+        let value = match self {
+            Self::Rust => format!("Preset::{preset:?}"),
+            Self::C | Self::Python => format!("\"{preset}\""),
+            Self::Shell => preset.to_string(),
+        };
+        self.setting("presets", &value)
     }
 }

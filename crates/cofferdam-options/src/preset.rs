@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use crate::{Kind, choose};
+
 const OPENSSL: [&str; 3] = ["/etc/pki/tls", "/etc/ssl", "/usr/lib/ssl"];
 
 /// Files that many guests need to read, wherever the distribution keeps them.
@@ -102,10 +104,6 @@ impl FromStr for Preset {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.iter().find(|preset| preset.name().eq_ignore_ascii_case(name.trim()));
-        found.copied().ok_or_else(|| {
-            let names = Self::ALL.iter().map(|preset| preset.name()).collect::<Vec<_>>().join(", ");
-            format!("{name:?} is not one of {names}")
-        })
+        choose(name, &Kind::Presets.choices()).map(|index| Self::ALL[index])
     }
 }

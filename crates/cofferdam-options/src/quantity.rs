@@ -1,4 +1,4 @@
-//! Sizes and times, as people type them.
+//! Sizes, times and counts, as people type them.
 //!
 //! Every interface reads them here, macros included, so all accept the same spellings. An error is
 //! a phrase that says how to mend the text; the caller adds which setting it was.
@@ -33,6 +33,11 @@ pub fn time(text: &str) -> Result<Duration, String> {
         _ => None,
     });
     nanoseconds.map(Duration::from_nanos)
+}
+
+/// A whole number, 1 or more.
+pub fn count(text: &str) -> Result<usize, String> {
+    text.parse().ok().filter(|&count| count > 0).ok_or("write a whole number, 1 or more".into())
 }
 
 fn scaled(text: &str, example: &str, scale_of: fn(&str) -> Option<u64>) -> Result<u64, String> {

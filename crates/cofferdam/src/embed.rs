@@ -6,6 +6,7 @@
 //! | To | Use |
 //! |---|---|
 //! | have errors name options as the binding spells them | [`Interface`] |
+//! | set a policy's options by [`Key`], and check a nested domain's policy | [`PolicyExt`] |
 //! | make errors of its own | [`Error::new`](crate::Error::new), [`panic_message`] |
 //! | keep its own state with a domain, and manage or scan the guest's pages | [`DomainExt`] |
 //! | let its code in a guest ask the host for a service | [`host_call`], [`DomainExt::on_host_call`] |
@@ -36,9 +37,10 @@
 
 use std::ops::DerefMut;
 
-pub use cofferdam_options::Interface;
+pub use cofferdam_options::{Interface, Key, Value};
 use cofferdam_os::{fork, thread};
 pub use cofferdam_runtime::monitor::host_call::REFUSED;
+pub use cofferdam_runtime::policy::PolicyExt;
 
 pub use crate::domain::{DomainExt, panic_message};
 pub use crate::sys::guest::host_call;

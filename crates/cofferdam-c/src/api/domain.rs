@@ -3,6 +3,7 @@
 use std::ffi::c_uint;
 use std::sync::{Mutex, PoisonError};
 
+use cofferdam::embed::PolicyExt;
 use cofferdam::{Access, Domain};
 
 use super::image::CImage;

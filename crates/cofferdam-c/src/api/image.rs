@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::sync::Arc;
 
 use cofferdam::embed::DomainExt;
-use cofferdam::embed::Mutex;
+use cofferdam::embed::{Mutex, PolicyExt};
 use cofferdam::{Counters, Image, Policy};
 
 use super::policy;

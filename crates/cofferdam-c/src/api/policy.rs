@@ -1,10 +1,9 @@
 //! Policies.
 
-use std::ffi::{OsStr, OsString, c_int, c_uint};
+use std::ffi::{OsStr, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;
-use std::str::FromStr;
 
-use cofferdam::embed::{Interface, Mutex};
+use cofferdam::embed::{Interface, Key, Mutex, PolicyExt, Value};
 use cofferdam::{OverBudget, Policy};
 
 use super::duration;
@@ -31,16 +30,12 @@ pub fn current(caller: Caller, policy: Handle) -> Result<Policy> {
     }
 }
 
+/// Lowers the limits of a guest's policy to the guest's own, and refuses grants that it lacks.
 fn bounded(caller: Caller, policy: Policy) -> Result<Policy> {
     match caller {
         Caller::Host => Ok(policy),
-        Caller::Guest(guest) => within(policy, &guest.record().image.policy),
+        Caller::Guest(guest) => policy.within(&guest.record().image.policy).map_err(excessive),
     }
-}
-
-/// Cuts a child's limits down to its parent's, and refuses grants that the parent has not.
-pub fn within(child: Policy, parent: &Policy) -> Result<Policy> {
-    child.within(parent).map_err(excessive)
 }
 
 pub fn excessive(why: String) -> Failure {
@@ -52,7 +47,7 @@ fn publish(caller: Caller, to: Out<Handle>, policy: Policy) -> Result {
 }
 
 /// A change that fails leaves the policy as it was.
-pub fn change(caller: Caller, policy: Handle, edit: impl FnOnce(Policy) -> Policy) -> Result {
+fn change(caller: Caller, policy: Handle, edit: impl FnOnce(Policy) -> Policy) -> Result {
     try_to_change(caller, policy, |policy| Ok(edit(policy)))
 }
 
@@ -85,28 +80,17 @@ pub fn parse(caller: Caller, toml: Text, policy: Out<Handle>) -> Result {
     publish(caller, policy, Policy::from_toml(toml)?)
 }
 
-/// Sets an option whose values have names, such as the engine.
-pub fn named<T: FromStr>(
-    caller: Caller,
-    policy: Handle,
-    name: Text,
-    set: fn(Policy, T) -> Policy,
-) -> Result
-where
-    T::Err: ToString,
-{
-    let value = name.name()?.parse().map_err(|why: T::Err| invalid(why.to_string()))?;
-    change(caller, policy, |policy| set(policy, value))
+fn set(caller: Caller, policy: Handle, key: Key, value: Value) -> Result {
+    try_to_change(caller, policy, |policy| policy.set(key, value).map_err(invalid))
 }
 
-pub fn path(
-    caller: Caller,
-    policy: Handle,
-    path: Text,
-    add: fn(Policy, OsString) -> Policy,
-) -> Result {
-    let path = path.path()?;
-    change(caller, policy, |policy| add(policy, path))
+pub fn flag(caller: Caller, policy: Handle, key: Key) -> Result {
+    set(caller, policy, key, Value::On)
+}
+
+/// Sets an option that is a path or a name.
+pub fn text(caller: Caller, policy: Handle, text: Text, key: Key) -> Result {
+    set(caller, policy, key, key.spec().kind.parse(text.path()?).map_err(invalid)?)
 }
 
 pub fn limit<T>(caller: Caller, policy: Handle, limit: T, set: fn(Policy, T) -> Policy) -> Result {

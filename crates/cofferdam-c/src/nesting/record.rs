@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use cofferdam::embed::DomainExt;
+use cofferdam::embed::{DomainExt, PolicyExt};
 use cofferdam::{Access, Domain, Lease};
 
 use super::account::{Account, Charge};

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::panic::catch_unwind;
 use std::ptr;
 
+use cofferdam::embed::Key;
 use cofferdam::{Policy, guest};
 
 use super::activation::Activation;
@@ -87,26 +88,31 @@ served! {
     cofferdam_policy_free(policy: Handle) = Caller::free::<policy::CPolicy>;
     cofferdam_policy_load(policy: Handle, path: Text) = policy::load;
     cofferdam_policy_parse(toml: Text, policy: Made) = policy::parse;
-    cofferdam_policy_engine(policy: Handle, name: Text) = policy::named[Policy::engine];
-    cofferdam_policy_read(policy: Handle, path: Text) = policy::path[Policy::read];
-    cofferdam_policy_write(policy: Handle, path: Text) = policy::path[Policy::write];
-    cofferdam_policy_hide(policy: Handle, path: Text) = policy::path[Policy::hide];
-    cofferdam_policy_preset(policy: Handle, name: Text) = policy::named[Policy::preset];
-    cofferdam_policy_discard_output(policy: Handle) = policy::change[Policy::discard_output];
+    cofferdam_policy_engine(policy: Handle, name: Text) = policy::text[Key::Engine];
+    cofferdam_policy_read(policy: Handle, path: Text) = policy::text[Key::Read];
+    cofferdam_policy_write(policy: Handle, path: Text) = policy::text[Key::Write];
+    cofferdam_policy_hide(policy: Handle, path: Text) = policy::text[Key::Hide];
+    cofferdam_policy_preset(policy: Handle, name: Text) = policy::text[Key::Presets];
+    cofferdam_policy_discard_output(policy: Handle) = policy::flag[Key::DiscardOutput];
     cofferdam_policy_env(policy: Handle, name: Text, value: Text) = policy::env;
-    cofferdam_policy_scratch_directory(policy: Handle) = policy::change[Policy::scratch_directory];
+    cofferdam_policy_scratch_directory(policy: Handle) = policy::flag[Key::ScratchDirectory];
     cofferdam_policy_descriptor(policy: Handle, number: c_int, fd: c_int) = policy::descriptor;
-    cofferdam_policy_dangerously_allow_all_files_and_network(policy: Handle) = policy::change[Policy::and_all_files_and_network];
-    cofferdam_policy_private(policy: Handle) = policy::change[Policy::private];
-    cofferdam_policy_allow_swap(policy: Handle) = policy::change[Policy::allow_swap];
-    cofferdam_policy_check_return_addresses(policy: Handle) = policy::change[Policy::check_return_addresses];
-    cofferdam_policy_strict_inspection(policy: Handle) = policy::change[Policy::strict_inspection];
-    cofferdam_policy_dangerously_allow_reading_host_memory(policy: Handle) = policy::change[Policy::dangerously_allow_reading_host_memory];
+    cofferdam_policy_dangerously_allow_all_files_and_network(policy: Handle)
+        = policy::flag[Key::AllowAll];
+    cofferdam_policy_private(policy: Handle) = policy::flag[Key::Private];
+    cofferdam_policy_allow_swap(policy: Handle) = policy::flag[Key::AllowSwap];
+    cofferdam_policy_check_return_addresses(policy: Handle)
+        = policy::flag[Key::CheckReturnAddresses];
+    cofferdam_policy_strict_inspection(policy: Handle) = policy::flag[Key::StrictInspection];
+    cofferdam_policy_dangerously_allow_reading_host_memory(policy: Handle)
+        = policy::flag[Key::ReadHostMemory];
     cofferdam_policy_timeout(policy: Handle, seconds: f64) = policy::timeout;
     cofferdam_policy_memory(policy: Handle, bytes: u64) = policy::limit[Policy::memory];
     cofferdam_policy_stack(policy: Handle, bytes: u64) = policy::limit[Policy::stack];
-    cofferdam_policy_max_mappings(policy: Handle, count: usize) = policy::limit[Policy::max_mappings];
-    cofferdam_policy_max_descriptors(policy: Handle, count: usize) = policy::limit[Policy::max_descriptors];
+    cofferdam_policy_max_mappings(policy: Handle, count: usize)
+        = policy::limit[Policy::max_mappings];
+    cofferdam_policy_max_descriptors(policy: Handle, count: usize)
+        = policy::limit[Policy::max_descriptors];
     cofferdam_policy_max_threads(policy: Handle, count: usize) = policy::limit[Policy::max_threads];
     cofferdam_policy_fault_budget(policy: Handle, faults: usize, seconds: f64, then: c_uint)
         = policy::fault_budget;

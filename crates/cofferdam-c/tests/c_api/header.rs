@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
+use cofferdam_options::{Interface, TABLE};
 use testkit::succeed;
 
 use crate::harness::{PREFIX, STRICT, build, command, workplace};
@@ -19,8 +20,8 @@ fn exports(library: &str, table: &str) -> BTreeSet<String> {
 }
 
 /// The functions that the header declares and does not define, as the compiler sees them.
-fn declared() -> BTreeSet<String> {
-    let listing = workplace("declarations").join("declarations");
+fn declared(test: &str) -> BTreeSet<String> {
+    let listing = workplace(test).join("declarations");
     let mut compiler = Command::new("cc");
     compiler.args(["-fsyntax-only", "-aux-info"]).arg(&listing);
     succeed(compiler.arg(PREFIX.join("include/cofferdam.h")));
@@ -34,7 +35,7 @@ fn declared() -> BTreeSet<String> {
 
 #[test]
 fn the_libraries_export_just_what_it_declares() {
-    let declared = declared();
+    let declared = declared("exports");
     assert!(declared.contains("cofferdam_isolate"));
     assert!(declared.iter().all(|name| name.starts_with("cofferdam_")), "{declared:?}");
     for exported in
@@ -42,6 +43,15 @@ fn the_libraries_export_just_what_it_declares() {
     {
         assert_eq!(exported.symmetric_difference(&declared).collect::<Vec<_>>(), [""; 0]);
     }
+}
+
+#[test]
+fn it_has_a_setter_for_each_option_in_the_table() {
+    let options = TABLE.iter().filter(|spec| spec.in_c).map(|spec| Interface::C.option(spec.name));
+    let others = ["new", "free", "load", "parse"].map(|name| format!("cofferdam_policy_{name}"));
+    let mut declared = declared("setters");
+    declared.retain(|name| name.starts_with("cofferdam_policy_"));
+    assert_eq!(declared, options.chain(others).collect());
 }
 
 #[test]

@@ -72,12 +72,7 @@ fn path_option(words: Interface, name: &str, path: &Path) -> String {
         });
         format!("\"{}\"", escaped.collect::<String>())
     };
-    match words {
-        Interface::Rust => format!("Policy::{name}({})", literal()),
-        Interface::C => format!("cofferdam_policy_{name}(policy, {})", literal()),
-        Interface::Python => format!("{name}={}", literal()),
-        Interface::Shell => format!("--{name} {}", shell_word(path)),
-    }
+    words.setting(name, &if words == Interface::Shell { shell_word(path) } else { literal() })
 }
 
 fn shell_word(path: &Path) -> String {

@@ -4,44 +4,19 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
+use cofferdam_options::{Kind, Spec, TABLE, Value, quantity};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{OverBudget, Policy};
+use super::{OverBudget, Policy, PolicyExt};
 use crate::{Error, ErrorKind, Result};
 
 const VERSION: usize = 1;
 const MAX_BYTES: usize = 4 << 20;
 
-const KEYS: [&str; 23] = [
-    "version",
-    "engine",
-    "read",
-    "write",
-    "hide",
-    "presets",
-    "discard_output",
-    "scratch_directory",
-    "dangerously_allow_all_files_and_network",
-    "env",
-    "pass_env",
-    "timeout",
-    "memory",
-    "stack",
-    "max_mappings",
-    "max_descriptors",
-    "max_threads",
-    "fault_budget",
-    "private",
-    "allow_swap",
-    "check_return_addresses",
-    "strict_inspection",
-    "dangerously_allow_reading_host_memory",
-];
-
-/// Keys that a file of version 1 may also use as the names of variables.
+/// Keys that a file of version 1 may also use as the names of variables. Add each new key here, or a
+/// file that has a variable of that name would no longer open.
 const ALSO_VARIABLES: [&str; 3] = ["hide", "presets", "discard_output"];
 
 const BUDGET_KEYS: [&str; 3] = ["faults", "period", "then"];
@@ -117,51 +92,27 @@ fn apply(mut policy: Policy, text: &str, directory: &Path) -> Checked<Policy> {
     // First, since a later version will have keys that this one does not know.
     if let Some(value) = table.get("version") {
         let version = Setting { key: "version", place: value.span(), value };
-        if version.count()? != VERSION {
+        if version.quantity(quantity::count)? != VERSION {
             return Err(version.wrong(format!("this Cofferdam reads only version {VERSION}")));
         }
     }
-    for setting in settings(&table) {
-        policy = match setting.key {
-            "version" => policy,
-            "engine" => policy.engine(setting.text()?.parse().map_err(|why| setting.wrong(why))?),
-            "read" => setting.paths(directory)?.into_iter().fold(policy, Policy::read),
-            "write" => setting.paths(directory)?.into_iter().fold(policy, Policy::write),
-            "hide" => setting.paths(directory)?.into_iter().fold(policy, Policy::hide),
-            "presets" => setting.items().iter().try_fold(policy, with_preset)?,
-            "discard_output" if setting.flag()? => policy.discard_output(),
-            "scratch_directory" if setting.flag()? => policy.scratch_directory(),
-            "dangerously_allow_all_files_and_network" if setting.flag()? => {
-                policy.and_all_files_and_network()
-            }
-            "private" if setting.flag()? => policy.private(),
-            "allow_swap" if setting.flag()? => policy.allow_swap(),
-            "check_return_addresses" if setting.flag()? => policy.check_return_addresses(),
-            "strict_inspection" if setting.flag()? => policy.strict_inspection(),
-            "dangerously_allow_reading_host_memory" if setting.flag()? => {
-                policy.dangerously_allow_reading_host_memory()
-            }
-            "discard_output"
-            | "scratch_directory"
-            | "dangerously_allow_all_files_and_network"
-            | "private"
-            | "allow_swap"
-            | "check_return_addresses"
-            | "strict_inspection"
-            | "dangerously_allow_reading_host_memory" => policy,
-            "env" => settings(setting.table()?).iter().try_fold(policy, with_variable)?,
-            "pass_env" => setting.items().iter().try_fold(policy, with_hosts_variable)?,
-            "timeout" => policy.timeout(setting.time()?),
-            "memory" => policy.memory(setting.size()?),
-            "stack" => policy.stack(setting.size()?),
-            "max_mappings" => policy.max_mappings(setting.count()?),
-            "max_descriptors" => policy.max_descriptors(setting.count()?),
-            "max_threads" => policy.max_threads(setting.count()?),
-            "fault_budget" => with_fault_budget(policy, &setting)?,
-            _ => return Err(setting.unknown(&KEYS)),
-        };
+    for setting in settings(&table).iter().filter(|setting| setting.key != "version") {
+        let spec = Spec::named(setting.key).filter(|spec| spec.in_files);
+        let spec = spec.ok_or_else(|| setting.unknown(&keys()))?;
+        if spec.kind == Kind::Budget {
+            policy = with_fault_budget(policy, setting)?;
+            continue;
+        }
+        for value in setting.values(spec.kind, directory)? {
+            policy = policy.set(spec.key, value).map_err(|why| setting.wrong(why))?;
+        }
     }
     Ok(policy)
+}
+
+fn keys() -> Vec<&'static str> {
+    let options = TABLE.iter().filter(|spec| spec.in_files).map(|spec| spec.name);
+    ["version"].into_iter().chain(options).collect()
 }
 
 fn bad_syntax(error: &toml::de::Error, text: &str) -> Mistake {
@@ -179,36 +130,18 @@ fn bad_syntax(error: &toml::de::Error, text: &str) -> Mistake {
     Mistake { place, message: format!("{}{hint}", error.message().trim_end()) }
 }
 
-fn with_preset(policy: Policy, item: &Setting) -> Checked<Policy> {
-    Ok(policy.preset(item.text()?.parse().map_err(|why| item.wrong(why))?))
-}
-
-fn with_variable(policy: Policy, variable: &Setting) -> Checked<Policy> {
-    // In TOML, all that follows a table's heading belongs to that table.
-    let may_be_meant = ALSO_VARIABLES.contains(&variable.key) && variable.text().is_ok();
-    if KEYS.contains(&variable.key) && !may_be_meant {
-        return Err(variable.wrong("this would set a variable: move the line above [env]"));
-    }
-    Ok(policy.env(variable.variable_name(variable.key)?, variable.text()?))
-}
-
-fn with_hosts_variable(policy: Policy, item: &Setting) -> Checked<Policy> {
-    let name = item.variable_name(item.text()?)?;
-    Ok(std::env::var_os(name).into_iter().fold(policy, |policy, value| policy.env(name, value)))
-}
-
 fn with_fault_budget(policy: Policy, budget: &Setting) -> Checked<Policy> {
     let (mut faults, mut period, mut then) = (None, None, None);
     for setting in settings(budget.table()?) {
         match setting.key {
-            "faults" => faults = Some(setting.count()?),
-            "period" => period = Some(setting.time()?),
+            "faults" => faults = Some(setting.quantity(quantity::count)?),
+            "period" => period = Some(setting.quantity(quantity::time)?),
             "then" => match setting.text()? {
                 "reload" => then = Some(OverBudget::Reload),
                 "refuse" => then = Some(OverBudget::Refuse),
                 _ => return Err(setting.wrong("write \"reload\" or \"refuse\"")),
             },
-            key if KEYS.contains(&key) => {
+            key if keys().contains(&key) => {
                 return Err(setting.wrong("move the line above [fault_budget]"));
             }
             _ => return Err(setting.unknown(&BUDGET_KEYS)),
@@ -227,7 +160,7 @@ struct Setting<'a> {
     value: &'a Spanned<DeValue<'a>>,
 }
 
-/// In the order of the file, so that the first mistake is the one reported.
+/// A table's settings in the order of the file, so that the first mistake is the one reported.
 fn settings<'a>(table: &'a DeTable<'a>) -> Vec<Setting<'a>> {
     let all =
         table.iter().map(|(key, value)| Setting { key: key.get_ref(), place: key.span(), value });
@@ -261,7 +194,7 @@ impl<'a> Setting<'a> {
         self.value.get_ref().as_table().ok_or_else(why)
     }
 
-    /// A lone value stands for a list of one.
+    /// The items of a list. A lone value stands for a list of one.
     fn items(&self) -> Vec<Self> {
         let item = |value: &'a Spanned<_>| Self { key: self.key, place: value.span(), value };
         match self.value.get_ref().as_array() {
@@ -270,8 +203,30 @@ impl<'a> Setting<'a> {
         }
     }
 
-    fn paths(&self, directory: &Path) -> Checked<Vec<PathBuf>> {
-        self.items().iter().map(|item| item.path(directory)).collect()
+    /// The values of an option of this kind. A flag that is false has none.
+    fn values(&self, kind: Kind, directory: &Path) -> Checked<Vec<Value>> {
+        let parse = |item: &Self, text: &str| kind.parse(text).map_err(|why| item.wrong(why));
+        let item = |item: &Self| match kind {
+            Kind::Paths => item.path(directory).map(Value::Path),
+            Kind::VariableNames => parse(item, item.variable_name(item.text()?)?),
+            Kind::Size | Kind::Time | Kind::Count => parse(item, &item.numeral()),
+            _ => parse(item, item.text()?),
+        };
+        match kind {
+            Kind::Flag => Ok(Vec::from_iter(self.flag()?.then_some(Value::On))),
+            Kind::Variables => settings(self.table()?).iter().map(Self::variable).collect(),
+            _ if kind.is_list() => self.items().iter().map(item).collect(),
+            _ => Ok(vec![item(self)?]),
+        }
+    }
+
+    fn variable(&self) -> Checked<Value> {
+        // In TOML, all that follows a table's heading belongs to that table.
+        let may_be_meant = ALSO_VARIABLES.contains(&self.key) && self.text().is_ok();
+        if keys().contains(&self.key) && !may_be_meant {
+            return Err(self.wrong("this would set a variable: move the line above [env]"));
+        }
+        Ok(Value::Variable(self.variable_name(self.key)?.into(), Some(self.text()?.into())))
     }
 
     fn path(&self, directory: &Path) -> Checked<PathBuf> {
@@ -303,16 +258,7 @@ impl<'a> Setting<'a> {
         }
     }
 
-    fn count(&self) -> Checked<usize> {
-        let count = self.numeral().parse().ok().filter(|&count| count > 0);
-        count.ok_or_else(|| self.wrong("write a whole number, 1 or more"))
-    }
-
-    fn size(&self) -> Checked<u64> {
-        cofferdam_options::quantity::size(&self.numeral()).map_err(|why| self.wrong(why))
-    }
-
-    fn time(&self) -> Checked<Duration> {
-        cofferdam_options::quantity::time(&self.numeral()).map_err(|why| self.wrong(why))
+    fn quantity<T>(&self, read: fn(&str) -> std::result::Result<T, String>) -> Checked<T> {
+        read(&self.numeral()).map_err(|why| self.wrong(why))
     }
 }

@@ -3,6 +3,7 @@
 mod file;
 mod inherited;
 mod nesting;
+mod options;
 mod recorder;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,10 +15,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_options::Preset;
+use cofferdam_options::{ENGINES, Preset};
 use cofferdam_os::descriptor::Descriptor;
 
 pub use self::inherited::{HostState, Inherited};
+pub use self::options::PolicyExt;
 pub(crate) use self::recorder::Use;
 pub use self::recorder::{Needs, Recorder};
 use crate::{Error, ErrorKind};
@@ -44,12 +46,7 @@ impl Engine {
 
     /// What policy files and the command line call it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Translate => "translate",
-            Self::Keys => "keys",
-            Self::Process => "process",
-        }
+        ENGINES[self as usize]
     }
 }
 
@@ -63,11 +60,8 @@ impl FromStr for Engine {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let found = Self::ALL.iter().find(|engine| engine.name().eq_ignore_ascii_case(name.trim()));
-        found.copied().ok_or_else(|| {
-            let names = Self::ALL.iter().map(|engine| engine.name()).collect::<Vec<_>>().join(", ");
-            Error::new(ErrorKind::InvalidInput, format!("{name:?} is not one of {names}"))
-        })
+        let index = cofferdam_options::choose(name, &ENGINES);
+        Ok(Self::ALL[index.map_err(|why| Error::new(ErrorKind::InvalidInput, why))?])
     }
 }
 
@@ -172,6 +166,10 @@ impl Policy {
         Self::default().and_all_files_and_network()
     }
 
+    fn and_all_files_and_network(self) -> Self {
+        Self { network: true, ..self }.write("/")
+    }
+
     /// Chooses the engine.
     pub fn engine(mut self, engine: Engine) -> Self {
         self.engine = engine;
@@ -243,7 +241,7 @@ impl Policy {
     /// The most specific path wins, and this wins a tie. So `read("/srv").hide("/srv/.env")` keeps
     /// one file back, and `hide("/")` leaves only the explicit grants.
     pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
-        // Now as well as at each load, since a guest may redirect a link on the way to it.
+        // The path is resolved now as well as at each load, since a guest may redirect a link in it.
         self.hide.extend(spellings(&path.into()));
         self
     }

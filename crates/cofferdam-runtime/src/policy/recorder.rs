@@ -47,12 +47,12 @@ pub struct Needs {
     pub read: Vec<PathBuf>,
     /// Files, and directories in which something was renamed, removed or linked, or a directory made.
     pub write: Vec<PathBuf>,
-    /// Whether a socket was opened.
+    /// True if a socket was opened.
     pub network: bool,
 }
 
 impl Recorder {
-    /// One that has noted nothing.
+    /// A recorder that has noted nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -91,14 +91,15 @@ impl Recorder {
     }
 }
 
-/// In order, all that is inside a path follows it directly.
+/// Drops each path that is inside another. Once they are sorted, those follow that other directly.
 fn outermost(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut paths = Vec::from_iter(BTreeSet::from_iter(paths));
     paths.dedup_by(|path, earlier| path.starts_with(earlier));
     paths
 }
 
-/// Merges the most crowded directories first, so that a lone file in another stays alone.
+/// Replaces paths with their directories until few enough are left. The most crowded directories go
+/// first, so that a lone file elsewhere keeps its own grant.
 fn coarsen(paths: BTreeSet<PathBuf>) -> Vec<PathBuf> {
     let mut paths = outermost(paths);
     while paths.len() > MAX_PATHS {
@@ -106,7 +107,7 @@ fn coarsen(paths: BTreeSet<PathBuf>) -> Vec<PathBuf> {
         for directory in paths.iter().flat_map(|path| path.ancestors().skip(1)) {
             *crowds.entry(directory).or_default() += 1;
         }
-        // The root holds them all, so there is always one.
+        // The root holds every path, so some directory is always crowded enough.
         let excess = paths.len() - MAX_PATHS;
         let large = crowds.into_iter().filter(|&(_, crowd)| crowd > excess.min(MAX_PATHS / 4));
         let large: Vec<_> = large.map(|(directory, _)| directory.to_owned()).collect();

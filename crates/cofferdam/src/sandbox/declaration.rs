@@ -8,44 +8,33 @@ use cofferdam_os::fork::Mutex;
 use super::group::Group;
 use super::inside::{self, Outbox};
 use super::sys::Inbox;
+use crate::Policy;
 use crate::guest::is_guest;
-use crate::{Engine, Policy, Preset};
 
 /// The attribute's options.
 pub struct Options {
     pub timeout: Option<Duration>,
-    pub memory: Option<u64>,
-    pub stack: Option<u64>,
     pub max_reply: Option<u64>,
     pub persistent: Option<bool>,
     pub domain: Option<&'static str>,
     pub instances: Option<usize>,
     pub init: Option<fn()>,
     pub calls: &'static [&'static str],
-    pub read: &'static [&'static str],
-    pub write: &'static [&'static str],
-    pub hide: &'static [&'static str],
-    pub presets: &'static [Preset],
-    pub engine: Option<Engine>,
+    /// The policy's options: each one's name in the option table, and its values as text.
+    pub settings: &'static [(&'static str, &'static [&'static str])],
     pub policy: Option<fn(Policy) -> Policy>,
 }
 
 impl Options {
     pub const NONE: Self = Self {
         timeout: None,
-        memory: None,
-        stack: None,
         max_reply: None,
         persistent: None,
         domain: None,
         instances: None,
         init: None,
         calls: &[],
-        read: &[],
-        write: &[],
-        hide: &[],
-        presets: &[],
-        engine: None,
+        settings: &[],
         policy: None,
     };
 }

@@ -6,6 +6,8 @@ use std::sync::PoisonError;
 
 use rustc_hash::FxBuildHasher;
 
+use cofferdam_runtime::policy::PolicyExt;
+
 use super::declaration::Declaration;
 use super::group::{Group, is_called};
 use super::instance::{Contents, Reply, bad_reply};
@@ -79,7 +81,7 @@ pub(super) fn serve(
         let request = Request::of_bytes(caller.copy_out(Ptr::at(address), length)?);
         let mut lease = function.group().lease()?;
         let instance = lease.item_mut();
-        let memory = cofferdam_runtime::policy::Settings::of(&instance.settings.policy).memory;
+        let memory = instance.settings.policy.memory_limit();
         if !is_listed {
             instance.domain.set_memory_limit(memory.min(caller.memory_limit()));
         }

@@ -4,8 +4,10 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use cofferdam_options::TABLE;
 use cofferdam_os::fork::Mutex;
 use cofferdam_runtime::monitor::Enclosure;
+use cofferdam_runtime::policy::PolicyExt;
 
 use super::declaration::{Declaration, Options};
 use super::group::Group;
@@ -43,15 +45,7 @@ impl Settings {
         let options = || group.members.iter().map(|member| &member.options);
         agreed(group, "`persistent` or `transient`", |it| it.persistent)?;
         agreed(group, "`instances`", |it| it.instances)?;
-        let mut policy = Policy::new();
-        let given = cofferdam_runtime::policy::Settings::of(&policy);
-        policy = policy.engine(agreed(group, "`engine`", |it| it.engine)?.unwrap_or(given.engine));
-        policy = policy.memory(agreed(group, "`memory`", |it| it.memory)?.unwrap_or(given.memory));
-        policy = policy.stack(agreed(group, "`stack`", |it| it.stack)?.unwrap_or(given.stack));
-        policy = options().flat_map(|it| it.read).fold(policy, Policy::read);
-        policy = options().flat_map(|it| it.write).fold(policy, Policy::write);
-        policy = options().flat_map(|it| it.hide).fold(policy, Policy::hide);
-        policy = options().flat_map(|it| it.presets).copied().fold(policy, Policy::preset);
+        let mut policy = declared_policy(group)?;
         if let Some(from_source) = only(group, "`policy`", |it| it.policy.is_some())?.options.policy
         {
             policy = from_source(policy);
@@ -61,7 +55,7 @@ impl Settings {
 
         let timeout = cofferdam_runtime::policy::take_timeout(&mut policy);
         let longest = timeout.or(options().filter_map(|it| it.timeout).max());
-        let memory = cofferdam_runtime::policy::Settings::of(&policy).memory;
+        let memory = policy.memory_limit();
         let by_default = if memory == u64::MAX { DEFAULT_MAX_REPLY } else { memory };
         Ok(Arc::new(Self {
             timeout,
@@ -74,11 +68,30 @@ impl Settings {
     }
 }
 
+/// The policy that the members' attributes spell out. Lists add up, and other options must agree.
+fn declared_policy(group: &Group) -> Result<Policy> {
+    let mut policy = Policy::new();
+    for spec in TABLE.iter().filter(|spec| spec.in_attribute) {
+        let values = |options: &Options| {
+            let given = options.settings.iter().filter(|(name, _)| *name == spec.name);
+            given.flat_map(|(_, texts)| *texts).map(|text| spec.kind.parse(text))
+        };
+        if !spec.kind.is_list() {
+            agreed(group, &format!("`{}`", spec.name), |options| values(options).next())?;
+        }
+        for value in group.members.iter().flat_map(|member| values(&member.options)) {
+            let changed = value.and_then(|value| policy.set(spec.key, value));
+            policy = changed.map_err(|why| Error::new(ErrorKind::InvalidInput, why))?;
+        }
+    }
+    Ok(policy)
+}
+
 /// The value of an option, which those members that set it must agree on.
 fn agreed<T: PartialEq>(
     group: &Group,
     option: &str,
-    get: fn(&Options) -> Option<T>,
+    get: impl Fn(&Options) -> Option<T>,
 ) -> Result<Option<T>> {
     let mut values = group.members.iter().filter_map(|it| Some((it, get(&it.options)?)));
     let Some((first, value)) = values.next() else { return Ok(None) };

@@ -1,5 +1,7 @@
 //! Policy files read as the policies that their authors meant.
 
+mod table;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -81,6 +83,15 @@ fn each_key_sets_what_its_method_does() {
         ("stack = 0x10000", new().stack(1 << 16)),
         ("max_mappings = 9\nmax_threads = 7", new().max_mappings(9).max_threads(7)),
         ("max_descriptors = 8", new().max_descriptors(8)),
+        ("private = true\ndiscard_output = true", new().private().discard_output()),
+        ("allow_swap = true\nstrict_inspection = false", new().allow_swap()),
+        ("check_return_addresses = true", new().check_return_addresses()),
+        ("strict_inspection = true", new().strict_inspection()),
+        (
+            "dangerously_allow_reading_host_memory = true",
+            new().dangerously_allow_reading_host_memory(),
+        ),
+        ("[env]\nhide = 'a'", new().env("hide", "a")),
         ("env = { A = 'b c' }", new().env("A", "b c")),
         ("pass_env = ['CARGO_PKG_NAME', 'NOT SET']", new().env("CARGO_PKG_NAME", "cofferdam")),
         (

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use cofferdam::embed::PolicyExt;
 use cofferdam::{Domain, Engine, ErrorKind, Image, Policy, Ptr, Technique, Vault};
 use rustix::thread::CapabilitySet;
 use testkit::observe::Process;
