@@ -46,7 +46,8 @@ pub struct Parameter {
     code: u8,
     /// True if `from_param` is ctypes' own, and so can be skipped for the commonest values.
     is_ordinary: bool,
-    /// True if each value is first made an instance, since what `from_param` makes of one cannot be read.
+    /// True if each value is first made an instance, since what `from_param` makes of one cannot be
+    /// read.
     needs_instance: bool,
 }
 

@@ -51,7 +51,8 @@ pub struct Block {
     pub is_whole: bool,
     /// The buffer that the block is a slice of, which keeps the slice's bytes alive.
     pub parent: Option<Arc<Block>>,
-    /// True once the block itself has been passed, and not only slices. Only then can an address find it.
+    /// True once the block itself has been passed, and not only slices. Only then can an address
+    /// find it.
     pub is_named: AtomicBool,
     pub has_slices: AtomicBool,
     /// Each list of blocks that a guest may have kept has a reference to this.

@@ -66,7 +66,8 @@ impl Signature {
         let mut arrivals = arrivals.collect::<PyResult<SmallVec<[Arrival; 4]>>>()?;
         let mut errno = None;
         library.session(py, &[], |session| {
-            // The search comes first: any call into the guest, even for errno, hides some of its registers.
+            // The search comes first: any call into the guest, even for errno, hides some of its
+            // registers.
             if CALLERS.with_borrow(Vec::len) == 1 {
                 session.review_kept()?;
             }

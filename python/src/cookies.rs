@@ -1,14 +1,15 @@
 //! Integers that the host passes as pointers, though they lead to nothing that can be copied.
 //!
-//! Most are a callback's user data, such as `id(x)`, and only have to come back as they went. A cookie
-//! that is an address in the host is swapped for a token, so that a guest that follows it crashes
-//! and does not quietly use whatever it has there.
+//! Most are a callback's user data, such as `id(x)`, and only have to come back as they went. A
+//! cookie that is an address in the host is swapped for a token, so that a guest that follows it
+//! crashes and does not quietly use whatever it has there.
 
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-/// An address that always faults: it is not canonical, and its low 32 bits are in the empty first MiB.
+/// An address that always faults: it is not canonical, and its low 32 bits are in the empty first
+/// MiB.
 pub const POISON: u64 = 0x7d80 << 48 | 0x8_0000;
 
 /// Past this many, the oldest cookie is forgotten, and would come back as a handle.

@@ -17,7 +17,8 @@ use crate::kept::Kept;
 pub struct GuestCopy {
     pub block: Arc<Block>,
     pub address: u64,
-    /// The bytes at the last sync, against which each side's changes are found. `None` until the first.
+    /// The bytes at the last sync, against which each side's changes are found. `None` until the
+    /// first.
     pub baseline: Option<Arc<Vec<u8>>>,
     /// True if a call in progress will write the copy back.
     pub is_in_use: bool,

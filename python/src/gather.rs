@@ -59,7 +59,8 @@ impl<'py> Gather<'py> {
             let kept = imported!(py, "cofferdam._owners", "kept_by").call1((source, &searched))?;
             self.searched = Some(searched);
             for owner in kept.try_iter()? {
-                // An owner that cannot be copied only matters if it is pointed to, and is then an unknown address.
+                // An owner that cannot be copied only matters if it is pointed to, and is then an
+                // unknown address.
                 let _ = LiveBlock::of(&owner?);
             }
             found = registry::containing(py, address);

@@ -22,7 +22,8 @@ use crate::{lock, sys};
 const PREFIX: u64 = 0x7c80 << 48;
 const SEGMENT_COUNT: u32 = 1 << 23;
 
-/// Real addresses need one or two segments. Past this many, a library's wild pointers are stale from the start.
+/// Real addresses need one or two segments. Past this many, a library's wild pointers are stale
+/// from the start.
 const MAX_SEGMENTS_AT_ONCE: usize = 256;
 
 /// How many handles keep their value across a checkpoint. The rest stay good, but compare unequal.

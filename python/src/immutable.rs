@@ -70,8 +70,8 @@ impl Session<'_, '_> {
         Ok(())
     }
 
-    /// Fails if the guest has written to a read-only buffer. Any writable buffer that overlaps it must
-    /// have been written back.
+    /// Fails if the guest has written to a read-only buffer. Any writable buffer that overlaps it
+    /// must have been written back.
     pub fn check_read_only(&mut self, index: usize) -> Result<()> {
         let (domain, state) = self.guard.parts();
         let live = &state.working[index].live;
@@ -89,7 +89,8 @@ impl Session<'_, '_> {
         Ok(())
     }
 
-    /// Rolls back and fails, as a write to a sealed page does. In a callback, the enclosing call rolls back.
+    /// Rolls back and fails, as a write to a sealed page does. In a callback, the enclosing call
+    /// rolls back.
     #[cold]
     fn wrote_to_immutable(&mut self) -> Failure {
         if !self.guard.is_nested()

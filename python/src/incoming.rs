@@ -15,7 +15,8 @@ pub struct Incoming {
     pub class: Py<PyType>,
     layout: Py<Layout>,
     pub passed_as: Type,
-    /// True for ctypes' simple types, whose values it gives as Python's. Their subclasses stay wrapped.
+    /// True for ctypes' simple types, whose values it gives as Python's. Their subclasses stay
+    /// wrapped.
     is_unwrapped: bool,
     /// True for the common unwrapped types, which are converted without making an instance.
     is_direct: bool,

@@ -1,8 +1,9 @@
 //! The buffers that a guest may have kept the address of.
 //!
-//! Each buffer that a guest has been given is kept in step around every later call. That would make calls
-//! ever slower. So once the work has cost as much as a [`search`] of the guest's memory, one is made,
-//! and the buffers that nothing there points to are left alone until they are passed again.
+//! Each buffer that a guest has been given is kept in step around every later call. That would make
+//! calls ever slower. So once the work has cost as much as a [`search`] of the guest's memory, one
+//! is made, and the buffers that nothing there points to are left alone until they are passed
+//! again.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -116,8 +117,9 @@ impl Session<'_, '_> {
         self.place_shared()
     }
 
-    /// Places the kept blocks for a callback, or for a call that a callback makes. The large arguments of a call with many
-    /// callbacks fall behind, or sorting an array would take quadratic time.
+    /// Places the kept blocks for a callback, or for a call that a callback makes. The large
+    /// arguments of a call with many callbacks fall behind, or sorting an array would take
+    /// quadratic time.
     pub fn place_within_call(&mut self) -> Result<()> {
         let mut index = 0;
         while let Some(entry) = self.state().copies.kept.entries.get(index).cloned() {
@@ -184,7 +186,8 @@ impl Session<'_, '_> {
         Ok(())
     }
 
-    /// Searches the guest, if that is due. It runs when the guest has returned, or has just called back.
+    /// Searches the guest, if that is due. It runs when the guest has returned, or has just called
+    /// back.
     #[inline]
     pub fn review_kept(&mut self) -> Result<()> {
         let kept = &self.state().copies.kept;
@@ -230,7 +233,8 @@ impl Session<'_, '_> {
         Ok(())
     }
 
-    /// Tells the next call which kept blocks hold pointers, which it must follow before it locks the domain.
+    /// Tells the next call which kept blocks hold pointers, which it must follow before it locks
+    /// the domain.
     #[cold]
     pub fn publish_holders(&mut self) {
         let (library, state) = (self.library, self.state());

@@ -87,7 +87,8 @@ pub fn widen(code: u8, word: u64) -> Option<u64> {
 
 #[pyclass(frozen, module = "cofferdam._native")]
 pub struct Layout {
-    /// The class's address. A subclass inherits the attribute that holds the layout, and must not use it.
+    /// The class's address. A subclass inherits the attribute that holds the layout, and must not
+    /// use it.
     class: usize,
     /// ctypes' own code for a simple type, or one of `*`, `(`, `[` and `{`.
     pub code: u8,

@@ -49,7 +49,8 @@ impl Session<'_, '_> {
         }
     }
 
-    /// Translates a field. It may be left over from an earlier use, so a bad pointer is only poisoned.
+    /// Translates a field. It may be left over from an earlier use, so a bad pointer is only
+    /// poisoned.
     pub fn field_to_guest(&mut self, word: u64, kind: Kind) -> Result<u64> {
         Ok(match self.known_to_guest(word, kind, InUse::Leave)? {
             Some(address) => address,
@@ -183,8 +184,8 @@ impl Session<'_, '_> {
         Ok((self.handle_of(address), None))
     }
 
-    /// Copies a string to the host. A field that leads to no string reads as empty, since a library may
-    /// leave anything in a field that it does not use. The pointer still goes back as it came.
+    /// Copies a string to the host. A field that leads to no string reads as empty, since a library
+    /// may leave anything in a field that it does not use. The pointer still goes back as it came.
     fn text_to_host(&mut self, address: u64, width: usize) -> Result<Local> {
         if let Some((block, offset)) = self.block_at(address)
             && matches!(block.role, Role::Constant)

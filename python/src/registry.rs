@@ -62,7 +62,8 @@ pub fn owned_by(object: &Bound<'_, PyAny>, is_identity: bool) -> Option<LiveBloc
     let (py, key) = (object.py(), (object.as_ptr().addr(), is_identity));
     let block = REGISTRY.borrow(py).by_owner.get(&key).cloned()?;
     if matches!(block.role, Role::Constant) {
-        // It is pinned, so no other object can have its `id`, and its bytes cannot have moved.
+        // A constant is pinned, so no other object can have its `id`, and its bytes cannot have
+        // moved.
         return Some(LiveBlock { block, memory: Memory::of(object).ok()? });
     } else if block.parent.is_some() && !block.owner(py)?.is(object) {
         return None;

@@ -1,4 +1,5 @@
-//! Looking through a guest's memory for the addresses of its copies, as a conservative collector does.
+//! Looking through a guest's memory for the addresses of its copies, as a conservative collector
+//! does.
 //!
 //! An aligned word counts if it points anywhere into a copy. Guests' addresses are small numbers, so
 //! one that is unaligned, or has a tag in its upper two bytes, counts only if it points to the start.
@@ -59,8 +60,8 @@ pub fn price(ranges: &[Range<u64>], copies: &Copies) -> u64 {
 pub struct Target {
     start: u64,
     end: u64,
-    /// True if the copy is so large that some number probably looks like a pointer into it, and is newer
-    /// than the checkpoint. Words that the checkpoint already had are then ignored.
+    /// True if the copy is so large that some number probably looks like a pointer into it, and is
+    /// newer than the checkpoint. Words that the checkpoint already had are then ignored.
     is_large_and_new: bool,
 }
 
@@ -153,8 +154,8 @@ impl<'a> Search<'a> {
     }
 }
 
-/// True if `address` is a pointer field in a copy. That is followed whenever its holder is sent, so it
-/// need not count.
+/// True if `address` is a pointer field in a copy. That is followed whenever its holder is sent, so
+/// it need not count.
 fn is_declared(copies: &Copies, address: u64) -> bool {
     copies.at(address).is_some_and(|(block, offset)| {
         matches!(block.role, Role::Data)

@@ -234,7 +234,8 @@ impl Session<'_, '_> {
         if self.state().views.is_empty() { Ok(()) } else { self.flush_views(address, len) }
     }
 
-    /// Sends the views of these bytes. A view that nobody else holds is sent for the last time.
+    /// Sends the synced views of these bytes. A view that nobody else holds is sent for the last
+    /// time.
     fn flush_views(&mut self, address: u64, len: usize) -> Result<()> {
         let (py, mut outcome) = (self.py, Ok(()));
         let (domain, state) = self.guard.parts();

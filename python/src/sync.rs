@@ -1,7 +1,8 @@
 //! Keeping the host's bytes and a guest's in step.
 //!
 //! A sync is a three-way merge. The *baseline* is the bytes at the last sync, and only what one side
-//! has changed since is carried to the other. So overlapping buffers, other threads and callbacks lose no writes.
+//! has changed since is carried to the other. So overlapping buffers, other threads and callbacks
+//! lose no writes.
 
 use cofferdam::{Domain, Ptr};
 use pyo3::Python;

@@ -203,7 +203,8 @@ impl Session<'_, '_> {
             let baseline = self.state().copies.get(block.id).and_then(|copy| copy.baseline.clone());
             for &PointerField { offset, kind } in fields.iter() {
                 let (word, last) = (word_at(&bytes, offset), baseline.as_ref());
-                // Where one block ends and another starts, only the field's last value tells which is meant.
+                // Where one block ends and another starts, only the field's last value tells which
+                // is meant.
                 let word = match last.map(|baseline| word_at(baseline, offset)) {
                     Some(last) if self.in_copy(last) == Some(word) => self.reach(last)?,
                     _ => self.field_to_guest(word, kind)?,
@@ -231,7 +232,8 @@ impl Session<'_, '_> {
         Ok(())
     }
 
-    /// Fetches what the guest has written through other slices, which sending `block` whole would undo.
+    /// Fetches what the guest has written through other slices, which sending `block` whole would
+    /// undo.
     #[cold]
     fn fetch_overlapping(&mut self, block: &Block) -> Result<()> {
         if self.state().copies.get(block.id).is_some_and(|copy| copy.baseline.is_none()) {

@@ -108,12 +108,12 @@ impl Failure {
         ours.last().map_or(self.status, |first| Status::of(first.kind()))
     }
 
-    /// For ending the call that a callback or a host call is serving.
+    /// The error with which to end the call that a callback or a host call is serving.
     pub fn into_any(self) -> AnyError {
         Arc::try_unwrap(self.error).map_or_else(AnyError::from, AnyError::from)
     }
 
-    /// For failing a set-up, or the making of a pool's domain.
+    /// The error with which to fail a set-up, or the making of a pool's domain.
     pub fn into_error(self) -> Error {
         Arc::try_unwrap(self.error)
             .unwrap_or_else(|shared| Error::new(shared.kind(), shared.to_string()))

@@ -8,7 +8,8 @@ use signal_hook::consts::{
 };
 use signal_hook::iterator::Signals;
 
-/// The signals to pass on. Those that stop a job are left out, since they must stop the whole process.
+/// The signals to pass on. Those that stop a job are left out, since they must stop the whole
+/// process.
 const FORWARDED: [i32; 9] =
     [SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
 

@@ -21,7 +21,8 @@ const HEADING: &str = "\
 version = 1
 ";
 
-/// Adds a run's needs, and the options that came with `--learn`, to the file. Nothing in it is removed.
+/// Adds a run's needs, and the options that came with `--learn`, to the file. Nothing in it is
+/// removed.
 pub fn save(mut to: Destination, needs: &Needs, given: &Grants) -> Result<(), String> {
     let path = to.path.canonicalize().or_else(|_| std::path::absolute(&to.path));
     let path = path.unwrap_or(to.path.clone());
@@ -159,7 +160,8 @@ fn extend<'a>(policy: &mut DocumentMut, key: &str, items: impl Iterator<Item = &
     }
 }
 
-/// A TOML string. The guest chose its files' names, so each character that does not show is spelled out.
+/// A TOML string. The guest chose its files' names, so each character that does not show is spelled
+/// out.
 fn quoted(text: &OsStr) -> Option<Value> {
     let Some(text) = text.to_str() else {
         say(format_args!("left out {text:?}, since a policy file holds only UTF-8"));

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use cofferdam::{Error, Refusal};
 use serde_json::{Value, json};
 
-/// Prints to standard error. Unlike `eprintln!`, this cannot panic: a broken stderr must not change the exit status.
+/// Prints to standard error. Unlike `eprintln!`, this cannot panic: a broken stderr must not change
+/// the exit status.
 pub fn say(message: impl Display) {
     let _ = io::stderr().write_all(lines(&format!("cofferdam: {message}\n")).as_bytes());
 }

@@ -50,8 +50,8 @@ pub enum Nesting {
     Custom,
 }
 
-/// Defines [`Key`] and [`TABLE`]. A row has the key, name, kind, default, nesting rule, interfaces and
-/// help. `rust` and `shell` take a spelling, where that is not the name.
+/// Defines [`Key`] and [`TABLE`]. A row has the key, name, kind, default, nesting rule, interfaces
+/// and help. `rust` and `shell` take a spelling, where that is not the name.
 macro_rules! table {
     ($(
         $key:ident $name:literal: $kind:ident $(= $default:literal)?, $nesting:expr,

@@ -49,9 +49,11 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
     }
 }
 
-/// Installs the handler. Call it before the core installs its own, which goes in front and passes on the host's own faults.
+/// Installs the handler. Call it before the core installs its own, which goes in front and passes
+/// on the host's own faults.
 pub fn explain_stray_handles() {
-    // SAFETY: zeros are a valid `sigaction`, and the handler has the signature that its flags declare.
+    // SAFETY: zeros are a valid `sigaction`, and the handler has the signature that its flags
+    // declare.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGSEGV, std::ptr::null(), &mut action);

@@ -164,7 +164,8 @@ impl<S> DomainGuard<'_, S> {
 
     #[inline]
     pub fn parts(&mut self) -> (&mut Domain, &mut S) {
-        // SAFETY: any other guard is further up this thread's stack, in `run`, and its domain is lent.
+        // SAFETY: any other guard is further up this thread's stack, in `run`, and its domain is
+        // lent.
         unsafe { (self.domain.as_mut(), &mut *self.lock.state.get()) }
     }
 

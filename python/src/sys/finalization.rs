@@ -31,7 +31,8 @@ thread_local! {
     static HANDLER: Option<Handler> = Handler::push();
 }
 
-/// Installs this thread's handler. Call it before Python code can run with a frame of ours beneath it.
+/// Installs this thread's handler. Call it before Python code can run with a frame of ours beneath
+/// it.
 #[inline]
 pub fn guard_thread() {
     let _ = HANDLER.try_with(|_| ());
@@ -52,7 +53,8 @@ impl Handler {
         unsafe {
             let handler = Self(Box::into_raw(Box::new(std::mem::zeroed())));
             _pthread_cleanup_push(handler.0, wait_if_shutting_down, ptr::null_mut());
-            // A handler that is pushed inside another would outlive that one, so it is popped at once.
+            // A handler that is pushed inside another would outlive that one, so it is popped at
+            // once.
             (*handler.0).previous.is_null().then_some(handler)
         }
     }

@@ -43,8 +43,8 @@ impl<T> GilRef<T> {
 #[derive(Default)]
 pub struct GilCell<T>(RefCell<T>);
 
-// SAFETY: the cell is reached only under the GIL, and a borrow lasts no longer than the proof of that.
-// A borrow is not `Send`, so it cannot be taken into code that runs without the GIL.
+// SAFETY: the cell is reached only under the GIL, and a borrow lasts no longer than the proof of
+// that. A borrow is not `Send`, so it cannot be taken into code that runs without the GIL.
 unsafe impl<T: Send> Sync for GilCell<T> {}
 
 impl<T> GilCell<T> {

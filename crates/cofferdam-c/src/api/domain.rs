@@ -20,7 +20,8 @@ use crate::value::{CFunction, CPtr};
 /// The mutex is never locked. It only tells the compiler that the table may be shared.
 pub static TABLE: Table<Mutex<CDomain>> = Table::new(b'D', "domain");
 
-/// Runs `body` on one of the caller's domains, even one that is waiting for a callback on this thread.
+/// Runs `body` on one of the caller's domains, even one that is waiting for a callback on this
+/// thread.
 #[inline(always)]
 pub fn with<R>(
     caller: Caller,

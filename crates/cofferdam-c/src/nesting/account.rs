@@ -17,7 +17,8 @@ const MAX_HANDLES: u64 = 256;
 
 const MAX_LOOK_UPS: usize = 2048;
 
-/// What one domain and its descendants use. Only the thread that is using the outermost domain changes it.
+/// What one domain and its descendants use. Only the thread that is using the outermost domain
+/// changes it.
 pub struct Account {
     parent: Option<Arc<Account>>,
     limit: AtomicU64,

@@ -18,7 +18,8 @@ pub type Given = BTreeMap<Handle, (Object, Access)>;
 #[derive(Default)]
 pub struct GuestHandles {
     pub made: Made,
-    /// Objects from the guest's parent, with the guest's access to each region. They outlast a rollback.
+    /// Objects from the guest's parent, with the guest's access to each region. They outlast a
+    /// rollback.
     pub given: Given,
     /// What the parent pays for the guest's checkpoint.
     pub checkpoint: Option<Arc<Charge>>,

@@ -33,15 +33,16 @@ impl Flags {
     }
 }
 
-/// The C API's state for one domain. It is attached to the domain, so it follows that into a pool or a
-/// callback.
+/// The C API's state for one domain. It is attached to the domain, so it follows that into a pool
+/// or a callback.
 pub struct Record {
     pub image: Arc<CImage>,
     pub account: Arc<Account>,
     /// The handle that the domain's callbacks are given.
     handle: AtomicU64,
     flags: AtomicU32,
-    /// True if the domain is a guest's child or has made a host call. If not, calls skip the accounts.
+    /// True if the domain is a guest's child or has made a host call. If not, calls skip the
+    /// accounts.
     is_nested: AtomicBool,
     handles: Mutex<GuestHandles>,
     /// What the record returns to when a lease ends, unless the pool keeps state.
@@ -220,7 +221,8 @@ impl Record {
         }
     }
 
-    /// Frees a transient domain's children as its call ends, though its rollback waits for its next use.
+    /// Frees a transient domain's children as its call ends, though its rollback waits for its next
+    /// use.
     #[inline(always)]
     pub fn after_call(&self, domain: &mut Domain) {
         if self.is_nested.load(Relaxed) && domain.is_spent() {

@@ -61,7 +61,8 @@ pub fn find<R>(
 /// Innermost first.
 #[inline]
 fn chain<'a>() -> impl Iterator<Item = &'a Activation> {
-    // SAFETY: an activation leaves the chain before its frame ends, which it cannot do while borrowed.
+    // SAFETY: an activation leaves the chain before its frame ends, which it cannot do while
+    // borrowed.
     let at = |activation: *const Activation| unsafe { activation.as_ref() };
     std::iter::successors(at(INNERMOST.get()), move |activation| at(activation.outer.get()))
 }

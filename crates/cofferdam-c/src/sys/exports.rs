@@ -265,8 +265,8 @@ extern "C" fn cofferdam_shadow_leave(function: usize, to: usize) {
     run_hook(|| shadow_stack::leave(function, to));
 }
 
-/// Aborts if `hook` fails, since it has nobody to report to. A guest skips it: a policy checks returns
-/// there.
+/// Aborts if `hook` fails, since it has nobody to report to. A guest skips it: a policy checks
+/// returns there.
 #[inline(always)]
 fn run_hook(hook: impl FnOnce() -> Result) {
     if let Some(Err(failure)) = (!guest::is_guest()).then(hook) {

@@ -14,7 +14,8 @@ use crate::value::{CPtr, CValue};
 
 /// A function of the type that `T` stands for, and its context.
 ///
-/// It has no lifetime: the header has the caller keep both valid for as long as they may be called.
+/// The type has no lifetime, since the header has the caller keep both valid for as long as they
+/// may be called.
 pub enum Function<T> {
     Host(HostFunction<T>),
     /// Addresses in the guest that gave it, which only that guest's domain can follow.

@@ -9,8 +9,8 @@ use crate::status::Status;
 /// The service that fetches part of the guest's latest failure. The core's are all below it.
 pub const ERROR_SERVICE: u64 = 0x100;
 
-/// The service that runs the function with this name. Its number is a hash, and not a position in a list,
-/// because a guest may link another version of this library.
+/// The service that runs the function with this name. Its number is a hash, and not a position in a
+/// list, because a guest may link another version of this library.
 pub const fn service(name: &str) -> u64 {
     let (mut hash, mut bytes) = (0xcbf2_9ce4_8422_2325_u64, name.as_bytes());
     while let [byte, rest @ ..] = bytes {

@@ -85,7 +85,8 @@ fn needs(file: &Elf) -> Vec<(&'static Need, BTreeSet<String>)> {
     NEEDS.iter().map(|need| (need, used(need))).filter(|(_, used)| !used.is_empty()).collect()
 }
 
-/// The scan looks only inside the functions that the unwinding tables list, since data may lie between.
+/// The scan looks only inside the functions that the unwinding tables list, since data may lie
+/// between.
 #[cfg(target_arch = "x86_64")]
 fn instructions(file: &Elf) -> BTreeMap<String, Vec<u64>> {
     use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};

@@ -194,8 +194,9 @@ impl Policy {
         self
     }
 
-    /// Makes a return to a changed address fail with [`StackSmashed`](crate::ErrorKind::StackSmashed),
-    /// also in code that has no canaries. Calls and rollbacks get slower.
+    /// Makes a return to a changed address fail with
+    /// [`StackSmashed`](crate::ErrorKind::StackSmashed), also in code that has no canaries. Calls
+    /// and rollbacks get slower.
     ///
     /// Only [`Engine::Translate`] can do this. The others refuse to load.
     pub fn check_return_addresses(mut self) -> Self {

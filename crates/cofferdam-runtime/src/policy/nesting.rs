@@ -123,7 +123,8 @@ fn has_higher_limit(inner: &Policy, outer: &Policy, key: Key) -> bool {
 }
 
 impl Policy {
-    /// True if a guest under this policy can write to a standard stream of the host's that `outer` cannot.
+    /// True if a guest under this policy can write to a standard stream of the host's that `outer`
+    /// cannot.
     fn is_louder_than(&self, outer: &Self) -> bool {
         let reaches_host = |it: &Self, number| {
             !(it.discards_output || it.is_private || it.descriptors.contains_key(number))
@@ -150,8 +151,8 @@ impl Policy {
         self.hide.iter().any(|hidden| hidden.starts_with(grant) && path.starts_with(hidden))
     }
 
-    /// Checks a path that a guest grants its child. The child's grants are opened anew, so the path must
-    /// be one that no guest could have redirected.
+    /// Checks a path that a guest grants its child. The child's grants are opened anew, so the path
+    /// must be one that no guest could have redirected.
     fn can_pass_on(&self, path: &Path, readable: &[PathBuf]) -> Result<(), String> {
         if !readable.iter().chain(&self.write).any(|granted| granted == path) {
             return Err(format!("{path:?} is not itself one of its grants for that"));
