@@ -134,5 +134,7 @@ fn the_first_sample_in_the_manual_runs() {
     let place = Place::new().file("LICENSE-MIT", "text");
     let script: String =
         runs.iter().map(|rest| format!("\"$0\"{} &&", rest.replace("/tmp/", ""))).collect();
+    // A debug build on a busy machine can miss the sample's deadline.
+    let script = script.replace("--timeout 2s", "--timeout 5m");
     shell(&place, &format!("{script} gunzip <licence.gz")).prints("42\ntext");
 }

@@ -105,7 +105,7 @@ fn a_worker_that_can_start_no_thread_has_deadlines_and_cancellation() {
     });
 }
 
-fn can_open(image: &Image, path: &std::path::Path) -> cofferdam::Result<bool> {
+pub fn can_open(image: &Image, path: &std::path::Path) -> cofferdam::Result<bool> {
     let (mut domain, open) = (image.spawn()?, image.function::<fn(Ptr<u8>, i32) -> i32>("open")?);
     let path = domain.copy_in_c_string(path.as_os_str().as_encoded_bytes())?;
     Ok(domain.call(&open, (path, 0))? >= 0)

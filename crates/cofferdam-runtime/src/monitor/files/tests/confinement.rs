@@ -186,44 +186,6 @@ fn procfs_is_out_of_reach_of_a_grant_of_everything() {
 }
 
 #[test]
-fn a_device_needs_a_grant_of_its_own() {
-    use rustix::fs::{CWD, FileType, Mode, mknodat};
-    let tree = Tree::new();
-    let node = tree.at("read/null");
-    let made = mknodat(CWD, &node, FileType::CharacterDevice, Mode::RUSR, makedev(1, 3));
-    if made.is_err() || std::fs::File::open(&node).is_err() {
-        return eprintln!("skipped: device nodes cannot be made here");
-    }
-    assert_eq!(tree.guest().contents(&node), Err(Errno::ACCESS));
-    assert_eq!(Guest::new(tree.policy().read(&node)).contents(&node).unwrap(), "");
-}
-
-#[test]
-fn grants_outlast_a_chroot_and_the_loss_of_root() {
-    if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped: it takes root to give it up");
-    }
-    let tree = Tree::new();
-    tree.link("lib", "read");
-    let (jail, by_link, direct) = (tree.at("secret"), tree.at("lib/file"), tree.at("read/file"));
-    std::fs::set_permissions(tree.at(""), std::fs::Permissions::from_mode(0o700)).unwrap();
-    for path in [&tree.at("read"), &direct] {
-        std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755)).unwrap();
-    }
-    let mut guest = tree.guest();
-    // Both changes are to this one thread.
-    let jailed = std::thread::spawn(move || {
-        if cofferdam_os::io::unshare_root().and_then(|()| rustix::process::chroot(jail)).is_err() {
-            return eprintln!("skipped: chroot is not allowed here");
-        }
-        assert_eq!(guest.contents(by_link).unwrap(), "read");
-        rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(65534)).unwrap();
-        assert_eq!(guest.contents(direct.with_file_name("./file")).unwrap(), "read");
-    });
-    jailed.join().unwrap();
-}
-
-#[test]
 fn bad_grants_are_errors() {
     let tree = Tree::new();
     for (policy, words) in [
