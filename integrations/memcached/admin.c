@@ -1,4 +1,4 @@
-/* In the host: statistics, and the commands that manage the server. These are not undone. */
+/* In the host: statistics, and the commands that manage the server, which are never undone. */
 #include "authfile.h"
 #include "host.h"
 

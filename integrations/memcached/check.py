@@ -67,7 +67,7 @@ def check_bugs(built: Path, folder: Path) -> None:
         b"touch key1 bug:memcpy\r\n": "invalid",
         b"touch key1 bug:stack\r\n": "stack overflow",
         b"touch key1 bug:loop\r\n": "deadline|time",
-        # These crash after they have changed the cache, while they hold the key's lock.
+        # Commands that crash after they have changed the cache, while they hold the key's lock.
         b"set key1 0 bug:late 4\r\nevil\r\n": "write",
         b"append key2 0 bug:late 4\r\nevil\r\n": "write",
         b"add new 0 bug:late 4\r\nevil\r\n": "write",
@@ -103,7 +103,7 @@ def their_tests(
         (place / entry.name).symlink_to(entry)
 
     def fails(test: str) -> bool:
-        # One that dies leaves its server running, so each has a process group to end.
+        # A test that dies leaves its server running, so each test has a process group to end.
         command = ["prove", f"t/{test}.t"]
         with (place / f"{test}.log").open("w") as log:
             tester = subprocess.Popen(

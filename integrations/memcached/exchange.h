@@ -49,9 +49,9 @@ enum setting_number {
 enum entry { READ_ASCII, READ_AUTH, READ_BINARY, COMPLETE_ASCII, COMPLETE_BINARY };
 
 enum request {
-    /* These are part of the command's transaction. */
+    /* Requests that are part of the command's transaction. */
     GET, GET_LOCKED, ALLOCATE, STORE, LINK, UNLINK, BUMP, ADD_DELTA,
-    /* These only look, or are done at once. */
+    /* Requests that only read, or that take effect at once. */
     SIZE_FITS, NEXT_CAS, STATS, CACHE_DUMP, PREFIX_DUMP, NOTE_PREFIX, LOG_FAILED_STORE, RESET_STATS,
     AUTHENTICATE, SET_MEMORY_LIMIT, MOVE_SLAB, SWITCH_CRAWLER, CRAWL, WATCH, SHUT_DOWN
 };
@@ -64,7 +64,7 @@ struct item_copy {
     _Alignas(item) char bytes[sizeof(item) + sizeof(uint64_t) + KEY_MAX_LENGTH + 6 + MAX_OWN_VALUE];
 };
 
-/* In the output. Its text follows, and the item's value goes after the first `before` bytes. */
+/* A reply in the output. Its text follows, with the item's value after the first `before` bytes. */
 struct reply {
     uint32_t before, after, value_length;
     int32_t item;

@@ -11,7 +11,7 @@
 
 #define OR_STOP(call) ((call) == COFFERDAM_OK ? (void)0 : cofferdam_fail(cofferdam_error()))
 
-/* The build chooses it, with or without planted bugs. */
+/* The guest's file name, which the build chooses: with or without planted bugs. */
 extern const char guest_library[];
 
 static cofferdam_image *image;

@@ -9,7 +9,7 @@ struct held {
     rel_time_t exptime;
     uint16_t flags;
     uint64_t cas;
-    /* It has been allocated, and nobody else can see it yet. */
+    /* The item has been allocated, and no other command can see it yet. */
     bool is_fresh;
     bool has_value;
     /* A reply or the connection has taken the reference over. */
@@ -23,7 +23,7 @@ struct command {
     struct held *held;
     int held_count;
 
-    /* It may change one key, whose lock it then keeps until it ends. */
+    /* A command may change one key, and keeps that key's lock until the command ends. */
     bool is_locked;
     uint32_t hash;
     size_t key_length;

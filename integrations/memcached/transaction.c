@@ -170,7 +170,7 @@ static void put_back(struct command *command) {
         do_item_unlink(now, command->hash);
     if (before) {
         do_item_link(before, command->hash);
-        /* These two are also how memcached knows that an item has been flushed. */
+        /* memcached also uses these two fields to tell that an item has been flushed. */
         ITEM_set_cas(before, command->cas_before);
         before->time = command->time_before;
     }

@@ -8,13 +8,13 @@
 #include "glue.h"
 
 #define DEADLINE_SECONDS 1.0
-/* No parser returns it. */
+/* The result of a failed call. No parser returns this value. */
 #define FAILED (-100)
 
-/* The build chooses it, with or without planted bugs. */
+/* The guest's file name, which the build chooses: with or without planted bugs. */
 extern const char guest_library[];
 
-/* The master makes it, and each worker gets a copy when it is forked. */
+/* The master makes the domain, and each worker process gets a copy when it is forked. */
 static struct worker worker;
 static cofferdam_function parse;
 

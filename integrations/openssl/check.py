@@ -63,7 +63,7 @@ def is_found(server: Server, dump: Path, pieces: list[bytes]) -> bool:
         return [pid for pid in children if b"worker" in Path(f"/proc/{pid}/cmdline").read_bytes()]
 
     def has_dumped() -> bool:
-        # One that comes just before the worker starts to wait goes unnoticed until it wakes.
+        # A signal that comes just before the worker starts to wait goes unnoticed until it wakes.
         return server.is_up() and dump.exists()
 
     wait_until(workers, "the worker")

@@ -13,11 +13,11 @@
 #define MAX_PARAM_BYTES 8192
 
 enum request {
-    /* With no key. It only makes the domain run. */
+    /* Takes no key, and only makes the domain run. */
     START,
     /* With a key from a vault. The guest keeps those that it has lately parsed. */
     DESCRIBE,
-    /* It makes a key that exists only in this domain. */
+    /* Makes a key that exists only in this domain. */
     GENERATE,
     /* With either. */
     CHECK_PRIVATE,

@@ -1,4 +1,4 @@
-/* The pool of private domains. It is our own, since a handshake must return to the one with its key. */
+/* A pool of private domains. Cofferdam's cannot serve: a handshake must return to the domain with its key. */
 #define _GNU_SOURCE
 #include "provider.h"
 
@@ -16,10 +16,10 @@
 
 static struct keeper {
     pthread_mutex_t lock;
-    /* It is made when it is first needed. */
+    /* The domain, which is made when it is first needed. */
     struct worker worker;
     cofferdam_function serve;
-    /* It has answered in this process. One that has not may need a process or a thread to start. */
+    /* The domain has answered in this process. Until then, it may need a process or a thread to start. */
     _Atomic bool is_running;
 } keepers[KEEPERS];
 
@@ -128,7 +128,7 @@ static cofferdam_status use_own_openssl(cofferdam_policy *policy) {
     return cofferdam_policy_env(policy, "LD_LIBRARY_PATH", dirname(path));
 }
 
-/* It is not called again once it has succeeded. */
+/* Not called again once it has succeeded. */
 int load_keepers(bool allows_swap) {
     cofferdam_image *first;
     for (int index = 0; index < KEEPERS; index++)
@@ -139,7 +139,7 @@ int load_keepers(bool allows_swap) {
     if (!is_loaded)
         return complain("cannot load " GUEST, cofferdam_error());
     image = first;
-    /* These come after Cofferdam's own, so they run outside them. */
+    /* These handlers are registered after Cofferdam's own, so they run around them. */
     return !pthread_atfork(before_fork, after_fork, after_fork_in_child);
 }
 
@@ -251,7 +251,7 @@ struct secret *new_secret(cofferdam_vault *vault) {
     return secret;
 }
 
-/* One that cannot be made to run is dropped, so that it keeps no copy either. */
+/* A domain that cannot be made to run is dropped, so that it keeps no copy of the key either. */
 static void forget(struct keeper *keeper, uint64_t id) {
     struct worker *worker = &keeper->worker;
     take(keeper, true);

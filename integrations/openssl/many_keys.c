@@ -16,7 +16,7 @@
 #define THREADS 4
 #define CHECK(condition) ((condition) ? (void)0 : (ERR_print_errors_fp(stderr), fprintf(stderr, "failed: %s\n", #condition), exit(1)))
 
-/* It has no configuration, and so no provider of ours. */
+/* A context with no configuration, and so without Cofferdam's provider. */
 static OSSL_LIB_CTX *plain;
 static EVP_PKEY **originals, **loaded;
 static long count;

@@ -15,7 +15,7 @@
 #define BYTES(key, value) OSSL_PARAM_octet_string(key, value, strlen(value))
 #define LIST(...) (OSSL_PARAM[]){__VA_ARGS__ __VA_OPT__(, ) OSSL_PARAM_END}
 
-/* It has no configuration, and so no provider of ours. */
+/* A context with no configuration, and so without Cofferdam's provider. */
 static OSSL_LIB_CTX *plain;
 static const char *folder;
 static const unsigned char message[32] = "as long as a digest of SHA-256.";

@@ -65,7 +65,7 @@ static void regain_preference(const OSSL_CORE_HANDLE *handle) {
 static int capabilities(void *provider, const char *kind, OSSL_CALLBACK *callback, void *context) {
     if (strcmp(kind, "TLS-GROUP"))
         return 1;
-    /* This is the first sign that handshakes will come. */
+    /* This call is the first sign that handshakes will come. */
     regain_preference(provider);
     start_a_keeper();
     return OSSL_PROVIDER_get_capabilities(default_provider, kind, callback, context);

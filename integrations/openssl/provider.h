@@ -9,11 +9,11 @@
 /* A library context with only the default provider, for all that needs no secret. */
 extern OSSL_LIB_CTX *public_context;
 
-/* Where a private key is. It counts references, since copies of a key share it. */
+/* Where a private key is. Reference-counted, since copies of a key share one secret. */
 struct secret {
     _Atomic int references;
     uint64_t id;
-    /* A key from a file is in a vault. One for a handshake is only in the domain that made it. */
+    /* A key from a file is in a vault. A handshake's key is only in the domain that made it. */
     cofferdam_vault *vault;
     struct keeper *home;
 };
@@ -74,7 +74,7 @@ int pack_params(struct packed_params *packed, const OSSL_PARAM params[]);
 struct operation {
     /* A share of the caller's key. */
     struct key key;
-    /* The same operation on the public half. It checks the settings, and answers questions. */
+    /* The same operation on the public half, which checks the settings and answers queries. */
     EVP_PKEY_CTX *mirror;
     /* All that the default provider honours, and what of that the caller has set. */
     const OSSL_PARAM *settable;

@@ -3,7 +3,7 @@
 
 struct signer {
     struct operation base;
-    /* It owns the mirror, unless the caller makes the digest. */
+    /* The digest context, which owns the mirror unless the caller makes the digest. */
     EVP_MD_CTX *whole;
     /* Of what is to be signed. NULL for Ed25519, which signs the message itself. */
     EVP_MD_CTX *digest;
@@ -46,7 +46,7 @@ static void *duplicate_signer(const struct signer *from) {
     return signer;
 }
 
-/* With no key, it starts again with the one that it had. */
+/* Starts a signature. With no key, it uses the signer's previous key. */
 static int restart(struct signer *signer, const struct key *key, bool is_verifying) {
     drop_mirror(signer);
     signer->is_verifying = is_verifying;

@@ -47,7 +47,7 @@ const GROUPS: &[(&str, &[&str], &[Row])] = &[
     ("macro", ENGINES, sandboxed::ROWS),
 ];
 
-/// They take minutes to build, so they are measured only when they are named.
+/// Groups that take minutes to build, and so are measured only when they are named.
 const ON_REQUEST: [&str; 2] = ["peers", "servers"];
 
 const ENGINE: &str = "--engine=";

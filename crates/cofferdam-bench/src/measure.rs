@@ -163,7 +163,7 @@ impl Pair {
     }
 }
 
-/// How many operations make a round. One interruption must not decide that, so it asks twice.
+/// How many operations fill a round. Measured twice, so that one interruption cannot decide it.
 fn fill_round(side: &mut dyn Subject) -> Result<u64> {
     let mut count = 1;
     while side.time(count)? < ROUND || side.time(count)? < ROUND {

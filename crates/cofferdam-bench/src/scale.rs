@@ -39,7 +39,7 @@ fn tenfold(target: &Target, engine: Engine, domains: u64) -> Result<Pair> {
     Ok(Pair::new(side(domains), side(domains / 10)).in_rounds(3, 1))
 }
 
-/// Its figures are for one domain. Each round has a new process, so that none reuses memory.
+/// Many domains, reported per domain. Each round has a new process, so that none reuses memory.
 struct Crowd {
     engine: Engine,
     domains: u64,

@@ -33,7 +33,7 @@ enum Step {
 }
 
 impl Step {
-    /// One in four is a fault.
+    /// The request with this number. One request in four causes a fault.
     fn numbered(number: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(number);
         match random.u8(..4) {

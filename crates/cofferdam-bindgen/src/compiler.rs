@@ -9,7 +9,7 @@ use crate::Error;
 /// What the compiler's messages call the lines that follow the header.
 const QUESTIONS: &str = "<questions>";
 
-/// What they call the line that includes it.
+/// The file name that compilers report for the line that includes the header.
 pub const TOP: &str = "<top>";
 
 const MAX_MESSAGE_LINES: usize = 20;
@@ -60,7 +60,7 @@ impl Compiler {
         if refused.is_empty() { self.succeed(output).and(Ok(refused)) } else { Ok(refused) }
     }
 
-    /// A shared library that holds these lines, and describes every type. It is never run.
+    /// Builds these lines as a shared library that describes every type. The library is never run.
     pub fn link(&self, lines: &str) -> Result<Vec<u8>, Error> {
         let path = self.directory.path().join("answers");
         let mut flags = vec!["-shared", "-fPIC", "-nostdlib", "-O0", "-fno-lto", "-fno-builtin"];

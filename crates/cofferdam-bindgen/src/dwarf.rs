@@ -56,7 +56,7 @@ struct Entry {
     id: TypeId,
     tag: gimli::DwTag,
     name: Option<String>,
-    /// Its `DW_AT_type`.
+    /// The entry's `DW_AT_type`.
     target: TypeId,
     numbers: Vec<(DwAt, i128)>,
     children: Vec<Entry>,
@@ -109,7 +109,7 @@ impl Entry {
     fn as_type(&self) -> Option<Type> {
         Some(match self.tag {
             dw::DW_TAG_base_type => match self.basic() {
-                // Neither compiler's name for it is one that C knows.
+                // gcc and clang both give complex types names that are not valid C.
                 basic @ Basic::Complex { .. } => Type::Basic(basic.in_c(), basic),
                 basic => Type::Basic(self.name.clone()?, basic),
             },

@@ -63,9 +63,9 @@ pub struct Bindings {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Skipped {
-    /// Its name in C.
+    /// The item's name in C.
     pub name: String,
-    /// Why it has none.
+    /// Why the item has no wrapper.
     pub reason: String,
 }
 
@@ -82,7 +82,7 @@ impl Bindgen {
         self
     }
 
-    /// Reads the header, and writes the wrappers. It fails if there would be none.
+    /// Reads the header, and writes the wrappers. Fails if there is nothing to wrap.
     pub fn generate(&self, language: Language) -> Result<Bindings, Error> {
         if self.library.is_empty() || self.library.contains(char::is_control) {
             return Err(Error::new("name the library as it is opened, such as libz.so.1"));
@@ -161,7 +161,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// As it displays, since this is what a failing `build.rs` prints.
+/// The same as `Display`, because a failing `build.rs` prints this form.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)

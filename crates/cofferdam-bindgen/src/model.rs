@@ -15,7 +15,7 @@ pub enum Type {
     Pointer(TypeId),
     /// `const` or the like. That of an array is on its elements.
     Qualified(&'static str, TypeId),
-    /// With each of its dimensions, the outermost first. One that is not known is 0.
+    /// The element type and the dimensions, outermost first. An unknown dimension is 0.
     Array(TypeId, Vec<u64>),
     /// A SIMD vector, with its number of elements.
     Vector(TypeId, u64),
@@ -66,7 +66,7 @@ pub struct Enum {
 pub struct Record {
     pub tag: Option<String>,
     pub is_union: bool,
-    /// `None` if it is incomplete.
+    /// `None` for an incomplete type.
     pub size: Option<u64>,
     /// What an attribute asks for, here or on a member.
     pub forced_align: Option<u64>,
@@ -83,7 +83,7 @@ pub struct Member {
 /// A function or a variable of the library's.
 pub struct Symbol {
     pub name: String,
-    /// What the library calls it, which a header can make differ.
+    /// The symbol in the library, which a header can make differ from the name in C.
     pub link_name: String,
     pub of_type: TypeId,
     pub parameter_names: Vec<Option<String>>,
@@ -100,7 +100,7 @@ pub struct Header {
     /// With its quotes or brackets.
     pub include: String,
     pub types: Types,
-    /// The types that it declares itself.
+    /// The types that the header itself declares.
     pub own_types: Vec<TypeId>,
     pub symbols: Vec<Symbol>,
     pub constants: Vec<Constant>,
@@ -171,7 +171,7 @@ impl Types {
         }
     }
 
-    /// Compilers do not say that a struct is packed. It shows in the offsets, or does not matter.
+    /// DWARF does not mark a packed struct. Packing either shows in the offsets or does not matter.
     fn align_unless_packed(&self, record: &Record) -> Option<u64> {
         let align = record.members.iter().try_fold(1, |largest, member| {
             let align = self.natural_align(member.of_type);
@@ -180,7 +180,7 @@ impl Types {
         record.size.unwrap_or(0).is_multiple_of(align).then_some(align)
     }
 
-    /// Whether a value of this type is or holds one that passes `test`.
+    /// True if a value of this type is or holds one that passes `test`.
     pub fn holds(&self, id: TypeId, test: &impl Fn(TypeId) -> bool) -> bool {
         let id = self.resolve(id);
         let is_compound = matches!(self[id], Type::Array(..) | Type::Record(_));
@@ -191,7 +191,7 @@ impl Types {
         matches!(self.real(id), Type::Record(record) if self.align_unless_packed(record).is_none())
     }
 
-    /// Whether its members' types alone tell its layout. Bit-fields with no name show only as gaps.
+    /// True if the members' types alone give the layout. Unnamed bit-fields show only as gaps.
     pub fn is_plain(&self, id: TypeId, record: &Record) -> bool {
         let end = record.members.iter().try_fold(0u64, |end, member| {
             let start = if record.is_union { 0 } else { end };

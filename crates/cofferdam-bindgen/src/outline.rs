@@ -41,7 +41,7 @@ pub struct Outline {
 pub struct Macro {
     pub name: String,
     pub has_parameters: bool,
-    /// Its expansion closes each bracket that it opens, so it cannot upset the lines after it.
+    /// True if the macro closes each bracket that it opens, and so cannot upset the lines after it.
     pub is_balanced: bool,
 }
 

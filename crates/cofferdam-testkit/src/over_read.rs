@@ -20,7 +20,7 @@ impl Secret {
         Self(std::iter::repeat_with(|| fastrand::u8(..)).take(length).collect())
     }
 
-    /// From somebody who knows it, and has masked it with [`MASK`].
+    /// A secret that its owner has already masked with [`MASK`].
     pub fn masked(bytes: &[u8]) -> Self {
         Self(bytes.into())
     }
@@ -30,7 +30,7 @@ impl Secret {
         Self(bytes.iter().map(|byte| std::hint::black_box(*byte) ^ MASK).collect())
     }
 
-    /// Puts it in `place`, in the same way.
+    /// Writes the secret to `place`, a byte at a time.
     pub fn write_to(&self, place: &mut [u8]) {
         place
             .iter_mut()
@@ -96,7 +96,7 @@ impl Scanner {
         Self { words, may_match }
     }
 
-    /// The offset of the first find. It is written for speed in an unoptimised build.
+    /// The offset of the first match. The loop is written for speed in an unoptimised build.
     pub fn find_in(&self, bytes: &[u8]) -> Option<usize> {
         let (start, mut at) = (bytes.as_ptr() as usize, 0);
         while at + 8 <= bytes.len() {
@@ -158,7 +158,7 @@ pub struct Mapping {
     pub range: Range<usize>,
     pub line: String,
     pub flags: String,
-    /// Its protection key, or zero on a CPU that has none.
+    /// The protection key, or zero on a CPU that has none.
     pub key: u32,
 }
 

@@ -79,8 +79,8 @@ pub const ALIGNMENT_CHECK: u32 = 1 << 18;
 /// The length of the prologue through which look-ups enter: it reloads `rcx` from `[rsp - 8]`.
 pub const TABLE_ENTRY_BYTES: u32 = 5;
 
-/// A store this far below the private stack's top precedes a call. It faults while the host's
-/// signal handlers, which run on that stack, still have this much room.
+/// A store this far below the private stack's top precedes a call. The store faults while the
+/// host's signal handlers, which run on that stack, still have this much room.
 pub const STACK_RESERVE: u32 = 254 << 10;
 
 /// The `xsave` components that a guest has: x87, SSE, AVX and AVX-512. Not PKRU, and not tiles.

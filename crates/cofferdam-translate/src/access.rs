@@ -14,7 +14,7 @@ pub(crate) struct Access {
     pub shift: u8,
     pub displacement: i32,
     pub unless: Unless,
-    /// It is the first operand, and not one that is only compared or taken from.
+    /// True for a first operand that the instruction writes.
     pub is_store: bool,
 }
 
@@ -78,13 +78,13 @@ impl Access {
     }
 }
 
-/// Whether the first operand is left as it is. It knows the common cases.
+/// True if the instruction only reads its first operand. Only common instructions are recognised.
 pub(crate) fn only_reads(instruction: &Instruction) -> bool {
     use Mnemonic::*;
     matches!(instruction.mnemonic(), Cmp | Test | Bt | Push | Call | Jmp | Mul | Div | Idiv | Fld)
 }
 
-/// Whether the instruction can succeed although nothing is at the address of its operand.
+/// True if the instruction can succeed although nothing is at the address of its operand.
 #[rustfmt::skip]
 fn may_not_touch(instruction: &Instruction) -> bool {
     use Mnemonic::*;

@@ -25,7 +25,7 @@ pub(crate) fn is_hint(instruction: &Instruction) -> bool {
     )
 }
 
-/// Whether the instruction uses the x87 state, which MMX shares.
+/// True if the instruction uses the x87 state, which MMX shares.
 pub(crate) fn uses_x87(instruction: &Instruction) -> bool {
     use CpuidFeature::*;
     let by_feature = |feature| matches!(feature, &(FPU | FPU287 | FPU387 | MMX | FXSR));

@@ -50,7 +50,7 @@ pub(crate) enum Branch {
     Call,
     /// A conditional jump, by its condition's number.
     If(u8),
-    /// `jrcxz` or `loop`, by opcode. Its label must be close.
+    /// `jrcxz` or `loop`, by opcode. The label must be within an 8-bit displacement.
     Short(u8),
 }
 
@@ -71,7 +71,7 @@ enum Gap {
     Align(u32),
 }
 
-/// The encoder has no way to say it.
+/// The error for an instruction that has no encoding.
 pub(crate) struct Unencodable;
 
 pub(crate) struct Assembler {

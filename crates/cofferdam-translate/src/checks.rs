@@ -11,8 +11,8 @@ pub(crate) struct Check {
     pub tests: [Option<Test>; 2],
 }
 
-/// The checks of a region, in the order of their nodes. It `is_whole` if no other translation of
-/// its function has come before.
+/// The checks of a region, in the order of their nodes. `is_whole` is true if no earlier
+/// translation covers part of the same function.
 pub(crate) fn plan(region: &Region, is_whole: bool) -> Vec<Check> {
     // The cases of a `switch` are translated one by one, and join this code with other values.
     let has_unseen_paths = !is_whole || region.usual_delta == Some(0);

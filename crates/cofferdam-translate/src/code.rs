@@ -24,11 +24,11 @@ pub struct Code<'a> {
 /// Why an instruction cannot run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Trap {
-    /// It runs past the end of the code.
+    /// The instruction runs past the end of the code.
     Truncated,
     /// `int3`.
     Breakpoint,
-    /// It is invalid, or not on the allow-list. Holds its name and bytes.
+    /// The instruction is invalid, or not on the allow-list. Holds its name and bytes.
     Refused(String),
 }
 
@@ -37,7 +37,7 @@ pub enum Trap {
 pub struct WildAccess {
     /// All 64 bits of its address.
     pub address: u64,
-    /// Whether it would change the memory.
+    /// True if the access would change memory.
     pub is_write: bool,
 }
 
@@ -73,7 +73,7 @@ impl<'a> Code<'a> {
 
     /// The address and name of each instruction that would be a trap here, but not on the CPU.
     ///
-    /// It decodes from the first byte on, and stops at the first that is not an instruction.
+    /// Decoding starts at the first byte, and stops at the first invalid instruction.
     pub fn refused(self) -> impl Iterator<Item = (u32, String)> {
         use Mnemonic::*;
         let all = self.decoder(self.start).into_iter().take_while(|it| !it.is_invalid());
@@ -85,13 +85,13 @@ impl<'a> Code<'a> {
         refused.map(|it| (it.ip32(), format!("{:?}", it.mnemonic()).to_lowercase()))
     }
 
-    /// Whether the CPU refuses the instruction at `address` to a process.
+    /// True if the CPU refuses the instruction at `address` to a process.
     pub fn is_privileged(self, address: u32) -> bool {
         let instruction = self.decoder(address).decode();
         instruction.is_privileged() || instruction.mnemonic() == Mnemonic::Int
     }
 
-    /// Whether `address` is the part of a PLT entry that has its symbol bound.
+    /// True if `address` is the part of a PLT entry that has its symbol bound.
     pub fn is_lazy_binding(self, address: u32) -> bool {
         self.first_real_instruction(address).code() == Opcode::Pushq_imm32
     }

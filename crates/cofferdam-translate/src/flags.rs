@@ -1,4 +1,4 @@
-//! Whether the guest still needs its status flags.
+//! Liveness of the guest's status flags.
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, RflagsBits};
 
@@ -17,13 +17,13 @@ const PATIENCE: u32 = 64;
 /// Where the flags in question came from.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Origin {
-    /// A function returned them, as hand-written ones may.
+    /// A function returned the flags, as hand-written assembly may.
     Return,
-    /// They describe a new stack pointer, which means nothing to any other function.
+    /// An adjustment of the stack pointer set the flags, so no other function will read them.
     StackAdjustment,
 }
 
-/// Whether the code at `address` may read the flags before it sets them. As the ABI has it, a
+/// True if the code at `address` may read the flags before it sets them. As the ABI has it, a
 /// call does not pass them on.
 pub(crate) fn are_live(code: Code<'_>, address: u32, origin: Origin) -> bool {
     let mut patience = PATIENCE;

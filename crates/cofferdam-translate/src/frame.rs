@@ -110,12 +110,12 @@ pub(crate) enum Stretch {
 }
 
 impl Mark {
-    /// Whether a fault here stands for [`Code::wild_access`](crate::Code::wild_access).
+    /// True if a fault here stands for [`Code::wild_access`](crate::Code::wild_access).
     pub fn is_wild(&self) -> bool {
         self.kind == Stretch::Wild
     }
 
-    /// Whether a guest that was interrupted at offset `host` can go on from its recovered state.
+    /// True if a guest that was interrupted at offset `host` can go on from its recovered state.
     /// After a fault it always can.
     pub fn is_exact_at(&self, host: u32) -> bool {
         self.kind == Stretch::Copied || (self.kind == Stretch::Start && host == self.host)

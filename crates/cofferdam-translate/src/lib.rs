@@ -49,24 +49,24 @@ pub trait Surroundings {
     /// An earlier translation of `address`, in the same cache.
     fn block(&self, address: u32) -> Option<Block>;
 
-    /// Whether nothing in the extent has been translated yet, so that no block need be asked for.
+    /// True if nothing in the extent has been translated yet, so that no block need be asked for.
     fn is_untouched(&self) -> bool {
         false
     }
 
-    /// Whether `address` would be translated into the same cache, so that a branch to it can be
+    /// True if `address` would be translated into the same cache, so that a branch to it can be
     /// patched later. Other branches are looked up each time.
     fn is_linkable(&self, address: u32) -> bool;
 
     /// The function that the pointer at `slot` probably leads to. The code checks the guess.
     fn likely_target(&self, slot: u32) -> Option<u32>;
 
-    /// Whether the bytes around the instructions may change, so that none of them may be read.
+    /// True if the bytes around the instructions may change, so that none of them may be read.
     fn may_change(&self) -> bool {
         false
     }
 
-    /// Whether a changed return address is to be a fault. It must be the same for a whole cache.
+    /// True if a changed return address is a fault. The answer must be the same for a whole cache.
     fn checks_returns(&self) -> bool {
         false
     }
@@ -75,21 +75,21 @@ pub trait Surroundings {
 /// Where a guest address was translated, and what the code there expects.
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
-    /// Its offset in the cache.
+    /// The block's offset in the cache.
     pub host: u32,
-    /// Where it expects the guest's stack pointer.
+    /// Where the block expects the guest's stack pointer.
     pub frame: Frame,
 }
 
 /// A branch to code that is not translated yet.
 #[derive(Clone, Copy, Debug)]
 pub struct Link {
-    /// The offset of its 32-bit displacement, which lies within one aligned 16 bytes. It may be
-    /// pointed at any translation of `target` that expects [`Frame::STANDARD`].
+    /// The offset of the branch's 32-bit displacement, within one aligned 16 bytes. The branch may
+    /// be pointed at any translation of `target` that expects [`Frame::STANDARD`].
     pub site: u32,
-    /// The offset that it points at until then.
+    /// The offset of the stub that the branch leads to until it is patched.
     pub stub: u32,
-    /// The guest address that it is bound for.
+    /// The guest address of the branch's target.
     pub target: u32,
 }
 
@@ -98,9 +98,9 @@ pub struct Link {
 pub struct Translation {
     /// The machine code.
     pub bytes: Vec<u8>,
-    /// The size of the guest instructions that it stands for.
+    /// The size of the guest instructions that were translated.
     pub original_bytes: usize,
-    /// The guest addresses from the first of them to the last.
+    /// The guest addresses from the first translated instruction to the last.
     pub span: Range<u32>,
     /// Where direct branches enter, with [`Frame::STANDARD`]. Look-ups enter
     /// [`TABLE_ENTRY_BYTES`] earlier.

@@ -19,7 +19,7 @@ struct Edge {
     from: usize,
 }
 
-/// Gives each loop the holder that it evicts least. Inner loops have the last word.
+/// Gives each loop the holder that it evicts least. An inner loop's choice overrides an outer's.
 pub(crate) fn choose_holders(region: &mut Region) {
     let (edges, back_edges) = explore(region);
     let mut so_far = [0; HOLDERS.len()];

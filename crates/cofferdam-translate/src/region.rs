@@ -55,7 +55,7 @@ impl Flow {
         matches!(self, Self::Next | Self::Branch(_) | Self::Call(_) | Self::IndirectCall)
     }
 
-    /// Whether the stack pointer has to be in `r11` for it.
+    /// True if this kind of control flow needs the guest's stack pointer in `r11`.
     pub fn needs_standard_frame(self) -> bool {
         !matches!(self, Self::Next | Self::Branch(_) | Self::Jump(_))
     }
@@ -71,14 +71,14 @@ impl Flow {
 pub(crate) struct Node {
     pub instruction: Instruction,
     pub flow: Flow,
-    /// The general registers that it names.
+    /// The general registers that the instruction names.
     pub named: Regs,
-    /// The registers that the stack pointer has to leave for it.
+    /// The registers that cannot hold the guest's stack pointer during the instruction.
     pub evicted: Regs,
-    /// It is the entry, or is reached other than from the node before it.
+    /// True if the node is the entry, or is reached other than by falling through.
     pub is_leader: bool,
     pub starts_loop: bool,
-    /// The register that the loop around it can best spare.
+    /// The register that the enclosing loop can best spare.
     pub best_holder: Option<Reg>,
 }
 
@@ -135,7 +135,7 @@ impl Region {
         region
     }
 
-    /// The addresses that it was decoded from, and those between them.
+    /// The range of guest addresses that covers all of the region's instructions.
     pub fn span(&self) -> Range<u32> {
         let entry = self.nodes[0].address();
         self.nodes.iter().fold(entry..entry, |span, Node { instruction, .. }| {

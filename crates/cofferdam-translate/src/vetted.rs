@@ -20,7 +20,7 @@ const CALLER_SAVED: [Reg; 9] = [RAX, RCX, RDX, RSI, RDI, 8, 9, 10, 11];
 pub(crate) enum Test {
     /// The register lies in the slot.
     Pointer(Reg),
-    /// It may be a pointer or a signed distance, and is not about 4 GiB or more.
+    /// The register may be a pointer or a signed distance, and is not about 4 GiB or more.
     Offset(Reg),
     /// The same for a distance that is shifted left by so much.
     Index(Reg, u8),
@@ -172,7 +172,7 @@ fn is_index(uses: Uses) -> bool {
     uses & INDEX == INDEX
 }
 
-/// A value that is moved by a vetted index is as good as it was.
+/// What is known of a sum. Adding a vetted index leaves the other value as vetted as it was.
 fn sum(a: Uses, b: Uses) -> Uses {
     match (is_index(a), is_index(b)) {
         (true, _) => b,

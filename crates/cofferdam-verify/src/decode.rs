@@ -44,13 +44,13 @@ pub(crate) struct Instruction {
     pub action: Action,
     /// The legacy prefixes.
     pub prefixes: u8,
-    /// Its operand size is 64 bits.
+    /// True if the operand size is 64 bits.
     pub is_wide: bool,
-    /// One of its register operands is `rsp`, or part of it.
+    /// True if a register operand is `rsp`, or part of `rsp`.
     pub names_rsp: bool,
     pub reg: u8,
     pub rm: Operand,
-    /// Sign-extended. Valid if it has one byte or four.
+    /// The immediate operand, sign-extended. Valid only for immediates of one byte or four.
     pub immediate: i32,
     pub immediate_bytes: u8,
 }

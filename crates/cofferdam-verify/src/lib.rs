@@ -161,7 +161,7 @@ pub struct Layout {
 pub struct Verifier {
     layout: Layout,
     end: u32,
-    /// The instructions that rely on nothing that the ones before them did.
+    /// The offsets at which control may enter: instructions that rely on no earlier fact.
     entries: Offsets,
     /// The 32-bit displacements of direct branches.
     sites: Offsets,

@@ -5,14 +5,14 @@
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Action {
     Unknown,
-    /// Its ModRM byte decides: see [`member`].
+    /// An opcode group, in which the ModRM byte selects the instruction: see [`member`].
     Group,
     /// Uses its named operands and fixed registers other than `rsp`. It touches at most a few KiB
     /// from the address of its memory operand, or of each element.
     Compute,
     /// Computes, and only reads its memory operand, which is no wider than its operand size.
     Read,
-    /// The same, but may write it.
+    /// As `Read`, but may write the operand.
     Update,
     /// `mov reg, r/m`.
     Load,

@@ -86,7 +86,7 @@ pub(crate) fn check(verifier: &mut Verifier, mut code: &[u8]) -> Result<(), Refu
     if !matches!(last, Action::Jump | Action::JumpIndirect | Action::Return) {
         return Err(Refusal { offset: checker.here, rule: Rule::End });
     }
-    // Only now is it known what is sealed.
+    // Branch targets are checked last, once every sealed stretch is known.
     let entries = &checker.verifier.entries;
     match checker.branches.iter().find(|&&(_, target)| !entries.has(target)) {
         Some(&(offset, _)) => Err(Refusal { offset, rule: Rule::Target }),
@@ -289,7 +289,7 @@ impl Checker<'_> {
         match action {
             BranchIfZero => tested.into_iter().for_each(|register| self.is_not_zero(register)),
             BranchIfNoCount => self.is_not_zero(RCX),
-            // It may be a `loop`.
+            // The branch may be a `loop`, which changes `rcx`.
             Branch => self.set(RCX, None),
             Call | CallIndirect => {
                 (self.known, self.x87_since) = (0, claims_x87.then_some(self.here))

@@ -58,7 +58,7 @@ pub fn libsodium(length: usize) -> Result<Box<dyn Subject>> {
     let bytes = std::ptr::with_exposed_provenance::<u8>(address as usize);
     let read = move |_: &mut Library| {
         open(bytes);
-        // SAFETY: it has just been opened.
+        // SAFETY: the memory has just been opened.
         let byte = unsafe { bytes.read_volatile() };
         close(bytes);
         Ok(byte.into())

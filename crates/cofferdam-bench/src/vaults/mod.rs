@@ -59,7 +59,7 @@ fn open_close(target: &Target, length: usize) -> Result<Pair> {
 }
 
 fn sealed_pointer(target: &Target) -> Result<Pair> {
-    // Its key is kept in the best way that the machine has.
+    // The cipher's key is protected by the best technique that the machine has.
     if technique(target)? != if keys::are_present() { Technique::Keys } else { Technique::Pages } {
         return Err(Elsewhere.into());
     }
@@ -133,7 +133,7 @@ fn mapped_files(target: &Target) -> Result<Pair> {
     let vaults = (0..FILES).map(adopt).collect::<Result<Vec<_>>>()?;
     let ours = at_random(move |_, file, at| vaults[file].read(|bytes| bytes[at]).unwrap_or(0));
 
-    // It does not count who has a file open, so each thread keeps to its own.
+    // The baseline does not count who has a file open, so each thread keeps to its own files.
     let address = |_| Ok(mapped_file()?.cast::<u8>().as_ptr().expose_provenance());
     let starts = (0..FILES).map(address).collect::<Result<Vec<_>>>()?;
     let plain = at_random(move |thread, file, at| {

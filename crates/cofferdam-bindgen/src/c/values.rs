@@ -15,7 +15,7 @@ pub(super) enum Kind {
 
 pub(super) struct Crossing {
     pub kind: Kind,
-    /// What a wrapper declares it as.
+    /// The C type with which a wrapper declares the value.
     pub c_type: String,
 }
 
@@ -69,7 +69,7 @@ impl Crossing {
     }
 }
 
-/// In the words that `cofferdam_image_function` knows. It leaves out any `...`.
+/// The signature, in the syntax of `cofferdam_image_function`, without any `...`.
 pub(super) fn signature(types: &Types, signature: &Signature) -> String {
     let parameters: Vec<_> = signature.parameters.iter().map(|&id| plain(types, id, "")).collect();
     format!("\"{} ({})\"", plain(types, signature.result, ""), parameters.join(", "))

@@ -18,7 +18,7 @@ const KEYWORDS: &str = "_ abstract as async await become box break const continu
     pub ref return Self self static struct super trait true try type typeof unsafe unsized use \
     virtual where while yield";
 
-/// The names that the text written here, or a macro that it uses, means something else by.
+/// Type names that the generated code, or a macro that it uses, already needs.
 const OUR_TYPES: &str = "bool str f32 f64 i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize c_void \
     cofferdam core std Default Domain Function Library More Promoted Ptr Result";
 const OUR_VALUES: &str = "Ok Some None bytes code cursor domain f fixed function image index known \

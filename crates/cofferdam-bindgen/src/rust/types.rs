@@ -86,7 +86,7 @@ fn builtin(of: &Type) -> Option<String> {
 pub(super) fn basic(of: Basic) -> String {
     match of {
         Basic::Bool => "bool".into(),
-        // As `copy_in_c_string` and `read_c_string` have it.
+        // `copy_in_c_string` and `read_c_string` use `u8` for characters.
         Basic::Char { .. } => "u8".into(),
         Basic::Integer { size, is_signed } => {
             format!("{}{}", if is_signed { 'i' } else { 'u' }, 8 * size)
@@ -124,7 +124,7 @@ impl Writer<'_> {
                 let wrap = |inner, length| format!("[{inner}; {length}]");
                 lengths.iter().rev().fold(self.stored(*element), wrap)
             }
-            // A pointer to it can be passed on, but not called or made.
+            // A pointer to such a function can be passed on, but not called or made.
             Type::Function(signature) if self.obstacle(signature).is_some() => "c_void".into(),
             Type::Function(signature) => self.signature(signature),
         }

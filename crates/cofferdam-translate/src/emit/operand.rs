@@ -12,7 +12,7 @@ use crate::region::number;
 use crate::{Cells, Frame};
 
 impl Emitter<'_> {
-    /// Whether the instruction can be copied: it touches no memory, `rsp` or `rip`.
+    /// True if the instruction can be copied: it touches no memory, `rsp` or `rip`.
     pub(super) fn is_harmless(&self) -> bool {
         let instruction = self.instruction();
         !self.node().named.has(RSP)
@@ -21,7 +21,7 @@ impl Emitter<'_> {
             && (instruction.mnemonic() == Mnemonic::Lea || !instruction.op_kinds().any(is_memory))
     }
 
-    /// Whether two prefixes are all that the instruction needs. Writes it if so.
+    /// Writes the instruction and returns true, if adding two prefixes is enough to confine it.
     pub(super) fn prefixed(&mut self) -> bool {
         let instruction = self.instruction();
         let (base, index) = (instruction.memory_base(), instruction.memory_index());

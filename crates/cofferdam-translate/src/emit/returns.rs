@@ -18,7 +18,7 @@ const WORD: Place = Place::Cell(offset_of!(Cells, return_address));
 const REACH: usize = 16;
 
 impl Emitter<'_> {
-    /// Comes before the translation of each instruction. It can run twice without harm.
+    /// Writes the code that precedes an instruction's translation. That code is safe to run twice.
     pub(super) fn before_checked(&mut self) {
         match self.node().flow {
             Flow::Call(_) | Flow::IndirectCall => {
@@ -42,8 +42,8 @@ impl Emitter<'_> {
         }
     }
 
-    /// Comes after it. `setcontext` and unwinders jump by pushing an address, or by switching to a
-    /// stack that has one on top, and then returning.
+    /// Writes the code that follows an instruction's translation. `setcontext` and unwinders jump
+    /// by pushing an address, or by switching to a stack that has one on top, and then returning.
     pub(super) fn after_checked(&mut self) {
         let instruction = self.instruction();
         let switches = matches!(instruction.code(), Opcode::Mov_r64_rm64 | Opcode::Mov_rm64_r64)
@@ -55,7 +55,7 @@ impl Emitter<'_> {
         }
     }
 
-    /// Whether the next instruction to use the stack or to branch is a `ret`.
+    /// True if the next instruction to use the stack or to branch is a `ret`.
     fn returns_next(&self) -> bool {
         let ends_search = |next: &Instruction| {
             next.flow_control() != FlowControl::Next

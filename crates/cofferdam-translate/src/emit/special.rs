@@ -13,7 +13,7 @@ use crate::region::number;
 use crate::{Cells, XSAVE_COMPONENTS, allow};
 
 impl Emitter<'_> {
-    /// Writes the instruction if it is one of these.
+    /// Writes an instruction that reaches beyond its memory operand. `None` for any other.
     pub(super) fn special(&mut self) -> Option<Result<(), Unencodable>> {
         use Mnemonic::{Bt, Btc, Btr, Bts};
         let instruction = self.instruction();
@@ -31,8 +31,8 @@ impl Emitter<'_> {
         }
     }
 
-    /// These use host addresses. They move an element at a time, so they meet the unmapped pages
-    /// at either end of the slot before they can leave it.
+    /// String instructions use host addresses. They move an element at a time, so they meet the
+    /// unmapped pages at either end of the slot before they can leave it.
     fn string(&mut self) -> Result<(), Unencodable> {
         let instruction = self.instruction();
         let pointers = instruction.op_kinds().fold(Regs::default(), |pointers, kind| match kind {

@@ -125,7 +125,7 @@ impl Emitter<'_> {
                 }
             }
         }
-        // It is never reached, but the verifier lets no piece end otherwise.
+        // This code is never reached, but the verifier requires a piece to end in a jump or return.
         if doubts.last().is_some_and(|doubt| doubt.second_look.is_none()) {
             self.asm.raw(&[RET]);
         }
