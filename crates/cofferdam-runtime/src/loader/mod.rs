@@ -24,10 +24,9 @@ use rustc_hash::FxHashMap;
 
 use self::stack::InitialStack;
 use crate::elf::{Executable, Segment};
-use crate::engine::Machine;
+use crate::engine::{Machine, Memory};
 use crate::memory::{
-    Backing, Denied, GuestMemory, Mapping, MemoryManager, PAGE, Rights, SealedFile, page_down,
-    page_up,
+    Backing, Denied, GuestMemory, Mapping, PAGE, Rights, SealedFile, page_down, page_up,
 };
 use crate::{Error, ErrorKind, Policy, Result};
 
@@ -79,7 +78,7 @@ impl Binary {
     }
 
     /// Maps the segments, at `lowest` or a little above if they can move. Returns the load bias.
-    fn map(&self, memory: &mut MemoryManager, lowest: u64) -> Result<u64> {
+    fn map(&self, memory: &mut Memory, lowest: u64) -> Result<u64> {
         let span = self.span();
         let bias = match self.elf.relocatable {
             true => lowest.saturating_sub(span.start).next_multiple_of(self.elf.align),
@@ -96,12 +95,7 @@ impl Binary {
         Ok(bias)
     }
 
-    fn map_segment(
-        &self,
-        memory: &mut MemoryManager,
-        segment: &Segment,
-        bias: u64,
-    ) -> Result<(), Denied> {
+    fn map_segment(&self, memory: &mut Memory, segment: &Segment, bias: u64) -> Result<(), Denied> {
         let flags = [
             (segment.read, Rights::READ),
             (segment.write, Rights::WRITE),
@@ -190,7 +184,7 @@ impl Loaded {
     }
 
     /// Readies the stack for the program, once the dynamic loader has returned.
-    pub fn finish_linking(&self, memory: &mut MemoryManager) -> Result<()> {
+    pub fn finish_linking(&self, memory: &mut Memory) -> Result<()> {
         self.stack.tidy(memory, self.entry)
     }
 }

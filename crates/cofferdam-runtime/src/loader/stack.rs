@@ -9,8 +9,8 @@ use rustix::process::{getegid, geteuid, getgid, getuid};
 
 use super::Launch;
 use crate::arch::{linux, signal_frame};
-use crate::engine::Machine;
-use crate::memory::{GuestMemory, MemoryManager, PAGE};
+use crate::engine::{Machine, Memory};
+use crate::memory::{GuestMemory, PAGE};
 use crate::{Error, ErrorKind, Policy, Result};
 
 const PROGRAM_HEADER_BYTES: u64 = 56;
@@ -111,7 +111,7 @@ impl InitialStack {
     /// Once the loader has run, takes its variables away and names the real entry. The words that
     /// this frees become entries of the auxiliary vector, so the vector still follows the
     /// environment, and has not moved.
-    pub fn tidy(&self, memory: &mut MemoryManager, entry: u64) -> Result<()> {
+    pub fn tidy(&self, memory: &mut Memory, entry: u64) -> Result<()> {
         let ignored = [libc::AT_IGNORE, 0].repeat(self.loader_env.clone().step_by(16).count());
         let words = [&[0], &ignored[..], &[libc::AT_ENTRY, entry]].concat();
         put(memory, self.loader_env.start, bytemuck::cast_slice(&words))?;
@@ -131,7 +131,7 @@ fn environment(policy: &Policy) -> Result<Vec<OsString>> {
     policy.env.iter().map(variable).collect()
 }
 
-fn put(memory: &mut MemoryManager, address: u64, bytes: &[u8]) -> Result<()> {
+fn put(memory: &mut Memory, address: u64, bytes: &[u8]) -> Result<()> {
     let unmapped = |_| Error::new(ErrorKind::BadFile, "the program has unmapped its own stack");
     memory.write(address, bytes).map_err(unmapped)
 }

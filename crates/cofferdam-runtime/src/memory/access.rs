@@ -14,7 +14,7 @@ pub trait GuestMemory {
 
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), BadAddress>;
 
-    /// The true cause, if a write has just failed since its page could not be kept out of swap.
+    /// The error to report if a write has just failed because its page could not be kept out of swap.
     fn take_lock_failure(&mut self) -> Option<crate::Error> {
         None
     }
@@ -28,7 +28,7 @@ pub trait GuestMemory {
     /// The policy's limit on memory.
     fn limit(&self) -> u64;
 
-    /// What the mappings leave of that, or of a slot's size if there is no limit.
+    /// The bytes that the mappings leave of the limit, or of a slot's size if that is less.
     fn room(&self) -> u64 {
         self.limit().min(1 << 32).saturating_sub(self.mappings().iter().map(Mapping::charge).sum())
     }

@@ -1,8 +1,8 @@
-//! Room in the host for a guest's bytes that are on their way somewhere else.
+//! A host buffer for a guest's bytes that are on their way somewhere else.
 
 use std::ops::{Deref, DerefMut};
 
-/// Zeros that are zeros again when they are freed, since the guest may be a private one.
+/// A bounce buffer. Wiped on drop, because it may hold a private domain's data.
 pub(crate) struct Bounce(Vec<u8>);
 
 impl Bounce {

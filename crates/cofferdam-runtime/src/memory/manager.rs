@@ -1,20 +1,23 @@
-//! A slot together with its table of mappings, and the changes that a guest may make to both.
+//! The changes that a guest may make to its mappings, and their limits.
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use cofferdam_options::Interface;
 use cofferdam_os::fork;
 use rustix::io::Errno;
 
+use super::dirty::FaultTracker;
 use super::ranges::{Ranges, overlap};
 use super::snapshot::ZEROS;
 use super::splits::Splits;
-use super::table::{Guesses, Table};
-use super::{AddressSpace, Backing, BadAddress, GuestMemory, Mapping, Rights, Slot, Snapshot};
-use crate::Policy;
+use super::table::{LookupHints, Table};
+use super::watch::CodeChanges;
+use super::{AddressSpace, Backing, BadAddress, GuestMemory, Mapping, Rights, Snapshot};
 use crate::report::Module;
+use crate::{Error, ErrorKind, Policy};
 
-/// So few of a slot's pages are in pieces larger than this that those need no bound.
+/// A slot has room for so few ranges of this size that their number needs no other bound.
 const LARGE: u64 = 1 << 20;
 
 /// Why a mapping was not changed.
@@ -35,80 +38,76 @@ impl From<Errno> for Denied {
     }
 }
 
-/// What has happened to the guest's code since the engine last asked.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct CodeChanges {
-    /// An executable mapping came, went or changed.
-    pub layout: bool,
-    /// A page that was passed to [`MemoryManager::watch`] may have changed: see [`MemoryManager::take_disturbed`].
-    pub watched: bool,
-}
-
-pub struct MemoryManager {
-    pub slot: Slot,
+/// A guest's mappings, together with the address space that holds them.
+///
+/// An engine owns one over its own kind of slot. Code that serves every engine borrows that with
+/// the slot's type erased, which is the default.
+pub struct MemoryManager<S: ?Sized = dyn AddressSpace> {
     pub(super) table: Arc<Table>,
-    pub(super) guesses: Guesses,
-    /// Without one, every page is loose.
+    pub(super) hints: LookupHints,
+    /// What a rollback returns to. There is none while a library is loading.
     pub(super) snapshot: Option<Arc<Snapshot>>,
-    /// The hot pages, in ascending order.
-    pub(super) hot: Vec<u64>,
-    pub(super) loose: Ranges,
+    pub(super) dirty: FaultTracker,
+    pub(super) remapped: Ranges,
+    /// Code whose next change the engine wants to hear of.
     pub(super) watched: Ranges,
     /// Pages that were watched until something was about to change them.
     pub(super) disturbed: Ranges,
     pub(super) splits: Splits,
-    pub(super) regions: Vec<Mapping>,
-    /// In which the Regions were mapped. A forked child has its own copies of them.
+    pub(super) regions: Arc<[Mapping]>,
+    /// The generation in which the Regions were mapped. A forked child has its own copies of them.
     pub(super) fork_generation: u32,
-    pub(super) rollbacks: u32,
     pub(super) charged: u64,
-    /// What else the host holds for the guest, which counts toward the limit too.
+    /// The other bytes that the host holds for the guest, which count toward the limit too.
     pub held: u64,
-    pub code_changes: CodeChanges,
+    pub(crate) code_changes: CodeChanges,
     /// The kernel has had no room for some change.
-    pub ran_short: bool,
+    pub(crate) ran_short: bool,
     /// The latest write has failed, since its page could not be kept out of swap.
     pub(super) could_not_lock: bool,
     pub memory_limit: u64,
     pub(super) mapping_limit: usize,
     pub(super) is_private: bool,
+    pub(crate) space: S,
 }
 
-impl MemoryManager {
-    pub fn new(slot: Slot, policy: &Policy) -> Self {
-        let space = Self::with_limits(slot, policy.memory, policy.max_mappings);
-        Self { is_private: policy.is_private, ..space }
+impl<S: AddressSpace> MemoryManager<S> {
+    /// `space` must have nothing mapped.
+    pub fn new(space: S, policy: &Policy) -> Self {
+        let (mapping_limit, is_private) = (policy.max_mappings, policy.is_private);
+        Self { mapping_limit, is_private, ..Self::with_table(space, Arc::default(), policy.memory) }
     }
 
-    pub(super) fn with_limits(slot: Slot, memory_limit: u64, mapping_limit: usize) -> Self {
+    pub(super) fn with_table(space: S, table: Arc<Table>, memory_limit: u64) -> Self {
         Self {
-            splits: Splits::of(&slot),
-            held: 0,
-            slot,
-            table: Arc::default(),
-            guesses: Guesses::default(),
+            table,
+            hints: LookupHints::default(),
             snapshot: None,
-            hot: Vec::new(),
-            loose: Ranges::default(),
+            dirty: FaultTracker::default(),
+            remapped: Ranges::default(),
             watched: Ranges::default(),
             disturbed: Ranges::default(),
-            regions: Vec::new(),
+            splits: Splits::new(space.mapped_in()),
+            regions: Arc::default(),
             fork_generation: fork::generation(),
-            rollbacks: 0,
             charged: 0,
+            held: 0,
             code_changes: CodeChanges::default(),
             ran_short: false,
             could_not_lock: false,
             memory_limit,
-            mapping_limit,
+            mapping_limit: 0,
             is_private: false,
+            space,
         }
     }
+}
 
+impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     /// The guest addresses that can be mapped.
     #[inline]
     pub fn usable(&self) -> Range<u64> {
-        self.slot.usable()
+        self.space.usable()
     }
 
     /// The sealed files that are mapped as code, and have never been writable.
@@ -128,6 +127,10 @@ impl MemoryManager {
         &self.table
     }
 
+    pub fn has_regions(&self) -> bool {
+        !self.regions.is_empty()
+    }
+
     pub fn region_at(&self, address: u64) -> Option<&Range<u64>> {
         self.regions.iter().map(|region| &region.range).find(|range| range.contains(&address))
     }
@@ -142,19 +145,19 @@ impl MemoryManager {
     pub fn map(&mut self, mapping: Mapping) -> Result<(), Denied> {
         let range = mapping.range.clone();
         let is_fresh = self.table.overlapping(&range).is_empty();
-        self.change(&range, vec![mapping], |slot, new| match new[0].backing {
+        self.change(&range, vec![mapping], |space, new| match new[0].backing {
             // What is not mapped holds inaccessible zeros already.
             Backing::Zeros if is_fresh && !new[0].traits.is_undumped => {
-                slot.protect(range.clone(), new[0].rights)
+                space.protect(range.clone(), new[0].rights)
             }
-            _ => slot.place(&new[0]),
+            _ => space.place(&new[0]),
         })?;
         self.lock_within(&range)
     }
 
     pub fn unmap(&mut self, range: Range<u64>) -> Result<(), Denied> {
         let nothing = Mapping::zeros(range.clone(), Rights::empty());
-        self.change(&range, Vec::new(), |slot, _| slot.place(&nothing))?;
+        self.change(&range, Vec::new(), |space, _| space.place(&nothing))?;
         self.splits.join(&range);
         Ok(())
     }
@@ -162,7 +165,7 @@ impl MemoryManager {
     pub fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         parts.iter_mut().for_each(|part| part.set_rights(rights));
-        self.change(&range, parts, |slot, new| slot.protect(range.clone(), new[0].rights))?;
+        self.change(&range, parts, |space, new| space.protect(range.clone(), new[0].rights))?;
         self.lock_within(&range)
     }
 
@@ -170,7 +173,7 @@ impl MemoryManager {
     pub fn discard(&mut self, range: Range<u64>) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         let is_anonymous = |part: &Mapping| matches!(part.backing, Backing::Zeros);
-        // Fresh pages in the midst of a snapshot's would each be a mapping of the kernel's.
+        // Fresh pages amid a snapshot's would each cost a kernel mapping, so write zeros instead.
         if self.splits.are_many()
             && range.end - range.start < LARGE
             && parts.iter().all(|part| is_anonymous(part) && part.rights.contains(Rights::WRITE))
@@ -182,8 +185,8 @@ impl MemoryManager {
         for part in parts.iter_mut().filter(|part| is_anonymous(part)) {
             part.pristine = !part.rights.contains(Rights::WRITE);
         }
-        self.change(&range, parts, |slot, parts| {
-            parts.iter().try_for_each(|part| slot.place(part))
+        self.change(&range, parts, |space, parts| {
+            parts.iter().try_for_each(|part| space.place(part))
         })?;
         self.lock_within(&range)
     }
@@ -191,14 +194,14 @@ impl MemoryManager {
     pub fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         parts.iter_mut().for_each(|part| part.traits.is_locked = is_locked);
-        self.change(&range, parts, |slot, _| slot.set_locked(range.clone(), is_locked))?;
+        self.change(&range, parts, |space, _| space.set_locked(range.clone(), is_locked))?;
         self.lock_within(&range)
     }
 
     pub fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         parts.iter_mut().for_each(|part| part.traits.is_undumped = is_undumped);
-        self.change(&range, parts, |slot, _| slot.set_undumped(range.clone(), is_undumped))
+        self.change(&range, parts, |space, _| space.set_undumped(range.clone(), is_undumped))
     }
 
     /// Locks what the table says is locked, after a rollback or a fork has undone that.
@@ -209,11 +212,11 @@ impl MemoryManager {
     fn lock_within(&mut self, range: &Range<u64>) -> Result<(), Denied> {
         let locked = self.table.overlapping(range).iter().filter(|it| it.traits.is_locked);
         for part in locked.map(|mapping| mapping.part(range)).collect::<Vec<_>>() {
-            // An engine may give a page another home at its first write.
+            // An engine may move a page at its first write, which would leave the lock behind.
             if part.rights.contains(Rights::WRITE) {
-                self.open(part.range.clone())?;
+                self.allow_writes(part.range.clone())?;
             }
-            self.slot.set_locked(part.range, true)?;
+            self.space.set_locked(part.range, true)?;
         }
         Ok(())
     }
@@ -235,22 +238,22 @@ impl MemoryManager {
             return if region.rights.is_empty() { Ok(()) } else { Err(Denied::Full) };
         }
         let kept = Some(region).filter(|region| !region.rights.is_empty());
-        self.slot
+        self.space
             .place(kept.as_ref().unwrap_or(&Mapping::zeros(range.clone(), Rights::empty())))?;
         self.splits.cut(&range);
         Arc::make_mut(&mut self.table).replace(&range, kept.clone());
-        self.regions.retain(|other| other.range != range);
-        self.regions.extend(kept);
+        let others = self.regions.iter().filter(|other| other.range != range);
+        self.regions = others.cloned().chain(kept).collect();
         Ok(())
     }
 
-    /// Makes the pages that only a fork's parent may see the child's own.
-    pub fn adopt_after_fork(&mut self) -> Result<(), Denied> {
+    /// In a forked host, wipes `MADV_WIPEONFORK` pages and maps the child's own copies of Regions.
+    pub fn after_host_fork(&mut self) -> Result<(), Denied> {
         let wiped = self.table.all().iter().filter(|mapping| mapping.traits.wiped_in_copies);
         for range in wiped.map(|mapping| mapping.range.clone()).collect::<Vec<_>>() {
             self.discard(range)?;
         }
-        self.regions.iter().try_for_each(|region| self.slot.place(region))?;
+        self.regions.iter().try_for_each(|region| self.space.place(region))?;
         self.fork_generation = fork::generation();
         Ok(())
     }
@@ -274,12 +277,12 @@ impl MemoryManager {
         }
     }
 
-    /// Checks that `range` may become `new`, has `apply` make it so, and keeps the books.
+    /// Checks that `range` may become `new`, has `apply` make it so, and updates the table.
     fn change(
         &mut self,
         range: &Range<u64>,
         new: Vec<Mapping>,
-        apply: impl FnOnce(&mut Slot, &[Mapping]) -> Result<(), Errno>,
+        apply: impl FnOnce(&mut S, &[Mapping]) -> Result<(), Errno>,
     ) -> Result<(), Denied> {
         if range.is_empty() {
             return Ok(());
@@ -307,9 +310,9 @@ impl MemoryManager {
             return Err(Denied::HostsReserve);
         }
 
-        self.loosen(range.clone());
+        self.mark_remapped(range.clone());
         self.splits.cut(range);
-        apply(&mut self.slot, &new)
+        apply(&mut self.space, &new)
             .inspect_err(|&errno| self.ran_short |= errno == Errno::NOMEM)?;
         self.code_changes.layout |=
             old.iter().chain(&new).any(|each| each.rights.contains(Rights::EXEC));
@@ -318,14 +321,15 @@ impl MemoryManager {
         Ok(())
     }
 
+    /// Checks that the guest has `rights` to `length` bytes at `address`.
     #[inline]
     pub fn check(&self, address: u64, length: u64, rights: Rights) -> Result<(), BadAddress> {
         let end = address.checked_add(length).ok_or(BadAddress(address))?;
-        self.table.check(address..end, rights, &self.guesses)
+        self.table.check(address..end, rights, &self.hints)
     }
 }
 
-impl GuestMemory for MemoryManager {
+impl<S: AddressSpace + ?Sized> GuestMemory for MemoryManager<S> {
     fn mappings(&self) -> &[Mapping] {
         self.table.all()
     }
@@ -346,7 +350,7 @@ impl GuestMemory for MemoryManager {
                 rustix::io::pread(file, into, at)
             });
         }
-        if into.is_empty() || self.slot.read(address, into) {
+        if into.is_empty() || self.space.read(address, into) {
             Ok(())
         } else {
             Err(BadAddress(address))
@@ -362,18 +366,28 @@ impl GuestMemory for MemoryManager {
             });
         }
         let written = bytes.is_empty()
-            || self.slot.write(address, bytes)
-            || (self.open(address..address + bytes.len() as u64).is_ok()
-                && self.slot.write(address, bytes));
+            || self.space.write(address, bytes)
+            || (self.allow_writes(address..address + bytes.len() as u64).is_ok()
+                && self.space.write(address, bytes));
         if written { Ok(()) } else { Err(BadAddress(address)) }
     }
 
-    fn take_lock_failure(&mut self) -> Option<crate::Error> {
-        std::mem::take(&mut self.could_not_lock).then(crate::engine::cannot_lock)
+    fn take_lock_failure(&mut self) -> Option<Error> {
+        std::mem::take(&mut self.could_not_lock).then(cannot_lock)
     }
 
     #[inline]
     fn check_writable(&self, address: u64, length: u64) -> Result<(), BadAddress> {
         self.check(address, length, Rights::WRITE)
     }
+}
+
+/// The error for a private domain whose pages could not be kept out of swap.
+pub(crate) fn cannot_lock() -> Error {
+    let message = format!(
+        "cannot keep the private domain's memory out of swap: raise `ulimit -l`, drop some private \
+         domains, or use {}",
+        Interface::current().option("allow_swap")
+    );
+    Error::new(ErrorKind::System, message)
 }

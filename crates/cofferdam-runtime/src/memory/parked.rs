@@ -1,27 +1,39 @@
-//! A space without a slot: just how it differs from its snapshot.
+//! A domain's memory without a slot: its mappings, and how its pages differ from its snapshot.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 
+use super::dirty::DirtyTracker;
 use super::snapshot::{ZEROS, for_each_page};
-use super::table::Table;
 use super::{
-    AddressSpace, Backing, Mapping, MemoryManager, PAGE, Rights, Slot, Snapshot, page_down,
+    AddressSpace, Backing, Mapping, MemoryManager, PAGE, Rights, Snapshot, Table, page_down,
 };
 use crate::Policy;
 
-#[derive(Default)]
-pub struct Parked {
+/// All that is needed, beside the snapshot, to rebuild a domain's memory in any slot.
+pub struct ParkedMemory {
+    table: Arc<Table>,
+    regions: Arc<[Mapping]>,
     /// The ranges to map afresh from the table.
-    loose: Vec<Range<u64>>,
-    /// Each lies within one page.
+    remapped: Vec<Range<u64>>,
+    /// The addresses of the saved bytes. Each span lies within one page.
     spans: Vec<Range<u64>>,
-    /// Their contents, one after another.
+    /// The spans' contents, one after another.
     bytes: Vec<u8>,
 }
 
-impl Parked {
+impl ParkedMemory {
+    /// Memory that holds just `snapshot`.
+    pub fn unchanged(snapshot: &Snapshot) -> Self {
+        Self::new(snapshot.table.clone(), Arc::default(), Vec::new())
+    }
+
+    fn new(table: Arc<Table>, regions: Arc<[Mapping]>, remapped: Vec<Range<u64>>) -> Self {
+        Self { table, regions, remapped, spans: Vec::new(), bytes: Vec::new() }
+    }
+
     fn keep(&mut self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
         self.bytes.try_reserve(bytes.len()).map_err(|_| Errno::NOMEM)?;
         self.spans.push(address..address + bytes.len() as u64);
@@ -39,20 +51,38 @@ impl Parked {
     }
 }
 
-impl MemoryManager {
+impl<S: AddressSpace> MemoryManager<S> {
+    /// A manager that knows the mappings of `snapshot`, over a `space` that has none of its own.
+    pub fn of_snapshot(space: S, snapshot: &Snapshot, policy: &Policy) -> Self {
+        let (table, charged) = (snapshot.table.clone(), snapshot.table.charge());
+        Self { table, charged, ..Self::new(space, policy) }
+    }
+}
+
+impl<S: AddressSpace + ?Sized> MemoryManager<S> {
+    /// A manager that knows this one's mappings and limits, over a `space` that has none of its own.
+    pub fn stand_in<T: AddressSpace>(&self, space: T) -> MemoryManager<T> {
+        let (regions, charged, held) = (self.regions.clone(), self.charged, self.held);
+        let empty = MemoryManager::with_table(space, self.table.clone(), self.memory_limit);
+        MemoryManager { regions, charged, held, mapping_limit: self.mapping_limit, ..empty }
+    }
+
     /// Copies out every page that [`unpark`](Self::unpark) could not get from anywhere else.
-    pub fn park(&mut self) -> Result<Parked, Errno> {
+    pub fn park(&mut self) -> Result<ParkedMemory, Errno> {
         let snapshot = self.snapshot.clone().ok_or(Errno::INVAL)?;
-        let mut parked = Parked { loose: self.loose.all().to_vec(), ..Parked::default() };
+        let remapped = self.remapped.all().to_vec();
+        let mut parked = ParkedMemory::new(self.table.clone(), self.regions.clone(), remapped);
         let mut contents = [0; PAGE as usize];
-        for &page in self.hot.iter().filter(|&&page| !self.loose.overlaps(&(page..page + PAGE))) {
-            self.slot.read(page, &mut contents).then_some(()).ok_or(Errno::FAULT)?;
-            parked.keep_changes(page, &contents, snapshot.page(page))?;
+        for &page in self.dirty.pages() {
+            if !self.remapped.overlaps(&(page..page + PAGE)) {
+                self.space.read(page, &mut contents).then_some(()).ok_or(Errno::FAULT)?;
+                parked.keep_changes(page, &contents, snapshot.page(page))?;
+            }
         }
-        let parts = self.loose.all().iter().flat_map(|range| self.table.parts(range));
+        let parts = self.remapped.all().iter().flat_map(|range| self.table.parts(range));
         for part in parts.filter(|part| !part.pristine && !part.backing.is_shared()) {
             let starts_zeroed = matches!(part.backing, Backing::Zeros);
-            for_each_page(&mut self.slot, &part, |page, bytes| {
+            for_each_page(&mut self.space, &part, |page, bytes| {
                 if starts_zeroed && bytes == ZEROS { Ok(()) } else { parked.keep(page, bytes) }
             })?;
         }
@@ -60,70 +90,42 @@ impl MemoryManager {
         Ok(parked)
     }
 
-    /// Makes a space that holds just its snapshot into what `books` was when it was parked.
-    pub fn unpark(&mut self, books: &Self, parked: &Parked) -> Result<(), Errno> {
-        self.copy_books(books);
-        self.code_changes.layout |= !parked.loose.is_empty();
-        let table = self.table.clone();
-        for range in &parked.loose {
-            self.loosen(range.clone());
-            self.slot.place(&Mapping::zeros(range.clone(), Rights::empty()))?;
+    /// Rebuilds what was parked. The address space must hold just the same snapshot.
+    pub fn unpark(&mut self, parked: &ParkedMemory) -> Result<(), Errno> {
+        (self.table, self.regions) = (parked.table.clone(), parked.regions.clone());
+        self.charged = self.table.charge();
+        self.code_changes.layout |= !parked.remapped.is_empty();
+        for range in &parked.remapped {
+            self.mark_remapped(range.clone());
+            self.space.place(&Mapping::zeros(range.clone(), Rights::empty()))?;
             self.splits.join(range);
-            for part in table.parts(range) {
+            for part in parked.table.parts(range) {
                 self.splits.cut(&part.range);
-                self.slot.place(&part)?;
+                self.space.place(&part)?;
             }
         }
-        self.regions.iter().try_for_each(|region| self.slot.place(region))?;
+        self.regions.iter().try_for_each(|region| self.space.place(region))?;
         let mut rest = &parked.bytes[..];
         for span in &parked.spans {
             let bytes = rest.split_off(..(span.end - span.start) as usize).ok_or(Errno::INVAL)?;
-            self.refill(&table, span.start, bytes)?;
+            self.refill(span.start, bytes)?;
         }
         Ok(())
     }
 
-    /// The books of a space that holds just `snapshot`.
-    pub fn of_snapshot(slot: Slot, snapshot: &Snapshot, policy: &Policy) -> Self {
-        Self {
-            table: snapshot.table.clone(),
-            charged: snapshot.table.charge(),
-            ..Self::new(slot, policy)
-        }
-    }
-
-    /// A space with these books and no memory of its own.
-    pub fn stand_in(&self, slot: Slot) -> Self {
-        let mut stand_in = Self::with_limits(slot, self.memory_limit, self.mapping_limit);
-        stand_in.copy_books(self);
-        stand_in
-    }
-
-    /// Takes over all that can be asked of `other` without touching its pages.
-    pub fn copy_books(&mut self, other: &Self) {
-        self.table = other.table.clone();
-        self.regions.clone_from(&other.regions);
-        (self.charged, self.held, self.memory_limit) =
-            (other.charged, other.held, other.memory_limit);
-    }
-
-    pub fn has_regions(&self) -> bool {
-        !self.regions.is_empty()
-    }
-
-    /// Writes in a page, whatever the guest's own rights to it are now.
-    fn refill(&mut self, table: &Table, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+    /// Writes within one page, whatever the guest's own rights to it are now.
+    fn refill(&mut self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
         let page = page_down(address);
-        let (range, rights) = (page..page + PAGE, table.at(page).ok_or(Errno::FAULT)?.rights);
+        let (range, rights) = (page..page + PAGE, self.table.at(page).ok_or(Errno::FAULT)?.rights);
         if !rights.contains(Rights::WRITE) {
-            self.slot.protect(range.clone(), Rights::READ | Rights::WRITE)?;
-        } else if !self.loose.overlaps(&range) && self.hot.binary_search(&page).is_err() {
-            self.open(range.clone())?;
+            self.space.protect(range.clone(), Rights::READ | Rights::WRITE)?;
+        } else if !self.remapped.overlaps(&range) && !self.is_dirty(page) {
+            self.allow_writes(range.clone())?;
         }
-        if !self.slot.write(address, bytes) {
-            self.open(range.clone())?;
-            self.slot.write(address, bytes).then_some(()).ok_or(Errno::FAULT)?;
+        if !self.space.write(address, bytes) {
+            self.allow_writes(range.clone())?;
+            self.space.write(address, bytes).then_some(()).ok_or(Errno::FAULT)?;
         }
-        if rights.contains(Rights::WRITE) { Ok(()) } else { self.slot.protect(range, rights) }
+        if rights.contains(Rights::WRITE) { Ok(()) } else { self.space.protect(range, rights) }
     }
 }

@@ -7,7 +7,7 @@ pub(super) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
     a.start.max(b.start)..a.end.min(b.end)
 }
 
-/// Sorted ranges that do not touch. Past a size, it grows to cover the gaps between them, so it
+/// Sorted ranges that do not touch. Past a limit they are merged across their gaps, so the set
 /// may hold more than was put in, and never less.
 #[derive(Debug, Default)]
 pub struct Ranges(Vec<Range<u64>>);
@@ -27,7 +27,7 @@ impl Ranges {
         self.0.splice(touched, [merged]);
     }
 
-    /// Moves what it has of `range` to `other`, and says whether that was anything.
+    /// Moves this set's part of `range` to `other`. Returns `true` if there was any.
     pub fn move_to(&mut self, range: &Range<u64>, other: &mut Self) -> bool {
         let touched = self.0.partition_point(|one| one.end <= range.start)
             ..self.0.partition_point(|one| one.start < range.end);

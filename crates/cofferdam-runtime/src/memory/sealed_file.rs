@@ -17,12 +17,12 @@ const MAX_BYTES: u64 = 2 << 30;
 /// Device, inode, size, and the time of the last change.
 type Identity = (u64, u64, u64, i64, u64);
 
-/// So that all images share one copy of the C library.
+/// The live copies, so that all images share one copy of each library.
 static COPIES: Mutex<Vec<(Identity, Weak<SealedFile>)>> = Mutex::new(Vec::new());
 
 #[derive(Debug)]
 pub struct SealedFile {
-    /// For reports.
+    /// The original's path, for reports.
     pub path: Arc<Path>,
     contents: Sealed,
 }
@@ -52,7 +52,7 @@ impl SealedFile {
         Ok(copy.known_as(identity).known_as(own_identity))
     }
 
-    /// A file with these `parts` of `bytes`, and zeros between. It is its own copy.
+    /// A file with these `parts` of `bytes`, and zeros between. Copying it gives the same file.
     pub fn sparse(bytes: &[u8], parts: &[Range<usize>], path: &Path) -> io::Result<Arc<Self>> {
         let file = memory_file("library")?;
         file.set_len(bytes.len() as u64)?;
@@ -71,7 +71,7 @@ impl SealedFile {
         self
     }
 
-    /// Whether `file` is what this was copied from, and has not changed since.
+    /// True if `file` is what this was copied from, and has not changed since.
     pub fn is_copy_of(self: &Arc<Self>, file: BorrowedFd<'_>) -> bool {
         identity_of(file).ok().and_then(known_copy).is_some_and(|copy| Arc::ptr_eq(&copy, self))
     }

@@ -13,9 +13,7 @@ use rustix::io::Errno;
 
 use super::ranges::overlap;
 use super::table::Table;
-use super::{
-    AddressSpace, Backing, Bounce, Mapping, MemoryManager, PAGE, Rights, SealedFile, Slot,
-};
+use super::{AddressSpace, Backing, Bounce, Mapping, MemoryManager, PAGE, Rights, SealedFile};
 
 pub(super) static ZEROS: [u8; PAGE as usize] = [0; PAGE as usize];
 
@@ -35,16 +33,16 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Copies all that `space` has written, except in `dead`, which is taken to hold zeros.
+    /// Copies all that the guest has written, except in `dead`, which is taken to hold zeros.
     ///
     /// The runs of pages that need saving go into one sparse file, each after the last.
     pub fn take(
-        space: &mut MemoryManager,
+        memory: &mut MemoryManager,
         dead: Range<u64>,
-        mut visit: impl FnMut(u64, &[u8]),
+        visit: &mut dyn FnMut(u64, &[u8]),
     ) -> io::Result<Self> {
-        let mut table = (*space.table).clone();
-        space.regions.iter().for_each(|region| table.replace(&region.range, []));
+        let mut table = (*memory.table).clone();
+        memory.regions.iter().for_each(|region| table.replace(&region.range, []));
         let (file, mut saved) = (memory_file("snapshot")?, Vec::new());
         for mapping in table.all() {
             if !mapping.pristine && !mapping.backing.is_shared() && !mapping.traits.wiped_in_copies
@@ -53,13 +51,14 @@ impl Snapshot {
                     [0..dead.start, dead.end..u64::MAX].map(|side| overlap(&mapping.range, &side));
                 for range in live.into_iter().filter(|range| !range.is_empty()) {
                     check_file_size(length_of(&saved) + (range.end - range.start))?;
-                    save(&mut space.slot, &mapping.part(&range), &file, &mut saved, &mut visit)?;
+                    save(&mut memory.space, &mapping.part(&range), &file, &mut saved, visit)?;
                 }
             }
         }
         file.set_len(length_of(&saved))?;
-        let _locks = space.slot.locked_bytes().map(|_| Locks::on_data(file.as_fd())).transpose()?;
-        let contents = if space.is_private { Sealed::unseen(file) } else { Sealed::new(file) }?;
+        let _locks =
+            memory.space.locked_bytes().map(|_| Locks::on_data(file.as_fd())).transpose()?;
+        let contents = if memory.is_private { Sealed::unseen(file) } else { Sealed::new(file) }?;
         contents.keep_out_of_core_dumps()?;
         let file = Backing::Sealed(SealedFile::around(contents, "snapshot".as_ref()));
 
@@ -83,24 +82,28 @@ impl Snapshot {
         Ok(Self { table: Arc::new(table), contents, has_locked_memory, _locks })
     }
 
-    /// Maps a piece of the contents. Only a slot that runs code natively needs to know which part
-    /// of it is code, and the others are spared the extra mappings.
-    pub(super) fn place(&self, piece: &Mapping, slot: &mut Slot) -> Result<(), Errno> {
-        if !slot.runs_natively() {
-            return slot.place(piece);
+    /// Maps a piece of the contents. Only an engine that runs code natively needs its executable
+    /// parts mapped apart, and the others are spared the extra mappings.
+    pub(super) fn place(
+        &self,
+        piece: &Mapping,
+        space: &mut (impl AddressSpace + ?Sized),
+    ) -> Result<(), Errno> {
+        if !space.runs_natively() {
+            return space.place(piece);
         }
         self.table.overlapping(&piece.range).iter().try_for_each(|original| {
             let rights = piece.rights | original.rights & Rights::EXEC;
-            slot.place(&Mapping { rights, ..piece.part(&original.range) })
+            space.place(&Mapping { rights, ..piece.part(&original.range) })
         })
     }
 
-    /// Whether any of `range` is mapped from the snapshot's own file, or from a library.
+    /// True if any of `range` is mapped from the snapshot's own file, or from a library.
     pub(super) fn has_file_in(&self, range: &Range<u64>) -> bool {
         self.contents.overlapping(range).iter().any(|it| matches!(it.backing, Backing::Sealed(_)))
     }
 
-    /// What a writable page held.
+    /// What a writable page held when the snapshot was taken.
     #[inline]
     pub(super) fn page(&self, page: u64) -> &[u8] {
         self.bytes(page, PAGE as usize).unwrap_or(&ZEROS)
@@ -115,7 +118,7 @@ impl Snapshot {
     }
 }
 
-/// Addresses that the snapshot's file stands for, and where in it they start.
+/// A range of saved addresses, and its offset in the snapshot's file.
 struct Run {
     range: Range<u64>,
     offset: u64,
@@ -131,20 +134,20 @@ fn length_of(saved: &[Run]) -> u64 {
     saved.last().map_or(0, |last| last.offset_of(last.range.end))
 }
 
-/// Writes the mapping's pages that are not all zeros, and notes what the file now stands for.
+/// Writes the mapping's pages that are not all zeros, and adds their runs to `saved`.
 fn save(
-    slot: &mut Slot,
+    space: &mut dyn AddressSpace,
     mapping: &Mapping,
     file: &File,
     saved: &mut Vec<Run>,
-    visit: &mut impl FnMut(u64, &[u8]),
+    visit: &mut dyn FnMut(u64, &[u8]),
 ) -> io::Result<()> {
     let is_sparse = matches!(mapping.backing, Backing::Zeros) && mapping.len() > WORTHWHILE_GAP;
     let first = saved.len();
     if !is_sparse {
         saved.push(Run { range: mapping.range.clone(), offset: length_of(saved) });
     }
-    for_each_page(slot, mapping, |page, bytes| {
+    for_each_page(space, mapping, |page, bytes| {
         if bytes != ZEROS {
             visit(page, bytes);
             match saved[first..].last_mut() {
@@ -159,26 +162,26 @@ fn save(
     })
 }
 
-/// Reads a whole mapping, even one that the guest has closed to itself.
+/// Reads a whole mapping, even one that the guest has made inaccessible.
 pub(super) fn for_each_page<E: From<Errno>>(
-    slot: &mut Slot,
+    space: &mut (impl AddressSpace + ?Sized),
     mapping: &Mapping,
     mut visit: impl FnMut(u64, &[u8]) -> Result<(), E>,
 ) -> Result<(), E> {
     let range = mapping.range.clone();
     if mapping.rights.is_empty() {
-        slot.protect(range.clone(), Rights::READ)?;
+        space.protect(range.clone(), Rights::READ)?;
     }
     let mut buffer = Bounce::new(COPY_BYTES.min(mapping.len()) as usize);
     let visited = range.clone().step_by(COPY_BYTES as usize).try_for_each(|start| {
         let buffer = &mut buffer[..COPY_BYTES.min(range.end - start) as usize];
-        // It fails if a mapped file is shorter than its mapping.
-        slot.read(start, buffer).then_some(()).ok_or(Errno::FAULT)?;
+        // The read fails if a mapped file is shorter than its mapping.
+        space.read(start, buffer).then_some(()).ok_or(Errno::FAULT)?;
         let mut pages = (start..).step_by(PAGE as usize).zip(buffer.chunks(PAGE as usize));
         pages.try_for_each(|(page, bytes)| visit(page, bytes))
     });
     if mapping.rights.is_empty() {
-        slot.protect(range, Rights::empty())?;
+        space.protect(range, Rights::empty())?;
     }
     visited
 }

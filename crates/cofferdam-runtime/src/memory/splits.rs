@@ -11,17 +11,17 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::Slot;
+use super::MappedIn;
 
 pub(crate) static MAX_MAP_COUNT: LazyLock<usize> = LazyLock::new(|| {
     let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").ok();
     limit.and_then(|text| text.trim().parse().ok()).unwrap_or(65_530)
 });
 
-/// Far more than an ordinary guest has.
+/// Far more splits than an ordinary guest has.
 const MANY: usize = 1024;
 
-/// What a slot takes before anything is mapped in it.
+/// The host's mappings that a slot takes before anything is mapped in it.
 const FIXED: i64 = 8;
 
 /// A census waits this many times as long as the last one took, and no less than `SOONEST`. The
@@ -35,23 +35,23 @@ static SUM: AtomicI64 = AtomicI64::new(0);
 static SUM_AT_CENSUS: AtomicI64 = AtomicI64::new(0);
 /// What to add to the sum, to get the process's mappings.
 static CORRECTION: AtomicI64 = AtomicI64::new(0);
-/// In milliseconds from `START`.
+/// When the next census is due, in milliseconds from `START`.
 static NEXT_CENSUS: AtomicU64 = AtomicU64::new(0);
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// How many of its mappings the process has left.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(crate) enum Room {
-    /// An eighth, which is the host's.
+pub(crate) enum Headroom {
+    /// Under an eighth, which is kept for the host.
     Gone,
-    /// A quarter: domains share slots, and a guest with many mappings gets no more.
+    /// Under a quarter: domains share slots, and a guest with many mappings gets no more.
     Scarce,
-    /// A half: writes are no longer tracked page by page.
+    /// Under a half: writes are no longer tracked page by page.
     Limited,
     Ample,
 }
 
-impl Room {
+impl Headroom {
     pub fn now() -> Self {
         let (limit, sum) = (*MAX_MAP_COUNT as i64, SUM.load(Relaxed));
         if (sum - SUM_AT_CENSUS.load(Relaxed)).abs() > limit / 16
@@ -79,7 +79,7 @@ fn take_census(sum: i64) {
     let wait = |time: Duration| {
         NEXT_CENSUS.store((START.elapsed() + time.max(SOONEST)).as_millis() as u64, Relaxed)
     };
-    // Other threads need not take one too.
+    // Keeps other threads from taking a census meanwhile.
     wait(SOONEST);
     SUM_AT_CENSUS.store(sum, Relaxed);
     let count = |maps| BufReader::new(maps).split(b'\n').map_while(Result::ok).count() as i64;
@@ -88,23 +88,23 @@ fn take_census(sum: i64) {
         Err(_) => _ = CORRECTION.fetch_max(0, Relaxed),
     }
     wait(
-        start.elapsed() * if Room::with(sum) > Room::Scarce { PATIENCE } else { PATIENCE_IN_NEED },
+        start.elapsed()
+            * if Headroom::with(sum) > Headroom::Scarce { PATIENCE } else { PATIENCE_IN_NEED },
     );
 }
 
 /// The addresses in a slot at which a mapping of the kernel's may begin or end.
 pub(super) struct Splits {
     addresses: BTreeSet<u64>,
-    /// Whether they are in this process, and not in a child.
-    are_hosts: bool,
-    fixed: i64,
+    mapped_in: MappedIn,
 }
 
 impl Splits {
-    pub fn of(slot: &Slot) -> Self {
-        let fixed = if matches!(slot, Slot::Shelved(_)) { 0 } else { FIXED };
-        SUM.fetch_add(fixed, Relaxed);
-        Self { addresses: BTreeSet::new(), are_hosts: !matches!(slot, Slot::Process(_)), fixed }
+    pub fn new(mapped_in: MappedIn) -> Self {
+        if mapped_in != MappedIn::Nowhere {
+            SUM.fetch_add(FIXED, Relaxed);
+        }
+        Self { addresses: BTreeSet::new(), mapped_in }
     }
 
     /// Notes that `range` has become unlike its neighbours.
@@ -125,16 +125,16 @@ impl Splits {
         self.addresses.len() > MANY
     }
 
-    pub fn room(&self) -> Room {
-        if self.are_hosts { Room::now() } else { Room::Ample }
+    pub fn headroom(&self) -> Headroom {
+        if self.mapped_in == MappedIn::Child { Headroom::Ample } else { Headroom::now() }
     }
 
     pub fn may_grow(&self) -> bool {
-        self.room() > if self.are_many() { Room::Scarce } else { Room::Gone }
+        self.headroom() > if self.are_many() { Headroom::Scarce } else { Headroom::Gone }
     }
 
     fn count(&self, change: i64) {
-        if self.are_hosts && change != 0 {
+        if self.mapped_in == MappedIn::Host && change != 0 {
             SUM.fetch_add(change, Relaxed);
         }
     }
@@ -143,6 +143,8 @@ impl Splits {
 impl Drop for Splits {
     fn drop(&mut self) {
         self.count(-(self.addresses.len() as i64));
-        SUM.fetch_sub(self.fixed, Relaxed);
+        if self.mapped_in != MappedIn::Nowhere {
+            SUM.fetch_sub(FIXED, Relaxed);
+        }
     }
 }

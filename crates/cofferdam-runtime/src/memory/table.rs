@@ -30,12 +30,12 @@ pub enum Backing {
 }
 
 impl Backing {
-    /// Whether writes go somewhere that a rollback does not reach.
+    /// True if writes go somewhere that a rollback does not reach.
     pub fn is_shared(&self) -> bool {
         matches!(self, Self::SharedFile { .. } | Self::Region(_))
     }
 
-    /// Whether it is shared memory of which this forked process could not be given a copy.
+    /// True for a Region of which this forked process could not be given a copy.
     pub fn is_lost(&self) -> bool {
         matches!(self, Self::Region(memory) if memory.is_lost())
     }
@@ -59,9 +59,9 @@ pub struct Mapping {
     pub range: Range<u64>,
     pub rights: Rights,
     pub backing: Backing,
-    /// The place in the backing of the first page.
+    /// The offset in the backing of the first page.
     pub offset: u64,
-    /// It has never been writable, so it holds just what its backing does.
+    /// The mapping has never been writable, so it holds just what its backing does.
     pub pristine: bool,
     pub traits: Traits,
 }
@@ -69,13 +69,13 @@ pub struct Mapping {
 /// What the guest has asked of a mapping, beyond its rights.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Traits {
-    /// Every copy of the domain finds it zeroed (`MADV_WIPEONFORK`).
+    /// Every copy of the domain finds the pages zeroed (`MADV_WIPEONFORK`).
     pub wiped_in_copies: bool,
-    /// It is kept out of swap.
+    /// The pages are kept out of swap (`mlock`).
     pub is_locked: bool,
-    /// It is kept out of core dumps.
+    /// The pages are kept out of core dumps (`MADV_DONTDUMP`).
     pub is_undumped: bool,
-    /// Anonymous memory has nobody to be shared with, but takes advice as if it had.
+    /// Anonymous `MAP_SHARED` memory. No other process maps it, but `madvise` treats it as shared.
     pub was_mapped_shared: bool,
 }
 
@@ -96,7 +96,7 @@ impl Mapping {
         self.pristine &= !rights.contains(Rights::WRITE);
     }
 
-    /// The part of it that lies in `range`.
+    /// The part of the mapping that lies in `range`.
     pub fn part(&self, range: &Range<u64>) -> Self {
         let range = overlap(&self.range, range);
         Self { offset: self.offset + (range.start - self.range.start), range, ..self.clone() }
@@ -157,16 +157,16 @@ impl Mapping {
     }
 }
 
-/// Mappings in ascending order. Neighbours that could be one are one.
+/// Mappings in ascending order. Neighbours are merged where they can be.
 #[derive(Clone, Debug, Default)]
 pub struct Table(Vec<Mapping>);
 
 /// For some stretches of addresses, the index of the mapping that was last found there. Each is
 /// checked before use, so the table may change under it.
 #[derive(Default)]
-pub(super) struct Guesses([Cell<u32>; 16]);
+pub(super) struct LookupHints([Cell<u32>; 16]);
 
-impl Guesses {
+impl LookupHints {
     #[inline]
     fn near(&self, address: u64) -> &Cell<u32> {
         let stretch = (address >> 20).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -183,7 +183,7 @@ impl Table {
         self.0.iter().filter(|mapping| mapping.traits.is_locked).map(|it| it.range.clone())
     }
 
-    /// Whether it has pages that must not be copied to the host's heap.
+    /// True if some pages must not be copied to the host's heap.
     pub fn has_secrets(&self) -> bool {
         self.0.iter().any(|mapping| mapping.traits.is_locked || mapping.traits.is_undumped)
     }
@@ -197,7 +197,7 @@ impl Table {
         self.0.get(self.index_from(address)).filter(|mapping| mapping.range.start <= address)
     }
 
-    /// Of the first mapping that ends above `address`.
+    /// The index of the first mapping that ends above `address`.
     #[inline]
     fn index_from(&self, address: u64) -> usize {
         self.0.partition_point(|mapping| mapping.range.end <= address)
@@ -209,17 +209,17 @@ impl Table {
         &self,
         range: Range<u64>,
         rights: Rights,
-        guesses: &Guesses,
+        hints: &LookupHints,
     ) -> Result<(), BadAddress> {
-        let guess = guesses.near(range.start);
+        let hint = hints.near(range.start);
         let covers = |mapping: &Mapping| {
             (mapping.range.start <= range.start && range.end <= mapping.range.end)
                 && mapping.rights.contains(rights)
         };
-        if self.0.get(guess.get() as usize).is_some_and(covers) {
+        if self.0.get(hint.get() as usize).is_some_and(covers) {
             return Ok(());
         }
-        self.check_by_search(range, rights, guess)
+        self.check_by_search(range, rights, hint)
     }
 
     #[inline(never)]
@@ -227,9 +227,9 @@ impl Table {
         &self,
         range: Range<u64>,
         rights: Rights,
-        guess: &Cell<u32>,
+        hint: &Cell<u32>,
     ) -> Result<(), BadAddress> {
-        guess.set(self.index_from(range.start) as u32);
+        hint.set(self.index_from(range.start) as u32);
         self.first_without(range, rights).map_or(Ok(()), |at| Err(BadAddress(at)))
     }
 
@@ -242,7 +242,7 @@ impl Table {
         self.overlapping(range).iter().map(|mapping| mapping.part(range)).collect()
     }
 
-    /// All of `range`, if a guest would take it for one mapping.
+    /// `range` as a single mapping, if its parts differ in nothing that a guest can see.
     pub fn as_one(&self, range: &Range<u64>) -> Option<Mapping> {
         let (parts, mut merged) = (self.parts(range), Self::default());
         let pristine = parts.iter().all(|part| part.pristine);
@@ -263,7 +263,7 @@ impl Table {
         None
     }
 
-    /// The lowest free place in `within`.
+    /// The lowest address in `within` with `length` free bytes.
     pub fn find_free(&self, within: Range<u64>, length: u64, align: u64) -> Option<u64> {
         let mut start = within.start.next_multiple_of(align);
         for mapping in self.overlapping(&within) {

@@ -6,19 +6,20 @@ use std::sync::Arc;
 use super::threads::Thread;
 use super::{CallControl, Enclosure, Monitor, ThreadId, mappings};
 use crate::arch::Cpu;
-use crate::memory::{Denied, MemoryManager};
+use crate::engine::Memory;
+use crate::memory::Denied;
 use crate::report::Module;
 use crate::{Engine, Error, Result};
 
 /// The machine.
 impl Monitor {
     #[inline(always)]
-    pub fn memory(&self) -> &MemoryManager {
+    pub fn memory(&self) -> &Memory {
         &self.process.machine().memory
     }
 
     #[inline(always)]
-    pub fn memory_mut(&mut self) -> &mut MemoryManager {
+    pub fn memory_mut(&mut self) -> &mut Memory {
         &mut self.process.machine_mut().memory
     }
 
@@ -52,12 +53,12 @@ impl Monitor {
     }
 
     pub fn engine(&self) -> Engine {
-        self.process.machine().engine()
+        self.process.machine().capabilities().engine
     }
 
     /// True if the guest's addresses are also the host's.
     pub fn has_real_addresses(&self) -> bool {
-        self.process.machine().has_real_addresses()
+        self.process.machine().capabilities().has_real_addresses
     }
 
     /// Gives a parked guest a slot, so that its memory can be reached.

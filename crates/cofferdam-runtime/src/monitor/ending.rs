@@ -2,9 +2,9 @@
 
 use super::Monitor;
 use crate::arch::reg;
-use crate::engine::{Fault, Machine};
+use crate::engine::{Fault, Machine, Memory};
 use crate::loader::Layout;
-use crate::memory::{GuestMemory, MemoryManager, Rights};
+use crate::memory::{GuestMemory, Rights};
 use crate::report::Crash;
 use crate::{Error, ErrorKind};
 
@@ -115,7 +115,7 @@ fn is_past_stack(machine: &Machine, layout: &Layout, address: u64) -> bool {
 }
 
 /// Copies the top of the stack. After an overflow its first part is unmapped, and reads as zeros.
-fn stack_from(memory: &MemoryManager, sp: u64) -> Vec<u8> {
+fn stack_from(memory: &Memory, sp: u64) -> Vec<u8> {
     let wanted = sp..sp.saturating_add(STACK_BYTES);
     let mut mappings = memory.table().overlapping(&wanted).iter();
     let Some(mapping) = mappings.find(|mapping| mapping.rights.contains(Rights::READ)) else {

@@ -159,11 +159,11 @@ impl Monitor {
 
 impl MonitorState {
     pub fn engine(&self) -> Engine {
-        self.process.machine().engine()
+        self.process.machine().capabilities().engine
     }
 
     /// True if the state can be thawed only in the slot where it was saved.
     pub fn has_real_addresses(&self) -> bool {
-        self.process.machine().has_real_addresses()
+        self.process.machine().capabilities().has_real_addresses
     }
 }

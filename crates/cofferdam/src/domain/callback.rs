@@ -9,7 +9,7 @@ use cofferdam_os::{signals, thread};
 use cofferdam_runtime::arch::Returned;
 use cofferdam_runtime::arch::{RETURN_ADDRESS_BYTES, reg};
 use cofferdam_runtime::engine::Machine;
-use cofferdam_runtime::memory::MemoryManager;
+use cofferdam_runtime::engine::Memory;
 use cofferdam_runtime::monitor::host_call::REFUSED;
 use cofferdam_runtime::monitor::{ForGuest, Stop, ThreadId};
 
@@ -104,7 +104,7 @@ impl Domain {
     #[inline(always)]
     pub(super) fn answer(
         &mut self,
-        lay_out: impl FnOnce(&Provenance, &mut MemoryManager) -> Result<Returned>,
+        lay_out: impl FnOnce(&Provenance, &mut Memory) -> Result<Returned>,
     ) -> Result<()> {
         let provenance = self.lifecycle.provenance();
         let returned = lay_out(&provenance, self.monitor.memory_mut())?;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use cofferdam_options::Interface;
 use cofferdam_runtime::arch::{RED_ZONE, reg};
-use cofferdam_runtime::memory::{Backing, Denied, Mapping, MemoryManager, PAGE, Rights, page_up};
+use cofferdam_runtime::engine::Memory;
+use cofferdam_runtime::memory::{Backing, Denied, Mapping, PAGE, Rights, page_up};
 
 use super::parts::callbacks::{AnyError, Attachment};
 use super::{Domain, Health};
@@ -199,7 +200,7 @@ impl DomainExt for Domain {
 impl Domain {
     /// Checks that `pages` are whole and anonymous. The guest may have mapped a file in their
     /// place, and must not gain a right to that file.
-    fn anonymous(&mut self, pages: &Range<u64>) -> Result<&mut MemoryManager, Denied> {
+    fn anonymous(&mut self, pages: &Range<u64>) -> Result<&mut Memory, Denied> {
         let memory = self.monitor.memory_mut();
         let is_whole = pages.start < pages.end && (pages.start | pages.end).is_multiple_of(PAGE);
         let is_anonymous = |mapping: &Mapping| matches!(mapping.backing, Backing::Zeros);

@@ -1,8 +1,9 @@
 //! Loading the host's executable: it starts as a program, and is stopped at `main`.
 
 use cofferdam_runtime::elf::{Import, View};
+use cofferdam_runtime::engine::Memory;
 use cofferdam_runtime::loader::{Binary, Launch};
-use cofferdam_runtime::memory::{GuestMemory, MemoryManager, PAGE, Rights, page_down};
+use cofferdam_runtime::memory::{GuestMemory, PAGE, Rights, page_down};
 use cofferdam_runtime::monitor::{Monitor, Stop};
 
 use super::host_file::{HostFile, bias_of};
@@ -61,7 +62,7 @@ fn run_to_main(monitor: &mut Monitor, slots: &[u64]) -> Result<()> {
 }
 
 /// Writes a word that the dynamic loader may have made read-only.
-fn patch(memory: &mut MemoryManager, address: u64, value: u64) -> Option<()> {
+fn patch(memory: &mut Memory, address: u64, value: u64) -> Option<()> {
     let (page, rights) = (page_down(address), memory.table().at(address)?.rights);
     memory.protect(page..page + PAGE, Rights::READ | Rights::WRITE).ok()?;
     memory.write_value(address, &value).ok()?;

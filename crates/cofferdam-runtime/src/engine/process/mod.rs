@@ -8,71 +8,173 @@ mod child;
 mod files;
 mod slot;
 mod spin;
-pub(crate) mod sys;
+mod sys;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::child::{Child, Lost};
 use self::slot::Slot;
-use super::process::sys::cpu::{self, Modes};
-use super::process::sys::mailbox::{Command, Mailbox, Report};
-use super::process::sys::{Access, Signal, TRAMPOLINES};
-use super::{EngineState, Exit, Fault, Runner, TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE};
-use crate::arch::Cpu;
-use crate::arch::Registers;
-use crate::memory::{self, AddressSpace, MemoryManager};
-use crate::{Error, ErrorKind, Policy, Result};
+use self::sys::cpu::{self, Modes};
+use self::sys::mailbox::{Command, Mailbox, Report};
+use self::sys::{Access, Signal};
+use super::backend::{Backend, Context};
+use super::layout::TRAMPOLINES;
+use super::{Capabilities, Exit, Fault};
+use crate::arch::{Cpu, Registers};
+use crate::memory::{MemoryManager, PAGE, Snapshot};
+use crate::{Engine, Error, ErrorKind, Policy, Result};
 
-const _: () = assert!(TRAMPOLINES.end - TRAMPOLINES.start == TRAMPOLINE_BYTES);
-const _: () = assert!(sys::TRAMPOLINE_STRIDE == TRAMPOLINE_STRIDE);
-
-/// Boxed, so that the other engines' slots stay small.
-pub(crate) type ProcessSlot = Box<Slot>;
-
-pub(super) struct Supervisor {
-    /// The child was killed for ignoring an interrupt, and took the guest's registers with it.
-    lost_registers: bool,
+/// The slot and the registers are boxed, so that the other engines' domains stay small.
+pub(super) struct ProcessBackend {
+    memory: MemoryManager<Box<Slot>>,
     is_private: bool,
 }
 
-impl Supervisor {
-    pub fn new(policy: &Policy) -> Result<(Self, memory::Slot)> {
+pub(super) struct GuestThread {
+    cpu: Box<Cpu>,
+    /// The child was killed for ignoring an interrupt, and took the thread's registers with it.
+    has_lost_registers: bool,
+}
+
+impl Context for GuestThread {
+    #[inline(always)]
+    fn cpu(&self) -> &Cpu {
+        &self.cpu
+    }
+
+    #[inline(always)]
+    fn cpu_mut(&mut self) -> &mut Cpu {
+        &mut self.cpu
+    }
+}
+
+impl Backend for ProcessBackend {
+    type Space = Box<Slot>;
+    type Context = GuestThread;
+    type Shared = ();
+
+    const CAPABILITIES: Capabilities = Capabilities {
+        engine: Engine::Process,
+        hides_memory: true,
+        checks_returns: false,
+        reads_host_memory: false,
+        has_real_addresses: false,
+        has_own_process: true,
+    };
+
+    fn new(policy: &Policy, _: Option<&()>) -> Result<(Self, GuestThread)> {
         let page = rustix::param::page_size();
-        if page as u64 != memory::PAGE {
+        if page as u64 != PAGE {
             let message = format!("this kernel has {page}-byte pages: use one with 4 KiB pages");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let slot =
-            Slot::new(policy).map_err(|cause| Error::system("make a domain's memory", cause))?;
-        Ok((
-            Self { lost_registers: false, is_private: policy.is_private },
-            memory::Slot::Process(Box::new(slot)),
-        ))
+        let slot = Slot::new(policy).map_err(cannot_make_memory)?;
+        let memory = MemoryManager::new(Box::new(slot), policy);
+        let thread = GuestThread { cpu: Box::new(Cpu::new()), has_lost_registers: false };
+        Ok((Self { memory, is_private: policy.is_private }, thread))
     }
 
+    #[inline(always)]
+    fn memory(&self) -> &MemoryManager<Box<Slot>> {
+        &self.memory
+    }
+
+    #[inline(always)]
+    fn memory_mut(&mut self) -> &mut MemoryManager<Box<Slot>> {
+        &mut self.memory
+    }
+
+    #[inline(always)]
+    fn call(
+        &mut self,
+        thread: &mut GuestThread,
+        function: u64,
+        arguments: &Registers,
+        sp: u64,
+    ) -> Exit {
+        thread.cpu.set_call(arguments, sp);
+        self.run(thread, Entry::Call(function))
+    }
+
+    fn answer(&mut self, thread: &mut GuestThread) -> Exit {
+        self.run(thread, Entry::Answer)
+    }
+
+    fn resume(&mut self, thread: &mut GuestThread) -> Exit {
+        self.run(thread, Entry::Resume)
+    }
+
+    fn share(&mut self, _: &mut GuestThread, _: &Arc<Snapshot>) -> Result<()> {
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn roll_back(&mut self, thread: &mut GuestThread) -> Result<()> {
+        // A child that had been taken over would outlive any change to its memory.
+        self.memory.space.end_child();
+        thread.has_lost_registers = false;
+        if self.memory.space.replace_if_lost().map_err(cannot_make_memory)? {
+            self.memory.mark_remapped(self.memory.usable());
+        }
+        self.memory.roll_back().map_err(|cause| Error::system("roll back", cause))
+    }
+
+    fn after_host_fork(&mut self, _: &mut GuestThread) -> Result<()> {
+        self.memory.space.end_child();
+        Ok(())
+    }
+
+    fn cpu_time(&self) -> Duration {
+        self.memory.space.cpu_time()
+    }
+
+    fn memory_elsewhere(&self) -> u64 {
+        self.memory.space.written()
+    }
+
+    fn inherit_priority(&mut self) {
+        // The next child starts with the priority of this thread.
+        self.memory.space.end_child();
+    }
+
+    fn hold_still(&mut self) {
+        self.memory.space.hold_child();
+    }
+
+    fn forget_registers(&mut self, _: &mut GuestThread) -> Option<usize> {
+        self.memory.space.forget_registers();
+        None
+    }
+}
+
+impl ProcessBackend {
     /// Never inlined, to keep it out of the other engines' call paths.
     #[inline(never)]
-    fn run(&mut self, memory: &mut MemoryManager, entry: Entry) -> Exit {
-        if self.lost_registers {
+    fn run(&mut self, thread: &mut GuestThread, entry: Entry) -> Exit {
+        if thread.has_lost_registers {
             return Exit::Failed(Lost::Deaf.into());
         }
-        let slot = memory.slot.process();
-        let left = slot.ready().map(|(child, cpu)| exchange(child, cpu, entry));
+        let left = self.memory.space.ready().map(|child| exchange(child, &mut thread.cpu, entry));
         if self.is_private {
             cofferdam_os::scrub::wipe_traces(None);
         }
         match left {
-            Ok(Ok(None)) => Exit::through_trampoline(slot.cpu().ip - TRAMPOLINES.start),
-            Ok(Ok(Some(signal))) => after_signal(signal, memory),
+            Ok(Ok(None)) => Exit::through_trampoline(thread.cpu.ip - TRAMPOLINES.start),
+            Ok(Ok(Some(signal))) => after_signal(signal, &mut self.memory, &thread.cpu),
             Ok(Err(lost)) => {
-                slot.end_child();
+                self.memory.space.end_child();
                 // The interrupt may have been for a deadline, which is for the monitor to report.
-                self.lost_registers = matches!(lost, Lost::Deaf);
-                if self.lost_registers { Exit::Paused } else { Exit::Failed(lost.into()) }
+                thread.has_lost_registers = matches!(lost, Lost::Deaf);
+                if thread.has_lost_registers { Exit::Paused } else { Exit::Failed(lost.into()) }
             }
             Err(error) => Exit::Failed(error),
         }
     }
+}
+
+fn cannot_make_memory(cause: std::io::Error) -> Error {
+    Error::system("make a domain's memory", cause)
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +184,7 @@ enum Entry {
     Resume,
 }
 
-/// Runs the guest until it meets a signal, or else is at a trampoline.
+/// Runs the guest until it meets a signal, which is returned, or reaches a trampoline.
 #[inline(never)]
 fn exchange(child: &mut Child, cpu: &mut Cpu, entry: Entry) -> Result<Option<Signal>, Lost> {
     let has_modes = child.modes.take().is_some_and(|modes| Modes::of(cpu) == Some(modes));
@@ -123,7 +225,7 @@ fn put_entry(
     }
 }
 
-fn after_signal(signal: Signal, memory: &mut MemoryManager) -> Exit {
+fn after_signal(signal: Signal, memory: &mut MemoryManager, cpu: &Cpu) -> Exit {
     let fault = match signal {
         Signal::Syscall => return Exit::Syscall,
         Signal::Sent => return Exit::Paused,
@@ -137,73 +239,13 @@ fn after_signal(signal: Signal, memory: &mut MemoryManager) -> Exit {
                 Access::Write => ErrorKind::BadWrite,
                 Access::Execute => ErrorKind::BadJump,
             };
-            Fault::of_signal(signal, code, access.map(|(how, at)| (kind(how), at)), memory)
+            Fault::of_signal(signal, code, access.map(|(how, at)| (kind(how), at)), memory, cpu)
         }
     };
     match fault.is_first_write(memory) {
-        // Through the monitor, or a guest that made such faults up would never meet its deadline.
+        // The retry goes through the monitor, so that faking such faults cannot dodge a deadline.
         Ok(true) => Exit::Paused,
         Ok(false) => fault.into(),
         Err(error) => Exit::Failed(error),
-    }
-}
-
-impl Runner for Supervisor {
-    #[inline(always)]
-    fn call(
-        &mut self,
-        memory: &mut MemoryManager,
-        function: u64,
-        arguments: &Registers,
-        sp: u64,
-    ) -> Exit {
-        memory.slot.process().cpu_mut().set_call(arguments, sp);
-        self.run(memory, Entry::Call(function))
-    }
-
-    fn answer(&mut self, memory: &mut MemoryManager) -> Exit {
-        self.run(memory, Entry::Answer)
-    }
-
-    fn resume(&mut self, memory: &mut MemoryManager) -> Exit {
-        self.run(memory, Entry::Resume)
-    }
-
-    #[inline(never)]
-    fn roll_back(&mut self, memory: &mut MemoryManager, _: &EngineState) -> Result<()> {
-        // A child that had been taken over would outlive any change to its memory.
-        memory.slot.process().end_child();
-        self.lost_registers = false;
-        let is_new = memory.slot.process().replace_if_lost();
-        if is_new.map_err(|cause| Error::system("make a domain's memory", cause))? {
-            memory.loosen(memory.usable());
-        }
-        memory.roll_back().map_err(|cause| Error::system("roll back", cause))
-    }
-
-    fn adopt_after_fork(&mut self, memory: &mut MemoryManager) -> Result<()> {
-        memory.slot.process().end_child();
-        Ok(())
-    }
-
-    fn cpu_time(&mut self, memory: &mut MemoryManager) -> Duration {
-        memory.slot.process().cpu_time()
-    }
-
-    fn memory_elsewhere(&mut self, memory: &mut MemoryManager) -> u64 {
-        memory.slot.process().written()
-    }
-
-    fn inherit_priority(&mut self, memory: &mut MemoryManager) {
-        memory.slot.process().end_child();
-    }
-
-    fn hold_still(&mut self, memory: &mut MemoryManager) {
-        memory.slot.process().hold_child();
-    }
-
-    fn forget_registers(&mut self, memory: &mut MemoryManager) -> Option<usize> {
-        memory.slot.process().forget_registers();
-        None
     }
 }

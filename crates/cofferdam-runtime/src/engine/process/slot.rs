@@ -15,20 +15,18 @@ use cofferdam_os::locked::Locks;
 use cofferdam_os::pages::LockedPages;
 use rustix::io::Errno;
 
-use super::ProcessSlot;
 use super::child::Child;
 use super::files::{copy_sparsely, punch, read_as_mapped, write_all, write_as_mapped};
 use super::sys::mailbox::Mailbox;
-use super::sys::{USABLE, Windows, check_mappable};
+use super::sys::{Windows, check_mappable};
 use crate::Policy;
-use crate::arch::Cpu;
-use crate::engine::system_or_lock;
-use crate::memory::{AddressSpace, Backing, Mapping, Ranges, Rights, Room, Table};
+use crate::engine::errors::system_or_lock;
+use crate::engine::layout::USABLE;
+use crate::memory::{AddressSpace, Backing, Headroom, MappedIn, Mapping, Ranges, Rights, Table};
 
-pub struct Slot {
-    cpu: Cpu,
+pub(in crate::engine) struct Slot {
     child: Option<Child>,
-    /// What earlier children have used.
+    /// The CPU time that earlier children have used.
     past_cpu_time: Duration,
     /// What a child is to have mapped. A gap stands for inaccessible zeros.
     pieces: Table,
@@ -38,7 +36,7 @@ pub struct Slot {
     windows: Windows,
     /// A child is disposable, so it is the host that keeps these pages out of swap.
     locked: Vec<(Range<u64>, LockedPages)>,
-    /// The same for all that is written to the memory file, if that is to stay out of swap.
+    /// The locks on all that is written to the memory file, if that must stay out of swap.
     written: Option<Locks>,
     is_private: bool,
 }
@@ -48,8 +46,8 @@ impl Slot {
         Self::empty(policy.is_private, policy.locks_writes())
     }
 
-    /// Starts again with nothing mapped, if a fork or the host has left it no memory file. Says
-    /// whether it has.
+    /// Starts again with nothing mapped, if a fork or the host has left it no memory file.
+    /// Returns `true` in that case.
     pub(super) fn replace_if_lost(&mut self) -> io::Result<bool> {
         let is_lost = self.mailbox.file().file().is_none();
         if is_lost {
@@ -65,7 +63,6 @@ impl Slot {
         let mailbox = Mailbox::with_memory_file(is_private)?;
         let past_cpu_time = Duration::ZERO;
         Ok(Self {
-            cpu: Cpu::new(),
             child: None,
             past_cpu_time,
             pieces,
@@ -78,14 +75,13 @@ impl Slot {
         })
     }
 
-    /// A child with the right mappings, and the registers for it to run with.
+    /// A child that is ready to run, with the right mappings.
     #[inline]
-    pub(super) fn ready(&mut self) -> crate::Result<(&mut Child, &mut Cpu)> {
+    pub(super) fn ready(&mut self) -> crate::Result<&mut Child> {
         if self.child.as_ref().is_none_or(Child::is_held) || !self.stale.is_empty() {
             self.catch_up().inspect_err(|_| self.end_child())?;
         }
-        let child = self.child.as_mut().expect("`catch_up` leaves a child");
-        Ok((child, &mut self.cpu))
+        Ok(self.child.as_mut().expect("`catch_up` leaves a child"))
     }
 
     pub(super) fn forget_registers(&self) {
@@ -176,28 +172,30 @@ impl Slot {
         Ok(())
     }
 
-    /// Comes before a part of the memory file is written.
+    /// Locks a part of the memory file before it is written, if it must stay out of swap.
     fn lock_own(&self, range: Range<u64>) -> Result<(), Errno> {
         match &self.written {
             // Locks take mappings of the host's.
-            Some(_) if Room::now() == Room::Gone => Err(Errno::NOMEM),
+            Some(_) if Headroom::now() == Headroom::Gone => Err(Errno::NOMEM),
             Some(locks) => locks.lock(self.file()?, range),
             None => Ok(()),
         }
     }
 
-    /// What a piece gets until it is opened.
-    fn before_opening(&self, piece: &Mapping, rights: Rights) -> Rights {
+    /// The rights that a piece gets until its first write, at which it may have to be locked.
+    fn initial_rights(&self, piece: &Mapping, rights: Rights) -> Rights {
         let is_private = self.is_own(piece) || !piece.backing.is_shared();
         if self.written.is_some() && is_private { rights - Rights::WRITE } else { rights }
     }
 
+    /// True if a piece lies in the domain's memory file.
     #[inline]
     fn is_own(&self, piece: &Mapping) -> bool {
         matches!(&piece.backing, Backing::Region(file) if Arc::ptr_eq(file, self.mailbox.file()))
     }
 
-    /// A window needs no descriptor, and asking for one takes a system call.
+    /// True if a piece can be copied through a window, which spares the system call that checks
+    /// the file's descriptor.
     #[inline]
     fn has_window_on(&self, piece: &Mapping) -> bool {
         self.is_own(piece) && !piece.backing.is_lost()
@@ -236,7 +234,7 @@ impl Slot {
     /// Gives a piece new rights, and if it needs them, pages in the memory file.
     fn set_piece(&mut self, piece: Mapping, rights: Rights) -> Result<(), Errno> {
         let needs_copy = match piece.backing {
-            // Its file system may forbid running it in place.
+            // The file system may forbid running the file in place.
             Backing::File(_) => rights.intersects(Rights::WRITE | Rights::EXEC),
             _ => rights.contains(Rights::WRITE) && !piece.backing.is_shared(),
         };
@@ -281,29 +279,37 @@ impl Slot {
     }
 }
 
-impl AddressSpace for ProcessSlot {
+impl AddressSpace for Box<Slot> {
     #[inline(always)]
     fn usable(&self) -> Range<u64> {
         USABLE
     }
 
-    fn place(&mut self, mapping: &Mapping) -> Result<(), Errno> {
+    fn mapped_in(&self) -> MappedIn {
+        MappedIn::Child
+    }
+
+    fn runs_natively(&self) -> bool {
+        true
+    }
+
+    fn map(&mut self, mapping: &Mapping) -> Result<(), Errno> {
         if let Backing::File(_) | Backing::SharedFile { .. } = mapping.backing {
             check_mappable(mapping.rights - Rights::EXEC, mapping.source())?;
         }
         let is_region =
             |piece: &Mapping| matches!(piece.backing, Backing::Region(_)) && !self.is_own(piece);
         if self.pieces.overlapping(&mapping.range).iter().any(is_region) {
-            // The Region must be out of its reach now, and not just before it next runs.
+            // The Region must be out of the child's reach now, and not just before it next runs.
             self.end_child();
         }
         self.unlock(&mapping.range)?;
-        self.set_piece(mapping.clone(), self.before_opening(mapping, mapping.rights))
+        self.set_piece(mapping.clone(), self.initial_rights(mapping, mapping.rights))
     }
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
         for piece in self.covering(&range) {
-            let given = self.before_opening(&piece, rights);
+            let given = self.initial_rights(&piece, rights);
             if piece.rights != rights && piece.rights != given {
                 self.set_piece(piece, given)?;
             }
@@ -315,7 +321,7 @@ impl AddressSpace for ProcessSlot {
         self.written.as_ref().map(Locks::bytes)
     }
 
-    fn open(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+    fn allow_writes(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
         let mut pieces = self.covering(&range);
         pieces.retain(|piece| piece.rights != rights);
         pieces.into_iter().try_for_each(|piece| self.set_piece(piece, rights))
@@ -366,15 +372,5 @@ impl AddressSpace for ProcessSlot {
                 None => false,
             }
         })
-    }
-
-    #[inline(always)]
-    fn cpu(&self) -> &Cpu {
-        &self.cpu
-    }
-
-    #[inline(always)]
-    fn cpu_mut(&mut self) -> &mut Cpu {
-        &mut self.cpu
     }
 }

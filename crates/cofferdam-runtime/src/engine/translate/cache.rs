@@ -10,17 +10,18 @@ use cofferdam_translate::{
 use cofferdam_verify::{Refusal, Rule};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::perf_map;
 use super::sys::code::{CODE_BYTES, CodeMemory};
-use super::{no_room, perf_map};
+use crate::engine::errors::no_room;
 use crate::memory::{PAGE, Ranges};
 use crate::report::Module;
 use crate::{Error, ErrorKind, Result};
 
-/// Bounds the look-up table's memory at that of the code.
+/// Keeps the look-up table from taking more memory than the code may.
 const MAX_TABLE_PAGES: usize = CODE_BYTES / PAGE as usize;
 const ENTRIES_PER_PAGE: u32 = PAGE as u32 / 8;
 
-/// A record in one of the index's maps, with its share of a map that has just doubled.
+/// The size of a record in one of the index's maps, with its share of a map that has just doubled.
 const RECORD_BYTES: usize = 80;
 
 /// So many forgotten entries take about a megabyte.
@@ -29,11 +30,11 @@ const SMALL_WASTE: usize = 1024;
 /// The guest code around an address that is to be translated.
 pub(super) struct Original<'a> {
     pub code: Code<'a>,
-    /// The file that it comes from.
+    /// The file that the code comes from.
     pub module: Option<&'a Module>,
     /// The part that is worth translating along with the address.
     pub extent: Range<u32>,
-    /// The code that it may jump straight into, which is never forgotten without it.
+    /// The code that is forgotten together with the address, and so may be jumped into directly.
     pub unit: Range<u64>,
     /// See [`Surroundings::is_linkable`].
     pub is_linkable: &'a dyn Fn(u32) -> bool,
@@ -70,7 +71,7 @@ struct Index {
 struct TablePages(FxHashSet<u32>);
 
 impl TablePages {
-    /// Says whether there is room.
+    /// Counts the page of `address`. Returns `false` if the table may have no more.
     fn reserve_for(&mut self, address: u32) -> bool {
         let has_room = self.0.len() < MAX_TABLE_PAGES;
         self.0.extend(has_room.then_some(address / ENTRIES_PER_PAGE));
@@ -87,7 +88,7 @@ struct Entry {
 }
 
 impl Cache {
-    /// Its table can also lead to the code of a cache `beneath` it.
+    /// An empty cache, whose table can also lead to the code of one `beneath` it.
     pub fn new(beneath: Option<&Self>) -> Result<Self> {
         let beneath = beneath.map(|cache| cache.memory.clone());
         let memory = CodeMemory::new(perf_map::is_wanted(), beneath);
@@ -162,7 +163,7 @@ impl Cache {
 
     /// Adds the translation of `address` to the memory, if there is room.
     ///
-    /// An instruction that only the translator knows must not take its function down with it. The
+    /// An instruction that the verifier does not know must not fail its whole function. The
     /// translation stops short of it, and if the guest does get there, it is a trap like any other.
     fn translate(&self, address: u32, known: &Known<'_>) -> Result<Option<Translation>, Refusal> {
         let (mut code, mut extent) = (known.original.code, known.original.extent.clone());
@@ -195,7 +196,7 @@ impl Cache {
         Some((mark_at(&self.index.lock().marks, offset)?, offset))
     }
 
-    /// Keeps its code, but has look-ups find none of it until it is published again.
+    /// Keeps the code, but has look-ups find none of it until it is published again.
     pub fn withdraw(&mut self) {
         let entries = &mut self.index.lock().entries;
         for address in self.memory.withdraw() {
@@ -203,7 +204,7 @@ impl Cache {
         }
     }
 
-    /// Forgets the translations of these [units](Original::unit). It must be withdrawn.
+    /// Forgets the translations of these [units](Original::unit). The cache must be withdrawn.
     pub fn forget(&mut self, units: &Ranges) -> Result<()> {
         if units.is_empty() {
             return Ok(());
@@ -224,7 +225,7 @@ impl Cache {
         index.forgotten > index.entries.len() + SMALL_WASTE
     }
 
-    /// Forgets its code. The exclusive borrow shows that nothing is running it.
+    /// Forgets all code. The exclusive borrow shows that nothing is running it.
     pub fn clear(&mut self) {
         let index = &mut *self.index.lock();
         // The table's pages are still there.
@@ -234,7 +235,7 @@ impl Cache {
 }
 
 impl Index {
-    /// About the bytes that a cache with this much code takes, with its tables at their emptiest.
+    /// Estimates the bytes that a cache with this much code takes, just after its maps have grown.
     fn footprint(&self, code_bytes: u32) -> u64 {
         let records =
             self.blocks.len() + self.entries.len() + self.waiting.len() + self.linked.len();
@@ -267,6 +268,7 @@ fn mark_at(marks: &[Mark], offset: u32) -> Option<Mark> {
     Some(marks[after.checked_sub(1)?])
 }
 
+/// What the translator may ask about the cache and the code around an address.
 struct Known<'a> {
     index: &'a Index,
     original: &'a Original<'a>,

@@ -14,10 +14,10 @@ use cofferdam_translate::Mark;
 use rustix::io::Errno;
 
 use super::cache::{Cache, Original};
-use super::no_room;
 use super::sources::{Sources, is_among, read_executable};
 use super::sys::code::CodeMemory;
-use super::sys::slot::TRAMPOLINES;
+use super::sys::{GuestThread, TRAMPOLINES};
+use crate::engine::errors::no_room;
 use crate::memory::{GuestMemory, MemoryManager, PAGE, Rights, Snapshot, page_down};
 use crate::report::Module;
 use crate::{Error, ErrorKind, Result, elf};
@@ -25,10 +25,10 @@ use crate::{Error, ErrorKind, Result, elf};
 const LONGEST_INSTRUCTION: u64 = 15;
 
 /// The fixed code of a frozen image.
-pub(in crate::engine) struct SharedCode {
+pub(super) struct SharedCode {
     modules: Arc<[Module]>,
-    /// The source of guesses, so that no domain can influence the code of another.
-    memory: Arc<Snapshot>,
+    /// Where branch targets are guessed from, so that no domain can influence another's code.
+    snapshot: Arc<Snapshot>,
     cache: Mutex<Arc<Cache>>,
 }
 
@@ -43,9 +43,10 @@ impl SharedCode {
     }
 }
 
+/// The translations that one domain runs. A method that takes the thread may attach it to other code.
 pub(super) struct Code {
     fixed: Arc<Cache>,
-    /// Without it, `fixed` is this machine's alone and covers all of `modules`.
+    /// Where `fixed` comes from. If `None`, it is this domain's alone, and covers all of `modules`.
     shared: Option<Arc<SharedCode>>,
     /// Every executable mapping of a sealed file.
     modules: Arc<[Module]>,
@@ -53,7 +54,8 @@ pub(super) struct Code {
     unwatched: Unwatched,
 }
 
-/// While there is one, its table is the domain's, and takes on fixed entries as they are missed.
+/// A domain's own cache. Its look-up table replaces the fixed cache's, and takes on that one's
+/// entries as they are missed.
 struct Own {
     cache: Cache,
     sources: Sources,
@@ -61,20 +63,22 @@ struct Own {
 }
 
 impl Own {
-    /// Ends the doubt.
-    fn settle(&mut self, space: &mut MemoryManager, modules: &[Module]) -> Result<()> {
-        self.cache.forget(&self.sources.take_changed(space, modules).map_err(cannot_watch)?)?;
+    /// Compares the sources, and forgets the translations of those that have changed.
+    fn settle(&mut self, memory: &mut MemoryManager, modules: &[Module]) -> Result<()> {
+        self.cache.forget(&self.sources.take_changed(memory, modules).map_err(cannot_watch)?)?;
         self.is_in_doubt = false;
         Ok(())
     }
 }
 
-/// An instruction that writes to its own page could never finish if that page were watched.
+/// The progress of an instruction that writes to its own page. It could never finish if that page
+/// were watched, so it is translated alone and run once.
 #[derive(Clone, Copy, PartialEq)]
 enum Unwatched {
     No,
+    /// The next translation is of that instruction.
     Next,
-    /// Its translation is in the domain's own cache, and must not be used again.
+    /// The instruction's translation is in the domain's own cache, and must not be used again.
     Done,
 }
 
@@ -96,61 +100,70 @@ impl Code {
         self.modules.clone()
     }
 
-    /// The fixed code of a checkpoint whose memory is `memory`.
-    pub fn share(&self, memory: &Arc<Snapshot>) -> Result<Arc<SharedCode>> {
+    /// The fixed code of a checkpoint whose memory is `snapshot`.
+    pub fn share(&self, snapshot: &Arc<Snapshot>) -> Result<Arc<SharedCode>> {
         let cache = match &self.shared {
             Some(shared) if shared.modules.len() == self.modules.len() => return Ok(shared.clone()),
             Some(_) => Arc::new(Cache::new(None)?),
             None => self.fixed.clone(),
         };
-        let (modules, memory) = (self.modules.clone(), memory.clone());
-        Ok(Arc::new(SharedCode { modules, memory, cache: Mutex::new(cache) }))
+        let (modules, snapshot) = (self.modules.clone(), snapshot.clone());
+        Ok(Arc::new(SharedCode { modules, snapshot, cache: Mutex::new(cache) }))
     }
 
-    /// Follows a rollback of `space`.
+    /// Follows a rollback of `memory`.
     #[inline]
-    pub fn return_to(&mut self, shared: &Arc<SharedCode>, space: &mut MemoryManager) -> Result<()> {
-        space.code_changes.layout = false;
+    pub fn return_to(
+        &mut self,
+        shared: &Arc<SharedCode>,
+        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
+    ) -> Result<()> {
+        memory.code_changes.layout = false;
         if !Arc::ptr_eq(&self.modules, &shared.modules) {
             self.modules = shared.modules.clone();
         }
         if !self.shared.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, shared)) {
-            self.set_fixed(shared.cache(None)?, space);
+            self.set_fixed(shared.cache(None)?, memory, thread);
             self.shared = Some(shared.clone());
         }
         if self.unwatched != Unwatched::No {
             self.unwatched = Unwatched::No;
-            self.clear_own(space);
+            self.clear_own(memory, thread);
         }
-        self.catch_up(space)
+        self.catch_up(memory, thread)
     }
 
-    pub fn start_afresh(&mut self, space: &mut MemoryManager) -> Result<()> {
-        self.replace_fixed(space)
-    }
-
-    /// Drops the translations that changes to `space` have outdated.
+    /// Drops the translations that changes to `memory` have outdated.
     #[inline(always)]
-    pub fn catch_up(&mut self, space: &mut MemoryManager) -> Result<()> {
-        if space.code_changes == Default::default() { Ok(()) } else { self.apply_changes(space) }
+    pub fn catch_up(&mut self, memory: &mut MemoryManager, thread: &mut GuestThread) -> Result<()> {
+        if memory.code_changes == Default::default() {
+            Ok(())
+        } else {
+            self.apply_changes(memory, thread)
+        }
     }
 
     #[cold]
-    fn apply_changes(&mut self, space: &mut MemoryManager) -> Result<()> {
-        if space.code_changes.layout {
-            let modules = space.modules();
+    fn apply_changes(
+        &mut self,
+        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
+    ) -> Result<()> {
+        if memory.code_changes.layout {
+            let modules = memory.modules();
             if !self.fixed_modules().iter().all(|old| is_among(old, &modules)) {
-                self.set_fixed(Arc::new(Cache::new(None)?), space);
+                self.set_fixed(Arc::new(Cache::new(None)?), memory, thread);
                 self.shared = None;
             }
             self.modules = modules;
         }
-        if std::mem::take(&mut space.code_changes).watched
+        if std::mem::take(&mut memory.code_changes).watched
             && let Some(own) = &mut self.own
         {
             own.cache.withdraw();
             own.is_in_doubt = true;
-            self.attach(space);
+            self.attach(thread);
         }
         Ok(())
     }
@@ -167,33 +180,37 @@ impl Code {
         &mut self,
         address: u32,
         publish: bool,
-        space: &mut MemoryManager,
+        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
     ) -> Result<Option<(Arc<CodeMemory>, u32)>> {
         let unwatched = std::mem::replace(&mut self.unwatched, Unwatched::No);
         if unwatched == Unwatched::Done {
-            self.clear_own(space);
+            self.clear_own(memory, thread);
         }
-        self.catch_up(space)?;
-        if space.check(address.into(), 1, Rights::EXEC).is_err() {
+        self.catch_up(memory, thread)?;
+        if memory.check(address.into(), 1, Rights::EXEC).is_err() {
             return Ok(None);
         }
         for _ in 0..2 {
             if let Some(module) = module_at(self.fixed_modules(), address) {
-                let Some(entry) = self.fixed_entry(module, address, publish, space)? else {
-                    self.replace_fixed(space)?;
+                let Some(entry) = self.fixed_entry(module, address, publish, memory, thread)?
+                else {
+                    self.replace_fixed(memory, thread)?;
                     continue;
                 };
                 if let Some(own) = &self.own
                     && publish
                     && !own.cache.publish_beneath(address, entry)?
                 {
-                    self.drop_own(space);
+                    self.drop_own(memory, thread);
                 }
                 return Ok(Some((self.fixed.memory.clone(), entry)));
-            } else if let Some(found) = self.own_entry(address, publish, unwatched, space)? {
+            } else if let Some(found) =
+                self.own_entry(address, publish, unwatched, memory, thread)?
+            {
                 return Ok(Some(found));
             } else {
-                self.drop_own(space);
+                self.drop_own(memory, thread);
             }
         }
         Err(Error::new(ErrorKind::System, "the code cache is full"))
@@ -203,7 +220,7 @@ impl Code {
         module_at(&self.modules, address).is_some()
     }
 
-    /// Whether the guest is in the midst of a write to its own code.
+    /// True if the guest is in the midst of a write to its own code.
     pub fn is_stepping(&self) -> bool {
         self.unwatched != Unwatched::No
     }
@@ -221,15 +238,16 @@ impl Code {
         module: &Module,
         address: u32,
         publish: bool,
-        space: &MemoryManager,
+        memory: &MemoryManager,
+        thread: &GuestThread,
     ) -> Result<Option<u32>> {
         let modules = self.fixed_modules();
         let likely_target = |slot: u32| {
             let target = match &self.shared {
                 Some(shared) => {
-                    u32::from_le_bytes(shared.memory.bytes(slot.into(), 4)?.try_into().ok()?)
+                    u32::from_le_bytes(shared.snapshot.bytes(slot.into(), 4)?.try_into().ok()?)
                 }
-                None => space.read_value(slot.into()).ok()?,
+                None => memory.read_value(slot.into()).ok()?,
             };
             (!code_of(module_at(modules, target)?).is_lazy_binding(target)).then_some(target)
         };
@@ -242,8 +260,8 @@ impl Code {
             unit: 0..u64::MAX,
             is_linkable: &is_linkable,
             likely_target: &likely_target,
-            room: room_for(modules, space),
-            checks_returns: space.slot.checks_returns(),
+            room: room_for(modules, memory),
+            checks_returns: thread.has_shadow(),
         };
         self.fixed.entry(address, publish, Some(&original))
     }
@@ -253,9 +271,10 @@ impl Code {
         address: u32,
         mut publish: bool,
         unwatched: Unwatched,
-        space: &mut MemoryManager,
+        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
     ) -> Result<Option<(Arc<CodeMemory>, u32)>> {
-        self.ready_own(unwatched, space)?;
+        self.ready_own(unwatched, memory, thread)?;
         let Some(Own { cache, sources, .. }) = &mut self.own else { return Ok(None) };
         if let Some(entry) = cache.entry(address, publish, None)? {
             return Ok(Some((cache.memory.clone(), entry)));
@@ -266,7 +285,7 @@ impl Code {
         let (code, extent) = if let Some(module) = module {
             (code_of(module), function_around(module, address))
         } else {
-            copy = read_executable(space, page, page + PAGE + LONGEST_INSTRUCTION);
+            copy = read_executable(memory, page, page + PAGE + LONGEST_INSTRUCTION);
             let code = cofferdam_translate::Code { start: page as u32, bytes: &copy };
             if unwatched == Unwatched::Next {
                 (self.unwatched, publish) = (Unwatched::Done, false);
@@ -285,83 +304,98 @@ impl Code {
             unit: module.map_or(page..page + PAGE, |module| module.range.clone()),
             is_linkable: &is_linkable,
             likely_target: &|_| None,
-            room: room_for(&self.modules, space).min(space.memory_limit.saturating_mul(2)),
-            checks_returns: space.slot.checks_returns(),
+            room: room_for(&self.modules, memory).min(memory.memory_limit.saturating_mul(2)),
+            checks_returns: thread.has_shadow(),
         };
         let Some(entry) = cache.entry(address, publish, Some(&original))? else { return Ok(None) };
         let watched = match module {
-            Some(module) => sources.add_module(space, module),
+            Some(module) => sources.add_module(memory, module),
             None if unwatched == Unwatched::Next => Ok(()),
-            None => sources.add_bytes(space, cache.span(address)),
+            None => sources.add_bytes(memory, cache.span(address)),
         };
         let found = (cache.memory.clone(), entry);
-        watched.inspect_err(|_| self.clear_own(space)).map_err(cannot_watch)?;
+        watched.inspect_err(|_| self.clear_own(memory, thread)).map_err(cannot_watch)?;
         Ok(Some(found))
     }
 
     /// Makes sure that there is an own cache, and that all of it is up to date and watched.
-    fn ready_own(&mut self, unwatched: Unwatched, space: &mut MemoryManager) -> Result<()> {
+    fn ready_own(
+        &mut self,
+        unwatched: Unwatched,
+        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
+    ) -> Result<()> {
         let Some(own) = &mut self.own else {
             let (cache, sources) = (Cache::new(Some(&self.fixed))?, Sources::default());
             self.own = Some(Own { cache, sources, is_in_doubt: false });
-            self.attach(space);
+            self.attach(thread);
             return Ok(());
         };
         if !own.is_in_doubt && !own.sources.is_full() {
             return Ok(());
         }
-        // In the first case the write is still to come, and must not meet a watched page again.
+        // A write that is still to come must not meet a watched page again.
         if unwatched == Unwatched::Next
             || own.sources.is_full()
             || own.cache.is_mostly_forgotten()
-            || own.settle(space, &self.modules).is_err()
+            || own.settle(memory, &self.modules).is_err()
         {
-            self.clear_own(space);
+            self.clear_own(memory, thread);
         }
         Ok(())
     }
 
-    fn replace_fixed(&mut self, space: &mut MemoryManager) -> Result<()> {
+    /// Moves to a new cache of fixed code, since the old one is full or is a fork's parent's.
+    pub fn replace_fixed(
+        &mut self,
+        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
+    ) -> Result<()> {
         let fixed = match &self.shared {
             Some(shared) => shared.cache(Some(&self.fixed))?,
             None => Arc::new(Cache::new(None)?),
         };
-        self.set_fixed(fixed, space);
+        self.set_fixed(fixed, memory, thread);
         Ok(())
     }
 
-    fn set_fixed(&mut self, fixed: Arc<Cache>, space: &mut MemoryManager) {
+    fn set_fixed(
+        &mut self,
+        fixed: Arc<Cache>,
+        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
+    ) {
         self.fixed = fixed;
-        self.drop_own(space);
+        self.drop_own(memory, thread);
     }
 
-    fn drop_own(&mut self, space: &mut MemoryManager) {
+    fn drop_own(&mut self, memory: &mut MemoryManager, thread: &mut GuestThread) {
         self.own = None;
-        space.stop_watching();
-        self.attach(space);
+        memory.stop_watching();
+        self.attach(thread);
     }
 
-    fn clear_own(&mut self, space: &mut MemoryManager) {
+    fn clear_own(&mut self, memory: &mut MemoryManager, thread: &mut GuestThread) {
         if let Some(own) = &mut self.own {
             own.cache.clear();
             (own.sources, own.is_in_doubt) = (Sources::default(), false);
         }
-        space.stop_watching();
-        self.attach(space);
+        memory.stop_watching();
+        self.attach(thread);
     }
 
-    fn attach(&self, space: &mut MemoryManager) {
+    fn attach(&self, thread: &mut GuestThread) {
         let top = self.own.as_ref().map_or(&*self.fixed, |own| &own.cache);
-        space.slot.translate().attach(&top.memory);
+        thread.attach(&top.memory);
     }
 }
 
-/// What a cache may take of the host's memory: enough for the files' code, and half of the guest's
-/// limit for what it makes of that.
-fn room_for(modules: &[Module], space: &MemoryManager) -> u64 {
+/// The bytes of the host's that a cache may take: enough for the files' code, and half of the
+/// guest's limit for other code.
+fn room_for(modules: &[Module], memory: &MemoryManager) -> u64 {
     const EXPANSION: u64 = 16;
     let code: u64 = modules.iter().map(|module| module.range.end - module.range.start).sum();
-    EXPANSION * code + space.memory_limit.min(1 << 32) / 2
+    EXPANSION * code + memory.memory_limit.min(1 << 32) / 2
 }
 
 fn cannot_watch(cause: Errno) -> Error {

@@ -3,70 +3,69 @@
 use cofferdam_os::signals::INTERRUPT;
 use cofferdam_translate::{Frame, Trap};
 
-use super::Translator;
-use super::sys::context::Caught;
-use super::sys::slot::Slot;
+use super::TranslateBackend;
+use super::sys::GuestThread;
+use crate::arch::Cpu;
+use crate::engine::backend::Context;
+use crate::engine::sys::{Caught, WAS_WRITE};
 use crate::engine::{Exit, Fault};
-use crate::memory::{AddressSpace, MemoryManager};
+use crate::memory::MemoryManager;
 use crate::{ErrorKind, Result};
-
-/// In a page fault's error code.
-const WAS_WRITE: u64 = 1 << 1;
 
 const ILL_ILLOPN: i32 = 2;
 
-impl Translator {
-    /// Gives `None` if the guest has run on, and left again.
+impl TranslateBackend {
+    /// Returns `None` if the guest has run on, and left again.
     pub(super) fn after_signal(
         &mut self,
-        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
         caught: Caught,
     ) -> Result<Option<Exit>> {
-        let slot = memory.slot.translate();
         let is_step = caught.signal == libc::SIGTRAP && caught.code == libc::TRAP_TRACE;
         if caught.signal == INTERRUPT || is_step {
             // The state between two guest instructions is at most a few steps away.
             if !self.code.mark(caught.ip).is_some_and(|(mark, offset)| mark.is_exact_at(offset)) {
-                slot.retry(true);
+                thread.retry(true);
                 return Ok(None);
             }
-            self.recover(slot, caught);
+            self.recover(thread, caught);
             return Ok(Some(Exit::Paused));
         }
-        if caught.signal == libc::SIGSEGV && slot.is_private_guard(caught.address) {
-            slot.forget_returns();
-            slot.retry(false);
+        if caught.signal == libc::SIGSEGV && thread.is_private_guard(caught.address) {
+            thread.forget_returns();
+            thread.retry(false);
             return Ok(None);
         }
         if self.code.mark(caught.ip).is_some_and(|(mark, _)| mark.is_wild()) {
-            self.recover(slot, caught);
-            return Ok(Some(wild_access(memory).into()));
+            self.recover(thread, caught);
+            return Ok(Some(wild_access(&self.memory, thread.cpu()).into()));
         }
 
         let kind =
             if caught.error & WAS_WRITE == 0 { ErrorKind::BadRead } else { ErrorKind::BadWrite };
-        let access = slot.guest_address(caught.address).map(|address| (kind, address));
-        let fault = Fault::of_signal(caught.signal, caught.code, access, memory);
-        if !fault.is_first_write(memory)? {
-            self.recover(memory.slot.translate(), caught);
+        let access = thread.guest_address(caught.address).map(|address| (kind, address));
+        let fault =
+            Fault::of_signal(caught.signal, caught.code, access, &self.memory, thread.cpu());
+        if !fault.is_first_write(&mut self.memory)? {
+            self.recover(thread, caught);
             return Ok(Some(fault.into()));
         }
-        if !memory.code_changes.watched || self.code.mark(caught.ip).is_none() {
-            memory.slot.translate().retry(false);
+        if !self.memory.code_changes.watched || self.code.mark(caught.ip).is_none() {
+            thread.retry(false);
             return Ok(None);
         }
         // The guest is changing code that has been translated, perhaps the very code that it runs.
-        self.recover(memory.slot.translate(), caught);
+        self.recover(thread, caught);
         self.code.let_write(caught.ip);
         Ok(Some(Exit::Paused))
     }
 
     /// Turns the CPU's registers at a signal into the guest's.
-    fn recover(&self, slot: &mut Slot, caught: Caught) {
-        let (&mut mut general, &mut displaced) = slot.registers();
+    fn recover(&self, thread: &mut GuestThread, caught: Caught) {
+        let (&mut mut general, &mut displaced) = thread.registers();
         let ip = match self.code.mark(caught.ip) {
             Some((mark, offset)) => {
-                mark.recover(offset, &mut general, &displaced, |at| slot.spilled(at))
+                mark.recover(offset, &mut general, &displaced, |at| thread.spilled(at))
             }
             None => {
                 // The gate touches only the return address, and so stands for no guest instruction.
@@ -74,14 +73,14 @@ impl Translator {
                 0
             }
         };
-        (slot.cpu_mut().general, slot.cpu_mut().ip) = (general, ip.into());
-        slot.forget_returns();
+        (thread.cpu_mut().general, thread.cpu_mut().ip) = (general, ip.into());
+        thread.forget_returns();
     }
 }
 
-/// The fault that the CPU raises for the instruction pointer's access outside the slot.
-fn wild_access(memory: &mut MemoryManager) -> Fault {
-    let (ip, registers) = (memory.slot.cpu().ip, memory.slot.cpu().general);
+/// The fault that the CPU would raise natively for the current instruction's access outside the slot.
+fn wild_access(memory: &MemoryManager, cpu: &Cpu) -> Fault {
+    let (ip, registers) = (cpu.ip, cpu.general);
     let bytes = super::sources::read_executable(memory, ip, ip + 15);
     let code = cofferdam_translate::Code { start: ip as u32, bytes: &bytes };
     // The CPU does not say which address it was, unless that is canonical.
@@ -89,12 +88,12 @@ fn wild_access(memory: &mut MemoryManager) -> Fault {
         let kind = if access.is_write { ErrorKind::BadWrite } else { ErrorKind::BadRead };
         matches!(access.address as i64 >> 47, 0 | -1).then_some((kind, access.address))
     });
-    Fault::of_signal(libc::SIGSEGV, libc::SI_KERNEL, access, memory)
+    Fault::of_signal(libc::SIGSEGV, libc::SI_KERNEL, access, memory, cpu)
 }
 
 /// Explains why the instruction at the instruction pointer was not translated.
-pub(super) fn trap(memory: &mut MemoryManager) -> Fault {
-    let ip = memory.slot.cpu().ip;
+pub(super) fn trap(memory: &MemoryManager, cpu: &mut Cpu) -> Fault {
+    let ip = cpu.ip;
     let illegal = |signal, code, name| Fault {
         detail: Some(name),
         ..Fault::new(ErrorKind::IllegalInstruction, signal, code)
@@ -108,7 +107,7 @@ pub(super) fn trap(memory: &mut MemoryManager) -> Fault {
         }
         Trap::Refused(name) => illegal(libc::SIGILL, ILL_ILLOPN, name.into()),
         Trap::Breakpoint => {
-            memory.slot.cpu_mut().ip += 1;
+            cpu.ip += 1;
             illegal(libc::SIGTRAP, libc::SI_KERNEL, "int3".into())
         }
     }

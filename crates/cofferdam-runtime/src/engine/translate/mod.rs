@@ -1,10 +1,13 @@
-//! The translate engine: guest code is rewritten as it is reached, and only the rewriting runs.
+//! The translate engine: guest code is rewritten as it is reached, and only rewritten code runs.
 
 mod cache;
 mod code;
+mod emulate;
 mod faults;
+mod parking;
 mod perf_map;
 mod returns;
+mod slot_cache;
 mod sources;
 pub(crate) mod sys;
 
@@ -12,124 +15,227 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cofferdam_os::cpu;
-use cofferdam_os::fork::Mutex;
-use cofferdam_translate::{Frame, Reason};
-use rustc_hash::FxHashMap;
+use cofferdam_translate::Frame;
 
 use self::cache::Cache;
-use self::code::Code;
-pub(super) use self::code::SharedCode;
-use super::translate::sys::context::reg;
-use super::translate::sys::slot::{Left, Slot, TRAMPOLINES};
-use super::{EngineState, Exit, Fault, Kept, Runner, TRAMPOLINE_BYTES, no_room};
+use self::code::{Code, SharedCode};
+pub(super) use self::parking::Idle;
+use self::slot_cache::{Residency, Spares};
+pub(super) use self::slot_cache::{SLOT_CACHE, Thawed};
+use self::sys::{GuestThread, Left, Slot, TRAMPOLINES};
+use super::backend::{Backend, Context};
+use super::errors::no_room;
+use super::{Capabilities, EngineState, Exit, Fault};
 use crate::arch::{Registers, Returned};
-use crate::memory::{self, MemoryManager, Snapshot};
+use crate::memory::{MemoryManager, Snapshot};
 use crate::report::Module;
-use crate::{Error, ErrorKind, Policy, Result};
-
-const _: () = assert!((TRAMPOLINES.end - TRAMPOLINES.start) as u64 == TRAMPOLINE_BYTES);
+use crate::{Engine, Error, ErrorKind, Policy, Result};
 
 /// An interrupt that comes during a translation is lost, so the monitor gets a turn this often.
 const PAUSE_AFTER: Duration = Duration::from_millis(2);
 
-pub(super) struct Translator {
+pub(super) struct TranslateBackend {
+    memory: MemoryManager<Slot>,
     code: Code,
+    /// The code that a rollback returns to. `None` if another engine took the checkpoint.
+    checkpoint_code: Option<Arc<SharedCode>>,
+    residency: Residency,
     /// The time spent translating since the last pause.
     busy: Duration,
-    /// The time spent on the code of files, which the monitor has yet to hear of.
+    /// The time spent translating the code of files, which the monitor has yet to hear of.
     unreported: Duration,
 }
 
-impl Translator {
-    /// An empty slot, which will run `shared` code if it is given.
-    pub fn new(shared: Option<&Arc<SharedCode>>, policy: &Policy) -> Result<(Self, memory::Slot)> {
+/// What the domains of one checkpoint share.
+pub(super) struct Shared {
+    code: Arc<SharedCode>,
+    spares: Spares,
+}
+
+impl Backend for TranslateBackend {
+    type Space = Slot;
+    type Context = GuestThread;
+    type Shared = Shared;
+
+    const CAPABILITIES: Capabilities = Capabilities {
+        engine: Engine::Translate,
+        hides_memory: false,
+        checks_returns: true,
+        reads_host_memory: false,
+        has_real_addresses: false,
+        has_own_process: false,
+    };
+
+    fn new(policy: &Policy, shared: Option<&Shared>) -> Result<(Self, GuestThread)> {
         let features = cpu::features().map_err(|lack| {
-            Error::new(
-                ErrorKind::Unsupported,
-                format!("the translate engine cannot run here: {lack}"),
-            )
+            let message = format!("the translate engine cannot run here: {lack}");
+            Error::new(ErrorKind::Unsupported, message)
         })?;
         let code = match shared {
-            Some(shared) => Code::shared(shared)?,
+            Some(shared) => Code::shared(&shared.code)?,
             None => Code::new(Arc::new(Cache::new(None)?)),
         };
-        let mut slot = Slot::new(features, code.memory())
+        let (slot, mut thread) = Slot::new(features, code.memory())
             .map_err(|cause| no_room("reserve a domain", cause))?;
         if policy.checks_returns {
-            renew_shadow(&mut slot)?;
+            renew_shadow(&mut thread)?;
         }
-        Ok((Self::around(code), memory::Slot::Translate(slot)))
+        let backend = Self {
+            memory: MemoryManager::new(slot, policy),
+            code,
+            checkpoint_code: None,
+            residency: Residency::Owned,
+            busy: Duration::ZERO,
+            unreported: Duration::ZERO,
+        };
+        Ok((backend, thread))
     }
 
-    /// For a machine that has no slot.
-    pub fn idle(shared: &Arc<SharedCode>) -> Result<Self> {
-        Code::shared(shared).map(Self::around)
+    #[inline(always)]
+    fn memory(&self) -> &MemoryManager<Slot> {
+        &self.memory
     }
 
-    fn around(code: Code) -> Self {
-        Self { code, busy: Duration::ZERO, unreported: Duration::ZERO }
+    #[inline(always)]
+    fn memory_mut(&mut self) -> &mut MemoryManager<Slot> {
+        &mut self.memory
     }
 
-    /// The code of a checkpoint of `memory`.
-    pub fn share(
+    #[inline(always)]
+    fn call(
         &mut self,
-        memory: &mut MemoryManager,
-        snapshot: &Arc<Snapshot>,
-    ) -> Result<Arc<SharedCode>> {
-        self.code.catch_up(memory)?;
-        self.code.share(snapshot)
+        thread: &mut GuestThread,
+        function: u64,
+        arguments: &Registers,
+        sp: u64,
+    ) -> Exit {
+        self.run(
+            thread,
+            #[inline(always)]
+            |thread| {
+                thread.note_return(sp as u32, TRAMPOLINES.start.into());
+                thread.call(function as u32, arguments, sp);
+            },
+        )
     }
 
-    /// Enters the guest, and deals with the exits that are the engine's own business.
     #[inline(always)]
-    fn run(&mut self, memory: &mut MemoryManager, enter: impl FnOnce(&mut Slot)) -> Exit {
-        if let Err(error) = self.code.catch_up(memory) {
-            return Exit::Failed(error);
+    fn answer(&mut self, thread: &mut GuestThread) -> Exit {
+        if thread.has_shadow()
+            && let Err(fault) = returns::check(&self.memory, thread)
+        {
+            return fault.into();
         }
-        enter(memory.slot.translate());
-        self.fast_call_exit(memory)
+        self.run(
+            thread,
+            #[inline(always)]
+            |thread| {
+                enter_standard_frame(thread);
+                thread.answer();
+            },
+        )
     }
 
-    /// Whether a call needs nothing but the gate.
-    #[inline(always)]
-    pub fn has_fast_path(memory: &MemoryManager) -> bool {
-        matches!(&memory.slot, memory::Slot::Translate(slot) if !slot.has_shadow())
-            && memory.code_changes == Default::default()
+    fn resume(&mut self, thread: &mut GuestThread) -> Exit {
+        self.run(thread, |thread| {
+            enter_standard_frame(thread);
+            thread.resume(thread.cpu().ip as u32);
+        })
     }
 
-    /// Makes a call that [`has_fast_path`](Self::has_fast_path). If it gives no results, ask why it left.
+    fn share(&mut self, thread: &mut GuestThread, snapshot: &Arc<Snapshot>) -> Result<Shared> {
+        self.code.catch_up(&mut self.memory, thread)?;
+        Ok(Shared { code: self.code.share(snapshot)?, spares: Spares::default() })
+    }
+
+    fn adopt_checkpoint(&mut self, state: &Arc<EngineState>) -> Result<()> {
+        self.checkpoint_code = state.shared::<Self>().map(|shared| shared.code.clone());
+        if let Residency::Borrowed(handle) = &self.residency {
+            handle.set_checkpoint(state);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn roll_back(&mut self, thread: &mut GuestThread) -> Result<()> {
+        self.memory.roll_back().map_err(|cause| no_room("roll back", cause))?;
+        if thread.has_shadow() {
+            renew_shadow(thread)?;
+        }
+        let Some(shared) = &self.checkpoint_code else {
+            self.memory.code_changes.layout = true;
+            return Ok(());
+        };
+        self.code.return_to(shared, &mut self.memory, thread)
+    }
+
+    fn after_host_fork(&mut self, thread: &mut GuestThread) -> Result<()> {
+        self.code.replace_fixed(&mut self.memory, thread)
+    }
+
     #[inline(always)]
-    pub fn call_fast(
-        memory: &mut MemoryManager,
+    fn has_fast_path(&self, thread: &GuestThread) -> bool {
+        !thread.has_shadow()
+            && self.memory.code_changes == Default::default()
+            && !self.has_borrowed_slot()
+    }
+
+    #[inline(always)]
+    fn call_fast(
+        &mut self,
+        thread: &mut GuestThread,
         function: u64,
         arguments: &Registers,
         sp: u64,
     ) -> Option<Returned> {
-        memory.slot.translate().call(function as u32, arguments, sp)
+        thread.call(function as u32, arguments, sp)
     }
 
     #[inline(always)]
-    pub fn fast_call_exit(&mut self, memory: &mut MemoryManager) -> Exit {
-        let slot = memory.slot.translate();
-        match slot.trampoline() {
-            Some(address) => through_trampoline(slot, address),
-            None => self.serve(memory),
+    fn fast_call_exit(&mut self, thread: &mut GuestThread) -> Exit {
+        match thread.trampoline() {
+            Some(address) => through_trampoline(thread, address),
+            None => self.serve(thread),
         }
     }
 
+    fn modules(&self) -> Arc<[Module]> {
+        if self.memory.code_changes.layout { self.memory.modules() } else { self.code.modules() }
+    }
+
+    fn trust_return_address(&mut self, thread: &mut GuestThread) {
+        returns::trust(&self.memory, thread);
+    }
+
+    fn take_preparation_time(&mut self) -> Duration {
+        std::mem::take(&mut self.unreported)
+    }
+}
+
+impl TranslateBackend {
+    /// Enters the guest, and deals with the exits that are the engine's own business.
+    #[inline(always)]
+    fn run(&mut self, thread: &mut GuestThread, enter: impl FnOnce(&mut GuestThread)) -> Exit {
+        if let Err(error) = self.code.catch_up(&mut self.memory, thread) {
+            return Exit::Failed(error);
+        }
+        enter(thread);
+        self.fast_call_exit(thread)
+    }
+
+    /// Translates code and handles harmless signals, until the guest needs the monitor.
     #[cold]
-    fn serve(&mut self, memory: &mut MemoryManager) -> Exit {
+    fn serve(&mut self, thread: &mut GuestThread) -> Exit {
         loop {
-            let slot = memory.slot.translate();
-            let exit = match slot.left() {
-                Left::Trampoline(address) => return through_trampoline(slot, address),
-                Left::Unlinked(address) => self.translate_and_run(memory, address, false),
-                Left::Missed(address) => self.translate_and_run(memory, address, true),
+            let exit = match thread.left() {
+                Left::Trampoline(address) => return through_trampoline(thread, address),
+                Left::Unlinked(address) => self.translate_and_run(thread, address, false),
+                Left::Missed(address) => self.translate_and_run(thread, address, true),
                 Left::Exit(reason, address) => {
-                    leave_standard_frame(slot, address);
-                    return emulate(memory, reason);
+                    leave_standard_frame(thread, address);
+                    return emulate::emulate(&self.memory, thread, reason);
                 }
-                Left::Signal(caught) => self.after_signal(memory, caught),
+                Left::Signal(caught) => self.after_signal(thread, caught),
             };
             if let Some(exit) = exit.unwrap_or_else(|error| Some(Exit::Failed(error))) {
                 return exit;
@@ -137,20 +243,20 @@ impl Translator {
         }
     }
 
-    /// Gives `None` if the guest has run on, and left again.
+    /// Returns `None` if the guest has run on, and left again.
     fn translate_and_run(
         &mut self,
-        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
         address: u32,
         publish: bool,
     ) -> Result<Option<Exit>> {
-        leave_standard_frame(memory.slot.translate(), address);
+        leave_standard_frame(thread, address);
         if self.busy > PAUSE_AFTER && !self.code.is_stepping() {
             self.busy = Duration::ZERO;
             return Ok(Some(Exit::Paused));
         }
         let start = Instant::now();
-        let found = self.code.entry(address, publish, memory)?;
+        let found = self.code.entry(address, publish, &mut self.memory, thread)?;
         let time = start.elapsed();
         self.busy += time;
         if self.code.is_from_file(address) {
@@ -159,151 +265,34 @@ impl Translator {
         let Some((code, entry)) = found else {
             return Ok(Some(Fault::jump(address.into()).into()));
         };
-        let slot = memory.slot.translate();
-        enter_standard_frame(slot);
-        slot.jump(&code, entry);
+        enter_standard_frame(thread);
+        thread.jump(&code, entry);
         Ok(None)
     }
 }
 
-impl Runner for Translator {
-    #[inline(always)]
-    fn call(
-        &mut self,
-        memory: &mut MemoryManager,
-        function: u64,
-        arguments: &Registers,
-        sp: u64,
-    ) -> Exit {
-        self.run(
-            memory,
-            #[inline(always)]
-            |slot| {
-                slot.note_return(sp as u32, TRAMPOLINES.start.into());
-                slot.call(function as u32, arguments, sp);
-            },
-        )
-    }
-
-    #[inline(always)]
-    fn answer(&mut self, memory: &mut MemoryManager) -> Exit {
-        if memory.slot.checks_returns()
-            && let Err(fault) = returns::check(memory)
-        {
-            return fault.into();
-        }
-        self.run(
-            memory,
-            #[inline(always)]
-            |slot| {
-                enter_standard_frame(slot);
-                slot.answer();
-            },
-        )
-    }
-
-    fn resume(&mut self, memory: &mut MemoryManager) -> Exit {
-        self.run(memory, |slot| {
-            enter_standard_frame(slot);
-            slot.resume(slot.cpu().ip as u32);
-        })
-    }
-
-    #[inline]
-    fn roll_back(&mut self, memory: &mut MemoryManager, frozen: &EngineState) -> Result<()> {
-        memory.roll_back().map_err(|cause| no_room("roll back", cause))?;
-        if memory.slot.checks_returns() {
-            renew_shadow(memory.slot.translate())?;
-        }
-        let Kept::Translate(shared) = &frozen.kept else {
-            // The image was loaded again on another engine, so there is no code to share.
-            memory.code_changes.layout = true;
-            return Ok(());
-        };
-        self.code.return_to(shared, memory)
-    }
-
-    fn adopt_after_fork(&mut self, memory: &mut MemoryManager) -> Result<()> {
-        self.code.start_afresh(memory)
-    }
-
-    fn modules(&mut self, memory: &mut MemoryManager) -> Arc<[Module]> {
-        if memory.code_changes.layout { memory.modules() } else { self.code.modules() }
-    }
-
-    fn take_preparation_time(&mut self) -> Duration {
-        std::mem::take(&mut self.unreported)
-    }
-
-    fn switched_stack(&mut self, memory: &mut MemoryManager) {
-        memory.slot.translate().forget_returns();
-    }
-
-    fn trust_return_address(&mut self, memory: &mut MemoryManager) {
-        returns::trust(memory);
-    }
-}
-
 #[cold]
-fn renew_shadow(slot: &mut Slot) -> Result<()> {
-    slot.renew_shadow().map_err(|cause| no_room("reserve a shadow for return addresses", cause))
+fn renew_shadow(thread: &mut GuestThread) -> Result<()> {
+    thread.renew_shadow().map_err(|cause| no_room("reserve a shadow for return addresses", cause))
 }
 
 #[inline(always)]
-fn through_trampoline(slot: &mut Slot, address: u32) -> Exit {
-    leave_standard_frame(slot, address);
+fn through_trampoline(thread: &mut GuestThread, address: u32) -> Exit {
+    leave_standard_frame(thread, address);
     Exit::through_trampoline((address - TRAMPOLINES.start).into())
 }
 
-fn emulate(memory: &mut MemoryManager, reason: Reason) -> Exit {
-    let cpu = memory.slot.translate().cpu_mut();
-    let (leaf, subleaf) = (cpu.general[reg::RAX] as u32, cpu.general[reg::RCX] as u32);
-    match reason {
-        Reason::Syscall => {
-            (cpu.general[reg::RCX], cpu.general[reg::R11]) = (cpu.ip, cpu.flags);
-            return Exit::Syscall;
-        }
-        Reason::Cpuid => {
-            let registers = [reg::RAX, reg::RBX, reg::RCX, reg::RDX];
-            for (register, value) in registers.into_iter().zip(cpuid(leaf, subleaf)) {
-                cpu.general[register] = value.into();
-            }
-        }
-        Reason::Xgetbv => {
-            let components = cpu::features().map_or(0, |features| features.components);
-            (cpu.general[reg::RAX], cpu.general[reg::RDX]) = (components.into(), 0);
-        }
-        Reason::ChangedReturn => {
-            memory.slot.translate().forget_returns();
-            return returns::check(memory).map_or_else(Exit::from, |()| Exit::Paused);
-        }
-        Reason::Trap => return faults::trap(memory).into(),
-    }
-    Exit::Paused
-}
-
+/// Moves the guest's registers to where translated code has them at a call or a return.
 #[inline(always)]
-fn enter_standard_frame(slot: &mut Slot) {
-    let (general, displaced) = slot.registers();
+fn enter_standard_frame(thread: &mut GuestThread) {
+    let (general, displaced) = thread.registers();
     Frame::STANDARD.establish(general, displaced);
 }
 
+/// Undoes [`enter_standard_frame`], for a guest that has left at `ip`.
 #[inline(always)]
-fn leave_standard_frame(slot: &mut Slot, ip: u32) {
-    let (general, displaced) = slot.registers();
+fn leave_standard_frame(thread: &mut GuestThread, ip: u32) {
+    let (general, displaced) = thread.registers();
     Frame::STANDARD.recover(general, displaced);
-    slot.cpu_mut().ip = ip.into();
-}
-
-/// Remembers the answers, since a hypervisor takes microseconds over each.
-fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
-    const REMEMBERED: usize = 256;
-    static ANSWERS: Mutex<FxHashMap<(u32, u32), [u32; 4]>> =
-        Mutex::new(FxHashMap::with_hasher(rustc_hash::FxBuildHasher));
-    let ask = || cofferdam_translate::filter_cpuid(leaf, subleaf, cpu::cpuid(leaf, subleaf));
-    let mut answers = ANSWERS.lock();
-    if answers.len() == REMEMBERED {
-        answers.clear();
-    }
-    *answers.entry((leaf, subleaf)).or_insert_with(ask)
+    thread.cpu_mut().ip = ip.into();
 }

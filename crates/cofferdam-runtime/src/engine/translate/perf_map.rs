@@ -11,7 +11,7 @@ use rustix::process::{geteuid, getuid};
 use crate::report::Module;
 use crate::report::symbolize;
 
-/// The environment of a set-user-id program is not its own.
+/// A set-user-id program ignores the variable, since its caller chooses the environment.
 static IS_WANTED: LazyLock<bool> = LazyLock::new(|| {
     std::env::var_os("COFFERDAM_PERF_MAP").is_some_and(|value| value == "1")
         && getuid() == geteuid()
@@ -30,7 +30,8 @@ pub(super) fn add(code: Range<usize>, address: u32, module: Option<&Module>) {
     }
 }
 
-/// Each time, since a fork changes the name. Anybody can plant a file in `/tmp`.
+/// Opens the map for each line, since a fork changes its name. Anybody can plant a file in `/tmp`,
+/// so the file must be this user's.
 fn open() -> std::io::Result<File> {
     let file = (File::options().append(true).create(true).mode(0o600))
         .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)

@@ -1,31 +1,33 @@
 //! The host's part in checked returns.
 
+use super::sys::GuestThread;
 use crate::ErrorKind;
 use crate::arch::reg;
 use crate::engine::Fault;
-use crate::memory::{AddressSpace, GuestMemory, MemoryManager};
+use crate::engine::backend::Context;
+use crate::memory::{GuestMemory, MemoryManager};
 
 /// What Linux reports when a hardware shadow stack disagrees.
 const SEGV_CPERR: i32 = 10;
 
 /// Notes the word on top of the stack, which the host has put there, as a return address.
-pub(super) fn trust(memory: &mut MemoryManager) {
-    let sp = memory.slot.cpu().general[reg::SP] as u32;
+pub(super) fn trust(memory: &MemoryManager, thread: &mut GuestThread) {
+    let sp = thread.cpu().general[reg::SP] as u32;
     if let Ok(word) = memory.read_value(sp.into()) {
-        memory.slot.translate().note_return(sp, word);
+        thread.note_return(sp, word);
     }
 }
 
 /// Checks the word on top of the stack, and notes it again if the guest may return through it.
 #[cold]
-pub(super) fn check(memory: &mut MemoryManager) -> Result<(), Fault> {
-    let sp = memory.slot.cpu().general[reg::SP] as u32;
+pub(super) fn check(memory: &MemoryManager, thread: &mut GuestThread) -> Result<(), Fault> {
+    let sp = thread.cpu().general[reg::SP] as u32;
     let found = memory.read_value::<u64>(sp.into()).unwrap_or(0);
     // A rollback empties the shadow. For a call that was made earlier, the checkpoint is the record.
-    let noted = memory.slot.translate().noted_return(sp);
+    let noted = thread.noted_return(sp);
     let detail = match noted.or_else(|| memory.saved_word(sp.into()).filter(|&word| word != 0)) {
         Some(expected) if expected == found => {
-            trust(memory);
+            trust(memory, thread);
             return Ok(());
         }
         Some(expected) => format!("a return address was changed from {expected:#x} to {found:#x}"),

@@ -13,7 +13,7 @@ use super::sys::code::CODE_BYTES;
 use crate::memory::{GuestMemory, MemoryManager, PAGE, Ranges, Rights, page_down, page_up};
 use crate::report::Module;
 
-/// Bounds the memory of the copies at that of the code.
+/// Keeps the copies from taking more memory than the code may.
 const MAX_PAGES: usize = CODE_BYTES / PAGE as usize;
 
 #[derive(Default)]
@@ -25,23 +25,23 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    pub fn add_module(&mut self, space: &mut MemoryManager, module: &Module) -> Result<(), Errno> {
+    pub fn add_module(&mut self, memory: &mut MemoryManager, module: &Module) -> Result<(), Errno> {
         if !is_among(module, &self.modules) {
             self.modules.push(module.clone());
         }
-        space.watch(module.range.clone())
+        memory.watch(module.range.clone())
     }
 
-    /// Nothing that has been added so far may be in doubt.
-    pub fn add_bytes(&mut self, space: &mut MemoryManager, new: Range<u64>) -> Result<(), Errno> {
+    /// Copies and watches bytes that have just been translated. No earlier copy may be in doubt.
+    pub fn add_bytes(&mut self, memory: &mut MemoryManager, new: Range<u64>) -> Result<(), Errno> {
         let (range, bytes) =
             self.copies.entry(page_down(new.start)).or_insert((new.start..new.start, Vec::new()));
         if range.start <= new.start && new.end <= range.end {
             return Ok(());
         }
         *range = range.start.min(new.start)..range.end.max(new.end);
-        *bytes = read_executable(space, range.start, range.end);
-        space.watch(range.clone())
+        *bytes = read_executable(memory, range.start, range.end);
+        memory.watch(range.clone())
     }
 
     pub fn is_full(&self) -> bool {
@@ -52,18 +52,18 @@ impl Sources {
     /// watched again.
     pub fn take_changed(
         &mut self,
-        space: &mut MemoryManager,
+        memory: &mut MemoryManager,
         modules: &[Module],
     ) -> Result<Ranges, Errno> {
         let gone = self.modules.extract_if(.., |module| !is_among(module, modules));
         let (mut changed, mut kept) = (Ranges::default(), Ranges::default());
         gone.for_each(|module| changed.insert(module.range));
-        for disturbed in space.take_disturbed().all() {
+        for disturbed in memory.take_disturbed().all() {
             let near = self.copies.range(disturbed.start.saturating_sub(PAGE)..disturbed.end);
             let touched = near.filter(|(_, (range, _))| range.end > disturbed.start);
             for page in touched.map(|(&page, _)| page).collect::<Vec<_>>() {
                 let (range, bytes) = &self.copies[&page];
-                if read_executable(space, range.start, range.end) == *bytes {
+                if read_executable(memory, range.start, range.end) == *bytes {
                     kept.insert(page..page_up(range.end));
                 } else {
                     changed.insert(page..page + PAGE);
@@ -72,16 +72,16 @@ impl Sources {
             }
         }
         self.modules.iter().for_each(|module| kept.insert(module.range.clone()));
-        kept.all().iter().try_for_each(|pages| space.watch(pages.clone()))?;
+        kept.all().iter().try_for_each(|pages| memory.watch(pages.clone()))?;
         Ok(changed)
     }
 }
 
 /// As many of the bytes from `start` to `end` as the guest may run.
-pub(super) fn read_executable(space: &MemoryManager, start: u64, end: u64) -> Vec<u8> {
-    let end = space.table().first_without(start..end, Rights::EXEC).unwrap_or(end);
+pub(super) fn read_executable(memory: &MemoryManager, start: u64, end: u64) -> Vec<u8> {
+    let end = memory.table().first_without(start..end, Rights::EXEC).unwrap_or(end);
     let mut bytes = vec![0; (end - start) as usize];
-    space.read(start, &mut bytes).map(|()| bytes).unwrap_or_default()
+    memory.read(start, &mut bytes).map(|()| bytes).unwrap_or_default()
 }
 
 pub(super) fn is_among(module: &Module, others: &[Module]) -> bool {

@@ -13,8 +13,8 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use siphasher::sip::SipHasher13;
 
 use crate::arch::CANARY_OFFSET;
-use crate::engine::Machine;
-use crate::memory::{GuestMemory, MemoryManager, Rights};
+use crate::engine::{Machine, Memory};
+use crate::memory::{GuestMemory, Rights};
 use crate::monitor::threads::{Thread, ThreadGroup};
 use crate::{Error, Result};
 
@@ -57,13 +57,13 @@ impl CanarySearch {
     }
 
     /// The addresses of the copies to renew.
-    pub(super) fn finish(mut self, memory: &MemoryManager) -> Arc<[u64]> {
+    pub(super) fn finish(mut self, memory: &Memory) -> Arc<[u64]> {
         self.copies.retain(|&at| memory.check(at, 8, Rights::WRITE).is_ok());
         if self.copies.len() > MAX_COPIES { [].into() } else { self.copies.into() }
     }
 }
 
-pub(super) fn renew(memory: &mut MemoryManager, copies: &[u64]) -> Result<()> {
+pub(super) fn renew(memory: &mut Memory, copies: &[u64]) -> Result<()> {
     let fail = |cause| Error::system("renew the stack canary", cause);
     // The low byte is zero, to stop a string from running over the canary.
     let canary = random().map_err(fail)? << 8;

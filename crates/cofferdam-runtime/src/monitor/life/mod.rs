@@ -14,7 +14,7 @@ pub(super) use self::canary::CanarySearch;
 use self::fork_handlers::ForkHandlers;
 pub use self::fork_handlers::MARKER as FORK_MARKER;
 use super::threads::{ThreadId, fresh_id};
-use crate::memory::MemoryManager;
+use crate::engine::Memory;
 use crate::{Error, Policy, Result};
 
 pub(super) struct Life {
@@ -68,7 +68,7 @@ impl Life {
 
     pub fn save(
         &self,
-        memory: &MemoryManager,
+        memory: &Memory,
         search: CanarySearch,
         has_locked_memory: bool,
     ) -> LifeState {
@@ -127,7 +127,7 @@ impl Life {
         self.shares_memory.then(|| *self.own_thread_id.get_or_insert_with(fresh_id))
     }
 
-    pub fn lock_memory_again(&mut self, memory: &mut MemoryManager) -> Result<()> {
+    pub fn lock_memory_again(&mut self, memory: &mut Memory) -> Result<()> {
         let action = "lock the guest's memory again (raise `ulimit -l`)";
         match std::mem::take(&mut self.must_lock_memory) {
             true => memory.lock_again().map_err(|cause| Error::system(action, cause)),
@@ -135,7 +135,7 @@ impl Life {
         }
     }
 
-    pub fn renew_stale_canary(&mut self, memory: &mut MemoryManager) -> Result<()> {
+    pub fn renew_stale_canary(&mut self, memory: &mut Memory) -> Result<()> {
         self.stale_canary.take().map_or(Ok(()), |copies| canary::renew(memory, &copies))
     }
 
@@ -152,12 +152,12 @@ impl Life {
         self.is_fresh_copy = is_fresh_copy;
     }
 
-    pub fn find_fork_handlers(&mut self, memory: &MemoryManager, near: u64) -> bool {
+    pub fn find_fork_handlers(&mut self, memory: &Memory, near: u64) -> bool {
         self.fork_handlers = ForkHandlers::find(memory, near);
         self.fork_handlers.is_some()
     }
 
-    pub fn fork_handlers(&self, memory: &MemoryManager) -> Vec<u64> {
+    pub fn fork_handlers(&self, memory: &Memory) -> Vec<u64> {
         self.fork_handlers.map(|list| list.for_child(memory)).unwrap_or_default()
     }
 }
@@ -170,7 +170,7 @@ impl LifeState {
 
     /// Must come before the guest runs from this checkpoint.
     #[inline]
-    pub fn renew_canary(&self, memory: &mut MemoryManager) -> Result<()> {
+    pub fn renew_canary(&self, memory: &mut Memory) -> Result<()> {
         canary::renew(memory, &self.canary)
     }
 }

@@ -15,11 +15,10 @@ use super::syscall::Reply;
 use super::threads::ThreadGroup;
 use super::{CallControl, Record, Role};
 use crate::arch::linux;
-use crate::engine::Machine;
+use crate::engine::{Machine, Memory};
 use crate::loader::Layout;
 use crate::memory::{
-    Backing, Bounce, Denied, GuestMemory, Mapping, MemoryManager, PAGE, Rights, SealedFile,
-    page_down, page_up,
+    Backing, Bounce, Denied, GuestMemory, Mapping, PAGE, Rights, SealedFile, page_down, page_up,
 };
 use crate::{Refusal, elf};
 
@@ -58,7 +57,7 @@ fn rights(protection: u64) -> Rights {
 
 /// Finds free pages below `end`: at `hint` if possible, and otherwise as low as they can be.
 pub(super) fn find_room(
-    memory: &MemoryManager,
+    memory: &Memory,
     layout: &Layout,
     hint: u64,
     length: u64,

@@ -4,8 +4,8 @@ use rustix::io::Errno;
 
 use super::{RunState, Thread, ThreadGroup, Threads, fresh_id, robust};
 use crate::arch::{linux, reg};
-use crate::engine::Machine;
-use crate::memory::{GuestMemory, MemoryManager};
+use crate::engine::{Machine, Memory};
+use crate::memory::GuestMemory;
 use crate::monitor::ending::Ending;
 use crate::monitor::record::Record;
 use crate::monitor::signals::ThreadSignals;
@@ -83,11 +83,7 @@ pub(in crate::monitor) fn clone(
 }
 
 /// Ends the running thread, and with the last thread the process.
-pub(in crate::monitor) fn exit(
-    memory: &mut MemoryManager,
-    threads: &mut Threads,
-    status: i32,
-) -> Reply {
+pub(in crate::monitor) fn exit(memory: &mut Memory, threads: &mut Threads, status: i32) -> Reply {
     if threads.len() == 1 {
         return Err(Ending::Exited(status).into());
     }

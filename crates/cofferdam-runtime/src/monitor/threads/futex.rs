@@ -11,8 +11,8 @@ use rustix::io::Errno;
 
 use super::{RunState, Thread, ThreadGroup, Threads};
 use crate::arch::reg;
-use crate::engine::Machine;
-use crate::memory::{GuestMemory, MemoryManager};
+use crate::engine::{Machine, Memory};
+use crate::memory::GuestMemory;
 use crate::monitor::record::Record;
 use crate::monitor::syscall::{Reply, Stall, Syscall, Wait, read_timespec};
 use crate::monitor::time::clocks::{has_passed, instant_of};
@@ -81,10 +81,7 @@ pub(in crate::monitor) fn futex(
 }
 
 /// The futex as the kernel knows it, if other processes or domains can reach it.
-pub(super) fn shared_word(
-    memory: &MemoryManager,
-    address: u64,
-) -> Result<Option<SharedWord>, Errno> {
+pub(super) fn shared_word(memory: &Memory, address: u64) -> Result<Option<SharedWord>, Errno> {
     let mapping = memory.table().at(address).ok_or(Errno::FAULT)?;
     let file = mapping.source().file().filter(|_| mapping.backing.is_shared());
     let offset = mapping.offset + (address - mapping.range.start);

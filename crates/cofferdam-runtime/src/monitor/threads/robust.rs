@@ -4,7 +4,8 @@ use rustix::io::Errno;
 
 use super::futex::{HAS_WAITERS, OWNER, OWNER_DIED, shared_word};
 use super::{Thread, Threads};
-use crate::memory::{BadAddress, GuestMemory, MemoryManager};
+use crate::engine::Memory;
+use crate::memory::{BadAddress, GuestMemory};
 use crate::monitor::syscall::{Reply, put};
 
 /// Linux's own bound, which ends a list that has a cycle.
@@ -21,33 +22,33 @@ pub(in crate::monitor) fn set_list(threads: &mut Threads, head: u64, size: u64) 
 }
 
 pub(in crate::monitor) fn get_list(
-    memory: &mut MemoryManager,
+    memory: &mut Memory,
     threads: &Threads,
     [head, size]: [u64; 2],
 ) -> Reply {
     put(memory, head, &threads.running().robust_list).and(put(memory, size, &HEAD_BYTES))
 }
 
-pub(in crate::monitor) fn abandon_all(memory: &mut MemoryManager, threads: &mut Threads) {
+pub(in crate::monitor) fn abandon_all(memory: &mut Memory, threads: &mut Threads) {
     (0..threads.len()).for_each(|index| abandon(memory, threads, index));
 }
 
 /// Releases the robust mutexes that thread number `index` holds.
-pub(super) fn abandon(memory: &mut MemoryManager, threads: &mut Threads, index: usize) {
+pub(super) fn abandon(memory: &mut Memory, threads: &mut Threads, index: usize) {
     let Thread { id, robust_list, .. } = threads.all[index];
     // As under Linux, a damaged list is followed as far as it goes.
     let _ = abandon_list(memory, threads, robust_list, id);
 }
 
 fn abandon_list(
-    memory: &mut MemoryManager,
+    memory: &mut Memory,
     threads: &mut Threads,
     head: u64,
     owner: u32,
 ) -> Result<(), BadAddress> {
     // `pending` is the mutex that the thread was in the midst of locking or unlocking.
     let [mut next, word_offset, pending]: [u64; 3] = memory.read_value(head)?;
-    let mut release = |memory: &mut MemoryManager, entry: u64| {
+    let mut release = |memory: &mut Memory, entry: u64| {
         // The lowest bit of an entry's address marks priority inheritance.
         let address = (entry & !1).wrapping_add(word_offset);
         let word: u32 = memory.read_value(address)?;

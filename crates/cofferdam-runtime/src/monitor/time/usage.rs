@@ -9,7 +9,6 @@ use rustix::io::Errno;
 use rustix::time::ClockId;
 
 use super::clocks::{read_clock, timeval};
-use crate::Engine;
 use crate::engine::Machine;
 use crate::memory::GuestMemory;
 use crate::monitor::Role;
@@ -105,7 +104,7 @@ pub(in crate::monitor) fn measure(machine: &mut Machine, group: &mut ThreadGroup
 }
 
 fn has_own_process(machine: &Machine) -> bool {
-    machine.engine() == Engine::Process
+    machine.capabilities().has_own_process
 }
 
 pub(in crate::monitor) fn getrusage(

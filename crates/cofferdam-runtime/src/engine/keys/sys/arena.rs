@@ -16,9 +16,9 @@ use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::pages::{KeyedPages, Tenant};
+use super::pages::{KeyedPages, Owner};
 use super::{Support, trampolines};
-use crate::engine::translate::sys::slot::{SLOT_BYTES, USABLE};
+use crate::engine::layout::{SLOT_BYTES, USABLE};
 
 const START: usize = 1 << 40;
 
@@ -50,13 +50,13 @@ pub(super) fn end() -> Option<usize> {
 
 /// The addresses of one slot. A checkpoint is good at these alone, and keeps them reserved.
 #[derive(Debug)]
-pub(crate) struct Place {
-    pub(super) tenant: Arc<Tenant>,
+pub(crate) struct Reservation {
+    pub(super) owner: Arc<Owner>,
     is_occupied: AtomicBool,
     is_empty: AtomicBool,
 }
 
-impl Place {
+impl Reservation {
     /// At a random multiple of 4 GiB.
     pub fn anywhere(support: &Support) -> io::Result<Arc<Self>> {
         let mut random = [0; 8];
@@ -80,16 +80,16 @@ impl Place {
 
     fn at(base: usize, length: usize, support: &Support) -> Result<Arc<Self>, Errno> {
         let pages = Pages::reserve(base + trampolines::LANDING..base + length)?;
-        let tenant = KeyedPages::tenant(pages, support.idle_key);
-        Ok(Arc::new(Self { tenant, is_occupied: false.into(), is_empty: true.into() }))
+        let owner = KeyedPages::owner(pages, support.idle_key);
+        Ok(Arc::new(Self { owner, is_occupied: false.into(), is_empty: true.into() }))
     }
 
     pub(super) fn base(&self) -> usize {
-        self.tenant.pages.range().start - trampolines::LANDING
+        self.owner.pages.range().start - trampolines::LANDING
     }
 
     pub(super) fn usable(&self) -> Range<u64> {
-        self.base() as u64 + USABLE.start..self.tenant.pages.range().end as u64
+        self.base() as u64 + USABLE.start..self.owner.pages.range().end as u64
     }
 
     /// Takes it for one slot, with nothing mapped.
@@ -104,15 +104,15 @@ impl Place {
     }
 
     pub(super) fn leave(&self) {
-        self.tenant.set_pinned(false);
+        self.owner.set_pinned(false);
         // At the limit on mappings, this has to wait for the next slot.
         self.is_empty.store(self.wipe().is_ok(), Ordering::Relaxed);
-        self.tenant.evict();
+        self.owner.evict();
         self.is_occupied.store(false, Ordering::Release);
     }
 
     fn wipe(&self) -> Result<(), Errno> {
-        let pages = &self.tenant.pages;
+        let pages = &self.owner.pages;
         pages.map(pages.range(), ProtFlags::empty(), Source::Zeros)
     }
 }

@@ -9,7 +9,7 @@ use libc::{REG_CSGSFS, REG_EFL, REG_ERR, REG_RIP, REG_RSP, siginfo_t, ucontext_t
 
 use super::gate::{self, Context};
 use super::thread::Thread;
-use crate::engine::translate::sys::context::Caught;
+use crate::engine::sys::Caught;
 
 /// Stands in for [`INTERRUPT`] where a handler sends it, since only this one is always ours.
 const REMINDER: c_int = libc::SIGSYS;
@@ -148,7 +148,7 @@ impl Frame {
         self.set(REG_EFL, 0);
         self.set(REG_CSGSFS, CODE_SEGMENT | STACK_SEGMENT << 48);
         // The guest may have changed these two as well.
-        crate::engine::translate::sys::gate::select_slot(thread.addr(), true);
+        crate::engine::sys::set_gs(thread.addr(), true);
         // SAFETY: the thread's pages are live.
         self.set_rights(unsafe { (*thread).terms.guest_rights });
     }

@@ -8,8 +8,8 @@ use cofferdam_os::pkey::XSAVE_COMPONENT;
 
 use super::thread::Thread;
 use crate::arch::{Cpu, Extended};
-use crate::engine::translate::sys::context::Caught;
-pub(super) use crate::engine::translate::sys::gate::{Routine, address, enter};
+use crate::engine::sys::Caught;
+pub(super) use crate::engine::sys::{Routine, address, enter};
 
 pub(super) const ALIGNMENT_FLAG: u64 = 1 << 18;
 const DIRECTION_FLAG: u64 = 1 << 10;
@@ -36,7 +36,7 @@ pub(super) struct Context {
     /// The `fs` that such a handler has found, and is not going to put back.
     pub displaced_fs: Option<usize>,
     /// Cleared by whatever may leave the guest's registers on a stack of the host's.
-    pub was_plain: bool,
+    pub left_no_trace: bool,
     pub cpu: Cpu,
 }
 

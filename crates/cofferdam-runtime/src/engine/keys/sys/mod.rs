@@ -12,6 +12,7 @@
 mod arena;
 mod claim;
 mod gate;
+mod guest_thread;
 mod pages;
 mod region;
 mod signals;
@@ -27,9 +28,9 @@ use cofferdam_os::cpu::{self, Features};
 use cofferdam_os::fork::Mutex;
 use cofferdam_os::pkey::{self, Key, KeyRights};
 
-pub(crate) use self::arena::Place;
+pub(crate) use self::arena::Reservation;
+pub(crate) use self::guest_thread::GuestThread;
 pub(crate) use self::slot::{Entry, Exposure, Left, Slot};
-pub(crate) use self::trampolines::{BYTES as TRAMPOLINE_BYTES, STRIDE as TRAMPOLINE_STRIDE};
 
 /// What has been found out and set aside, once for the process.
 #[derive(Debug)]

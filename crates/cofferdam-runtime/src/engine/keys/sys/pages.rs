@@ -11,7 +11,7 @@ use cofferdam_os::pkey::{self, Key, KeyKind, Keyed};
 use rustix::io::Result;
 use rustix::mm::ProtFlags;
 
-pub(super) type Tenant = pkey::KeyOwner<KeyedPages>;
+pub(super) type Owner = pkey::KeyOwner<KeyedPages>;
 
 /// None of them is ever accessible under key 0, not even for a moment.
 #[derive(Debug)]
@@ -49,9 +49,9 @@ impl Keyed for KeyedPages {
 
 impl KeyedPages {
     /// Takes pages that are inaccessible. No reference may ever point into them.
-    pub fn tenant(pages: Pages, idle_key: Key) -> Arc<Tenant> {
+    pub fn owner(pages: Pages, idle_key: Key) -> Arc<Owner> {
         let layout = Mutex::new(Layout { key: idle_key, is_dumped: true, runs: BTreeMap::new() });
-        Tenant::new(
+        Owner::new(
             Self { pages, idle_key, key_bits: idle_key.bits().into(), layout },
             KeyKind::Secret,
         )

@@ -12,7 +12,7 @@ use cofferdam_os::shared::SharedMemory;
 use rustix::io::Result;
 use rustix::mm::ProtFlags;
 
-use super::pages::{KeyedPages, Tenant};
+use super::pages::{KeyedPages, Owner};
 
 const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -20,7 +20,7 @@ const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 static MAPPED: Mutex<BTreeMap<usize, Mapped>> = Mutex::new(BTreeMap::new());
 
 struct Mapped {
-    tenant: Arc<Tenant>,
+    owner: Arc<Owner>,
     grants: usize,
     /// A forked child has other memory behind the same descriptor.
     fork_generation: u32,
@@ -42,22 +42,22 @@ impl Grant {
         idle_key: Key,
     ) -> Result<Self> {
         let mut all = MAPPED.lock();
-        let tenant = match all.get(&range.start) {
-            Some(mapped) => mapped.tenant.clone(),
-            None => KeyedPages::tenant(Pages::reserve(range.clone())?, idle_key),
+        let owner = match all.get(&range.start) {
+            Some(mapped) => mapped.owner.clone(),
+            None => KeyedPages::owner(Pages::reserve(range.clone())?, idle_key),
         };
         let fork_generation = fork::generation();
         if all.get(&range.start).is_none_or(|mapped| mapped.fork_generation != fork_generation) {
-            tenant.pages.map(range.clone(), WRITABLE, Source::Shared(memory.as_fd(), 0))?;
+            owner.pages.map(range.clone(), WRITABLE, Source::Shared(memory.as_fd(), 0))?;
         }
         let grants = all.get(&range.start).map_or(0, |mapped| mapped.grants) + 1;
-        all.insert(range.start, Mapped { tenant, grants, fork_generation });
+        all.insert(range.start, Mapped { owner, grants, fork_generation });
         Ok(Self { range, protection, memory: memory.clone() })
     }
 
     /// It must be dropped before the grant is, or the next Region at this address finds it taken.
-    pub fn tenant(&self) -> Arc<Tenant> {
-        MAPPED.lock()[&self.range.start].tenant.clone()
+    pub fn owner(&self) -> Arc<Owner> {
+        MAPPED.lock()[&self.range.start].owner.clone()
     }
 }
 
@@ -67,7 +67,7 @@ impl Drop for Grant {
         let Some(mapped) = all.get_mut(&self.range.start) else { return };
         mapped.grants -= 1;
         if mapped.grants == 0 {
-            mapped.tenant.evict();
+            mapped.owner.evict();
             all.remove(&self.range.start);
         }
     }

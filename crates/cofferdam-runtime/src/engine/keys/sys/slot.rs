@@ -2,7 +2,8 @@
 //!
 //! No reference ever points into guest memory, and a copy that faults is an error.
 
-use std::cell::UnsafeCell;
+use std::cell::Cell;
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 use std::{io, ptr};
@@ -17,16 +18,17 @@ use rustix::mm::ProtFlags;
 use super::arena::rescue_at;
 use super::claim::{CODE_SEGMENT, STACK_SEGMENT};
 use super::gate::{self, Context, Routine};
-use super::pages::Tenant;
+use super::guest_thread::GuestThread;
+use super::pages::Owner;
 use super::region::Grant;
-use super::{Place, Support, thread, trampolines};
+use super::{Reservation, Support, thread, trampolines};
 use crate::arch::{Cpu, reg};
-use crate::engine::translate::sys::context::Caught;
-use crate::engine::translate::sys::slot::GUEST_FLAGS;
+use crate::engine::sys::Caught;
+use crate::engine::sys::GUEST_FLAGS;
 
 const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// `rax`, `rcx`, `rdx`, and a frame for `iretq`.
+/// What the landing page holds: `rax`, `rcx`, `rdx`, and a frame for `iretq`.
 type Landing = [u64; 8];
 
 /// How to enter a guest.
@@ -38,7 +40,7 @@ pub(crate) enum Entry {
     Answer,
     /// With every register.
     Resume,
-    /// Only to do an `xrstor` from this address, less PKRU. A trap follows.
+    /// Only to run `xrstor` on this address, without PKRU. The gate then traps.
     Restore(u64),
 }
 
@@ -64,80 +66,65 @@ pub(crate) struct Exposure {
 }
 
 pub(crate) struct Slot {
-    context: Box<UnsafeCell<Context>>,
     support: &'static Support,
-    place: Arc<Place>,
+    reservation: Arc<Reservation>,
+    /// All of the reservation, trampolines included.
+    range: Range<usize>,
     usable: Range<u64>,
     /// What a guest may do whichever keys it holds.
     standing_rights: KeyRights,
-    /// The slot's own, and then that of each grant.
-    tenants: Vec<Arc<Tenant>>,
+    /// The owners of keys: first the slot's pages, and then each grant's.
+    owners: Vec<Arc<Owner>>,
     grants: Vec<Grant>,
-    /// How many of the tenants a guest can have keys for. It faults on the others.
+    /// How many of the owners can have keys at once. The guest faults on the others' pages.
     most_held: usize,
     is_private: bool,
+    /// Even a read writes the slot's one [`Rescue`].
+    _not_sync: PhantomData<Cell<()>>,
 }
 
 impl Slot {
     pub fn new(
         support: &'static Support,
-        place: &Arc<Place>,
+        reservation: &Arc<Reservation>,
         Exposure { reads_host, is_private }: Exposure,
     ) -> io::Result<Self> {
         super::wrap_new_handlers()?;
         let trampolines = trampolines::file()?;
-        let features = support.features;
-        let context = Context {
-            host_sp: 0,
-            host_ip: 0,
-            target: 0,
-            trampoline: 0,
-            // The x87 is saved apart.
-            components: features.components & !1,
-            host_mxcsr: 0,
-            host_x87_control: 0,
-            has_avx: features.has_avx(),
-            has_avx_512: features.has_avx_512(),
-            caught: Caught::default(),
-            slot: place.tenant.pages.range(),
-            trampled: None,
-            displaced_fs: None,
-            was_plain: false,
-            cpu: Cpu::new(),
-        };
         let keys = [(Some(support.gate_key), ProtFlags::READ), (support.stack_key, WRITABLE)];
         let keys = keys.into_iter().chain([(reads_host.then_some(Key::HOST), ProtFlags::READ)]);
         let add = |rights: KeyRights, (key, protection): (Option<Key>, _)| {
             key.map_or(rights, |key| rights.with(key, protection))
         };
-        place.occupy()?;
+        reservation.occupy()?;
         let slot = Self {
-            context: Box::new(context.into()),
+            range: reservation.owner.pages.range(),
             support,
-            place: place.clone(),
-            usable: place.usable(),
+            reservation: reservation.clone(),
+            usable: reservation.usable(),
             standing_rights: keys.fold(KeyRights::NONE, add),
-            tenants: vec![place.tenant.clone()],
+            owners: vec![reservation.owner.clone()],
             grants: Vec::new(),
             most_held: usize::MAX,
             is_private,
+            _not_sync: PhantomData,
         };
         if is_private {
-            place.tenant.pages.keep_out_of_core_dumps()?;
+            reservation.owner.pages.keep_out_of_core_dumps()?;
         }
-        let (base, code) = (place.base(), Source::Private(trampolines, 0));
-        place
-            .tenant
+        let (base, code) = (reservation.base(), Source::Private(trampolines, 0));
+        reservation
+            .owner
             .pages
             .protect(base + trampolines::LANDING..base + trampolines::CODE, WRITABLE)?;
         let (range, protection) =
             (base + trampolines::CODE..base + trampolines::END, ProtFlags::READ | ProtFlags::EXEC);
-        place.tenant.pages.map_apart(range, protection, code, support.gate_key)?;
+        reservation.owner.pages.map_apart(range, protection, code, support.gate_key)?;
         Ok(slot)
     }
 
-    pub fn place(&self) -> &Arc<Place> {
-        &self.place
+    pub fn reservation(&self) -> &Arc<Reservation> {
+        &self.reservation
     }
 
     #[inline(always)]
@@ -145,19 +132,9 @@ impl Slot {
         self.usable.clone()
     }
 
-    /// Whether an instruction at `address` would be the guest's own, or a trampoline's.
+    /// True if an instruction at `address` would be the guest's own, or a trampoline's.
     pub fn holds(&self, address: u64) -> bool {
-        self.context().slot.contains(&(address as usize))
-    }
-
-    #[inline(always)]
-    pub fn cpu(&self) -> &Cpu {
-        &self.context().cpu
-    }
-
-    #[inline(always)]
-    pub fn cpu_mut(&mut self) -> &mut Cpu {
-        &mut self.context.get_mut().cpu
+        self.range.contains(&(address as usize))
     }
 
     #[inline(always)]
@@ -171,8 +148,9 @@ impl Slot {
         self.usable.start - (trampolines::END - trampolines::CALL) as u64
     }
 
+    /// Runs `guest` in this slot until it leaves.
     #[inline(always)]
-    pub fn enter(&mut self, entry: Entry) -> Left {
+    pub fn enter(&mut self, guest: &mut GuestThread, entry: Entry) -> Left {
         let thread = match thread::current(self.support) {
             Ok(thread) => thread,
             Err(cause) => return Left::Unprepared(cause),
@@ -181,27 +159,28 @@ impl Slot {
             Ok(held) => held,
             Err(why) => return Left::NoKeys(why),
         };
-        let mut rights = self.standing_rights.with(key_of(&self.tenants[0]), WRITABLE);
-        for (tenant, grant) in self.tenants[1..held].iter().zip(&self.grants) {
-            rights = rights.with(key_of(tenant), grant.protection);
+        let mut rights = self.standing_rights.with(key_of(&self.owners[0]), WRITABLE);
+        for (owner, grant) in self.owners[1..held].iter().zip(&self.grants) {
+            rights = rights.with(key_of(owner), grant.protection);
         }
         let host_rights = self.support.host_rights();
-        let routine = self.aim(entry);
-        crate::engine::translate::sys::gate::select_slot(thread.addr(), true);
+        let context = &mut *guest.context;
+        context.slot = self.range.clone();
+        let routine = self.aim(context, entry);
+        crate::engine::sys::set_gs(thread.addr(), true);
         // SAFETY: the thread is prepared, `gs` points to its pages, and it has our keys open. The
         // guest can write only under keys that are held, where no reference points.
         unsafe {
             let terms = &mut (*thread).terms;
             (terms.guest_rights, terms.host_rights) = (rights, host_rights);
             terms.call_site = self.call_site() as usize;
-            gate::enter(self.context.get(), routine);
+            gate::enter(&raw mut *context, routine);
         }
-        let context = self.context.get_mut();
         if self.is_private {
             cofferdam_os::scrub::clear_registers();
-            context.was_plain &= matches!(entry, Entry::Call(_));
+            context.left_no_trace &= matches!(entry, Entry::Call(_));
         }
-        pkey::release(&self.tenants[..held]);
+        pkey::release(&self.owners[..held]);
         context.displaced_fs = None;
         if context.caught.signal == 0 {
             return Left::Trampoline(context.trampoline);
@@ -217,37 +196,45 @@ impl Slot {
         }
     }
 
+    /// Holds keys for as many owners as possible, and returns how many that is.
     #[inline(always)]
     fn hold_keys(&mut self) -> Result<usize, HoldError> {
         loop {
-            let count = self.tenants.len().min(self.most_held);
-            match pkey::hold(&self.tenants[..count]) {
+            let count = self.owners.len().min(self.most_held);
+            match pkey::hold(&self.owners[..count]) {
                 Err(HoldError::TooMany(most)) if most >= pkey::FOR_CALLS => self.most_held = most,
                 outcome => return outcome.and(Ok(count)),
             }
         }
     }
 
+    /// Prepares the context for `entry`, and returns the gate's routine for it.
     #[inline(always)]
-    fn aim(&mut self, entry: Entry) -> Routine {
-        let &Cpu { general, ip, .. } = self.cpu();
+    fn aim(&mut self, context: &mut Context, entry: Entry) -> Routine {
+        let Cpu { general, ip, .. } = context.cpu;
         match entry {
             Entry::Call(function) => {
-                self.context.get_mut().target = function;
+                context.target = function;
                 return gate::cofferdam_keys_call;
             }
             Entry::Answer => return gate::cofferdam_keys_answer,
-            Entry::Resume => self.land(ip, general[reg::RAX], general[reg::RCX]),
+            Entry::Resume => self.land(context, ip, general[reg::RAX], general[reg::RCX]),
             Entry::Restore(area) => {
                 let components = general[reg::RAX] & !(1 << XSAVE_COMPONENT);
-                self.land(gate::address(gate::cofferdam_keys_xrstor) as u64, components, area);
+                self.land(
+                    context,
+                    gate::address(gate::cofferdam_keys_xrstor) as u64,
+                    components,
+                    area,
+                );
             }
         }
         gate::cofferdam_keys_resume
     }
 
-    fn land(&mut self, ip: u64, rax: u64, rcx: u64) {
-        let (landing, context) = (self.landing(), self.context.get_mut());
+    /// Writes the registers that the gate loads last, when it has only the guest's rights.
+    fn land(&mut self, context: &mut Context, ip: u64, rax: u64, rcx: u64) {
+        let landing = self.landing();
         let Cpu { general, flags, .. } = context.cpu;
         let (rdx, sp, flags) = (general[reg::RDX], general[reg::RSP], flags & GUEST_FLAGS);
         context.target = landing.addr() as u64;
@@ -258,7 +245,7 @@ impl Slot {
 
     fn landing(&self) -> *mut Landing {
         ptr::with_exposed_provenance_mut(
-            self.place.base() + trampolines::CODE - size_of::<Landing>(),
+            self.reservation.base() + trampolines::CODE - size_of::<Landing>(),
         )
     }
 
@@ -266,38 +253,24 @@ impl Slot {
     #[inline]
     pub fn wipe_landing(&mut self) {
         let _reach = self.reach();
-        let page = self.place.base() + trampolines::LANDING;
+        let page = self.reservation.base() + trampolines::LANDING;
         let length = trampolines::CODE - trampolines::LANDING;
         // SAFETY: the page is always writable, its key is open, and no guest runs.
         unsafe { ptr::with_exposed_provenance_mut::<u8>(page).write_bytes(0, length) };
     }
 
-    /// The host's stack pointer in the gate, unless there has been a signal or a return from a
-    /// callback since this was last asked.
-    #[inline(always)]
-    pub fn take_plain_call(&mut self) -> Option<usize> {
-        let context = self.context.get_mut();
-        let was_plain = std::mem::replace(&mut context.was_plain, true);
-        Some(std::mem::take(&mut context.host_sp)).filter(|&sp| was_plain && sp != 0)
-    }
-
-    /// `Some` if a handler of the host's has run unwrapped, with the pages that it made writable.
-    pub fn take_trampled(&mut self) -> Option<Range<u64>> {
-        self.context.get_mut().trampled.take().map(|range| range.start as u64..range.end as u64)
-    }
-
-    /// `false` if that would leave too few keys for other domains.
+    /// Returns `false` if pinning would leave too few keys for other domains.
     pub fn set_pinned(&mut self, pinned: bool) -> bool {
-        self.place.tenant.set_pinned(pinned)
+        self.reservation.owner.set_pinned(pinned)
     }
 
-    /// Hands its Regions and its pin to the slot that takes over from it.
-    pub fn bequeath(mut self, heir: &mut Self) {
-        heir.tenants.extend(self.tenants.drain(1..));
-        heir.grants.append(&mut self.grants);
-        let was_pinned = self.place.tenant.is_pinned();
+    /// Hands the Regions and the pin to the slot that replaces this one.
+    pub fn hand_over(mut self, successor: &mut Self) {
+        successor.owners.extend(self.owners.drain(1..));
+        successor.grants.append(&mut self.grants);
+        let was_pinned = self.reservation.owner.is_pinned();
         drop(self);
-        heir.set_pinned(was_pinned);
+        successor.set_pinned(was_pinned);
     }
 
     /// Sets the rights to the Region at `range`.
@@ -310,14 +283,14 @@ impl Slot {
         let addresses = range.start as usize..range.end as usize;
         let grant = Grant::new(addresses, protection, memory, self.support.idle_key)?;
         self.revoke(range.start);
-        self.tenants.insert(1, grant.tenant());
+        self.owners.insert(1, grant.owner());
         self.grants.insert(0, grant);
         Ok(())
     }
 
     pub fn revoke(&mut self, address: u64) {
         if let Some(index) = self.grant_at(address) {
-            self.tenants.remove(index + 1);
+            self.owners.remove(index + 1);
             self.grants.remove(index);
             self.most_held = usize::MAX;
         }
@@ -329,7 +302,7 @@ impl Slot {
         index
             .inspect(|&index| {
                 self.grants[..=index].rotate_right(1);
-                self.tenants[1..=index + 1].rotate_right(1);
+                self.owners[1..=index + 1].rotate_right(1);
             })
             .is_some()
     }
@@ -339,7 +312,7 @@ impl Slot {
     }
 
     pub fn map(&mut self, range: Range<u64>, rights: ProtFlags, from: Source) -> Result<(), Errno> {
-        self.place.tenant.pages.map(self.own(range)?, rights, from)
+        self.reservation.owner.pages.map(self.own(range)?, rights, from)
     }
 
     /// Like `map`, for a file whose file system may refuse. Nothing changes if it does.
@@ -349,19 +322,19 @@ impl Slot {
         rights: ProtFlags,
         from: Source,
     ) -> Result<(), Errno> {
-        self.place.tenant.pages.map_any_file(self.own(range)?, rights, from)
+        self.reservation.owner.pages.map_any_file(self.own(range)?, rights, from)
     }
 
     pub fn protect(&mut self, range: Range<u64>, rights: ProtFlags) -> Result<(), Errno> {
-        self.place.tenant.pages.protect(self.own(range)?, rights)
+        self.reservation.owner.pages.protect(self.own(range)?, rights)
     }
 
     pub fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
-        self.place.tenant.pages.set_locked(self.own(range)?, is_locked)
+        self.reservation.owner.pages.set_locked(self.own(range)?, is_locked)
     }
 
     pub fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Errno> {
-        self.place.tenant.pages.set_undumped(self.own(range)?, is_undumped)
+        self.reservation.owner.pages.set_undumped(self.own(range)?, is_undumped)
     }
 
     #[must_use]
@@ -388,10 +361,10 @@ impl Slot {
     #[inline(always)]
     pub fn reach(&self) -> RightsGuard {
         // SAFETY: the engine runs only where there are keys.
-        unsafe { RightsGuard::new(self.tenants[0].pages.key_bits()) }
+        unsafe { RightsGuard::new(self.owners[0].pages.key_bits()) }
     }
 
-    /// Where the host reaches guest memory. For a Region that is its own mapping, which never faults.
+    /// Where the host reaches guest memory. A Region is reached through the host's own mapping of it.
     #[inline]
     fn pointer(&self, address: u64, length: usize) -> Option<(*mut u8, &'static Rescue)> {
         cofferdam_os::thread::prepare();
@@ -410,22 +383,16 @@ impl Slot {
         let is_inside = self.usable.start <= range.start && range.end <= self.usable.end;
         is_inside.then_some(range.start as usize..range.end as usize).ok_or(Errno::FAULT)
     }
-
-    #[inline(always)]
-    fn context(&self) -> &Context {
-        // SAFETY: the gate and the handler write it only within `enter`, which borrows mutably.
-        unsafe { &*self.context.get() }
-    }
 }
 
-/// Of a tenant that is held.
+/// The key of an owner that is held.
 #[inline(always)]
-fn key_of(tenant: &Tenant) -> Key {
-    tenant.key().expect("a key that is held is not taken")
+fn key_of(owner: &Owner) -> Key {
+    owner.key().expect("a key that is held is not taken")
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.place.leave();
+        self.reservation.leave();
     }
 }

@@ -14,19 +14,16 @@ use std::sync::OnceLock;
 use cofferdam_os::sealed::{Sealed, check_file_size, memory_file};
 
 use super::thread::Terms;
-use crate::engine::translate::sys::slot::USABLE;
+use crate::engine::layout::{TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE, USABLE};
 
 const PAGE: usize = 4096;
-
-pub(crate) const BYTES: u64 = 1 << 16;
-pub(crate) const STRIDE: u64 = 8;
 
 /// A trampoline has room for the low byte of its number. Each 256 share a hub, which adds the rest.
 const HUB_BYTES: usize = 32;
 
 // Offsets in the slot.
 pub(super) const END: usize = USABLE.start as usize;
-pub(super) const RETURN: usize = END - BYTES as usize;
+pub(super) const RETURN: usize = END - TRAMPOLINE_BYTES as usize;
 pub(super) const CALL: usize = RETURN - CALL_R11.len();
 pub(super) const CODE: usize = RETURN - PAGE;
 /// The registers that a guest resumes with, for as long as the gate has no others.
@@ -54,7 +51,7 @@ pub(super) fn file() -> io::Result<BorrowedFd<'static>> {
 }
 
 fn code() -> Vec<u8> {
-    let count = (BYTES / STRIDE) as usize;
+    let count = (TRAMPOLINE_BYTES / TRAMPOLINE_STRIDE) as usize;
     let jump_to = |exit: usize| JMP_THROUGH_GS.into_iter().chain((exit as u32).to_le_bytes());
     let mut code = Vec::new();
     for first in (0..count as u32).step_by(256) {
@@ -65,7 +62,8 @@ fn code() -> Vec<u8> {
     code.resize(CALL - CODE, INT3);
     code.extend(CALL_R11.into_iter().chain(jump_to(offset_of!(Terms, returned))));
     for number in 1..count {
-        let to_hub = (number / 256 * HUB_BYTES) as i32 - (code.len() as i32 + STRIDE as i32);
+        let to_hub =
+            (number / 256 * HUB_BYTES) as i32 - (code.len() as i32 + TRAMPOLINE_STRIDE as i32);
         code.extend(MOV_R11B.into_iter().chain([number as u8, JMP]).chain(to_hub.to_le_bytes()));
     }
     code

@@ -218,7 +218,7 @@ unsafe extern "C" fn arrive(arrival: *mut Arrival, stub: usize, thread: *mut Thr
         (*arrival).restores_fs = has_wrong_fs.into();
         let is_inside = !thread.is_null() && !(*thread).running.is_null();
         if is_inside {
-            (*(*thread).running).was_plain = false;
+            (*(*thread).running).left_no_trace = false;
         }
         let has_frame = is_from_kernel || is_inside && Frame::is_wanted(signal as c_int);
         if !has_frame {

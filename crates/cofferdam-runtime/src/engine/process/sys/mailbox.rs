@@ -86,7 +86,12 @@ impl Mailbox {
 
     /// A file in which each guest address is an offset, and its mailbox.
     pub fn with_memory_file(is_secret: bool) -> std::io::Result<Self> {
-        SharedMemory::partly_mapped(super::USABLE.end, FRAME_OFFSET as usize, is_secret).map(Self)
+        SharedMemory::partly_mapped(
+            crate::engine::layout::USABLE.end,
+            FRAME_OFFSET as usize,
+            is_secret,
+        )
+        .map(Self)
     }
 
     pub fn file(&self) -> &Arc<SharedMemory> {

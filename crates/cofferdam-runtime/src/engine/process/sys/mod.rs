@@ -21,21 +21,12 @@ mod spawn;
 mod step;
 mod window;
 
-use std::ops::Range;
-
 pub(crate) use self::handle::Process;
 pub(crate) use self::listener::{Listener, Request};
 pub(crate) use self::set_up::Launch;
 pub(crate) use self::step::Step;
 pub(crate) use self::window::{Windows, check_mappable};
-
-/// The guest addresses that can be mapped.
-pub(crate) const USABLE: Range<u64> = 1 << 20..(4 << 30) - (1 << 20);
-
-pub(crate) const TRAMPOLINES: Range<u64> = USABLE.start - (1 << 16)..USABLE.start;
-
-/// The room that the code of one trampoline takes.
-pub(crate) const TRAMPOLINE_STRIDE: u64 = 8;
+use crate::engine::layout::{TRAMPOLINE_STRIDE, TRAMPOLINES};
 
 /// A multiple of the page size on every CPU.
 const LARGEST_PAGE: u64 = 1 << 16;

@@ -7,21 +7,24 @@ use std::ops::Range;
 
 use cofferdam_translate::{Cells, Reason};
 
-use super::context::{Context, Extended};
-use crate::arch::{Registers, Returned};
+use super::context::Context;
+use crate::arch::{Extended, Registers, Returned};
+use crate::engine::layout;
+pub(super) use crate::engine::sys::{Routine, address, enter, set_gs};
 
-/// Guest addresses that lead to the host: the first is where calls return, the rest are callbacks.
-pub(crate) const TRAMPOLINES: Range<u32> = 0xf_0000..0x10_0000;
+/// [`layout::TRAMPOLINES`], as translated code has them.
+pub(crate) const TRAMPOLINES: Range<u32> =
+    layout::TRAMPOLINES.start as u32..layout::TRAMPOLINES.end as u32;
 const _: () = assert!(TRAMPOLINES.end - TRAMPOLINES.start == 1 << 16, "the look-up tests 16 bits");
 
-/// Reasons for leaving, after those that translated code gives.
+/// The gate's own reasons for leaving, numbered after the translator's [`Reason`]s.
 pub(crate) const UNLINKED: u32 = 0x100;
 pub(crate) const MISSED: u32 = 0x101;
 pub(crate) const TRAMPOLINE: u32 = 0x102;
 
 pub(crate) const TRAP_FLAG: u64 = 1 << 8;
 
-/// The top of the private stack, from the context.
+/// The top of the private stack, as an offset from the context.
 pub(crate) const PRIVATE_TOP: isize = -64;
 
 global_asm!(
@@ -60,9 +63,6 @@ global_asm!(
     trampoline = const TRAMPOLINE,
 );
 
-/// A place in `gate.s`. It is never called as a function.
-pub(crate) type Routine = unsafe extern "C" fn();
-
 unsafe extern "C" {
     fn cofferdam_gate_call();
     pub(crate) fn cofferdam_answer();
@@ -78,43 +78,9 @@ unsafe extern "C" {
     fn cofferdam_guest_end();
 }
 
-pub(crate) fn address(routine: Routine) -> usize {
-    routine as usize
-}
-
 /// The part of the gate that runs as the guest.
 pub(crate) fn guest_part() -> Range<usize> {
     address(cofferdam_guest_start)..address(cofferdam_guest_end)
-}
-
-/// Runs the guest until it leaves. Always inlined, so that no `ret` of ours comes between the
-/// guest's call of a callback and its return.
-///
-/// # Safety
-/// `gs` and the context are as `entry` expects, and lead only to confined code or the gate; the
-/// signal handlers are in place; and no reference points into the context.
-#[inline(always)]
-pub(crate) unsafe fn enter<C>(context: *mut C, entry: Routine) {
-    // SAFETY: the gate comes back with the stack pointer, direction flag and floating-point modes
-    // as they were. Every other register is saved here or declared clobbered.
-    unsafe {
-        asm!(
-            "push rbx",
-            "push rbp",
-            "lea rax, [rip + 2f]",
-            "jmp rsi",
-            "2:",
-            "pop rbp",
-            "pop rbx",
-            in("rdi") context,
-            in("rsi") entry,
-            out("r12") _,
-            out("r13") _,
-            out("r14") _,
-            out("r15") _,
-            clobber_abi("C"),
-        );
-    }
 }
 
 /// Like [`enter`], at a function. Its arguments go straight into their registers, and if it returns
@@ -170,26 +136,5 @@ pub(crate) unsafe fn call(
         );
         let vector = [_mm_cvtsi128_si64(floats[0]) as u64, _mm_cvtsi128_si64(floats[1]) as u64];
         (has_returned != 0).then_some(Returned { integer: [rax, rdx], vector, x87: [None; 2] })
-    }
-}
-
-/// Points `gs` at a slot. It is left so, since writing it costs more than a call.
-#[inline(always)]
-pub(crate) fn select_slot(base: usize, has_instructions: bool) {
-    const ARCH_SET_GS: libc::c_long = 0x1001;
-    thread_local!(static SELECTED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
-    // SAFETY: neither Rust nor the C library uses `gs` on x86-64 Linux, and the kernel has said
-    // whether the instructions work.
-    unsafe {
-        if has_instructions {
-            let current: usize;
-            asm!("rdgsbase {}", out(reg) current, options(nomem, nostack, preserves_flags));
-            if current != base {
-                asm!("wrgsbase {}", in(reg) base, options(nostack, preserves_flags));
-            }
-        } else if SELECTED.get() != base {
-            assert_eq!(libc::syscall(libc::SYS_arch_prctl, ARCH_SET_GS, base), 0, "cannot set gs");
-            SELECTED.set(base);
-        }
     }
 }

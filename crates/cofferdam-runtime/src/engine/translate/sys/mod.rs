@@ -2,9 +2,14 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod code;
-pub(crate) mod context;
-pub(crate) mod gate;
+mod context;
+mod gate;
 mod signals;
-pub(crate) mod slot;
+mod slot;
+mod thread;
+
+pub(super) use self::gate::TRAMPOLINES;
+pub(super) use self::slot::Slot;
+pub(super) use self::thread::{GuestThread, Left};
 
 const _: () = assert!(cofferdam_translate::XSAVE_COMPONENTS == cofferdam_os::cpu::XSAVE_COMPONENTS);

@@ -7,8 +7,8 @@ use cofferdam_os::signals::{self, Claim};
 use libc::{REG_EFL, REG_ERR, REG_RIP, REG_RSP, mcontext_t, siginfo_t};
 
 use super::code::CODE_BYTES;
-use super::context::Caught;
 use super::{gate, slot};
+use crate::engine::sys::Caught;
 
 pub(super) fn install() -> io::Result<()> {
     static CLAIM: Claim = claim;
@@ -25,7 +25,7 @@ unsafe fn claim(signal: c_int, info: &siginfo_t, state: &mut mcontext_t) -> bool
     let (ip, sp) = (registers[REG_RIP as usize] as usize, registers[REG_RSP as usize] as usize);
 
     if let Some(context) = slot::context_of_stack(sp) {
-        // SAFETY: this thread is on the slot's private stack, so it is inside `Slot::enter`.
+        // SAFETY: this thread is on the slot's private stack, so it is inside `GuestThread::enter`.
         let context = unsafe { &mut *context };
         let is_step = signal == libc::SIGTRAP && info.si_code == libc::TRAP_TRACE;
         let in_guest = context.code.iter().any(|&start| ip.wrapping_sub(start) < CODE_BYTES)
@@ -42,7 +42,7 @@ unsafe fn claim(signal: c_int, info: &siginfo_t, state: &mut mcontext_t) -> bool
     }
 
     // SAFETY: the slot is live, unless the host is using its memory while it drops it.
-    let rescue = slot::context_of_memory(address).map(|context| unsafe { &(*context).rescue });
+    let rescue = slot::rescue_of_memory(address).map(|rescue| unsafe { &*rescue });
     matches!(signal, libc::SIGSEGV | libc::SIGBUS)
         && rescue.is_some_and(|rescue| rescue.end_copy(registers))
 }

@@ -1,4 +1,4 @@
-//! The memory half of the keys engine. No page becomes executable without being inspected.
+//! The keys engine's address space. No page becomes executable without being inspected.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,69 +7,67 @@ use cofferdam_os::locked::making_room;
 use rustix::io::Errno;
 
 use super::inspect::{self, Hazard};
-use super::sys::{self, Exposure, Place, Support};
-use crate::arch::Cpu;
-use crate::memory::{AddressSpace, Backing, Mapping, PAGE, Ranges, Rights, page_down};
+use super::sys::{self, Exposure, Reservation, Support};
+use crate::memory::{AddressSpace, Backing, MappedIn, Mapping, PAGE, Ranges, Rights, page_down};
 use crate::{Error, ErrorKind, Policy, Result};
 
-/// After `0f`, it makes `ud2`.
+/// The byte that makes `ud2` after `0f`.
 const TRAP: u8 = 0x0b;
 
 const SCAN_BYTES: u64 = 64 << 10;
 
-pub struct KeyedSlot {
+pub(in crate::engine) struct KeyedSlot {
     pub(super) raw: sys::Slot,
     support: &'static Support,
     exposure: Exposure,
     is_strict: bool,
-    /// The first code that inspection could not make harmless. Unless it is strict, only ever one.
+    /// The first code that inspection could not make harmless. Only strict inspection clears it, so
+    /// otherwise a domain warns once.
     finding: Option<String>,
     /// The pages that have been written, if those are to stay out of swap.
     locked: Option<Ranges>,
 }
 
 impl KeyedSlot {
-    /// At `place`, which no other slot may be using, or else anywhere.
-    pub(in crate::engine) fn new(place: Option<&Arc<Place>>, policy: &Policy) -> Result<Self> {
-        let support = sys::support().map_err(|lack| {
-            let message = format!(
-                "the keys engine cannot run here: {lack}. The translate and process engines need \
-                 no keys"
-            );
-            Error::new(ErrorKind::Unsupported, message)
-        })?;
-        let place = place.cloned().map_or_else(|| Place::anywhere(support), Ok);
+    /// A slot in `reservation`, which no other slot may be using, or else in a new one.
+    pub(super) fn new(
+        support: &'static Support,
+        reservation: Option<&Arc<Reservation>>,
+        policy: &Policy,
+    ) -> Result<Self> {
+        let reservation = reservation.cloned().map_or_else(|| Reservation::anywhere(support), Ok);
         let exposure =
             Exposure { reads_host: policy.reads_host_memory, is_private: policy.is_private };
-        let raw = place.and_then(|place| sys::Slot::new(support, &place, exposure));
+        let raw =
+            reservation.and_then(|reservation| sys::Slot::new(support, &reservation, exposure));
         let raw = raw.map_err(|cause| super::no_room("reserve a domain", cause))?;
         let (is_strict, locked) =
             (policy.strict_inspection, policy.locks_writes().then(Ranges::default));
         Ok(Self { raw, support, exposure, is_strict, finding: None, locked })
     }
 
-    /// For a fork's child, which inherits no lock.
+    /// Locks the written pages again. A forked child inherits no lock.
     pub(super) fn lock_again(&mut self) -> Result<(), Errno> {
         let mut ranges = self.locked.iter().flat_map(Ranges::all);
         ranges.try_for_each(|range| making_room(|| self.raw.set_locked(range.clone(), true)))
     }
 
-    /// What pages get until they are opened.
-    fn before_opening(&self, rights: Rights) -> Rights {
+    /// The rights that pages get until their first write, at which they may have to be locked.
+    fn initial_rights(&self, rights: Rights) -> Rights {
         if self.locked.is_some() { rights - Rights::WRITE } else { rights }
     }
 
-    /// Leaves all that is mapped behind, apart from the Regions.
-    pub(super) fn move_to(&mut self, place: &Arc<Place>) -> Result<()> {
-        let raw = sys::Slot::new(self.support, place, self.exposure);
+    /// Moves to an empty slot in `reservation`, keeping only the Regions.
+    pub(super) fn move_to(&mut self, reservation: &Arc<Reservation>) -> Result<()> {
+        let raw = sys::Slot::new(self.support, reservation, self.exposure);
         let raw = raw.map_err(|cause| super::no_room("reserve a domain", cause))?;
-        std::mem::replace(&mut self.raw, raw).bequeath(&mut self.raw);
+        std::mem::replace(&mut self.raw, raw).hand_over(&mut self.raw);
         self.locked.iter_mut().for_each(Ranges::clear);
         Ok(())
     }
 
-    pub(super) fn lowest_place(&self) -> Option<Arc<Place>> {
-        Place::lowest(self.support).ok()
+    pub(super) fn lowest_reservation(&self) -> Option<Arc<Reservation>> {
+        Reservation::lowest(self.support).ok()
     }
 
     /// Fails if the policy is strict, and the guest has code that it does not allow.
@@ -83,7 +81,7 @@ impl KeyedSlot {
         Err(Error::new(ErrorKind::Unsupported, message))
     }
 
-    /// What a checkpoint holds has passed.
+    /// Follows a rollback: the code in a checkpoint has passed inspection.
     pub(super) fn forget_finding(&mut self) {
         if self.is_strict {
             self.finding = None;
@@ -128,7 +126,7 @@ impl KeyedSlot {
         self.scan_edges(&range);
     }
 
-    /// A sequence can run on into the next mapping.
+    /// Scans across both ends of `range`, since an instruction can span two mappings.
     fn scan_edges(&mut self, range: &Range<u64>) {
         let reach = inspect::LONGEST as u64 - 1;
         [range.start, range.end].into_iter().for_each(|edge| self.scan(edge - reach..edge + reach));
@@ -167,10 +165,18 @@ impl AddressSpace for KeyedSlot {
         self.raw.usable()
     }
 
-    fn place(&mut self, mapping: &Mapping) -> Result<(), Errno> {
+    fn mapped_in(&self) -> MappedIn {
+        MappedIn::Host
+    }
+
+    fn runs_natively(&self) -> bool {
+        true
+    }
+
+    fn map(&mut self, mapping: &Mapping) -> Result<(), Errno> {
         let (range, source) = (mapping.range.clone(), mapping.source());
         let is_shared = mapping.backing.is_shared();
-        let rights = if is_shared { mapping.rights } else { self.before_opening(mapping.rights) };
+        let rights = if is_shared { mapping.rights } else { self.initial_rights(mapping.rights) };
         match &mapping.backing {
             Backing::Region(memory) => self.raw.grant(range, rights, memory)?,
             // Only a Region can have been outside the slot.
@@ -187,14 +193,14 @@ impl AddressSpace for KeyedSlot {
     }
 
     fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
-        self.raw.protect(range.clone(), self.before_opening(rights))?;
+        self.raw.protect(range.clone(), self.initial_rights(rights))?;
         if rights.contains(Rights::EXEC) && self.finding.is_none() {
             self.inspect(range, rights);
         }
         Ok(())
     }
 
-    fn open(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+    fn allow_writes(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
         let Some(locked) = &mut self.locked else { return self.protect(range, rights) };
         making_room(|| self.raw.set_locked(range.clone(), true))?;
         locked.insert(range.clone());
@@ -226,15 +232,5 @@ impl AddressSpace for KeyedSlot {
     #[inline]
     fn write(&mut self, address: u64, bytes: &[u8]) -> bool {
         self.raw.write(address, bytes)
-    }
-
-    #[inline(always)]
-    fn cpu(&self) -> &Cpu {
-        self.raw.cpu()
-    }
-
-    #[inline(always)]
-    fn cpu_mut(&mut self) -> &mut Cpu {
-        self.raw.cpu_mut()
     }
 }

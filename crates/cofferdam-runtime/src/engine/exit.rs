@@ -1,15 +1,43 @@
-//! Faults, as every engine reports them.
+//! Why a guest thread stopped, as every engine reports it.
 
 use std::borrow::Cow;
 
-use super::{Exit, no_room};
+use super::errors::no_room;
+use super::layout::TRAMPOLINE_STRIDE;
+use crate::arch::Cpu;
 use crate::memory::{GuestMemory, MemoryManager};
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 const SEGV_MAPERR: i32 = 1;
 const SEGV_ACCERR: i32 = 2;
 
-/// What a process of its own would have got a signal for.
+/// Why a guest thread stopped. Its registers are in the [`Cpu`].
+pub enum Exit {
+    /// The thread went to the return address. Only the result registers and `rsp` need be kept.
+    Returned,
+    /// The thread called the callback with this index. Of the vector registers, only `floats` is kept.
+    Callback(usize),
+    /// The thread made a system call. Its instruction pointer is past that instruction.
+    Syscall,
+    /// The thread was interrupted, or the engine lets the monitor check deadlines. It can resume.
+    Paused,
+    Fault(Box<Fault>),
+    /// The engine could not go on.
+    Failed(Error),
+}
+
+impl Exit {
+    /// The exit of a guest that has gone `offset` bytes into the trampolines.
+    #[inline(always)]
+    pub(super) fn through_trampoline(offset: u64) -> Self {
+        match offset {
+            0 => Self::Returned,
+            _ => Self::Callback((offset.div_ceil(TRAMPOLINE_STRIDE) - 1) as usize),
+        }
+    }
+}
+
+/// An event for which a native process would have got a signal.
 #[derive(Clone, Debug)]
 pub struct Fault {
     pub kind: ErrorKind,
@@ -38,12 +66,13 @@ impl Fault {
         code: i32,
         access: Option<(ErrorKind, u64)>,
         memory: &MemoryManager,
+        cpu: &Cpu,
     ) -> Self {
         let fault = |kind| Self::new(kind, signal, code);
         match (signal, access) {
             (libc::SIGFPE, _) => fault(ErrorKind::DivisionByZero),
             (libc::SIGILL | libc::SIGTRAP, _) => fault(ErrorKind::IllegalInstruction),
-            (_, None) if is_privileged(memory) => Self {
+            (_, None) if is_privileged(memory, cpu.ip) => Self {
                 detail: Some("only the kernel may run it".into()),
                 ..fault(ErrorKind::IllegalInstruction)
             },
@@ -52,7 +81,7 @@ impl Fault {
                 Self { detail: Some(detail.into()), ..fault(ErrorKind::BadRead) }
             }
             (_, Some((kind, address))) => {
-                // To the kernel, all of a slot is mapped.
+                // To the kernel all of a slot is mapped, so the table decides between the two codes.
                 let code = match signal {
                     libc::SIGSEGV if memory.table().at(address).is_some() => SEGV_ACCERR,
                     libc::SIGSEGV => SEGV_MAPERR,
@@ -63,31 +92,35 @@ impl Fault {
         }
     }
 
-    /// If this is only the first write to a page that is being tracked, opens the page and returns
-    /// `true`. The instruction can then be tried again.
+    /// If this is only the first write to a tracked page, makes the page writable and returns `true`.
+    /// The instruction can then be tried again.
     pub(super) fn is_first_write(&self, memory: &mut MemoryManager) -> Result<bool> {
         let is_write = (self.kind, self.signal) == (ErrorKind::BadWrite, libc::SIGSEGV);
         match self.address.filter(|&address| is_write && memory.check_writable(address, 1).is_ok())
         {
-            Some(address) => memory.open(address..address + 1).and(Ok(true)).map_err(|cause| {
-                memory.take_lock_failure().unwrap_or_else(|| no_room("track a write", cause))
-            }),
+            Some(address) => {
+                memory.allow_writes(address..address + 1).and(Ok(true)).map_err(|cause| {
+                    memory.take_lock_failure().unwrap_or_else(|| no_room("track a write", cause))
+                })
+            }
             None => Ok(false),
         }
     }
 }
 
-/// An x86 raises the same fault for such an instruction as for an impossible address.
+/// True if only the kernel may run the instruction at `ip`. An x86 raises the same fault for that as
+/// for an impossible address.
 #[cfg(target_arch = "x86_64")]
-fn is_privileged(memory: &MemoryManager) -> bool {
-    use crate::memory::AddressSpace;
-    let byte = |offset| memory.read_value::<u8>(memory.slot.cpu().ip.wrapping_add(offset)).ok();
+fn is_privileged(memory: &MemoryManager, ip: u64) -> bool {
+    use iced_x86::{Decoder, DecoderOptions, Mnemonic};
+    let byte = |offset| memory.read_value::<u8>(ip.wrapping_add(offset)).ok();
     let bytes: Vec<_> = (0..15).map_while(byte).collect();
-    cofferdam_translate::Code { start: 0, bytes: &bytes }.is_privileged(0)
+    let instruction = Decoder::new(64, &bytes, DecoderOptions::NONE).decode();
+    instruction.is_privileged() || instruction.mnemonic() == Mnemonic::Int
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn is_privileged(_: &MemoryManager) -> bool {
+fn is_privileged(_: &MemoryManager, _: u64) -> bool {
     false
 }
 

@@ -1,0 +1,284 @@
+//! The interface that an engine implements.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cofferdam_options::Interface;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Exit;
+use super::errors::{check_headroom, no_room, system_or_lock};
+use crate::arch::{Cpu, Registers, Returned};
+use crate::memory::{AddressSpace, MemoryManager, Snapshot, cannot_lock};
+use crate::report::Module;
+use crate::{Engine, Error, ErrorKind, Policy, Result};
+
+/// One guest process under one engine: a slot, and the means to run code in it.
+///
+/// Whatever belongs to a running thread is in its [`Context`], which each such method is given. A
+/// backend has one context, which guest threads take turns in. Parallel threads need one each.
+pub(super) trait Backend: Sized {
+    type Space: AddressSpace + 'static;
+    type Context: Context;
+    /// What the engine keeps with a checkpoint, for all the domains that start from it.
+    type Shared: Any + Send + Sync;
+
+    const CAPABILITIES: Capabilities;
+
+    /// A slot with nothing mapped. `shared` is that of the checkpoint which it is about to restore.
+    fn new(policy: &Policy, shared: Option<&Self::Shared>) -> Result<(Self, Self::Context)>;
+
+    fn memory(&self) -> &MemoryManager<Self::Space>;
+
+    fn memory_mut(&mut self) -> &mut MemoryManager<Self::Space>;
+
+    /// Calls a function with `arguments`, and nothing else in any register. The backend writes the
+    /// return address, at `sp`.
+    fn call(
+        &mut self,
+        thread: &mut Self::Context,
+        function: u64,
+        arguments: &Registers,
+        sp: u64,
+    ) -> Exit;
+
+    /// Returns from a callback, with the general registers and `floats` in the thread's [`Cpu`].
+    fn answer(&mut self, thread: &mut Self::Context) -> Exit;
+
+    /// Goes on from the whole state in the thread's [`Cpu`].
+    fn resume(&mut self, thread: &mut Self::Context) -> Exit;
+
+    /// What to keep with a checkpoint whose memory is `snapshot`, which has just been taken.
+    fn share(
+        &mut self,
+        thread: &mut Self::Context,
+        snapshot: &Arc<Snapshot>,
+    ) -> Result<Self::Shared>;
+
+    /// Readies the backend for another checkpoint, before that one's snapshot is mapped.
+    fn adopt_checkpoint(&mut self, _: &Arc<EngineState>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns the memory, and the engine's own state, to the checkpoint that was last adopted.
+    fn roll_back(&mut self, thread: &mut Self::Context) -> Result<()>;
+
+    /// Gives a forked host its own copy of all that the engine would share with the parent.
+    fn after_host_fork(&mut self, thread: &mut Self::Context) -> Result<()>;
+
+    /// True if [`call_fast`](Self::call_fast) may be used now.
+    #[inline(always)]
+    fn has_fast_path(&self, _: &Self::Context) -> bool {
+        false
+    }
+
+    /// Like [`call`](Self::call), with the results in registers. `None` means that the guest has
+    /// done something other than return, and [`fast_call_exit`](Self::fast_call_exit) says what.
+    #[inline(always)]
+    fn call_fast(
+        &mut self,
+        _: &mut Self::Context,
+        _function: u64,
+        _: &Registers,
+        _sp: u64,
+    ) -> Option<Returned> {
+        None
+    }
+
+    fn fast_call_exit(&mut self, _: &mut Self::Context) -> Exit {
+        unreachable!("this engine has no fast path")
+    }
+
+    /// The files that the guest has mapped as code.
+    fn modules(&self) -> Arc<[Module]> {
+        self.memory().modules()
+    }
+
+    /// Hears that the monitor has put a return address on top of the thread's stack.
+    fn trust_return_address(&mut self, _: &mut Self::Context) {}
+
+    /// A clock that runs while the guest does.
+    fn cpu_time(&self) -> Duration {
+        thread_cpu_time()
+    }
+
+    /// The time that has gone into readying the code of files to run, since this was last called.
+    fn take_preparation_time(&mut self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// The guest's bytes that do not count as the host's resident memory.
+    fn memory_elsewhere(&self) -> u64 {
+        0
+    }
+
+    /// Hears that the calling thread's priority has changed.
+    fn inherit_priority(&mut self) {}
+
+    /// Makes sure that a guest which has left runs no instruction until it is entered again.
+    fn hold_still(&mut self) {}
+
+    /// Wipes the engine's own copies of a private guest's registers. If the only entry since the
+    /// last wipe was one call that took no signal, returns the host's stack pointer during it.
+    fn forget_registers(&mut self, _: &mut Self::Context) -> Option<usize> {
+        None
+    }
+
+    /// Moves an empty slot so that a program linked at low addresses fits, or says why it cannot.
+    fn offer_low_addresses(&mut self) -> Result<(), &'static str> {
+        Ok(())
+    }
+
+    /// Keeps the domain's protection key from being given to another, if it has one.
+    fn set_pinned(&mut self, _is_pinned: bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A running guest thread: its registers, and whatever the engine needs to enter and leave it.
+pub(super) trait Context: Send {
+    /// The registers that the thread left with, or is to start with.
+    fn cpu(&self) -> &Cpu;
+
+    fn cpu_mut(&mut self) -> &mut Cpu;
+
+    /// Hears that the stack is not the one that the last exit left.
+    fn switched_stack(&mut self) {}
+}
+
+/// What an engine can do. Code outside this module asks this, and never which engine it has.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// The name, for reports.
+    pub engine: Engine,
+    /// The guest's memory can be hidden from the host, as a private domain needs.
+    pub hides_memory: bool,
+    pub checks_returns: bool,
+    /// The guest can be allowed to read the host's memory.
+    pub reads_host_memory: bool,
+    /// Guest addresses are the host's too, so only one domain at a time can run from a checkpoint.
+    pub has_real_addresses: bool,
+    /// The guest runs in a child process, whose use of the CPU and of memory is not the host's.
+    pub has_own_process: bool,
+}
+
+impl Capabilities {
+    /// Fails if the policy asks for something that the engine cannot do.
+    fn check(&self, policy: &Policy) -> Result<()> {
+        let message = if policy.reads_host_memory && !self.reads_host_memory {
+            "only the keys engine can let a guest read the host's memory: choose that engine, or \
+             pass the data in a Region"
+                .into()
+        } else if policy.is_private && !self.hides_memory {
+            format!(
+                "the {} engine cannot hide a domain from the host: choose auto, keys or process \
+                 for a private one",
+                self.engine.name()
+            )
+        } else if policy.checks_returns && !self.checks_returns {
+            format!(
+                "only the translate engine can check return addresses: choose that engine, or do \
+                 without {}",
+                Interface::current().option("check_return_addresses")
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}
+
+/// The engine's part of a checkpoint.
+///
+/// The snapshot and the registers suit any engine with the same guest addresses, which lets `auto`
+/// restore a translate checkpoint under the process engine.
+pub struct EngineState {
+    pub(super) snapshot: Arc<Snapshot>,
+    pub(super) cpu: Cpu,
+    capabilities: Capabilities,
+    shared: Box<dyn Any + Send + Sync>,
+}
+
+impl EngineState {
+    /// The capabilities of the engine that took the checkpoint.
+    pub fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    pub fn has_locked_memory(&self) -> bool {
+        self.snapshot.has_locked_memory
+    }
+
+    /// What engine `B` keeps with the checkpoint, or `None` if another engine took it.
+    pub(super) fn shared<B: Backend>(&self) -> Option<&B::Shared> {
+        self.shared.downcast_ref()
+    }
+}
+
+/// A backend with its thread's context. The steps that are the same for every engine are here.
+pub(super) struct Instance<B: Backend> {
+    pub backend: B,
+    pub thread: B::Context,
+}
+
+impl<B: Backend> Instance<B> {
+    /// A new slot that holds `state`, or else nothing.
+    pub fn new(policy: &Policy, state: Option<&Arc<EngineState>>) -> Result<Self> {
+        B::CAPABILITIES.check(policy)?;
+        check_headroom(if state.is_some() { "map a domain" } else { "load a library" })?;
+        let (backend, thread) = B::new(policy, state.and_then(|state| state.shared::<B>()))?;
+        let mut instance = Self { backend, thread };
+        state.map_or(Ok(()), |state| instance.restore(state))?;
+        Ok(instance)
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        B::CAPABILITIES
+    }
+
+    pub fn freeze(
+        &mut self,
+        dead: Range<u64>,
+        visit: &mut dyn FnMut(u64, &[u8]),
+    ) -> Result<EngineState> {
+        check_headroom("take a checkpoint")?;
+        let snapshot = Snapshot::take(self.backend.memory_mut(), dead, visit);
+        let snapshot = Arc::new(snapshot.map_err(|why| system_or_lock("take a checkpoint", why))?);
+        let shared = Box::new(self.backend.share(&mut self.thread, &snapshot)?);
+        let cpu = self.thread.cpu().clone();
+        Ok(EngineState { snapshot, cpu, capabilities: B::CAPABILITIES, shared })
+    }
+
+    pub fn restore(&mut self, state: &Arc<EngineState>) -> Result<()> {
+        self.backend.adopt_checkpoint(state)?;
+        let restored = self.backend.memory_mut().restore(state.snapshot.clone());
+        restored.map_err(|cause| no_room("map a domain", cause))?;
+        self.roll_back(state)
+    }
+
+    /// `state` must be the one that was last restored.
+    #[inline]
+    pub fn roll_back(&mut self, state: &EngineState) -> Result<()> {
+        self.backend.roll_back(&mut self.thread)?;
+        self.thread.cpu_mut().clone_from(&state.cpu);
+        Ok(())
+    }
+
+    pub fn after_host_fork(&mut self) -> Result<()> {
+        self.backend.after_host_fork(&mut self.thread)?;
+        let memory = self.backend.memory_mut();
+        if memory.space.locked_bytes().is_some() {
+            cofferdam_os::locked::check_after_fork().map_err(|_| cannot_lock())?;
+        }
+        memory.after_host_fork().map_err(|_| {
+            Error::new(ErrorKind::System, "cannot give this process its own copy of the domain")
+        })
+    }
+}
+
+/// The calling thread's CPU time, which includes that of any guest that runs on it.
+pub(super) fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}

@@ -1,0 +1,177 @@
+//! The one place that lists the engines, and chooses among them.
+
+use std::sync::Arc;
+
+use super::EngineState;
+use super::backend::Instance;
+#[cfg(keys)]
+use super::keys::KeysBackend;
+#[cfg(process)]
+use super::process::ProcessBackend;
+#[cfg(translate)]
+use super::translate::{Idle, SLOT_CACHE, Thawed, TranslateBackend};
+use crate::{Engine, Error, ErrorKind, Policy, Result};
+
+/// An enum and not a trait object, so that calls are inlined. A tag of its own is quicker to test
+/// than one that is folded into a field.
+#[allow(clippy::large_enum_variant, reason = "a box would cost each call a load")]
+#[repr(u8)]
+pub(super) enum AnyBackend {
+    #[cfg(translate)]
+    Translate(Instance<TranslateBackend>),
+    /// A translate domain between operations, whose slot another may take.
+    #[cfg(translate)]
+    Idle(Idle),
+    #[cfg(keys)]
+    Keys(Instance<KeysBackend>),
+    #[cfg(process)]
+    Process(Instance<ProcessBackend>),
+}
+
+/// Evaluates `$body` with whichever [`Instance`] there is. Without an arm for [`Idle`], the caller
+/// must have woken the backend.
+macro_rules! dispatch {
+    ($any:expr, $instance:pat => $body:expr) => {
+        dispatch!($any, $instance => $body, Idle(_) => unreachable!("a domain is woken before it runs"))
+    };
+    ($any:expr, $instance:pat => $body:expr, Idle($idle:pat) => $otherwise:expr) => {
+        match $any {
+            #[cfg(translate)]
+            AnyBackend::Translate($instance) => $body,
+            #[cfg(translate)]
+            AnyBackend::Idle($idle) => $otherwise,
+            #[cfg(keys)]
+            AnyBackend::Keys($instance) => $body,
+            #[cfg(process)]
+            AnyBackend::Process($instance) => $body,
+        }
+    };
+}
+pub(super) use dispatch;
+
+impl AnyBackend {
+    /// An empty slot, under the engine that the policy chooses. `auto` never chooses keys, which is
+    /// not promised against hostile code.
+    pub fn new(policy: &Policy) -> Result<Self> {
+        match policy.engine {
+            Engine::Auto if policy.is_private => Self::start(Engine::Process, policy, None),
+            Engine::Auto => Self::start(Engine::Translate, policy, None)
+                .or_else(|why| Self::fall_back(why, policy, None)),
+            engine => Self::start(engine, policy, None),
+        }
+    }
+
+    /// A backend that holds `state`.
+    pub fn thaw(state: &Arc<EngineState>, policy: &Arc<Policy>) -> Result<Self> {
+        match state.capabilities().engine {
+            #[cfg(translate)]
+            Engine::Translate => match SLOT_CACHE.thaw(state, policy) {
+                Ok(Thawed::InSlot(instance)) => Ok(Self::Translate(instance)),
+                Ok(Thawed::Idle(idle)) => Ok(Self::Idle(idle)),
+                Err(why) => Self::fall_back(why, policy, Some(state)),
+            },
+            engine => Self::start(engine, policy, Some(state)),
+        }
+    }
+
+    fn start(engine: Engine, policy: &Policy, state: Option<&Arc<EngineState>>) -> Result<Self> {
+        match engine {
+            #[cfg(translate)]
+            Engine::Translate => Instance::new(policy, state).map(Self::Translate),
+            #[cfg(keys)]
+            Engine::Keys => Instance::new(policy, state).map(Self::Keys),
+            #[cfg(process)]
+            Engine::Process => Instance::new(policy, state).map(Self::Process),
+            _ => Err(not_built(engine)),
+        }
+    }
+
+    /// Uses the process engine where translate has failed, if the policy allows. Guests have the
+    /// same addresses under both, so a checkpoint of one serves the other.
+    fn fall_back(why: Error, policy: &Policy, state: Option<&Arc<EngineState>>) -> Result<Self> {
+        if !may_fall_back(policy) {
+            return Err(why);
+        }
+        Self::start(Engine::Process, policy, state).inspect(|_| log_fallback(&why))
+    }
+}
+
+/// Only the translate engine has more domains than slots.
+#[cfg(translate)]
+impl AnyBackend {
+    #[inline(always)]
+    pub fn wake(&mut self) -> Result<()> {
+        if matches!(self, Self::Idle(_)) { self.check_out() } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    pub fn rest(&mut self) {
+        if matches!(self, Self::Translate(instance) if instance.backend.has_borrowed_slot()) {
+            self.check_in();
+        }
+    }
+
+    pub fn retire(&mut self, state: &EngineState) {
+        if let Self::Translate(instance) = self
+            && let Some(husk) = SLOT_CACHE.prepare_spare(instance, state)
+            && let Self::Translate(instance) = std::mem::replace(self, Self::Idle(husk))
+        {
+            SLOT_CACHE.keep_spare(instance, state);
+        }
+    }
+
+    #[cold]
+    fn check_out(&mut self) -> Result<()> {
+        let Self::Idle(idle) = self else { return Ok(()) };
+        *self = match idle.check_out() {
+            Ok(instance) => Self::Translate(instance),
+            #[cfg(process)]
+            Err(why) => match idle.unpark_under(may_fall_back) {
+                Some(instance) => Self::Process(instance.inspect(|_| log_fallback(&why))?),
+                None => return Err(why),
+            },
+            #[cfg(not(process))]
+            Err(why) => return Err(why),
+        };
+        Ok(())
+    }
+
+    #[cold]
+    fn check_in(&mut self) {
+        if let Self::Translate(instance) = self
+            && let Some((handle, idle)) = instance.backend.stand_in()
+            && let Self::Translate(instance) = std::mem::replace(self, Self::Idle(idle))
+        {
+            handle.check_in(Box::new(instance));
+        }
+    }
+}
+
+#[cfg(not(translate))]
+impl AnyBackend {
+    pub fn wake(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn rest(&mut self) {}
+
+    pub fn retire(&mut self, _: &EngineState) {}
+}
+
+fn may_fall_back(policy: &Policy) -> bool {
+    cfg!(process) && policy.engine == Engine::Auto && !policy.checks_returns
+}
+
+fn log_fallback(why: &Error) {
+    tracing::info!(%why, "using the process engine");
+}
+
+fn not_built(engine: Engine) -> Error {
+    let name = engine.name();
+    let message = if cfg!(target_arch = "x86_64") || engine == Engine::Process {
+        format!("this build has no {name} engine: enable Cofferdam's `{name}` feature")
+    } else {
+        format!("the {name} engine needs an x86-64 CPU: use the process engine")
+    };
+    Error::new(ErrorKind::Unsupported, message)
+}

@@ -1,0 +1,323 @@
+//! A guest process as the layers above see it, whichever engine runs it.
+
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::backend::{Backend, Context};
+use super::dispatch::{AnyBackend, dispatch};
+use super::errors::no_room;
+use super::layout::{TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE};
+use super::{Capabilities, EngineState, Exit};
+use crate::arch::{Cpu, Registers, Returned};
+use crate::memory::{BadAddress, GuestMemory, Mapping, MemoryManager};
+use crate::report::Module;
+use crate::{Error, Policy, Result};
+
+/// A guest's memory and registers, and the means to run it.
+///
+/// A machine that has been left to [`rest`](Self::rest) can only be asked about its mappings and
+/// copy bytes. Call [`wake`](Self::wake) before anything else.
+pub struct Machine {
+    pub memory: Memory,
+}
+
+/// The part of a machine that reaches only its memory.
+///
+/// It dereferences to the [`MemoryManager`], for changes to the mappings. Copies are frequent, so
+/// its own [`GuestMemory`] methods make them without a virtual call.
+pub struct Memory {
+    backend: AnyBackend,
+}
+
+impl Machine {
+    /// The index of the last trampoline, through which Cofferdam's own code in a guest calls the host.
+    pub const HOST_CALL: usize = (TRAMPOLINE_BYTES / TRAMPOLINE_STRIDE - 2) as usize;
+    pub const MAX_CALLBACKS: usize = Self::HOST_CALL;
+
+    /// A machine with nothing mapped, on the engine that the policy chooses.
+    pub fn new(policy: &Policy) -> Result<Self> {
+        AnyBackend::new(policy).map(|backend| Self { memory: Memory { backend } })
+    }
+
+    /// A machine that starts from a checkpoint. It may be resting.
+    pub fn thaw(state: &Arc<EngineState>, policy: &Arc<Policy>) -> Result<Self> {
+        AnyBackend::thaw(state, policy).map(|backend| Self { memory: Memory { backend } })
+    }
+
+    #[inline(always)]
+    fn backend(&self) -> &AnyBackend {
+        &self.memory.backend
+    }
+
+    #[inline(always)]
+    fn backend_mut(&mut self) -> &mut AnyBackend {
+        &mut self.memory.backend
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        dispatch!(self.backend(), it => it.capabilities(), Idle(idle) => idle.capabilities())
+    }
+
+    /// Gets a resting machine its slot back.
+    #[inline(always)]
+    pub fn wake(&mut self) -> Result<()> {
+        self.backend_mut().wake()
+    }
+
+    /// Says that no call is in progress, so that a borrowed slot can go to another domain.
+    #[inline(always)]
+    pub fn rest(&mut self) {
+        self.backend_mut().rest();
+    }
+
+    /// Offers the slot to the next domain that starts from `state`. The machine must not run again.
+    pub fn retire(&mut self, state: &EngineState) {
+        self.backend_mut().retire(state);
+    }
+
+    /// Takes a checkpoint, leaving out the `dead` part of the stack. `visit` sees each page that is
+    /// saved, unless it is all zeros.
+    pub fn freeze(
+        &mut self,
+        dead: Range<u64>,
+        mut visit: impl FnMut(u64, &[u8]),
+    ) -> Result<EngineState> {
+        dispatch!(self.backend_mut(), it => it.freeze(dead, &mut visit))
+    }
+
+    /// Switches to another checkpoint.
+    pub fn restore(&mut self, state: &Arc<EngineState>) -> Result<()> {
+        self.wake()?;
+        dispatch!(self.backend_mut(), it => it.restore(state))
+    }
+
+    /// Returns to `state`, which must be the checkpoint that was last thawed or restored.
+    #[inline]
+    pub fn roll_back(&mut self, state: &EngineState) -> Result<()> {
+        self.wake()?;
+        dispatch!(self.backend_mut(), it => it.roll_back(state))
+    }
+
+    /// Gives a forked host its own copy of all that it would otherwise share with its parent.
+    pub fn adopt_after_fork(&mut self) -> Result<()> {
+        // An idle domain handles the fork when it next takes a slot.
+        dispatch!(self.backend_mut(), it => it.after_host_fork(), Idle(_) => Ok(()))
+    }
+
+    /// Replaces the dynamic loader's complaint about a file with the host's shortage that caused it.
+    pub fn cause_of_failed_load(&mut self, error: Error) -> Error {
+        let error = self.memory.take_lock_failure().unwrap_or(error);
+        let cause = std::io::ErrorKind::OutOfMemory;
+        if self.memory.ran_short { no_room("map a library", cause) } else { error }
+    }
+
+    /// The files that the guest has mapped as code.
+    pub fn modules(&self) -> Arc<[Module]> {
+        dispatch!(self.backend(), it => it.backend.modules(), Idle(idle) => idle.memory.modules())
+    }
+
+    /// Tells the engine that the stack is not the one that the last exit left.
+    pub fn switched_stack(&mut self) {
+        dispatch!(self.backend_mut(), it => it.thread.switched_stack());
+    }
+
+    /// Tells the engine that the monitor has put a return address on top of the stack.
+    pub fn trust_return_address(&mut self) {
+        dispatch!(self.backend_mut(), it => it.backend.trust_return_address(&mut it.thread));
+    }
+
+    /// A clock that runs while the guest does.
+    pub fn cpu_time(&self) -> Duration {
+        dispatch!(
+            self.backend(),
+            it => it.backend.cpu_time(),
+            Idle(_) => super::backend::thread_cpu_time()
+        )
+    }
+
+    /// The time that has gone into readying the code of files to run, since this was last called.
+    pub fn take_preparation_time(&mut self) -> Duration {
+        dispatch!(
+            self.backend_mut(),
+            it => it.backend.take_preparation_time(),
+            Idle(_) => Duration::ZERO
+        )
+    }
+
+    /// The guest's bytes that do not count as the host's resident memory.
+    pub fn memory_elsewhere(&self) -> u64 {
+        dispatch!(self.backend(), it => it.backend.memory_elsewhere(), Idle(_) => 0)
+    }
+
+    /// Gives the guest the calling thread's priority, which has just changed.
+    pub fn inherit_priority(&mut self) {
+        dispatch!(self.backend_mut(), it => it.backend.inherit_priority(), Idle(_) => ());
+    }
+
+    /// Stops the guest for certain, before the host borrows memory that the guest may write.
+    pub fn hold_still(&mut self) {
+        dispatch!(self.backend_mut(), it => it.backend.hold_still(), Idle(_) => ());
+    }
+
+    /// Readies an empty machine for a program that cannot move, or says why it cannot be.
+    pub fn offer_low_addresses(&mut self) -> Result<(), &'static str> {
+        dispatch!(self.backend_mut(), it => it.backend.offer_low_addresses())
+    }
+
+    pub fn set_pinned(&mut self, is_pinned: bool) -> Result<()> {
+        dispatch!(self.backend_mut(), it => it.backend.set_pinned(is_pinned), Idle(_) => Ok(()))
+    }
+
+    /// Leaves nothing of a private guest's registers where the host could read it. While a callback
+    /// is in progress, those that the calling convention passes or keeps must stay.
+    #[inline(always)]
+    pub fn cover_tracks(&mut self, is_in_callback: bool) {
+        let gate_sp =
+            dispatch!(self.backend_mut(), it => it.backend.forget_registers(&mut it.thread));
+        if gate_sp.is_none() {
+            self.cpu_mut().forget_unpassed();
+        }
+        if !is_in_callback {
+            self.cpu_mut().forget_passed();
+        }
+        cofferdam_os::scrub::wipe_traces(gate_sp);
+    }
+
+    /// The registers of the guest thread that ran last, or is to run next.
+    #[inline(always)]
+    pub fn cpu(&self) -> &Cpu {
+        dispatch!(self.backend(), it => it.thread.cpu())
+    }
+
+    #[inline(always)]
+    pub fn cpu_mut(&mut self) -> &mut Cpu {
+        dispatch!(self.backend_mut(), it => it.thread.cpu_mut())
+    }
+
+    /// The address of the first trampoline, to which calls return.
+    #[inline]
+    pub fn return_address(&self) -> u64 {
+        self.memory.usable().start - TRAMPOLINE_BYTES
+    }
+
+    #[inline]
+    pub fn callback_address(&self, index: usize) -> u64 {
+        self.return_address() + (index as u64 + 1) * TRAMPOLINE_STRIDE
+    }
+
+    /// Calls a function. `sp` is where its return address goes.
+    #[inline(always)]
+    pub fn call(&mut self, function: u64, arguments: &Registers, sp: u64) -> Exit {
+        dispatch!(self.backend_mut(), it => it.backend.call(&mut it.thread, function, arguments, sp))
+    }
+
+    /// True if [`call_fast`](Self::call_fast) may be used, with no waking before or resting after.
+    #[inline(always)]
+    pub fn has_fast_path(&self) -> bool {
+        dispatch!(self.backend(), it => it.backend.has_fast_path(&it.thread), Idle(_) => false)
+    }
+
+    /// Calls a function by the fast path. `None` means that the guest has done something other than
+    /// return, and [`fast_call_exit`](Self::fast_call_exit) says what.
+    #[inline(always)]
+    pub fn call_fast(&mut self, function: u64, arguments: &Registers, sp: u64) -> Option<Returned> {
+        dispatch!(
+            self.backend_mut(),
+            it => it.backend.call_fast(&mut it.thread, function, arguments, sp),
+            Idle(_) => None
+        )
+    }
+
+    pub fn fast_call_exit(&mut self) -> Exit {
+        dispatch!(self.backend_mut(), it => it.backend.fast_call_exit(&mut it.thread))
+    }
+
+    /// The arguments of the callback that the guest has just called.
+    #[inline(always)]
+    pub fn arguments(&self) -> Registers {
+        self.cpu().arguments()
+    }
+
+    /// Puts a callback's result where [`answer`](Self::answer) will take it from.
+    #[inline(always)]
+    pub fn set_result(&mut self, result: &Returned) {
+        self.cpu_mut().set_result(result);
+    }
+
+    /// Returns from a callback.
+    #[inline(always)]
+    pub fn answer(&mut self) -> Exit {
+        dispatch!(self.backend_mut(), it => it.backend.answer(&mut it.thread))
+    }
+
+    /// Goes on from the state in the [`Cpu`].
+    pub fn resume(&mut self) -> Exit {
+        dispatch!(self.backend_mut(), it => it.backend.resume(&mut it.thread))
+    }
+}
+
+impl Memory {
+    /// The guest addresses that can be mapped.
+    #[inline]
+    pub fn usable(&self) -> Range<u64> {
+        dispatch!(&self.backend, it => it.backend.memory().usable(), Idle(it) => it.memory.usable())
+    }
+}
+
+impl Deref for Memory {
+    type Target = MemoryManager;
+
+    #[inline(always)]
+    fn deref(&self) -> &MemoryManager {
+        dispatch!(&self.backend, it => it.backend.memory(), Idle(idle) => &idle.memory)
+    }
+}
+
+impl DerefMut for Memory {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut MemoryManager {
+        dispatch!(&mut self.backend, it => it.backend.memory_mut(), Idle(idle) => &mut idle.memory)
+    }
+}
+
+impl GuestMemory for Memory {
+    #[inline]
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), BadAddress> {
+        dispatch!(
+            &self.backend,
+            it => it.backend.memory().read(address, into),
+            Idle(idle) => idle.memory.read(address, into)
+        )
+    }
+
+    #[inline]
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), BadAddress> {
+        dispatch!(
+            &mut self.backend,
+            it => it.backend.memory_mut().write(address, bytes),
+            Idle(idle) => idle.memory.write(address, bytes)
+        )
+    }
+
+    fn take_lock_failure(&mut self) -> Option<Error> {
+        (**self).take_lock_failure()
+    }
+
+    #[inline]
+    fn check_writable(&self, address: u64, length: u64) -> Result<(), BadAddress> {
+        (**self).check_writable(address, length)
+    }
+
+    fn mappings(&self) -> &[Mapping] {
+        (**self).mappings()
+    }
+
+    fn limit(&self) -> u64 {
+        (**self).limit()
+    }
+
+    fn room(&self) -> u64 {
+        (**self).room()
+    }
+}

@@ -1,0 +1,73 @@
+//! What an engine must do with a guest's pages.
+
+use std::ops::Range;
+
+use rustix::io::Errno;
+
+use super::{Mapping, Rights};
+
+/// A guest's pages, as one engine holds them.
+///
+/// The [`MemoryManager`](super::MemoryManager) decides what is mapped, and an address space carries
+/// that out. Every range is page-aligned, and lies in [`usable`](Self::usable) or is a Region's.
+pub trait AddressSpace {
+    /// The guest addresses that can be mapped. The trampolines lie just below them.
+    fn usable(&self) -> Range<u64>;
+
+    /// Which process's `vm.max_map_count` the pages count toward.
+    fn mapped_in(&self) -> MappedIn;
+
+    /// True if the CPU fetches instructions from these pages, so that they need the right to execute.
+    fn runs_natively(&self) -> bool;
+
+    /// Maps fresh pages from the mapping's backing, in place of what was there.
+    fn map(&mut self, mapping: &Mapping) -> Result<(), Errno>;
+
+    /// Like [`map`](Self::map), and keeps the pages out of core dumps if the mapping asks for that.
+    fn place(&mut self, mapping: &Mapping) -> Result<(), Errno> {
+        self.map(mapping)?;
+        match mapping.traits.is_undumped {
+            true => self.set_undumped(mapping.range.clone(), true),
+            false => Ok(()),
+        }
+    }
+
+    fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno>;
+
+    /// Gives pages their full `rights`, because something is about to write them.
+    fn allow_writes(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        self.protect(range, rights)
+    }
+
+    /// The bytes locked so far, if every written page must stay out of swap. Private pages then
+    /// become writable only through [`allow_writes`](Self::allow_writes), which locks them.
+    fn locked_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    /// Keeps pages out of swap until they are replaced, or lets them go there again.
+    fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno>;
+
+    /// Keeps pages out of core dumps until they are replaced, or lets them in again. The default
+    /// suits pages that the host does not map.
+    fn set_undumped(&mut self, _: Range<u64>, _is_undumped: bool) -> Result<(), Errno> {
+        Ok(())
+    }
+
+    /// Copies from mapped pages. Returns `false` if they turn out not to be readable.
+    #[must_use]
+    fn read(&self, address: u64, into: &mut [u8]) -> bool;
+
+    /// Copies to mapped pages. Returns `false` if they are write-protected at the moment.
+    #[must_use]
+    fn write(&mut self, address: u64, bytes: &[u8]) -> bool;
+}
+
+/// The process that holds an address space's mappings.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MappedIn {
+    Host,
+    Child,
+    /// The domain is idle, and has lent its slot out.
+    Nowhere,
+}
