@@ -114,8 +114,8 @@ pub(super) trait Backend: Sized {
         0
     }
 
-    /// Hears that the calling thread's priority has changed.
-    fn inherit_priority(&mut self) {}
+    /// Ends the guest's child process, if it has one. The guest can go on in another.
+    fn release_process(&mut self) {}
 
     /// Makes sure that a guest which has left runs no instruction until it is entered again.
     fn hold_still(&mut self) {}

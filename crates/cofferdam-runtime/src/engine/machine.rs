@@ -150,9 +150,9 @@ impl Machine {
         dispatch!(self.backend(), it => it.backend.memory_elsewhere(), Idle(_) => 0)
     }
 
-    /// Gives the guest the calling thread's priority, which has just changed.
-    pub fn inherit_priority(&mut self) {
-        dispatch!(self.backend_mut(), it => it.backend.inherit_priority(), Idle(_) => ());
+    /// Ends the guest's child process, if it has one. The next has the calling thread's priority.
+    pub fn release_process(&mut self) {
+        dispatch!(self.backend_mut(), it => it.backend.release_process(), Idle(_) => ());
     }
 
     /// Stops the guest for certain, before the host borrows memory that the guest may write.

@@ -78,6 +78,11 @@ impl Monitor {
         self.process.machine_mut().hold_still();
     }
 
+    /// Ends the guest's child process, if it has one. The next call starts another.
+    pub fn release_process(&mut self) {
+        self.process.machine_mut().release_process();
+    }
+
     pub fn set_pinned(&mut self, pinned: bool) -> Result<()> {
         self.process.machine_mut().set_pinned(pinned)
     }

@@ -142,6 +142,7 @@ impl Image {
         let found = look_up(&mut finder).map(|address| finder.lifecycle.state().in_image(address));
         // A finder with a load of its own is dropped, so that the next spawn can have that load.
         if !finder.monitor.has_real_addresses() && finder.rollback().is_ok() {
+            finder.monitor.release_process();
             // Another thread may have put a finder back, which must be dropped outside the lock.
             let _other = self.finder.lock().replace(finder);
         }

@@ -150,8 +150,12 @@ fn no_ending_leaves_a_zombie_or_a_descriptor() {
         let tenant = load_tenant();
         tenant.exercise();
         let (mut domain, first) = running(&tenant);
+        let strlen = tenant.function::<fn(u64) -> usize>("strlen");
+        domain.call(&strlen, (0,)).unwrap_err();
         domain.rollback().unwrap();
         assert!(first.is_gone());
+        tenant.count(&mut domain);
+        domain.rollback().unwrap();
         tenant.count(&mut domain);
         drop((domain, tenant));
         assert_eq!(Process::this().children(), []);

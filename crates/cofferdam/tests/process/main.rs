@@ -7,6 +7,8 @@ extern crate testkit;
 mod fallback;
 mod hostile;
 mod lifetime;
+#[cfg(target_arch = "x86_64")]
+mod reset;
 
 use cofferdam::{Engine, Policy};
 use testkit::harness::main;

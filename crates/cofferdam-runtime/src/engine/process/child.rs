@@ -1,4 +1,8 @@
 //! Talking to a child, which may be lying, silent or dead.
+//!
+//! Between commands a child spins and then sleeps, or else it *parks*: it waits in a system call
+//! that the kernel reports to the host. Only then is it known to be stopped, and where it will go
+//! on. A rollback needs that, so a child that has just been reset parks after each command.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -10,8 +14,8 @@ use rustix::time::Timespec;
 
 use super::spin::Spinner;
 use super::sys::cpu::Modes;
-use super::sys::mailbox::{Command, Mailbox, Report};
-use super::sys::{Launch, Listener, Process, Request, Step};
+use super::sys::mailbox::{Command, Mailbox, PARK, Report};
+use super::sys::{Launch, Listener, Process, Request, Scheduling, Step, can_reset, leftovers};
 use crate::memory::Mapping;
 use crate::{Error, ErrorKind, Result};
 
@@ -20,6 +24,12 @@ const TICK: Duration = Duration::from_millis(20);
 
 /// How long a child may take over an interrupt, or one step. Only a hostile one needs it all.
 const PATIENCE: Duration = Duration::from_secs(2);
+
+/// How long a rollback waits for a child at each stage, before it does without that child.
+const RESET_PATIENCE: Duration = Duration::from_millis(250);
+
+/// After this many commands with no reset and no step, spinning is the faster way to take turns.
+const PARKED_TURNS: u32 = 32;
 
 /// Why a child is of no more use.
 pub(super) enum Lost {
@@ -58,8 +68,26 @@ pub(super) struct Child {
     pub modes: Option<Modes>,
     /// The step at which it is being held.
     held: Option<Request>,
+    parked: Option<Request>,
+    /// How many more of the guest's turns end with the child parked.
+    parked_turns: u32,
+    /// The kernel hands the CPU straight from one side to the other.
+    shares_cpu: bool,
+    state: State,
+    has_leftovers: bool,
+    scheduling: Scheduling,
     spinner: Spinner,
     is_private: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// It has been reset, and no guest code has run since.
+    Clean,
+    /// It says that the last call has returned.
+    Returned,
+    /// It has stopped inside a call, as after a fault or a timeout.
+    InCall,
 }
 
 impl Child {
@@ -82,6 +110,12 @@ impl Child {
             spare,
             modes: None,
             held: None,
+            parked: None,
+            parked_turns: 0,
+            shares_cpu: false,
+            state: State::InCall,
+            has_leftovers: true,
+            scheduling: Scheduling::of_this_thread(),
             spinner,
             is_private,
         };
@@ -93,12 +127,72 @@ impl Child {
     /// watchdog, is passed on as an interrupt.
     #[inline]
     pub fn run(&mut self, command: Command) -> Result<Report, Lost> {
-        self.mailbox.post(command, self.spinner.spins());
-        self.wait(command, None)
+        if self.parked_turns > 0 {
+            self.set_parked_turns(self.parked_turns - 1);
+        }
+        self.post(command)?;
+        let report = self.wait(command, None)?;
+        self.state = if report == Report::Returned { State::Returned } else { State::InCall };
+        Ok(report)
+    }
+
+    /// Stops the child, and clears all that a guest can leave in it outside the guest's memory.
+    /// Returns `false` if the child must be replaced. Until then it may write that memory.
+    pub fn reset(&mut self) -> bool {
+        match self.state {
+            State::Clean => true,
+            State::Returned => !self.is_private && can_reset() && self.park_and_reset().is_ok(),
+            State::InCall => false,
+        }
+    }
+
+    fn park_and_reset(&mut self) -> Result<(), Lost> {
+        let patience = || Some(Patience::of(RESET_PATIENCE));
+        self.release()?;
+        self.set_parked_turns(PARKED_TURNS);
+        if self.parked.is_none() {
+            self.start_steps(&[])?;
+            self.wait(Command::TakeSteps, patience())?;
+        }
+        // From where it is parked, only the stub runs. If that fails, the child exits.
+        self.post(Command::Reset)?;
+        if self.wait(Command::Reset, patience())? != Report::Signal {
+            return Err(Lost::Tampered);
+        }
+        if std::mem::take(&mut self.has_leftovers) {
+            self.take_steps(&Vec::from_iter(leftovers().into_iter().map(|step| (step, None))))?;
+        }
+        if !self.shares_cpu {
+            self.set_parked_turns(0);
+        }
+        (self.state, self.modes) = (State::Clean, None);
+        Ok(())
+    }
+
+    fn set_parked_turns(&mut self, turns: u32) {
+        if (turns > 0) != (self.parked_turns > 0) {
+            self.shares_cpu = self.listener.set_same_cpu(turns > 0).is_ok() && turns > 0;
+        }
+        self.parked_turns = turns;
+    }
+
+    /// True from a reset until the guest next runs. The child writes no memory meanwhile.
+    #[inline]
+    pub fn is_clean(&self) -> bool {
+        self.state == State::Clean
+    }
+
+    /// True if a clean child is alive, and is scheduled as one that this thread started would be.
+    pub fn is_as_good_as_new(&self) -> bool {
+        self.parked.as_ref().is_some_and(|request| self.listener.is_waiting(request))
+            && self.scheduling == Scheduling::of_this_thread()
     }
 
     /// Has the child map these, or unmap those that have no rights.
     pub fn change(&mut self, mappings: &[Mapping]) -> Result<(), Lost> {
+        if mappings.is_empty() {
+            return Ok(());
+        }
         let own = self.mailbox.file().as_fd().as_raw_fd();
         let mut all = Vec::new();
         for mapping in mappings {
@@ -108,9 +202,17 @@ impl Child {
                 step.keep_out_of_core_dumps().filter(|_| self.is_private).map(|it| (it, None)),
             );
         }
+        self.take_steps(&all)
+    }
+
+    fn take_steps(&mut self, all: &[(Step, Option<BorrowedFd<'_>>)]) -> Result<(), Lost> {
         for batch in all.chunks(Mailbox::MAX_STEPS) {
+            if self.parked_turns > 0 {
+                // Each step puts both sides to sleep anyway.
+                self.set_parked_turns(PARKED_TURNS);
+            }
             let (steps, files): (Vec<_>, Vec<_>) = batch.iter().copied().unzip();
-            self.start_steps(&steps);
+            self.start_steps(&steps)?;
             steps.iter().zip(files).try_for_each(|(step, file)| self.approve(step, file))?;
             self.finish_steps()?;
         }
@@ -119,8 +221,8 @@ impl Child {
 
     /// Makes sure that the child runs no instruction until it is [released](Self::release).
     pub fn hold(&mut self) -> Result<(), Lost> {
-        if self.held.is_none() {
-            self.start_steps(&[Step::PAUSE]);
+        if self.held.is_none() && self.parked.is_none() {
+            self.start_steps(&[Step::PAUSE])?;
             self.held = Some(self.expect(&Step::PAUSE, &mut Patience::new())?);
         }
         Ok(())
@@ -143,9 +245,24 @@ impl Child {
         self.finish_steps()
     }
 
-    fn start_steps(&mut self, steps: &[Step]) {
+    #[inline]
+    fn spins(&self) -> u32 {
+        if self.parked_turns > 0 { PARK } else { self.spinner.spins() }
+    }
+
+    #[inline]
+    fn post(&mut self, command: Command) -> Result<(), Lost> {
+        self.mailbox.post(command, self.spins());
+        match self.parked.take().map(|request| self.listener.dismiss(request)) {
+            None | Some(Ok(())) => Ok(()),
+            Some(Err(Errno::NOENT)) => Err(Lost::Died(self.process.fatal_signal())),
+            Some(Err(errno)) => Err(Lost::System(errno)),
+        }
+    }
+
+    fn start_steps(&mut self, steps: &[Step]) -> Result<(), Lost> {
         self.mailbox.put_steps(steps);
-        self.mailbox.post(Command::TakeSteps, self.spinner.spins());
+        self.post(Command::TakeSteps)
     }
 
     fn finish_steps(&mut self) -> Result<(), Lost> {
@@ -159,6 +276,8 @@ impl Child {
         let mut patience = Patience::new();
         loop {
             let request = self.expect(step, &mut patience)?;
+            // A report that was posted ahead of the step must not pass for its outcome.
+            self.mailbox.post(Command::TakeSteps, self.spins());
             let lent = file.map_or(Ok(()), |file| self.listener.lend(&request, file, self.spare));
             match lent.and_then(|()| self.listener.approve(request)) {
                 // A signal has made it start the call again, or it is dying.
@@ -180,22 +299,65 @@ impl Child {
     }
 
     fn next_request(&self, limit: Duration) -> Result<Option<Request>, Lost> {
+        match self.watch(limit) {
+            Err(Lost::System(Errno::INTR)) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    /// Like [`next_request`](Self::next_request), and fails with `EINTR` if a signal comes first.
+    fn watch(&self, limit: Duration) -> Result<Option<Request>, Lost> {
         let limit = Timespec::try_from(limit).ok();
         match self.process.watch(self.listener.as_fd(), limit.as_ref()) {
-            Ok((true, _)) => Err(match self.mailbox.failure() {
+            Ok((true, _)) => Err(match self.mailbox.failure().filter(|&it| it != Errno::INTR) {
                 Some(errno) => Lost::System(errno),
                 None => Lost::Died(self.process.fatal_signal()),
             }),
             Ok((_, true)) => Ok(self.listener.receive().ok()),
-            Ok(_) | Err(Errno::INTR) => Ok(None),
+            Ok(_) => Ok(None),
             Err(errno) => Err(Lost::System(errno)),
         }
     }
 
     #[inline]
     fn wait(&mut self, command: Command, patience: Option<Patience>) -> Result<Report, Lost> {
+        if self.parked_turns > 0 {
+            return self.wait_until_parked(command, patience);
+        }
         let report = self.spinner.spin(|| self.mailbox.report(command));
         report.map_or_else(|| self.sleep(command, patience), Ok)
+    }
+
+    /// Without `patience`, the child may take as long as it likes until it is interrupted.
+    #[inline(never)]
+    fn wait_until_parked(
+        &mut self,
+        command: Command,
+        mut patience: Option<Patience>,
+    ) -> Result<Report, Lost> {
+        thread::prepare();
+        loop {
+            let outcome = self.watch(TICK);
+            if let Ok(Some(request)) = outcome {
+                self.parked = Some(request).filter(Request::is_to_park);
+                return self
+                    .parked
+                    .as_ref()
+                    .and(self.mailbox.report(command))
+                    .ok_or(Lost::Tampered);
+            }
+            match outcome {
+                Err(Lost::System(Errno::INTR)) => _ = patience.get_or_insert_with(Patience::new),
+                other => _ = other?,
+            }
+            if let Some(patience) = &mut patience {
+                // A reset would not survive the signal.
+                if command != Command::Reset {
+                    self.process.interrupt();
+                }
+                patience.wear()?;
+            }
+        }
     }
 
     /// Without `patience`, the child may take as long as it likes until it is interrupted.
@@ -236,7 +398,11 @@ struct Patience {
 
 impl Patience {
     fn new() -> Self {
-        Self { left: PATIENCE, since: Instant::now() }
+        Self::of(PATIENCE)
+    }
+
+    fn of(left: Duration) -> Self {
+        Self { left, since: Instant::now() }
     }
 
     fn wear(&mut self) -> Result<(), Lost> {

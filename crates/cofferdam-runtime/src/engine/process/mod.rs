@@ -2,7 +2,8 @@
 //!
 //! All of a domain's state is in the host: its registers in a [`Cpu`], and what it has written in a
 //! file that the child maps. So a child is disposable. One is started when there is code to run,
-//! and killed whenever something must be taken away from it for certain.
+//! and killed whenever something must be taken away from it for certain. A rollback keeps it only
+//! if the kernel confirms that it has stopped, and the stub has then reset it.
 
 mod child;
 mod files;
@@ -13,12 +14,14 @@ mod sys;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_os::descriptor::NoHostCode;
+
 use self::child::{Child, Lost};
 use self::slot::Slot;
 use self::sys::cpu::{self, Modes};
 use self::sys::mailbox::{Command, Mailbox, Report};
 use self::sys::{Access, Signal};
-use super::backend::{Backend, Context};
+use super::backend::{Backend, Context, EngineState};
 use super::layout::TRAMPOLINES;
 use super::{Capabilities, Exit, Fault};
 use crate::arch::{Cpu, Registers};
@@ -109,15 +112,23 @@ impl Backend for ProcessBackend {
         Ok(())
     }
 
+    fn adopt_checkpoint(&mut self, _: &Arc<EngineState>) -> Result<()> {
+        self.memory.space.end_child();
+        Ok(())
+    }
+
     #[inline(never)]
     fn roll_back(&mut self, thread: &mut GuestThread) -> Result<()> {
-        // A child that had been taken over would outlive any change to its memory.
-        self.memory.space.end_child();
+        let _scope = NoHostCode::enter();
+        // This comes first, since a child that has been taken over may still be writing.
+        self.memory.space.reset_child();
         thread.has_lost_registers = false;
         if self.memory.space.replace_if_lost().map_err(cannot_make_memory)? {
             self.memory.mark_remapped(self.memory.usable());
         }
-        self.memory.roll_back().map_err(|cause| Error::system("roll back", cause))
+        self.memory.roll_back().map_err(|cause| Error::system("roll back", cause))?;
+        self.memory.space.begin_life();
+        Ok(())
     }
 
     fn after_host_fork(&mut self, _: &mut GuestThread) -> Result<()> {
@@ -133,8 +144,7 @@ impl Backend for ProcessBackend {
         self.memory.space.written()
     }
 
-    fn inherit_priority(&mut self) {
-        // The next child starts with the priority of this thread.
+    fn release_process(&mut self) {
         self.memory.space.end_child();
     }
 

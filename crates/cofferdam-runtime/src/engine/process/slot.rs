@@ -32,6 +32,8 @@ pub(in crate::engine) struct Slot {
     pieces: Table,
     /// Where the child's mappings lag behind.
     stale: Ranges,
+    /// The guest has mapped one of the host's files since the last rollback.
+    has_mapped_file: bool,
     mailbox: Mailbox,
     windows: Windows,
     /// A child is disposable, so it is the host that keeps these pages out of swap.
@@ -67,6 +69,7 @@ impl Slot {
             past_cpu_time,
             pieces,
             stale,
+            has_mapped_file: false,
             written: locks_writes.then(|| Locks::in_memory(mailbox.file())),
             is_private,
             mailbox,
@@ -78,7 +81,8 @@ impl Slot {
     /// A child that is ready to run, with the right mappings.
     #[inline]
     pub(super) fn ready(&mut self) -> crate::Result<&mut Child> {
-        if self.child.as_ref().is_none_or(Child::is_held) || !self.stale.is_empty() {
+        let is_resting = |child: &Child| child.is_held() || child.is_clean();
+        if self.child.as_ref().is_none_or(is_resting) || !self.stale.is_empty() {
             self.catch_up().inspect_err(|_| self.end_child())?;
         }
         Ok(self.child.as_mut().expect("`catch_up` leaves a child"))
@@ -122,6 +126,21 @@ impl Slot {
         self.forget_stale();
     }
 
+    /// Leaves a child that has nothing of the guest's but its mappings, or else no child.
+    pub(super) fn reset_child(&mut self) {
+        // A child would keep such a file open, and with it the guest's locks.
+        let has_mapped_file = std::mem::take(&mut self.has_mapped_file);
+        if has_mapped_file || !self.child.as_mut().is_some_and(Child::reset) {
+            self.end_child();
+        }
+        self.stale.all().iter().for_each(|range| self.free_unused(range));
+    }
+
+    /// Hears that all mappings are the checkpoint's again.
+    pub(super) fn begin_life(&mut self) {
+        self.has_mapped_file = false;
+    }
+
     fn forget_stale(&mut self) {
         while let Some(range) = self.stale.pop() {
             self.free_unused(&range);
@@ -137,6 +156,9 @@ impl Slot {
 
     #[inline(never)]
     fn catch_up(&mut self) -> crate::Result<()> {
+        if self.child.as_ref().is_some_and(|it| it.is_clean() && !it.is_as_good_as_new()) {
+            self.end_child();
+        }
         let Some(mut child) = self.child.take() else { return self.start_child() };
         child.release()?;
         let changes: Vec<_> =
@@ -217,9 +239,11 @@ impl Slot {
         let is_gap = rights.is_empty() && matches!(backing, Backing::Zeros);
         let piece = (!is_gap).then(|| Mapping::new(range.clone(), rights, backing, offset));
         self.pieces.replace(&range, piece);
-        match self.child {
-            Some(_) => self.stale.insert(range),
-            None => self.free_unused(&range),
+        if self.child.as_ref().is_none_or(Child::is_clean) {
+            self.free_unused(&range);
+        }
+        if self.child.is_some() {
+            self.stale.insert(range);
         }
     }
 
@@ -296,6 +320,7 @@ impl AddressSpace for Box<Slot> {
     fn map(&mut self, mapping: &Mapping) -> Result<(), Errno> {
         if let Backing::File(_) | Backing::SharedFile { .. } = mapping.backing {
             check_mappable(mapping.rights - Rights::EXEC, mapping.source())?;
+            self.has_mapped_file = true;
         }
         let is_region =
             |piece: &Mapping| matches!(piece.backing, Backing::Region(_)) && !self.is_own(piece);

@@ -71,7 +71,7 @@ pub(in crate::monitor) fn set_niceness(
                 .unsupported("changing the priority of one thread of several", Errno::PERM);
         }
         setpriority_process(None, wanted)?;
-        machine.inherit_priority();
+        machine.release_process();
     }
     Ok(0)
 }

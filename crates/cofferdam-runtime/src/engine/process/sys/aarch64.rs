@@ -21,6 +21,8 @@ pub(super) const HARMLESS_CALLS: &[(i64, &[u64])] = &[];
 /// Each place at which some kernel ends a process's address space.
 pub(super) const ADDRESS_SPACE_ENDS: &[u64] = &[1 << 39, 1 << 48];
 
+pub(super) const SIGNAL_STACK_BYTES: u64 = super::LARGEST_PAGE;
+
 /// As many spin-loop hints as take about as long as waking a process, some 50 µs.
 pub(crate) const SPINS: u32 = 4096;
 
@@ -142,6 +144,7 @@ pub(super) fn stub() -> Stub {
         handler: address(&raw const cofferdam_stub_handler),
         restorer: address(&raw const cofferdam_stub_restorer),
         after_step: address(&raw const cofferdam_stub_after_step),
+        after_park: None,
     }
 }
 

@@ -4,15 +4,17 @@
 //! |---|---|
 //! | outside the stub | turned into `SIGSYS`, which the stub reports to the monitor |
 //! | where the stub takes steps | held until the host approves it, argument for argument |
+//! | where the stub parks | held until the host has a command, and never carried out |
 //! | elsewhere in the stub | allowed if it is one of a few that reach nothing, and else fatal |
 
 use std::mem::offset_of;
 use std::os::fd::RawFd;
+use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
 use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, SECCOMP_RET_USER_NOTIF};
 
-use super::{MAILBOX_ADDRESS, TRAMPOLINES, cpu};
+use super::{MAILBOX_ADDRESS, Step, TRAMPOLINES, cpu};
 
 /// A `sock_filter`.
 #[repr(C)]
@@ -44,6 +46,10 @@ pub(super) fn program(handover: RawFd, listener: RawFd) -> Vec<Instruction> {
         program.extend([load(field), skip, verdict(SECCOMP_RET_TRAP)]);
     }
 
+    if let Some(site) = stub.after_park {
+        let fields = [(IP, site as u32), (NUMBER, Step::PAUSE.number as u32)];
+        program.extend(when(&fields, SECCOMP_RET_USER_NOTIF));
+    }
     let (handover, listener) = (handover as u64, listener as u64);
     let harmless: [(i64, &[u64]); 7] = [
         (libc::SYS_rt_sigreturn, &[]),
@@ -89,9 +95,17 @@ fn instruction(code: u32, operand: u32) -> Instruction {
 pub(super) fn flags() -> u64 {
     // Older kernels would otherwise slow the guest down with mitigations that no other process has.
     let always = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    // Since Linux 5.19: no signal from outside lets a child go on while the host holds it.
-    let all = always | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-    // SAFETY: a null program installs nothing. The kernel looks at the flags first.
-    unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, all, 0usize) };
-    if std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT) { all } else { always }
+    always | if holds_through_signals() { libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV } else { 0 }
+}
+
+/// True if no signal from outside lets a child go on while the host holds it, as since Linux 5.19.
+pub(super) fn holds_through_signals() -> bool {
+    const FLAGS: u64 =
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    static IS_KNOWN: OnceLock<bool> = OnceLock::new();
+    *IS_KNOWN.get_or_init(|| {
+        // SAFETY: a null program installs nothing. The kernel looks at the flags first.
+        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, FLAGS, 0usize) };
+        std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+    })
 }

@@ -17,7 +17,8 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::thread::futex;
 use rustix::time::Timespec;
 
-use super::{LARGEST_PAGE, MAILBOX_ADDRESS, Step};
+use super::cpu::SIGNAL_STACK_BYTES;
+use super::{MAILBOX_ADDRESS, Step};
 
 /// What the host posts. Each has the bit [`COMMAND`].
 #[repr(u32)]
@@ -30,6 +31,9 @@ pub(crate) enum Command {
     /// Take on the whole state in the frame.
     Restore,
     TakeSteps,
+    /// Clear the registers, the mailbox and the signal state, and report a signal. Only for a
+    /// parked child.
+    Reset,
 }
 
 pub(super) const COMMAND: u32 = 1 << 8;
@@ -48,6 +52,9 @@ pub(crate) enum Report {
 
 /// Added to a message by its sender, who then needs waking for the next one.
 pub(super) const SLEEPING: u32 = 1 << 16;
+
+/// In place of a number of spins: the stub parks after its report, which is what wakes the host.
+pub(crate) const PARK: u32 = u32::MAX;
 
 #[repr(C)]
 pub(super) struct Layout {
@@ -71,14 +78,15 @@ pub(super) const FRAME_OFFSET: u64 = 4096;
 const _: () = assert!(size_of::<Layout>() as u64 <= FRAME_OFFSET);
 
 /// The child's signal stack, which follows the layout, as a `stack_t`.
-pub(super) const SIGNAL_STACK: [u64; 3] = [MAILBOX_ADDRESS + LARGEST_PAGE, 0, LARGEST_PAGE];
+pub(super) const SIGNAL_STACK: [u64; 3] =
+    [MAILBOX_ADDRESS + SIGNAL_STACK_BYTES, 0, SIGNAL_STACK_BYTES];
 
 /// The first bytes of a domain's memory file, below any guest address.
 #[derive(Clone)]
 pub(crate) struct Mailbox(Arc<SharedMemory>);
 
 impl Mailbox {
-    pub const BYTES: u64 = 2 * LARGEST_PAGE;
+    pub const BYTES: u64 = 2 * SIGNAL_STACK_BYTES;
     pub const MAX_STEPS: usize = 31;
 
     /// The parts that registers pass through: the layout and a frame, and the signal stack's top.

@@ -23,7 +23,8 @@ mod window;
 
 pub(crate) use self::handle::Process;
 pub(crate) use self::listener::{Listener, Request};
-pub(crate) use self::set_up::Launch;
+pub(crate) use self::set_up::{Launch, leftovers};
+pub(crate) use self::spawn::Scheduling;
 pub(crate) use self::step::Step;
 pub(crate) use self::window::{Windows, check_mappable};
 use crate::engine::layout::{TRAMPOLINE_STRIDE, TRAMPOLINES};
@@ -47,6 +48,13 @@ struct Stub {
     restorer: u64,
     /// Just after the system call that takes a [`Step`].
     after_step: u64,
+    /// Just after the system call in which it parks, if this CPU's stub can park and reset itself.
+    after_park: Option<u64>,
+}
+
+/// True if a child can be parked and reset. No signal may end its wait, which takes Linux 5.19.
+pub(crate) fn can_reset() -> bool {
+    cpu::stub().after_park.is_some() && filter::holds_through_signals()
 }
 
 impl Stub {

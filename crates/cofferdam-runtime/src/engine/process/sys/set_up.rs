@@ -192,6 +192,15 @@ impl<'a> Launch<'a> {
     }
 }
 
+/// The steps that remove what a start leaves in the child. Its list of steps shows the mappings that
+/// the guest had then. Its first stack is writable, and stays if the kernel has sealed the vDSO,
+/// in which case these steps fail.
+pub(crate) fn leftovers() -> Vec<Step> {
+    let above = |&end| Step::unmap(MAILBOX_ADDRESS + Mailbox::BYTES..end);
+    let list = Step::unmap(STEPS_ADDRESS - LARGEST_PAGE..MAILBOX_ADDRESS);
+    cpu::ADDRESS_SPACE_ENDS.iter().map(above).chain([list]).collect()
+}
+
 /// The signal mask while the guest runs.
 pub(super) const BLOCKED: u64 = {
     let (mut mask, mut index) = (u64::MAX, 0);

@@ -17,15 +17,22 @@ use crate::arch::{Cpu, Extended, reg};
 pub(super) const AUDIT_ARCH: u32 = 0xc000_003e;
 
 /// System calls, with their first arguments, that this CPU's stub needs and others do not.
-pub(super) const HARMLESS_CALLS: &[(i64, &[u64])] = &[(libc::SYS_arch_prctl, &[ARCH_SET_FS])];
+pub(super) const HARMLESS_CALLS: &[(i64, &[u64])] =
+    &[(libc::SYS_arch_prctl, &[ARCH_SET_FS]), (libc::SYS_sigaltstack, &[])];
 
 /// Each place at which some kernel ends a process's address space.
 pub(super) const ADDRESS_SPACE_ENDS: &[u64] = &[(1 << 47) - 4096];
+
+/// Room for the largest frame, and little more, since a reset must wipe it.
+pub(super) const SIGNAL_STACK_BYTES: u64 = 16 << 10;
 
 /// As many spin-loop hints as take about as long as waking a process, some 50 µs.
 pub(crate) const SPINS: u32 = 2048;
 
 const ARCH_SET_FS: u64 = 0x1002;
+
+const USER_CODE: u16 = 0x33;
+const USER_DATA: u16 = 0x2b;
 
 /// The mailbox's first registers, `r11` last. A return puts `xmm0` and `xmm1` in place of `rdi`
 /// and `rsi`; a call has its function in `r11`, and a callback the address after its trampoline's.
@@ -80,6 +87,21 @@ global_asm!(
     x87 = const cell::offset(cell::X87),
     x87_top = const X87_TOP,
     frame_rip = const offset_of!(Context, ip),
+    frame_stack = const offset_of!(Context, stack),
+    frame_segments = const offset_of!(Context, segments),
+    frame_blocked = const offset_of!(Context, blocked),
+    registers = const offset_of!(Layout, registers),
+    mailbox_bytes = const Mailbox::BYTES,
+    signal_stack = const mailbox::SIGNAL_STACK[0],
+    signal_stack_bytes = const SIGNAL_STACK_BYTES,
+    blocked = const super::set_up::BLOCKED as i64,
+    user_code = const USER_CODE,
+    user_data = const USER_DATA,
+    park = const mailbox::PARK as i32,
+    reset = const Command::Reset as u32,
+    take_steps = const Command::TakeSteps as u32,
+    sys_park = const super::Step::PAUSE.number,
+    sys_sigaltstack = const libc::SYS_sigaltstack,
     command = const mailbox::COMMAND,
     sleeping = const mailbox::SLEEPING,
     call = const Command::Call as u32,
@@ -104,6 +126,7 @@ global_asm!(
 unsafe extern "C" {
     static cofferdam_stub_entry: u8;
     static cofferdam_stub_after_step: u8;
+    static cofferdam_stub_after_park: u8;
     static cofferdam_stub_handler: u8;
     static cofferdam_stub_restorer: u8;
     static cofferdam_stub_answer: u8;
@@ -132,6 +155,7 @@ pub(super) fn stub() -> Stub {
         handler: address(&raw const cofferdam_stub_handler),
         restorer: address(&raw const cofferdam_stub_restorer),
         after_step: address(&raw const cofferdam_stub_after_step),
+        after_park: Some(address(&raw const cofferdam_stub_after_park)),
     }
 }
 
@@ -245,7 +269,6 @@ pub(crate) fn put_frame(
     cpu: &Cpu,
     then: Option<Command>,
 ) -> rustix::io::Result<()> {
-    const USER_SEGMENTS: [u16; 4] = [0x33, 0, 0, 0x2b];
     const MARKERS: [u32; 2] = [0x4650_5853, 0x4650_5845];
     let (ip, flags) = match then {
         Some(Command::Call) => (address(&raw const cofferdam_stub_call), 0),
@@ -257,7 +280,7 @@ pub(crate) fn put_frame(
         general: SAVED_ORDER.map(|register| cpu.general[register]),
         ip,
         flags,
-        segments: USER_SEGMENTS,
+        segments: [USER_CODE, 0, 0, USER_DATA],
         vector_address: MAILBOX_ADDRESS + FRAME_OFFSET + offset_of!(Frame, vector) as u64,
         blocked: super::set_up::BLOCKED,
         ..Context::zeroed()

@@ -63,20 +63,30 @@ label entry
     mov r10, [r12 + 32]
     mov r8, [r12 + 40]
     mov r9, [r12 + 48]
-    syscall
-label after_step
     add r12, 64
+    cmp qword ptr [r12 - 8], 0
+    je 2f
+    // A step that may fail has its own site, at which the filter approves nothing.
+    syscall
+    jmp .Lcofferdam_next_step
+2:  syscall
+label after_step
+    // A guest that has jumped here cannot hide a failure, whatever its registers hold.
     cmp rax, -4095
     jb .Lcofferdam_next_step
-    cmp qword ptr [r12 - 8], 0
-    jne .Lcofferdam_next_step
+    movabs rbx, {mailbox}
     mov [rbx + {failure}], rax
+.Lcofferdam_exit:
     mov edi, 1
     mov eax, {sys_exit_group}
     syscall
 
 // Every signal comes here. The host reads the frame itself.
 label handler
+    // During a reset the frame may lie where the guest chose. No frame can cover the first word.
+    movabs rbx, {mailbox}
+    cmp word ptr [rbx], {reset}
+    je .Lcofferdam_exit
     cmp edi, {interrupt}
     jne 2f
     lea rcx, [rip + cofferdam_stub_entry]
@@ -87,8 +97,7 @@ label handler
     jae 2f
     // The stub itself was running, so there is no guest to stop.
     ret
-2:  movabs rbx, {mailbox}
-    mov [rbx + {rsi_cell}], rsi
+2:  mov [rbx + {rsi_cell}], rsi
     mov [rbx + {rdx_cell}], rdx
     mov r13d, {signal}
     jmp .Lcofferdam_report
@@ -145,6 +154,8 @@ label handler
     mov ebp, [rbx + {spins}]
     mov eax, r13d
     xchg [rbx], eax
+    cmp ebp, {park}
+    je .Lcofferdam_park
     test eax, {sleeping}
     jz 3f
     mov esi, {futex_wake}
@@ -165,6 +176,17 @@ label handler
     mov esi, {futex_wait}
     jmp 2b
 
+// Waits in a system call that the kernel reports to the host. A guest can jump here too, so what
+// follows relies on no register.
+.Lcofferdam_park:
+    mov eax, {sys_park}
+    syscall
+label after_park
+    movabs rbx, {mailbox}
+    mov eax, [rbx]
+    cmp ax, {reset}
+    je .Lcofferdam_reset
+
 4:  cmp ax, {call}
     je cofferdam_stub_call
     cmp ax, {answer}
@@ -184,6 +206,56 @@ label handler
 label restorer
     mov eax, {sys_rt_sigreturn}
     syscall
+    ud2
+
+// Clears all that a guest can change, except its memory. It reads only what it has just written.
+.Lcofferdam_reset:
+    cld
+    lea rdi, [rbx + {registers}]
+    mov ecx, {mailbox_bytes} - {registers}
+    xor eax, eax
+    rep stosb
+    // A frame does not restore the ID and NT flags.
+    lea rsp, [rbx + {frame}]
+    popfq
+
+    // A null selector leaves the base as it is on some CPUs.
+    mov ecx, {user_data}
+    mov gs, ecx
+    .irp segment, ds, es, fs, gs
+    mov \segment, eax
+    .endr
+    mov edi, {arch_set_fs}
+    xor esi, esi
+    mov eax, {sys_arch_prctl}
+    syscall
+    test rax, rax
+    jnz .Lcofferdam_exit
+
+    // The kernel keeps a signal stack that rsp points into, and none can hold address 0.
+    lea rdi, [rbx + {frame} + {frame_stack}]
+    movabs rax, {signal_stack}
+    mov [rdi], rax
+    mov qword ptr [rdi + 16], {signal_stack_bytes}
+    xor esp, esp
+    mov eax, {sys_sigaltstack}
+    syscall
+    test rax, rax
+    jnz .Lcofferdam_exit
+
+    // A frame with no vector state gives the x87, the vector registers and PKRU their first values.
+    lea rsp, [rbx + {frame}]
+    lea rax, [rip + 2f]
+    mov [rsp + {frame_rip}], rax
+    mov word ptr [rsp + {frame_segments}], {user_code}
+    mov word ptr [rsp + {frame_segments} + 6], {user_data}
+    mov qword ptr [rsp + {frame_blocked}], {blocked}
+    jmp cofferdam_stub_restorer
+
+    // The kernel copies the last fault's address into every later frame, so the reset ends in one.
+2:  movabs rbx, {mailbox}
+    mov dword ptr [rbx], {take_steps}
+    mov eax, [rax]
     ud2
 
 label answer
