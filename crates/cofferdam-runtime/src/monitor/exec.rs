@@ -40,8 +40,8 @@ pub(super) struct Successor {
 }
 
 impl Monitor {
-    /// Loads a program into the empty machine and runs its dynamic loader, which leaves the guest at
-    /// the program's entry. Returns the program's load bias.
+    /// Loads a program into the empty machine and runs its dynamic loader, which leaves the guest
+    /// at the program's entry. Returns the program's load bias.
     ///
     /// The dynamic loader may open libraries until [`finish_loading`](Self::finish_loading).
     pub fn load(&mut self, launch: &Launch<'_>, policy: &Policy) -> Result<u64> {

@@ -76,7 +76,7 @@ pub fn roughly_after(duration: Duration) -> Time {
 }
 
 /// The one part of a monitor that other threads touch. The thread that runs the guest writes `due`
-/// and `ticker`; it shares `thread` with the watchdog. The other fields are requests from any thread.
+/// and `ticker`, and shares `thread` with the watchdog. Any thread may set the other fields.
 #[derive(Debug)]
 pub struct Alarm {
     due: AtomicU64,
@@ -139,7 +139,7 @@ impl Alarm {
         }
     }
 
-    /// Stops interrupts from reaching this thread, so that none can end a system call of the host's.
+    /// Stops interrupts from reaching this thread, so that none can end a host's system call.
     ///
     /// The time stays set: a watchdog that saw no work ahead would need a nudge for each call.
     #[inline]

@@ -85,7 +85,7 @@ impl<M: GuestMemory> Request<'_, M> {
             return opened;
         }
         let expected = load_record.inputs.recall(&name);
-        // The file itself is better than its copy, since the loader knows libraries by their inodes.
+        // The file itself is better than its copy, since the loader knows libraries by inode.
         if found.zip(expected.as_ref()).is_some_and(|(host, copy)| copy.is_copy_of(host.fd.as_fd()))
         {
             return opened;

@@ -29,7 +29,7 @@ mod net;
 mod paths;
 mod procfs;
 mod request;
-// They use the older calls, such as `open`, that only x86-64 has.
+// The tests use the older calls, such as `open`, that only x86-64 has.
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
 

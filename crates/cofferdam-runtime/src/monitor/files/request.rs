@@ -104,7 +104,7 @@ impl<M: GuestMemory> Request<'_, M> {
             Some(b'/') => Path::new("/").into(),
             Some(_) => self.directory_path(directory)?,
         };
-        // After `execve` it is the guest that says where to search, so it must not find just anything.
+        // After `execve` the guest chooses the search path, so the search must obey the grants.
         let is_guests_search = intent == Intent::Search && self.files.state.successor.is_some();
         let sees_all = intent == Intent::Search && !is_guests_search;
         match Walk::new(self.files, self.group, &start, text, sees_all).finish(last) {

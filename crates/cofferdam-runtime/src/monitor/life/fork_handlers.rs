@@ -20,7 +20,7 @@ type Entry = [u64; 4];
 /// The entries in use, the room for them, and their address.
 type Header = [u64; 3];
 
-/// The place of the C library's list.
+/// Where the C library's list is.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ForkHandlers {
     header: u64,

@@ -212,7 +212,7 @@ impl MemoryCall<'_> {
         Ok(range.start)
     }
 
-    /// A sealed copy if the file is a library that there is room for, and otherwise the file itself.
+    /// A sealed copy if the file is a library that there is room for, or else the file itself.
     fn sealed(&self, file: Arc<Descriptor>, path: &Path) -> Result<Backing, Denied> {
         let mut copies: Vec<&Arc<SealedFile>> = Vec::new();
         for mapping in self.machine.memory.table().all() {

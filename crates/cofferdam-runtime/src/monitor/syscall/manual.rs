@@ -31,6 +31,6 @@ fn the_manual_lists_what_the_table_does_not_offer() {
     assert_eq!(
         listed,
         list(),
-        "docs/linux.md is stale: run `COFFERDAM_REGENERATE=1 cargo test --workspace --lib the_manual`"
+        "docs/linux.md is stale: run this test again with COFFERDAM_REGENERATE=1"
     );
 }

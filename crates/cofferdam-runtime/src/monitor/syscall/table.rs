@@ -130,7 +130,8 @@ system_calls! {
         SYS_mlock2 => mm.uncharged(|mm| mm.mlock2(a, b, c as u32)),
         SYS_munlock => mm.uncharged(|mm| mm.mlock(a, b, false)),
         // The stack alone would pass the limit.
-        SYS_mlockall lacks "everything" => mm.record.unsupported("locking all memory", Errno::NOMEM),
+        SYS_mlockall lacks "everything"
+            => mm.record.unsupported("locking all memory", Errno::NOMEM),
         SYS_munlockall => mm.uncharged(MemoryCall::munlockall),
     }
 
@@ -221,8 +222,10 @@ system_calls! {
             scheduler.yield_now();
             Ok(0)
         },
-        SYS_getpriority => scheduling::check_own_process(group, record, a as u32, b)
-            .map_or_else(|errno| Err(errno.into()), |()| scheduling::get_niceness()),
+        SYS_getpriority => {
+            scheduling::check_own_process(group, record, a as u32, b)?;
+            scheduling::get_niceness()
+        },
         SYS_setpriority lacks "raising a priority" => {
             scheduling::check_own_process(group, record, a as u32, b)?;
             scheduling::set_niceness(machine, group, record, c as i32)
@@ -275,9 +278,10 @@ system_calls! {
         SYS_getrandom => system::getrandom(memory, call),
         SYS_sysinfo => usage::sysinfo(memory, a),
         SYS_uname => put(memory, a, &system::uname()),
-        // These have a row only so that the manual names them.
-        SYS_capget | SYS_personality | SYS_shmget | SYS_semget | SYS_msgget | SYS_openat2
-            | SYS_io_setup | SYS_io_uring_setup lacks "everything" => not_offered(record, call),
+        // These calls have a row only so that the manual names them.
+        SYS_capget | SYS_capset | SYS_personality | SYS_shmget | SYS_semget | SYS_msgget
+            | SYS_openat2 | SYS_io_setup | SYS_io_uring_setup lacks "everything"
+            => not_offered(record, call),
     }
 
     |r, fd| {
@@ -317,7 +321,7 @@ system_calls! {
         },
         SYS_dup3 => r.duplicate_onto(fd, b as i32, c as i32),
         SYS_fcntl holds [0] lacks "leases" => r.control(fd, b as i32, c),
-        SYS_ioctl lacks "all but generic and terminal requests, and typing into a terminal"
+        SYS_ioctl lacks "device requests, except a terminal's; typing into a terminal"
             => r.control_device(fd, b as u32, c),
         SYS_flock holds [0] => r.lock_file(fd, b as i32),
         SYS_pipe => r.make_pipe(a, 0),
@@ -419,7 +423,7 @@ system_calls! {
         // Sockets
         SYS_socket lacks "raw and netlink sockets" => r.make_socket(a as i32, b as i32, c as i32),
         SYS_socketpair => r.make_socket_pair(a as i32, b as i32, c as i32, d),
-        SYS_bind lacks "a path, without `dangerously_allow_all_files_and_network`"
+        SYS_bind lacks "paths, without `dangerously_allow_all_files_and_network`"
             => r.bind(fd, b, c as u32),
         SYS_listen => r.listen(fd, b as i32),
         SYS_connect holds [0] => r.connect(fd, b, c as u32),

@@ -84,7 +84,7 @@ pub enum Kind {
     Event,
     Timer,
     Inotify,
-    /// A `signalfd` for these signals. The host's descriptor is an eventfd that shows its readiness.
+    /// A `signalfd` for these signals. The host's descriptor is an eventfd that shows readiness.
     Signals(u64),
     Epoll,
     /// A terminal or some other real device.

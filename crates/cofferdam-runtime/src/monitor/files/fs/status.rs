@@ -85,7 +85,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let intent = if self.call.from_loader { Intent::Search } else { Intent::Read };
         let is_repeat = self.files.load_record.as_ref().is_some_and(|first| first.is_complete());
         let status = match self.find(subject, intent) {
-            // The loader gives up on a directory that has gone, and the first load recorded its files.
+            // The loader would skip a directory that has gone, but the first load kept its files.
             Err(Stall::Failed(_)) if is_repeat && self.call.from_loader => {
                 GuestStat { mode: libc::S_IFDIR | 0o555, ..GuestStat::default() }
             }

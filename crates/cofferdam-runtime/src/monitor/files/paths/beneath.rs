@@ -29,7 +29,8 @@ pub fn open(
     }?;
     match rustix::fs::fstatfs(&file) {
         Ok(system) if system.f_type == PROC_SUPER_MAGIC => Err(ON_PROCFS),
-        // A 9p server opens the file to answer, which it cannot do to a link. procfs always answers.
+        // A 9p server opens the file to answer, which it cannot do to a link.
+        // procfs always answers.
         Ok(_) | Err(Errno::LOOP) => Ok(file),
         Err(errno) => Err(errno),
     }

@@ -165,7 +165,7 @@ impl Grants {
         Distribution(&self.host_root)
     }
 
-    /// The route to a canonical path through a grant. An empty `/tmp` hides those that are above it.
+    /// The route to a canonical path through a grant. An empty `/tmp` hides the grants above it.
     pub fn granted<'a>(&self, path: &'a Path) -> Option<Route<'a>> {
         let replaced = Some(Path::new(SCRATCH)).filter(|_| self.replaces_tmp());
         let covers = self.hidden.iter().map(PathBuf::as_path).chain(replaced);

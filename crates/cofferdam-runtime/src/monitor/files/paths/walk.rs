@@ -167,7 +167,7 @@ impl<'a> Walk<'a> {
             self.files.admit_if_public(&mut dentry);
         }
         if !dentry.reach.is_visible() && !self.sees_all {
-            // A link is judged by where it ends, so that `realpath` reads those that `open` follows.
+            // A link is judged by where it ends, so `realpath` reads those that `open` follows.
             let is_link = dentry.file_type() == Some(FileType::Symlink) && last != Last::Entry;
             match is_link.then(|| self.finish(Last::Follow)) {
                 Some(Ok(_)) => dentry.reach = Reach::Passage,

@@ -1,6 +1,6 @@
 //! `/proc` and the CPU's files in `/sys`, as the monitor makes them up.
 //!
-//! They describe the guest's own process and its one CPU. The kernel's would describe the host.
+//! These files describe the guest's own process and its one CPU. The kernel's would describe the host.
 
 mod cpu;
 mod mounts;
