@@ -1,4 +1,4 @@
-//! Surviving `fork`: knowing that it happened, and inheriting no held lock.
+//! The fork handlers, a count of forks, and a mutex that a child never inherits locked.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -8,16 +8,18 @@ use std::sync::{self, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::hooks::Hooks;
 
-/// What a layer above does around a fork. It registers before it makes any state that needs them.
+/// A higher layer's fork handlers. Add them before making any state that needs them.
 pub struct ForkHook {
     /// Runs while no other thread holds a [`Mutex`].
     pub before: fn(),
-    /// Runs in both processes, still while no other thread holds one.
+    /// Runs in both processes, before other threads may lock a [`Mutex`] again.
     pub after: fn(),
     /// Runs in the child, once locks can be taken again.
     pub in_child: fn(),
 }
 
+/// A hook must not lock a [`Mutex`] in `before` or `after`, except through
+/// [`Mutex::lock_while_forking`].
 pub static HOOKS: Hooks<ForkHook> = Hooks::new();
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -27,7 +29,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 static NO_FORK: RwLock<()> = RwLock::new(());
 
 thread_local! {
-    /// With no destructor, it can be used even while the thread is ending.
+    /// The write guard, during a fork. It has no destructor, so a thread that is ending can fork.
     static FORKING: Cell<Option<ManuallyDrop<RwLockWriteGuard<'static, ()>>>> = const { Cell::new(None) };
     static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
 }
@@ -38,12 +40,12 @@ pub fn generation() -> u32 {
     GENERATION.load(Ordering::Relaxed)
 }
 
-/// The number of forks that this process and those before it have begun.
+/// The number of forks that this process and its ancestors have begun.
 pub fn count() -> u32 {
     FORKS.load(Ordering::Relaxed)
 }
 
-/// Starts to count forks. Anything that records a [`generation`] calls this first.
+/// Registers the fork handlers, once. Call this before recording a [`generation`].
 pub fn watch() {
     extern "C" fn before() {
         FORKS.fetch_add(1, Ordering::Relaxed);
@@ -59,14 +61,17 @@ pub fn watch() {
     fn after(in_child: bool) {
         if let Some(guard) = FORKING.take() {
             HOOKS.iter().for_each(|hook| (hook.after)());
-            crate::shared::after_fork(in_child);
-            if in_child {
-                crate::pkey::after_fork_in_child();
+            // SAFETY: `in_child` is true only in the handler of a new child, which has one thread.
+            unsafe {
+                crate::shared::after_fork(in_child);
+                if in_child {
+                    crate::pkey::after_fork_in_child();
+                }
             }
             drop(ManuallyDrop::into_inner(guard));
             if in_child {
                 HOOKS.iter().for_each(|hook| (hook.in_child)());
-                crate::locked::settle_in_child();
+                crate::locked::relock_in_child();
             }
         }
     }
@@ -85,7 +90,7 @@ pub fn watch() {
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         assert_eq!(failure, 0, "out of memory");
     }
-    // Unlike `std::sync::Once`, this starts again in a child that was forked in the midst of it.
+    // Unlike `std::sync::Once`, `pthread_once` starts again in a child that was forked midway.
     static ONCE: AtomicI32 = AtomicI32::new(libc::PTHREAD_ONCE_INIT);
     // SAFETY: the word is a `pthread_once_t`, and is used for nothing else.
     unsafe { libc::pthread_once(ONCE.as_ptr(), register) };
@@ -101,12 +106,12 @@ pub struct Guard<'a, T> {
 }
 
 impl<T> Mutex<T> {
-    /// Unlocked.
+    /// An unlocked mutex.
     pub const fn new(value: T) -> Self {
         Self(sync::Mutex::new(value))
     }
 
-    /// Locks nest in the order of their guards' scopes.
+    /// Nested guards must be dropped in reverse order, since only the outermost holds off forks.
     pub fn lock(&self) -> Guard<'_, T> {
         watch();
         // A second read lock would wait for a fork that waits for the first.
@@ -115,11 +120,12 @@ impl<T> Mutex<T> {
         Guard { value: self.lock_while_forking(), _no_fork }
     }
 
-    /// For a signal handler, which may have stopped the lock's holder.
+    /// Never waits, since a signal handler may have interrupted the lock's holder.
     pub fn try_lock_in_handler(&self) -> Option<sync::MutexGuard<'_, T>> {
         self.0.try_lock().ok()
     }
 
+    /// For fork handlers, where [`lock`](Self::lock) would wait for the fork itself.
     pub fn lock_while_forking(&self) -> sync::MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -1,21 +1,25 @@
-//! How the layers above join this crate's handlers, which cannot name them.
+//! Lists through which higher layers join this crate's signal, fork and reclaim handlers.
 
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-/// One for each engine, and one for vaults.
+/// Enough for each engine, and for vaults, to add one hook to a list.
 const CAPACITY: usize = 4;
 
-/// A list that only grows. Reading it takes no lock, so signal and fork handlers can.
+/// A list of hooks that only grows. Reading takes no lock, so signal and fork handlers can read it.
 pub struct Hooks<T: 'static>([AtomicPtr<T>; CAPACITY]);
 
 impl<T: Sync> Hooks<T> {
-    pub const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self([const { AtomicPtr::new(ptr::null_mut()) }; CAPACITY])
     }
 
-    /// Adds `hook`, unless it is there already. Pass a `static`, whose address is fixed.
-    pub fn add(&self, hook: &'static T) {
+    /// Adds `hook`, unless the list has that address already.
+    ///
+    /// # Safety
+    /// The hook meets the conditions in the list's own documentation. Some hooks run in signal
+    /// handlers, and choose where the thread resumes.
+    pub unsafe fn add(&self, hook: &'static T) {
         let hook = ptr::from_ref(hook).cast_mut();
         let is_added = self.0.iter().any(|entry| {
             entry
@@ -25,7 +29,7 @@ impl<T: Sync> Hooks<T> {
         assert!(is_added, "there are more hooks than `CAPACITY`");
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &'static T> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &'static T> {
         // SAFETY: each pointer is null, or came from a `'static` reference.
         self.0.iter().map_while(|entry| unsafe { entry.load(Ordering::Acquire).as_ref() })
     }

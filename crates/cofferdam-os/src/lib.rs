@@ -1,6 +1,13 @@
 //! The bottom layer of [Cofferdam](https://docs.rs/cofferdam): its errors, and its use of Linux and
 //! the CPU. Use that crate instead: this one may change in any release.
 //!
+//! | Job | Modules |
+//! |---|---|
+//! | errors | [`error`] |
+//! | memory | [`pages`], [`shared`], [`sealed`], [`locked`], [`pkey`], [`scrub`] |
+//! | files and sockets | [`descriptor`], [`io`] |
+//! | living in a host | [`signals`], [`fork`], [`thread`], [`host`], `cpu` |
+//!
 //! Engines and vaults join the signal handler and the fork handlers through [`hooks`].
 #![allow(unsafe_code, reason = "this crate wraps the system in sound interfaces")]
 #![allow(missing_docs, reason = "it is internal")]
@@ -31,10 +38,10 @@ pub use error::{Error, ErrorKind, Frame, Refusal, Result};
 /// What a domain may do with a Region, or what a thread may do with a vault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// Nothing: any access is a fault.
+    /// No access: a read or a write faults.
     None,
-    /// Read it.
+    /// Reading only.
     Read,
-    /// Read it and write it.
+    /// Reading and writing.
     ReadWrite,
 }

@@ -1,4 +1,4 @@
-//! Keeping what a private domain has written out of swap, where it lies in files in memory.
+//! Locking the written parts of a private domain's memory files, to keep them out of swap.
 //!
 //! A lock belongs to a mapping, so the host maps those parts of a file, with no right to read them.
 
@@ -16,7 +16,7 @@ use super::hooks::Hooks;
 use super::pages::{Pages, Source};
 use super::shared::SharedMemory;
 
-/// Stands for any refusal to lock, which the kernel does not tell from other shortages.
+/// Stands for any refusal to lock. The kernel's own codes also mean other shortages.
 pub const CANNOT_LOCK: Errno = Errno::NOLCK;
 
 const PAGE: u64 = 4096;
@@ -24,17 +24,17 @@ const WINDOW: u64 = 2 << 20;
 
 static ALL: Mutex<Vec<Weak<Mutex<Windows>>>> = Mutex::new(Vec::new());
 
-/// How much to lock at a time, beside the `locked` bytes. Small steps spare an ordinary user's
-/// allowance. Only a privileged host gets far, and there large steps spare its mappings.
+/// How many bytes to lock at a time, once `locked` are. Small steps spare an ordinary user's
+/// `RLIMIT_MEMLOCK`. Only a privileged host locks much, and large steps spare its mappings.
 pub fn grain(locked: u64) -> u64 {
     if locked < 16 << 20 { 16 << 10 } else { WINDOW }
 }
 
-/// Each gives up some idle locked memory, or returns `false` if it has none.
+/// Each hook gives up some idle locked memory, or returns `false` if it has none.
 pub static RECLAIMERS: Hooks<fn() -> bool> = Hooks::new();
 
-/// Tries `lock` until it works, or no idle vault is left to give up its locked memory.
-pub fn making_room(mut lock: impl FnMut() -> Result<()>) -> Result<()> {
+/// Retries `lock` until it succeeds, or the [`RECLAIMERS`] have nothing left to give up.
+pub fn lock_reclaiming(mut lock: impl FnMut() -> Result<()>) -> Result<()> {
     while lock().is_err() {
         if !RECLAIMERS.iter().any(|reclaim| reclaim()) {
             return Err(CANNOT_LOCK);
@@ -49,7 +49,7 @@ pub struct Locks(Arc<Mutex<Windows>>);
 
 #[derive(Debug, Default)]
 struct Windows {
-    /// The file, if a forked child gets a copy of it.
+    /// The memory whose file this is, if a forked child gets a copy of that file.
     copied: Option<Arc<SharedMemory>>,
     by_offset: BTreeMap<u64, Window>,
     bytes: u64,
@@ -57,6 +57,7 @@ struct Windows {
     has_lapsed: bool,
 }
 
+/// A mapping of [`WINDOW`] bytes of the file.
 #[derive(Debug)]
 struct Window {
     pages: Pages,
@@ -64,7 +65,7 @@ struct Window {
 }
 
 impl Locks {
-    /// None yet.
+    /// Starts with none of `memory` locked.
     pub fn in_memory(memory: &Arc<SharedMemory>) -> Self {
         Self::new(Windows { copied: Some(memory.clone()), ..Windows::default() })
     }
@@ -97,21 +98,21 @@ impl Locks {
         self.0.lock().bytes
     }
 
-    /// The pages are readable for a moment, so lock them before they hold a secret.
+    /// Locks `range`. Its pages are briefly readable, so lock them before they hold a secret.
     pub fn lock(&self, file: BorrowedFd<'_>, range: Range<u64>) -> Result<()> {
         for (start, part) in by_window(range) {
-            making_room(|| self.0.lock().lock(file, start, part.clone()))?;
+            lock_reclaiming(|| self.0.lock().lock(file, start, part.clone()))?;
         }
         Ok(())
     }
 
-    /// A hole that is punched takes the locked pages with it, so this must follow.
+    /// Call this after punching a hole, which frees the pages that were locked there.
     pub fn unlock(&self, range: Range<u64>) {
         let Windows { by_offset, bytes, .. } = &mut *self.0.lock();
         for (start, part) in by_window(range) {
             let Some(window) = by_offset.get_mut(&start) else { continue };
             for run in window.runs(part, true) {
-                // A failure only uses up some of the allowance.
+                // A failure only wastes some of `RLIMIT_MEMLOCK`.
                 let _ = window.pages.set_locked(in_bytes(&run), false);
                 *bytes -= run.len() as u64 * PAGE;
                 window.is_locked[run].fill(false);
@@ -123,14 +124,14 @@ impl Locks {
     }
 }
 
-/// Runs in a fork's child, which inherits no lock, while it has one thread.
-pub fn settle_in_child() {
+/// Takes every lock again in a forked child, which inherits none.
+pub(crate) fn relock_in_child() {
     each(|windows| windows.has_lapsed = windows.lock_again().is_err());
 }
 
-/// Fails if this process is a fork's child that has not been able to take all locks again.
+/// Retries the locks that a forked child could not take again. Fails if any is still missing.
 pub fn check_after_fork() -> Result<()> {
-    making_room(|| {
+    lock_reclaiming(|| {
         let mut outcome = Ok(());
         each(|windows| {
             let again = if windows.has_lapsed { windows.lock_again() } else { Ok(()) };
@@ -164,7 +165,7 @@ impl Windows {
 
     fn lock_again(&mut self) -> Result<()> {
         let copy = match self.copied.as_deref().map(SharedMemory::file) {
-            // The fork has left nothing to lock.
+            // The child has no copy of the file, so there is nothing to lock.
             Some(None) => return Ok(()),
             copy => copy.flatten(),
         };
@@ -180,7 +181,7 @@ impl Windows {
 }
 
 impl Window {
-    /// The runs of pages in `part` that are locked, or that are not.
+    /// The runs of pages in `part` whose state is `is_locked`.
     fn runs(&self, part: Range<usize>, is_locked: bool) -> Vec<Range<usize>> {
         let mut end = part.start;
         let runs = self.is_locked[part].chunk_by(bool::eq).filter_map(|run| {
@@ -192,8 +193,8 @@ impl Window {
 
     fn hold(&self, run: &Range<usize>) -> Result<()> {
         let range = in_bytes(run);
-        // SAFETY: the pages are ours, and nothing refers to them. The kernel brings in only what can
-        // be read.
+        // SAFETY: the pages are ours, and nothing refers to them. They are readable meanwhile
+        // because `mlock` faults in only readable pages.
         unsafe {
             self.pages.protect(range.clone(), ProtFlags::READ)?;
             let locked = rustix::mm::mlock(self.pages.pointer(range.clone()).cast(), range.len());
@@ -208,7 +209,7 @@ fn map_window(file: BorrowedFd<'_>, start: u64) -> Result<Pages> {
     pages.keep_out_of_core_dumps().and(Ok(pages))
 }
 
-/// The offset of each window that `range` touches, and the pages of it that it does.
+/// The offset of each window that `range` touches, and the pages that it touches there.
 fn by_window(range: Range<u64>) -> impl Iterator<Item = (u64, Range<usize>)> {
     (range.start - range.start % WINDOW..range.end).step_by(WINDOW as usize).map(move |start| {
         let page = |at: u64| ((at.clamp(start, start + WINDOW) - start) / PAGE) as usize;

@@ -1,12 +1,14 @@
-//! A range of the host's address space that is ours, and is unmapped on drop.
+//! Owned ranges of the host's address space.
 
 use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
-use rustix::io::{Errno, Result};
+use rustix::io::Result;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+
+use crate::io::checked;
 
 const SPARSE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
@@ -28,7 +30,8 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Hands out no reference, so its pages can change or go at any time.
+/// A mapping that is unmapped on drop. It hands out no reference, so its pages may change at any
+/// time.
 #[derive(Debug)]
 pub struct Pages {
     start: usize,
@@ -42,15 +45,15 @@ impl Pages {
         Ok(Self { start: start.expose_provenance(), length })
     }
 
-    /// Inaccessible pages at just these addresses. `EXIST` if any of them is in use.
+    /// Reserves exactly `range`, with no access. Fails with `EXIST` if any of it is in use.
     pub fn reserve(range: Range<usize>) -> Result<Self> {
         let (start, flags) = (ptr::without_provenance_mut(range.start), MapFlags::FIXED_NOREPLACE);
-        // SAFETY: the flag keeps it from replacing anything.
+        // SAFETY: `FIXED_NOREPLACE` keeps the call from replacing any mapping.
         let start = unsafe { map(start, range.len(), ProtFlags::empty(), flags, Source::Zeros) }?;
         Ok(Self { start: start.expose_provenance(), length: range.len() })
     }
 
-    /// Two writable views of the same zeros, with no file behind them.
+    /// Two writable mappings of the same anonymous pages.
     #[cfg(target_arch = "x86_64")]
     pub fn twins(length: usize) -> Result<(Self, Self)> {
         let own = |start: *mut c_void| Self { start: start.expose_provenance(), length };
@@ -84,8 +87,10 @@ impl Pages {
         ptr::with_exposed_provenance_mut(self.start + range.start)
     }
 
-    /// Gives back all but `range`.
+    /// Unmaps all but `range`, which must be whole pages.
     pub fn trim(self, range: Range<usize>) -> Self {
+        // `munmap` rounds up, so it would take part of an unaligned range too.
+        assert!((range.start | range.end).is_multiple_of(rustix::param::page_size()));
         let kept = Self { start: self.pointer(range.clone()).addr(), length: range.len() };
         drop(Self { start: self.start, length: range.start });
         drop(Self { start: self.start + range.end, length: self.length - range.end });
@@ -108,11 +113,11 @@ impl Pages {
         unsafe { map(start, length, protection, MapFlags::FIXED, source) }.map(drop)
     }
 
-    /// Moves `other` to `offset`. Unlike a fixed `mmap` that a file system refuses, this cannot
-    /// leave a hole for somebody else's mapping to land in.
+    /// Moves `other` to `offset`. A fixed `mmap` that a file system refuses can leave a hole for
+    /// another thread's mapping to land in, and a move cannot.
     ///
     /// # Safety
-    /// No reference points into the pages that it replaces.
+    /// No reference points into the pages that `other` replaces.
     pub unsafe fn adopt(&self, offset: usize, other: Self) -> Result<()> {
         let length = other.length;
         let (from, to) = (other.pointer(0..length), self.pointer(offset..offset + length));
@@ -140,11 +145,10 @@ impl Pages {
     ) -> Result<()> {
         let (start, protection) = (self.pointer(range.clone()), protection.bits() as usize);
         // SAFETY: the range is ours, and the caller vouches that nothing refers to it.
-        match unsafe { libc::syscall(libc::SYS_pkey_mprotect, start, range.len(), protection, key) }
-        {
-            0 => Ok(()),
-            _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
-        }
+        checked(unsafe {
+            libc::syscall(libc::SYS_pkey_mprotect, start, range.len(), protection, key)
+        })
+        .map(drop)
     }
 
     /// Keeps the pages that are present in `range`, and those that are touched later, out of swap.
@@ -181,7 +185,7 @@ impl Pages {
     }
 }
 
-/// Keeps a part of a file out of swap, with no way to read it.
+/// An inaccessible mapping that keeps a part of a file out of swap.
 pub struct LockedPages(#[expect(dead_code, reason = "dropping it unlocks them")] Pages);
 
 impl LockedPages {

@@ -1,4 +1,4 @@
-//! Bytes that nothing can change any more, to read here and to map into slots.
+//! SealedBytes files in memory: immutable bytes that the host reads and that slots map.
 
 use std::fs::File;
 use std::io;
@@ -23,7 +23,7 @@ pub fn memory_file(name: &str) -> io::Result<File> {
     Ok(above_streams(rustix::fs::memfd_create(format!("cofferdam-{name}"), flags)?).into())
 }
 
-/// Comes before a file grows, since one that passes `ulimit -f` kills the process.
+/// Call this before growing a file, since passing `ulimit -f` kills the process.
 pub fn check_file_size(bytes: u64) -> io::Result<()> {
     match rustix::process::getrlimit(rustix::process::Resource::Fsize).current {
         Some(limit) if bytes > limit => Err(Errno::FBIG.into()),
@@ -31,14 +31,15 @@ pub fn check_file_size(bytes: u64) -> io::Result<()> {
     }
 }
 
+/// An immutable file. If the host closes its descriptor, it is made again from the host's mapping.
 #[derive(Debug)]
-pub struct Sealed {
+pub struct SealedBytes {
     file: Descriptor,
     view: Arc<Pages>,
     length: usize,
 }
 
-impl Sealed {
+impl SealedBytes {
     /// Seals a [`memory_file`].
     pub fn new(file: File) -> io::Result<Self> {
         rustix::fs::fcntl_add_seals(&file, SEALS)?;
@@ -54,7 +55,8 @@ impl Sealed {
         Ok(Self { file: Descriptor::lasting(file.into(), copy), view, length })
     }
 
-    /// Seals one that only slots may map. It has no [`bytes`](Self::bytes).
+    /// Seals a file that the host must not map, such as a private domain's. [`bytes`](Self::bytes)
+    /// is empty.
     pub fn unseen(file: File) -> io::Result<Self> {
         rustix::fs::fcntl_add_seals(&file, SEALS)?;
         let view = Arc::new(Pages::new(1, ProtFlags::READ, Source::Zeros)?);
@@ -77,7 +79,7 @@ fn bytes(view: &Pages, length: usize) -> &[u8] {
 }
 
 /// The parts of a file that are not holes. Reading a hole through a mapping would fill it.
-pub fn written_parts(file: BorrowedFd<'_>) -> io::Result<Vec<Range<u64>>> {
+pub(crate) fn written_parts(file: BorrowedFd<'_>) -> io::Result<Vec<Range<u64>>> {
     let (mut parts, mut end) = (Vec::new(), 0);
     loop {
         let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
@@ -101,7 +103,7 @@ fn copy_of(bytes: &[u8], extents: &[Range<u64>]) -> io::Result<OwnedFd> {
     Ok(file.into())
 }
 
-impl AsFd for Sealed {
+impl AsFd for SealedBytes {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }

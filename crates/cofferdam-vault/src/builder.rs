@@ -5,7 +5,7 @@ use std::path::Path;
 use cofferdam_os::pkey;
 
 use super::{Technique, Vault, VaultStack, explain, file};
-use crate::sys::{Contents, Plan, Stack, Trouble};
+use crate::sys::{Contents, Stack, VaultConfig, VaultError};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_NAME: usize = 256;
@@ -29,13 +29,13 @@ impl VaultBuilder {
         Self { name, technique, is_secret: true, must_lock: true, prefers_keys: false }
     }
 
-    /// Lets `Auto` take a protection key when one is free. It is for a vault whose scopes run only
-    /// our own code, which cannot tell.
+    /// Lets `Auto` take a protection key when one is free. For a vault whose scopes run only our
+    /// own code, where the technique makes no visible difference.
     pub(super) fn prefer_keys(self) -> Self {
         Self { prefers_keys: true, ..self }
     }
 
-    /// Chooses the technique. One that this machine lacks is an error when a vault is made.
+    /// Chooses the technique. If this machine lacks it, making a vault fails.
     pub fn technique(self, technique: Technique) -> Self {
         Self { technique, ..self }
     }
@@ -45,20 +45,20 @@ impl VaultBuilder {
         Self { is_secret: false, ..self }
     }
 
-    /// Goes on without locking the memory where that fails, which is otherwise an error.
+    /// Carries on if the memory cannot be locked, which is otherwise an error.
     pub fn allow_swap(self) -> Self {
         Self { must_lock: false, ..self }
     }
 
     /// A vault of up to 4 GiB of zeros.
     pub fn bytes(&self, length: usize) -> Result<Vault> {
-        self.finish(Contents::zeros(self.plan_for(length)?, length))
+        self.finish(Contents::zeros(self.config_for(length)?, length))
     }
 
     /// A vault for one value. `initial` passes through ordinary memory, so for a secret start with
     /// a blank one and fill it in a scope. Whatever the value points to stays outside.
     pub fn value<T: Copy>(&self, initial: T) -> Result<Vault<T>> {
-        self.finish(Contents::new(self.plan_for(size_of::<T>())?, initial))
+        self.finish(Contents::new(self.config_for(size_of::<T>())?, initial))
     }
 
     /// A vault with the contents of a file, which the kernel copies straight into it. A pipe or
@@ -74,11 +74,11 @@ impl VaultBuilder {
         } else if !self.is_secret {
             return Err(self.invalid("a stack cannot be integrity-only"));
         }
-        let stack = Stack::new(self.plan_for(length)?, length);
-        stack.map(VaultStack).map_err(|trouble| explain("make", &self.label(), trouble))
+        let stack = Stack::new(self.config_for(length)?, length);
+        stack.map(VaultStack).map_err(|error| explain("make", &self.label(), error))
     }
 
-    pub(crate) fn plan(&self) -> Result<Plan> {
+    pub(crate) fn config(&self) -> Result<VaultConfig> {
         if self.name.len() > MAX_NAME {
             let message =
                 format!("a vault's name can have {MAX_NAME} bytes, not {}", self.name.len());
@@ -102,11 +102,14 @@ impl VaultBuilder {
             (named, _) => named,
         };
         let may_fall_back = self.technique == Technique::Auto;
-        Ok(Plan { label, technique, may_fall_back, is_secret, must_lock })
+        Ok(VaultConfig { label, technique, may_fall_back, is_secret, must_lock })
     }
 
-    pub(crate) fn finish<T: ?Sized>(&self, made: Result<Contents<T>, Trouble>) -> Result<Vault<T>> {
-        let contents = made.map_err(|trouble| explain("make", &self.label(), trouble))?;
+    pub(crate) fn finish<T: ?Sized>(
+        &self,
+        made: Result<Contents<T>, VaultError>,
+    ) -> Result<Vault<T>> {
+        let contents = made.map_err(|error| explain("make", &self.label(), error))?;
         Ok(Vault { contents, blocks: Default::default() })
     }
 
@@ -115,12 +118,12 @@ impl VaultBuilder {
         Error::new(ErrorKind::InvalidInput, message)
     }
 
-    fn plan_for(&self, length: usize) -> Result<Plan> {
-        let plan = self.plan()?;
+    fn config_for(&self, length: usize) -> Result<VaultConfig> {
+        let config = self.config()?;
         if length > MAX_BYTES {
             return Err(self.invalid(&format!("{length} bytes is past the limit of 4 GiB")));
         }
-        Ok(plan)
+        Ok(config)
     }
 
     fn label(&self) -> String {

@@ -46,7 +46,7 @@ pub(super) fn read(builder: &VaultBuilder, path: &Path) -> Result<Vault> {
     Ok(whole)
 }
 
-/// Stops short only at the end of the file.
+/// Fills `bytes`, and returns less than their length only at the end of the file.
 fn fill(file: &mut File, bytes: &mut [u8]) -> io::Result<usize> {
     let mut done = 0;
     while done < bytes.len() {

@@ -24,7 +24,7 @@ pub use self::sealed::{Seal, Sealed};
 pub use self::shadow_stack::ShadowStack;
 pub use self::stack::VaultStack;
 pub use self::technique::Technique;
-use crate::sys::{Contents, Trouble};
+use crate::sys::{Contents, VaultError};
 
 /// Bytes or a value that the rest of the process cannot reach, except inside a scope.
 ///
@@ -49,7 +49,7 @@ use crate::sys::{Contents, Trouble};
 /// let future = key.read(|bytes| async { std::future::ready(()).await; bytes[0] });
 /// ```
 ///
-/// It is wiped when it is dropped. A forked child gets a copy.
+/// A vault is wiped when it is dropped. A forked child gets a copy.
 pub struct Vault<T: ?Sized = [u8]> {
     pub(crate) contents: Contents<T>,
     pub(crate) blocks: Arc<Mutex<Blocks>>,
@@ -61,22 +61,23 @@ impl Vault {
         Self::builder(name).bytes(length)
     }
 
-    /// For any other kind of vault. Messages call it by `name`, which is not secret.
+    /// A builder for any other kind of vault. Messages call the vault by `name`, which is not
+    /// secret.
     pub fn builder(name: &str) -> VaultBuilder {
         VaultBuilder::new(name)
     }
 
-    /// Its size in bytes.
+    /// The vault's size in bytes.
     pub fn len(&self) -> usize {
         self.contents.pointer().len()
     }
 
-    /// Whether its size is zero.
+    /// True if the vault's size is zero.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Sets aside a block of its bytes, aligned to 16, so that many small secrets can share one
+    /// Sets aside a block of the vault, aligned to 16, so that many small secrets can share one
     /// vault. Blocks open and close together.
     pub fn alloc(&self, length: usize) -> Result<Range<usize>> {
         let label = self.label();
@@ -98,36 +99,36 @@ impl Vault {
             let message = format!("no block of the vault {} starts at {start}", self.label());
             Error::new(ErrorKind::InvalidInput, message)
         })?;
-        self.contents.wipe(block.clone()).map_err(|trouble| self.cannot("open", trouble))?;
+        self.contents.wipe(block.clone()).map_err(|error| self.cannot("open", error))?;
         self.blocks.lock().give_back(block);
         Ok(())
     }
 }
 
 impl<T: ?Sized> Vault<T> {
-    /// Opens it for reading while `scope` runs. Scopes nest, and threads can read at once.
+    /// Opens the vault for reading while `scope` runs. Scopes nest, and threads can read at once.
     #[inline(always)]
     pub fn read<R>(&self, scope: impl FnOnce(&T) -> R) -> Result<R> {
-        self.contents.read(scope).map_err(|trouble| self.cannot("open", trouble))
+        self.contents.read(scope).map_err(|error| self.cannot("open", error))
     }
 
-    /// Opens it for reading and writing while `scope` runs.
+    /// Opens the vault for reading and writing while `scope` runs.
     #[inline(always)]
     pub fn write<R>(&mut self, scope: impl FnOnce(&mut T) -> R) -> Result<R> {
-        self.contents.write(scope).map_err(|trouble| self.cannot("open", trouble))
+        self.contents.write(scope).map_err(|error| self.cannot("open", error))
     }
 
-    /// The technique that protects it, which is never [`Technique::Auto`].
+    /// The technique that protects the vault, which is never [`Technique::Auto`].
     pub fn technique(&self) -> Technique {
-        self.contents.handle.plan().technique
+        self.contents.handle.config().technique
     }
 
-    /// Says whether it stays ready to open: never parked, and under keys, with a key of its own.
+    /// Pins or unpins the vault. A pinned vault is never parked and, under keys, keeps its own key.
     pub fn set_pinned(&self, pinned: bool) -> Result<()> {
-        self.contents.handle.set_pinned(pinned).map_err(|trouble| self.cannot("pin", trouble))
+        self.contents.handle.set_pinned(pinned).map_err(|error| self.cannot("pin", error))
     }
 
-    /// What this thread's scopes have opened it for.
+    /// The access that this thread's open scopes give.
     pub fn access(&self) -> Access {
         match self.contents.handle.opened_here() {
             None => Access::None,
@@ -136,22 +137,23 @@ impl<T: ?Sized> Vault<T> {
         }
     }
 
-    /// Its address, which never changes, and which leads to the contents only during a scope.
+    /// The vault's address, which never changes, and which leads to the contents only during a
+    /// scope.
     #[inline(always)]
     pub fn as_ptr(&self) -> *mut T {
         self.contents.pointer().as_ptr()
     }
 
-    /// A scope for callers who use [`as_ptr`](Self::as_ptr), and answer for data races themselves.
+    /// A scope for callers who use [`as_ptr`](Self::as_ptr), and prevent data races themselves.
     #[inline(always)]
     pub fn with_raw<R>(&self, writable: bool, scope: impl FnOnce() -> R) -> Result<R> {
-        self.contents.handle.with(writable, scope).map_err(|trouble| self.cannot("open", trouble))
+        self.contents.handle.with(writable, scope).map_err(|error| self.cannot("open", error))
     }
 
     /// Like [`with_raw`](Self::with_raw), until this thread calls [`close_raw`](Self::close_raw),
     /// drops the vault or ends.
     pub fn open_raw(&self, writable: bool) -> Result<()> {
-        self.contents.handle.open(writable).map_err(|trouble| self.cannot("open", trouble))
+        self.contents.handle.open(writable).map_err(|error| self.cannot("open", error))
     }
 
     /// Undoes this thread's latest [`open_raw`](Self::open_raw) of this vault.
@@ -165,12 +167,12 @@ impl<T: ?Sized> Vault<T> {
     }
 
     fn label(&self) -> &str {
-        &self.contents.handle.plan().label
+        &self.contents.handle.config().label
     }
 
     #[cold]
-    fn cannot(&self, verb: &str, trouble: Trouble) -> Error {
-        explain(verb, self.label(), trouble)
+    fn cannot(&self, verb: &str, error: VaultError) -> Error {
+        explain(verb, self.label(), error)
     }
 }
 
@@ -191,34 +193,34 @@ impl<T: ?Sized> fmt::Debug for Vault<T> {
 }
 
 #[cold]
-fn explain(verb: &str, label: &str, trouble: Trouble) -> Error {
-    let (kind, why) = match trouble {
-        Trouble::NoKey => (
+fn explain(verb: &str, label: &str, error: VaultError) -> Error {
+    let (kind, why) = match error {
+        VaultError::NoKey => (
             ErrorKind::Unavailable,
             "every protection key is in use: have fewer vaults open or pinned at once, or use \
              another technique"
                 .into(),
         ),
-        Trouble::KeysInherited => (
+        VaultError::KeysInherited => (
             ErrorKind::Unavailable,
             "threads that were started inside scopes may still have the protection keys: start \
              threads outside scopes, or use another technique"
                 .into(),
         ),
-        Trouble::CannotLock(errno) => (
+        VaultError::CannotLock(errno) => (
             ErrorKind::System,
             format!(
                 "its memory cannot be locked ({errno}): raise `ulimit -l`, have fewer vaults open or \
                  pinned at once, or make it with allow_swap"
             ),
         ),
-        Trouble::Tampered => (ErrorKind::Tampered, "it was changed while it was closed".into()),
-        Trouble::Overlaps => (ErrorKind::InvalidInput, "another vault has that memory".into()),
-        Trouble::ReadOnly => (ErrorKind::InvalidInput, "it was adopted as read-only".into()),
-        Trouble::System(errno @ rustix::io::Errno::NOMEM) => {
+        VaultError::Tampered => (ErrorKind::Tampered, "it was changed while it was closed".into()),
+        VaultError::Overlaps => (ErrorKind::InvalidInput, "another vault has that memory".into()),
+        VaultError::ReadOnly => (ErrorKind::InvalidInput, "it was adopted as read-only".into()),
+        VaultError::System(errno @ rustix::io::Errno::NOMEM) => {
             (ErrorKind::System, format!("{errno}: check `ulimit -v` and vm.max_map_count"))
         }
-        Trouble::System(errno) => (ErrorKind::System, errno.to_string()),
+        VaultError::System(errno) => (ErrorKind::System, errno.to_string()),
     };
     Error::new(kind, format!("cannot {verb} the vault {label}: {why}"))
 }

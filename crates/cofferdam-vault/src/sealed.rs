@@ -62,8 +62,8 @@ impl<P: Deref> Deref for Seal<P> {
 }
 
 impl<T> Sealed<T> {
-    /// The object's address, if this is a pointer that its [`Seal`] made for `context`, and the
-    /// seal still exists. Keeping it in existence while the address is used is up to the caller.
+    /// The object's address, if its [`Seal`] made this pointer for `context` and still exists. The
+    /// caller must keep the seal alive while using the address.
     #[inline]
     pub fn open(&self, context: u64) -> Result<NonNull<T>> {
         #[cold]
@@ -77,7 +77,7 @@ impl<T> Sealed<T> {
         pointer.filter(|_| is_genuine(address as usize, context, ticket, mac)).ok_or_else(refusal)
     }
 
-    /// Its three words, to keep anywhere. None is secret.
+    /// The pointer's three words, to keep anywhere. None of them is secret.
     #[inline]
     pub fn to_words(self) -> [u64; 3] {
         [self.address, self.ticket, self.mac]

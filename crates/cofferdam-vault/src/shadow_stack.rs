@@ -7,12 +7,12 @@ use crate::{Error, ErrorKind, Result};
 const FIRST_BYTES: usize = 16 * size_of::<Entry>();
 const MAX_BYTES: usize = 1 << 30;
 
-/// A function, its return address and its stack pointer. The vault's first holds the depth instead.
+/// A function, its return address and its stack pointer. The vault's first entry holds the depth.
 type Entry = [usize; 3];
 
 /// One thread's return addresses, in an integrity-only vault.
 ///
-/// It is what the hooks of a C program built with `-finstrument-functions` call.
+/// The hooks of a C program that is built with `-finstrument-functions` call this.
 #[derive(Debug)]
 pub struct ShadowStack {
     builder: VaultBuilder,
@@ -20,15 +20,15 @@ pub struct ShadowStack {
 }
 
 impl ShadowStack {
-    /// An empty one, which grows as it needs to.
+    /// An empty shadow stack, which grows as needed.
     pub fn new(technique: Technique) -> Result<Self> {
         let builder = Vault::builder("shadow stack").technique(technique).integrity_only();
         let builder = builder.prefer_keys();
         Ok(Self { vault: builder.bytes(FIRST_BYTES)?, builder })
     }
 
-    /// Records that `function` has been called. `stack` is any address that lies at a fixed
-    /// distance from its frame, by which calls that a `longjmp` has left are told and dropped.
+    /// Records that `function` has been called. `stack` is any address at a fixed distance from its
+    /// frame. It identifies calls that a `longjmp` has abandoned, so that they can be dropped.
     #[inline]
     pub fn enter(&mut self, function: usize, return_address: usize, stack: usize) -> Result<()> {
         let push = |bytes: &mut [u8]| {
@@ -59,12 +59,12 @@ impl ShadowStack {
         })
     }
 
-    /// The technique that protects it.
+    /// The technique that protects the shadow stack.
     pub fn technique(&self) -> Technique {
         self.vault.technique()
     }
 
-    /// Where it is until it next grows.
+    /// The shadow stack's address, until it next grows.
     pub fn as_ptr(&self) -> *const u8 {
         self.vault.as_ptr().cast()
     }
@@ -93,9 +93,8 @@ fn split(bytes: &mut [u8]) -> (&mut usize, &mut [Entry]) {
     (depth, entries)
 }
 
-/// A loop around a `longjmp` leaves the same call again and again, at the same place on the stack.
-/// Keeps the latest few of each, since inlined recursion looks the same. Says whether that has
-/// freed half of the room.
+/// Drops the duplicate entries that a loop around a `longjmp` leaves. Keeps the latest few of each,
+/// since inlined recursion looks the same. Returns true if half of the entries are then free.
 fn drop_repeats(bytes: &mut [u8]) -> bool {
     const KEPT: usize = 32;
     let (depth, entries) = split(bytes);

@@ -21,7 +21,7 @@ impl VaultStack {
     /// Signals other than faults are blocked meanwhile. An overflow stops the process. Under keys
     /// no other thread can read the stack, and it is an error if no key can be spared.
     pub fn run<R>(&mut self, body: impl FnOnce() -> R) -> Result<R> {
-        self.0.run(body).map_err(|trouble| explain("run on", &self.0.0.plan().label, trouble))
+        self.0.run(body).map_err(|error| explain("run on", &self.0.0.config().label, error))
     }
 
     /// Starts a thread that [`run`](Self::run)s `body`, and that inherits none of this one's scopes.
@@ -36,7 +36,7 @@ impl VaultStack {
 
 impl fmt::Debug for VaultStack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = &self.0.0.plan().label;
+        let name = &self.0.0.config().label;
         f.debug_struct("VaultStack").field("name", &format_args!("{name}")).finish_non_exhaustive()
     }
 }

@@ -13,9 +13,9 @@ pub enum Technique {
     /// [`ShadowStack`](crate::ShadowStack), which no other thread opens, gets keys where there are any.
     #[default]
     Auto,
-    /// Protection keys. A scope opens it to its own thread alone.
+    /// Protection keys. A scope opens the vault to its own thread alone.
     Keys,
-    /// `mprotect`. It is open to every thread while any has a scope.
+    /// `mprotect`. The vault is open to every thread while any has a scope.
     Pages,
     /// Encrypted and authenticated, except while any thread has a scope.
     Cipher,
@@ -25,7 +25,7 @@ impl Technique {
     /// Every technique, whether or not this machine has it.
     pub const ALL: &[Self] = &[Self::Auto, Self::Keys, Self::Pages, Self::Cipher];
 
-    /// Its name in text, such as `"keys"`.
+    /// The technique's name in text, such as `"keys"`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
@@ -35,7 +35,7 @@ impl Technique {
         }
     }
 
-    /// Whether this machine has it.
+    /// True if this machine has the technique.
     pub fn is_available(self) -> bool {
         self != Self::Keys || cofferdam_os::pkey::check().is_ok()
     }

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use cofferdam_os::fork::Mutex;
-use cofferdam_os::shared::{Claim, SharedMemory, View, ViewMut};
+use cofferdam_os::shared::{BorrowGuard, SharedMemory, View, ViewMut};
 use cofferdam_runtime::memory::{Backing, Mapping, PAGE, Rights, page_up};
 
 use crate::value::Epoch;
@@ -110,12 +110,12 @@ impl Region {
         Ok(RegionMut { view: self.0.memory.view_mut().ok_or_else(busy)?, length: self.len() })
     }
 
-    pub(crate) fn lend<'a>(&self, claim: &'a mut Claim) -> Result<RegionMut<'a>> {
+    pub(crate) fn lend<'a>(&self, claim: &'a mut BorrowGuard) -> Result<RegionMut<'a>> {
         self.check_contents()?;
         Ok(RegionMut { view: claim.lend().ok_or_else(busy)?, length: self.len() })
     }
 
-    pub(crate) fn admit_writer(&self) -> Result<Claim> {
+    pub(crate) fn admit_writer(&self) -> Result<BorrowGuard> {
         self.memory()?.admit_writing_guest().ok_or_else(busy)
     }
 

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use libc::{REG_RAX, REG_RIP, REG_RSP};
 
-/// Where a copy that faults goes on. Each slot has one, which the signal handler finds by address.
+/// Where a copy resumes after a fault. Each slot has one, which the signal handler finds by
+/// address.
 #[repr(C)]
 pub struct Rescue {
     /// Zero outside a copy.
@@ -59,10 +60,11 @@ impl Rescue {
         result != 0
     }
 
-    /// Makes the copy fail, if `registers` are those of the thread that is copying.
+    /// Makes the copy return `false`, if `registers` are those of the copying thread. Returns true
+    /// if so.
     pub fn end_copy(&self, registers: &mut [i64; 23]) -> bool {
         let (sp, ip) = (self.sp.load(Relaxed), self.ip.load(Relaxed));
-        // Only that thread has its stack pointer just below the recorded one.
+        // Only the copying thread has its stack pointer just below the recorded one.
         let is_copying = sp != 0 && sp.wrapping_sub(registers[REG_RSP as usize] as usize) < 8 << 10;
         if is_copying {
             registers[REG_RSP as usize] = sp as i64;

@@ -1,4 +1,4 @@
-//! What this CPU can do.
+//! The features of this x86-64 CPU.
 
 pub mod copy;
 
@@ -31,7 +31,7 @@ impl Features {
     }
 }
 
-/// The features, or what the gate needs and this CPU lacks.
+/// The features, or the reason why this CPU cannot run guests in the host's process.
 pub fn features() -> Result<Features, &'static str> {
     static FEATURES: OnceLock<Result<Features, &str>> = OnceLock::new();
     *FEATURES.get_or_init(detect)
@@ -66,7 +66,7 @@ fn detect() -> Result<Features, &'static str> {
 
 fn has_shadow_stack() -> bool {
     let mut pointer = 0u64;
-    // SAFETY: it only reads a register, and is a no-op where there is no shadow stack.
+    // SAFETY: `rdssp` only reads a register, and is a no-op without a shadow stack.
     unsafe { std::arch::asm!("rdsspq {}", inout(reg) pointer, options(nomem, nostack)) };
     pointer != 0
 }

@@ -1,9 +1,9 @@
-//! Putting off the closing of a file that the host locks.
+//! Deferring the close of a file that the host has locked.
 //!
 //! Linux drops all of a process's `fcntl` locks on a file when any descriptor for it is closed. So
-//! a guest's descriptor stays open if the host has such a lock, and serves the next guest that opens
-//! the file in the same way. It stays after the unlocking too, since a host that locks a file again
-//! could do so between a look and a close.
+//! a guest's descriptor stays open if the host has such a lock, and serves the next guest that
+//! opens the file in the same way. The descriptor outlasts the lock too, since the host could lock
+//! the file again between our check and our close.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -13,43 +13,44 @@ use rustix::io::{Errno, Result};
 use crate::descriptor::Descriptor;
 use crate::fork::Mutex;
 
-/// Past this many, those of unlocked files are closed.
-const FEW: usize = 16;
+/// With more kept descriptors than this, those of unlocked files are closed.
+const TRIM_ABOVE: usize = 16;
 
-/// Past this many, a guest gets no further descriptor for a file that has some here.
+/// With this many kept descriptors, a guest cannot open a kept file in yet another way.
 const MAX_KEPT: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct Opening {
+pub(super) struct OpenMode {
     pub flags: OFlags,
-    /// A fork's child shares an older description, and its locks, with its parent.
+    /// A forked child must not reuse an older description, whose locks it shares with its parent.
     pub fork_generation: u32,
 }
 
 /// A device and an inode.
 type Identity = (u64, u64);
 
-static KEPT: Mutex<Vec<(Identity, Opening, Descriptor)>> = Mutex::new(Vec::new());
+static KEPT: Mutex<Vec<(Identity, OpenMode, Descriptor)>> = Mutex::new(Vec::new());
 
-/// Gives the descriptor back if it can be closed.
-pub fn keep_if_locked(fd: OwnedFd, identity: Identity, opening: Opening) -> Option<OwnedFd> {
+/// Keeps `fd` open if closing it could drop a lock of the host's. Otherwise returns it.
+pub(super) fn keep_if_locked(fd: OwnedFd, identity: Identity, mode: OpenMode) -> Option<OwnedFd> {
     let is_held = is_locked_by_host(&fd);
     let mut kept = KEPT.lock();
     if !is_held && kept.iter().all(|other| other.0 != identity) {
         kept.retain(|(.., other)| !is_removed(other) || is_locked_by_host(other));
         return Some(fd);
     }
-    kept.push((identity, opening, fd.into()));
-    if kept.len() > FEW {
+    kept.push((identity, mode, fd.into()));
+    if kept.len() > TRIM_ABOVE {
         kept.retain(|(.., other)| is_locked_by_host(other));
     }
     None
 }
 
-pub fn take(identity: Identity, opening: Opening) -> Result<Option<Descriptor>> {
+/// A kept descriptor for this file that was opened in the same way, if there is one.
+pub(super) fn take(identity: Identity, mode: OpenMode) -> Result<Option<Descriptor>> {
     let mut kept = KEPT.lock();
     kept.retain(|(other, _, descriptor)| *other != identity || descriptor.is_open());
-    match kept.iter().position(|it| (it.0, it.1) == (identity, opening)) {
+    match kept.iter().position(|it| (it.0, it.1) == (identity, mode)) {
         Some(index) => Ok(Some(kept.swap_remove(index).2)),
         None if kept.len() >= MAX_KEPT && kept.iter().any(|it| it.0 == identity) => {
             Err(Errno::MFILE)
@@ -58,7 +59,7 @@ pub fn take(identity: Identity, opening: Opening) -> Result<Option<Descriptor>> 
     }
 }
 
-pub fn may_be_locked(file: impl AsFd, identity: Identity) -> bool {
+pub(super) fn may_be_locked(file: impl AsFd, identity: Identity) -> bool {
     KEPT.lock().iter().any(|other| other.0 == identity) || is_locked_by_host(file)
 }
 

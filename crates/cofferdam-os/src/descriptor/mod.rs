@@ -1,9 +1,9 @@
 //! Descriptors that outlive a call, in a host that may close them all and reuse their numbers.
 //!
-//! One more descriptor, the sentinel, stands for the rest. Once it is gone, so are all that were
-//! opened before. So is one that no longer leads to its own inode, which alone would not tell: the
-//! host may open the same file, and all `epoll` instances have one inode. Those that are gone are
-//! neither used nor closed, and those that can be are opened again.
+//! A descriptor counts as closed if its inode has changed, or if the *sentinel*, an extra
+//! descriptor of ours, has been closed since it was opened. The inode alone would not tell: the
+//! host may open the same file, and all `epoll` instances have one inode. A closed descriptor's
+//! number is neither used nor closed again, and its file is reopened where that is possible.
 
 mod deferred;
 
@@ -27,47 +27,48 @@ static SENTINEL: AtomicI32 = AtomicI32::new(-1);
 static IDENTITY: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 static REPLACING: Mutex<()> = Mutex::new(());
 
-/// How often the sentinel has been found gone.
+/// How often the sentinel has been found closed.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-/// Numbers the looks of all threads.
-static LOOKS: AtomicU64 = AtomicU64::new(1);
+/// Numbers the checks of the sentinel, across all threads.
+static CHECKS: AtomicU64 = AtomicU64::new(1);
 
-/// In [`Descriptor::seen_at`].
+/// In [`Descriptor::checked_at`]: the host has closed the descriptor.
 const GONE: u64 = u64::MAX;
 
 // SAFETY: no process has a descriptor of this number, and a static is never dropped.
 static CLOSED: LazyLock<OwnedFd> = LazyLock::new(|| unsafe { OwnedFd::from_raw_fd(RawFd::MAX) });
 
 thread_local! {
-    /// Within a [`NoHostCode`]: whether the sentinel has been seen in it.
-    static IS_SEEN: Cell<Option<bool>> = const { Cell::new(None) };
-    /// The number of the last look at the sentinel that has found it there.
-    static LOOK: Cell<u64> = const { Cell::new(0) };
+    /// `None` outside a [`NoHostCode`]. Inside, true once the sentinel has been checked.
+    static IS_CHECKED: Cell<Option<bool>> = const { Cell::new(None) };
+    /// The number of this thread's latest check of the sentinel.
+    static LAST_CHECK: Cell<u64> = const { Cell::new(0) };
 }
 
-/// A time in which this thread runs none of the host's code, so that one look will do.
+/// Marks a period in which this thread runs no host code, so that one check of each descriptor is
+/// enough.
 pub struct NoHostCode(Option<bool>);
 
 impl NoHostCode {
     pub fn enter() -> Self {
-        Self(IS_SEEN.replace(Some(false)))
+        Self(IS_CHECKED.replace(Some(false)))
     }
 }
 
 impl Drop for NoHostCode {
     fn drop(&mut self) {
-        IS_SEEN.set(self.0.and(Some(false)));
+        IS_CHECKED.set(self.0.and(Some(false)));
     }
 }
 
 fn generation() -> u32 {
-    if IS_SEEN.get() != Some(true) {
+    if IS_CHECKED.get() != Some(true) {
         if !has_sentinel() {
             replace_sentinel();
         }
-        IS_SEEN.set(IS_SEEN.get().and(Some(true)));
-        LOOK.set(LOOKS.fetch_add(1, Relaxed));
+        IS_CHECKED.set(IS_CHECKED.get().and(Some(true)));
+        LAST_CHECK.set(CHECKS.fetch_add(1, Relaxed));
     }
     GENERATION.load(SeqCst)
 }
@@ -100,8 +101,9 @@ fn replace_sentinel() {
     }
 }
 
-/// A host that has closed a standard stream may yet write to its number, or put a file there.
-pub fn above_streams(fd: OwnedFd) -> OwnedFd {
+/// Moves `fd` above 2. A host that has closed a standard stream may still write to that number, or
+/// put a file there.
+pub(crate) fn above_streams(fd: OwnedFd) -> OwnedFd {
     match std::os::fd::AsRawFd::as_raw_fd(&fd) {
         0..=2 => rustix::io::fcntl_dupfd_cloexec(&fd, 3).unwrap_or(fd),
         _ => fd,
@@ -117,15 +119,15 @@ type Reopen = Arc<dyn Fn() -> Result<OwnedFd> + Send + Sync>;
 
 /// An `OwnedFd` that gives `EBADF` once the host has closed it.
 pub struct Descriptor {
-    /// `None` only while it is dropped.
+    /// `None` only during `close` and `drop`.
     fd: Option<OwnedFd>,
     generation: u32,
     identity: Option<(u64, u64)>,
-    /// The look at which its identity was last confirmed.
-    seen_at: AtomicU64,
+    /// The number of the check that last confirmed `identity`.
+    checked_at: AtomicU64,
     reopen: Option<(Reopen, OnceLock<Box<Self>>)>,
-    /// For a file that the host may have locked.
-    opening: Option<deferred::Opening>,
+    /// How a guest opened the file, which the host may have locked.
+    mode: Option<deferred::OpenMode>,
 }
 
 impl Descriptor {
@@ -133,7 +135,7 @@ impl Descriptor {
         Arc::new(fd.into())
     }
 
-    /// One that `reopen` can replace.
+    /// A descriptor that `reopen` replaces if the host closes it.
     pub fn lasting(
         fd: OwnedFd,
         reopen: impl Fn() -> Result<OwnedFd> + Send + Sync + 'static,
@@ -154,45 +156,45 @@ impl Descriptor {
         flags: OFlags,
         open: impl FnOnce() -> Result<OwnedFd>,
     ) -> Result<Self> {
-        let opening = deferred::Opening { flags, fork_generation: fork::generation() };
-        let kept = expected.map_or(Ok(None), |identity| deferred::take(identity, opening))?;
+        let mode = deferred::OpenMode { flags, fork_generation: fork::generation() };
+        let kept = expected.map_or(Ok(None), |identity| deferred::take(identity, mode))?;
         let mut descriptor = kept.map_or_else(|| open().map(Self::from), Ok)?;
-        descriptor.opening = Some(opening);
+        descriptor.mode = Some(mode);
         Ok(descriptor)
     }
 
-    /// Unlike dropping it, reports a write that the file system had put off and then failed.
+    /// Closes the descriptor. Unlike `drop`, this reports a delayed write that failed.
     pub fn close(mut self) -> Result<()> {
         self.release().map_or(Ok(()), crate::io::close)
     }
 
-    /// The same for one that stays open. A file system reports when any duplicate is closed.
+    /// Reports a delayed write that failed, by closing a duplicate. The descriptor stays open.
     pub fn report_failed_writes(&self) -> Result<()> {
         let is_safe = self.identity.is_some_and(|it| !deferred::may_be_locked(self, it));
         let duplicate = is_safe.then(|| rustix::io::fcntl_dupfd_cloexec(self, 0));
         duplicate.and_then(Result::ok).map_or(Ok(()), crate::io::close)
     }
 
-    /// Gives the descriptor, if it is to be closed now.
+    /// Returns the descriptor if it should be closed now.
     fn release(&mut self) -> Option<OwnedFd> {
         let (is_open, fd) = (self.is_open(), self.fd.take()?);
         if !is_open {
             std::mem::forget(fd);
             return None;
         }
-        match self.identity.zip(self.opening) {
-            Some((identity, opening)) => deferred::keep_if_locked(fd, identity, opening),
+        match self.identity.zip(self.mode) {
+            Some((identity, mode)) => deferred::keep_if_locked(fd, identity, mode),
             None => Some(fd),
         }
     }
 
-    /// Whether its number still leads to what it did at first.
+    /// True if the number still leads to the original file.
     pub fn is_open(&self) -> bool {
-        let seen_at = self.seen_at.load(Relaxed);
-        let Some(fd) = self.fd.as_ref().filter(|_| seen_at != GONE) else { return false };
+        let checked_at = self.checked_at.load(Relaxed);
+        let Some(fd) = self.fd.as_ref().filter(|_| checked_at != GONE) else { return false };
         let is_open = self.generation == generation()
-            && (seen_at == LOOK.get() || identity(fd) == self.identity);
-        self.seen_at.fetch_max(if is_open { LOOK.get() } else { GONE }, Relaxed);
+            && (checked_at == LAST_CHECK.get() || identity(fd) == self.identity);
+        self.checked_at.fetch_max(if is_open { LAST_CHECK.get() } else { GONE }, Relaxed);
         is_open
     }
 
@@ -210,8 +212,8 @@ impl Descriptor {
 impl From<OwnedFd> for Descriptor {
     fn from(fd: OwnedFd) -> Self {
         let (fd, generation) = (above_streams(fd), generation());
-        let (identity, seen_at) = (identity(&fd), LOOK.get().into());
-        Self { fd: Some(fd), generation, identity, seen_at, reopen: None, opening: None }
+        let (identity, checked_at) = (identity(&fd), LAST_CHECK.get().into());
+        Self { fd: Some(fd), generation, identity, checked_at, reopen: None, mode: None }
     }
 }
 

@@ -12,7 +12,7 @@ use super::Escaped;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame(Location);
 
-/// What a [`Frame`] is made of. Its methods say what each field means.
+/// The fields of a [`Frame`], whose methods document them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
     pub address: u64,

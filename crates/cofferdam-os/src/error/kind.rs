@@ -4,7 +4,7 @@ use std::fmt;
 
 /// What went wrong.
 ///
-/// The kinds of abort are told apart by the guest's last words on its standard error, so they
+/// The kinds of abort are told apart by the guest's last message on its standard error, so they
 /// describe what happened but are no evidence against a hostile guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, bytemuck::Contiguous)]
 #[repr(u8)]
@@ -77,7 +77,7 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
-    /// Whether this kind ends a call in progress, after which the domain is rolled back.
+    /// True if this kind ends a call in progress, after which the domain is rolled back.
     pub fn ends_call(self) -> bool {
         self as u8 <= Self::Callback as u8
     }

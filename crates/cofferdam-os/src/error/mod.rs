@@ -106,8 +106,8 @@ impl Error {
 
     /// The guest's calls in progress, innermost first. Empty if no guest was running.
     ///
-    /// It is worked out on first use, and covers at most 64 frames and 16 KiB of stack. A hostile
-    /// guest can forge it.
+    /// The backtrace is worked out on first use, and covers at most 64 frames and 16 KiB of stack.
+    /// A hostile guest can forge it.
     pub fn backtrace(&self) -> &[Frame] {
         self.0.report.as_ref().map_or(&[], |report| report.backtrace())
     }
@@ -150,7 +150,7 @@ pub fn from_report(kind: ErrorKind, report: impl Report + 'static) -> Error {
     error
 }
 
-/// Blames a refusal for the ending of a guest that gave up after one. A crash stays a crash.
+/// Changes the kind to `Refused` if the guest gave up after a refusal. A crash keeps its kind.
 pub fn blame_refusal(mut error: Error) -> Error {
     use ErrorKind::{Exited, Failed, Panic, UncaughtException};
     let gave_up = matches!(error.kind(), Exited | Failed | Panic | UncaughtException);

@@ -1,4 +1,4 @@
-//! What an error knows of a guest's ending. It is a trait so that vaults need no unwinder.
+//! The link from an error to a guest's crash report. A trait, so that vaults need no unwinder.
 
 use std::fmt::{self, Formatter};
 
@@ -8,7 +8,7 @@ use super::{Frame, Refusal};
 pub trait Report: Send + Sync {
     fn facts(&self) -> Facts<'_>;
 
-    /// May be slow the first time.
+    /// The guest's frames. The first call may be slow, since it unwinds.
     fn backtrace(&self) -> &[Frame];
 
     /// One line: what happened, and where.

@@ -5,8 +5,8 @@ use serde_core::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{Error, ErrorKind};
 
-/// So that a sandboxed function can return one. Its kind and its first
-/// line are kept, in a form that may change between versions.
+/// Lets a sandboxed function return an `Error`. The kind and the first line are kept, in a form
+/// that may change between versions.
 impl Serialize for Error {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (context, text) = match self.message() {

@@ -1,6 +1,7 @@
-//! The host's variables and locale, and noticing in a few loads that they have changed.
+//! The host's environment variables and locale, and a cheap test for changes to them.
 //!
-//! Like `getenv` and `localtime`, this counts on no thread changing them while another reads.
+//! Like `getenv` and `localtime`, this module assumes that no thread changes them while another
+//! reads.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
@@ -21,8 +22,7 @@ pub fn locale(category: c_int) -> Option<CString> {
     }
 }
 
-/// Enough of the environment and the locale to tell that some variables, or the locale, are as
-/// they were.
+/// A fingerprint of the locale and of some variables, which changes when they do.
 pub struct Stamp {
     array: usize,
     locale_changes: c_int,
@@ -31,7 +31,8 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    /// `setenv` replaces a variable's own entry, and adding or removing one changes the last two.
+    /// Records the watched variables' entries, which `setenv` replaces, and the array's last two,
+    /// which change when any variable is added or removed.
     pub fn of(is_watched: impl Fn(&[u8]) -> bool) -> Self {
         let (array, locale_changes) = globals();
         let mut entries = Vec::new();
@@ -43,7 +44,7 @@ impl Stamp {
             }
         }
         let end = array + entries.len() * size_of::<usize>();
-        // SAFETY: the dynamic loader sets it once, before any of our code runs.
+        // SAFETY: the dynamic loader sets this variable once, before any of our code runs.
         let is_on_first_stack = array >= unsafe { __libc_stack_end }.addr();
         let page = rustix::param::page_size();
         if is_on_first_stack || array / page == end / page {

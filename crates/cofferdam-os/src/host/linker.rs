@@ -6,8 +6,7 @@ const DT_STRTAB: usize = 5;
 const DT_RPATH: usize = 15;
 const DT_RUNPATH: usize = 29;
 
-/// The entry in which the host's executable names directories for its libraries: its tag, which is
-/// `DT_RUNPATH` or `DT_RPATH`, and its text.
+/// The executable's library search path: its tag, `DT_RUNPATH` or `DT_RPATH`, and its text.
 pub fn run_path() -> Option<(u32, Vec<u8>)> {
     unsafe extern "C" fn first(
         info: *mut libc::dl_phdr_info,
@@ -44,9 +43,9 @@ unsafe fn run_path_of(info: &libc::dl_phdr_info) -> Option<(u32, Vec<u8>)> {
     }
 }
 
-/// Whether `dlopen` is in `libdl`, as it was before glibc 2.34.
+/// True if `dlopen` is in `libdl`, as it was before glibc 2.34.
 pub fn has_separate_libdl() -> bool {
-    // SAFETY: it returns a static string.
+    // SAFETY: glibc returns a static string.
     let version = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) }.to_string_lossy();
     version
         .split('.')

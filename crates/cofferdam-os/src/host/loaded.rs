@@ -16,7 +16,7 @@ use crate::pages::{Pages, Source};
 /// The link to the executable, which still leads to it once it has been replaced.
 pub const OWN_EXECUTABLE: &str = "/proc/self/exe";
 
-/// Whole files, each with the bias of the object that was loaded from it.
+/// Mappings of whole files, each with the bias of the object that was loaded from it.
 static KEPT: OnceLock<Vec<(usize, Pages)>> = OnceLock::new();
 
 /// The path that the executable had when the host started, which needs no `/proc`.
@@ -33,9 +33,9 @@ pub fn own_directory() -> Option<&'static Path> {
 
 /// A file that the host's dynamic loader has mapped, and cannot unmap while this lives.
 pub struct Object<'a> {
-    /// As the loader was given it. The executable's is empty.
+    /// The path that the loader was given. The executable's is empty.
     pub name: &'a Path,
-    /// By how much it has been moved from the addresses that it was linked for.
+    /// The load address, less the address that the object was linked for.
     pub bias: usize,
     pub is_executable: bool,
     headers: &'a [libc::Elf64_Phdr],
@@ -49,7 +49,7 @@ impl Object<'_> {
         self.bias + start as usize..self.bias + end as usize
     }
 
-    /// The segments of type `kind` that are as the file has them, each with its offset there.
+    /// The read-only segments of type `kind`, each with its offset in the file.
     pub fn constant_segments(&self, kind: u32) -> impl Iterator<Item = (usize, &[u8])> {
         let is_constant = |header: &&libc::Elf64_Phdr| {
             self.headers.iter().any(|load| {
@@ -69,7 +69,7 @@ impl Object<'_> {
     }
 }
 
-/// The first answer that `ask` gives for any object. It runs under the loader's lock.
+/// The first answer that `ask` gives for any loaded object. `ask` runs under the loader's lock.
 pub fn find<T>(mut ask: impl FnMut(&Object<'_>) -> Option<T>) -> Option<T> {
     type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
     unsafe extern "C" fn each(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
@@ -96,7 +96,7 @@ pub fn find<T>(mut ask: impl FnMut(&Object<'_>) -> Option<T>) -> Option<T> {
 /// `chroot` can hide it. Unlike a descriptor, a mapping outlasts a daemon's closing them all.
 pub fn keep_own_files() {
     let (here, mut kept) = (keep_own_files as *const () as usize, Vec::new());
-    // It is asked for now, since it may be relative to a directory that the host will leave.
+    // Resolve the path now, since it may be relative to a directory that the host will leave.
     let own_path = own_path();
     find(|object| {
         let holds_us = object.span().contains(&here);
@@ -124,8 +124,8 @@ pub fn kept_file(bias: usize) -> Option<&'static [u8]> {
     Some(unsafe { std::slice::from_raw_parts(pages.pointer(0..pages.len()), pages.len()) })
 }
 
-/// Where the host finds each of `symbols` that `library` and what it links leave undefined:
-/// `None` if they define it, and 0 if nothing does.
+/// For each of `symbols`: `None` if `library` or one of its dependencies defines it. Otherwise its
+/// address elsewhere in the host, or 0 if nothing defines it.
 pub fn found_outside(library: &Path, symbols: &[&[u8]]) -> Option<Vec<Option<usize>>> {
     let name = CString::new(library.as_os_str().as_bytes()).ok()?;
     // SAFETY: the strings end in NULs, nothing new is loaded, and the handle is closed once.

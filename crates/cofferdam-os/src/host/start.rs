@@ -1,4 +1,4 @@
-//! What is done and noted when the process starts, or when it loads Cofferdam.
+//! The constructor, which runs when the process starts or loads Cofferdam, and what it records.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{mem, ptr};
@@ -11,29 +11,25 @@ static IGNORES_BROKEN_PIPES: AtomicU64 = AtomicU64::new(0);
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-pub static CONSTRUCTOR: extern "C" fn() = construct;
+pub(crate) static CONSTRUCTOR: extern "C" fn() = construct;
 
 extern "C" fn construct() {
     // A guest would run the fork handlers after every rollback.
     if host_call_entry().is_some() {
         return;
     }
-    // The first handlers to be registered take their locks last. So the host's own cannot then wait
-    // for a thread that is waiting for ours.
+    // The first fork handlers to be registered take their locks last. Registering now keeps the
+    // host's handlers from waiting for a thread that waits for ours.
     crate::fork::watch();
 
-    let mut blocked = 0u64;
-    // SAFETY: with no new set it only reads the mask, into a local of the size that is given.
-    unsafe {
-        libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, 0usize, &mut blocked, 8usize)
-    };
-    BLOCKED.store(blocked, Relaxed);
+    // SAFETY: blocking the empty set changes nothing.
+    BLOCKED.store(unsafe { crate::signals::change_mask(libc::SIG_BLOCK, 0) }, Relaxed);
     IGNORES_BROKEN_PIPES.store(ignored(libc::SIGPIPE), Relaxed);
 }
 
 /// The address for host calls, if this code is running inside a domain.
-pub fn host_call_entry() -> Option<usize> {
-    // SAFETY: it only reads the auxiliary vector, and gives 0 for an entry that is not there.
+fn host_call_entry() -> Option<usize> {
+    // SAFETY: `getauxval` only reads the auxiliary vector, and gives 0 for a missing entry.
     Some(unsafe { libc::getauxval(AT_HOST_CALL) } as usize).filter(|&address| address != 0)
 }
 

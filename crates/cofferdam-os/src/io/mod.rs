@@ -1,4 +1,4 @@
-//! The few file calls that `rustix` cannot make safely.
+//! The system calls on files, sockets and terminals that `rustix` cannot make safely.
 
 pub mod socket;
 pub mod terminal;
@@ -10,6 +10,7 @@ use std::ptr;
 use rustix::fs::{Access, Mode};
 use rustix::io::{Errno, Result};
 
+/// Turns a C function's negative result into its `errno`.
 pub fn checked(result: impl Into<i64>) -> Result<usize> {
     usize::try_from(result.into())
         .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
@@ -75,7 +76,7 @@ pub fn read_directory(directory: BorrowedFd, into: &mut [u8]) -> Result<usize> {
     })
 }
 
-/// `fchmod` that also takes an `O_PATH` descriptor. It needs Linux 6.6.
+/// An `fchmod` that also takes an `O_PATH` descriptor. Needs Linux 6.6.
 pub fn change_mode(file: BorrowedFd, mode: Mode) -> Result<()> {
     const FCHMODAT2: libc::c_long = 452;
     // SAFETY: the only pointer leads to a static C string.
@@ -85,7 +86,7 @@ pub fn change_mode(file: BorrowedFd, mode: Mode) -> Result<()> {
     .map(drop)
 }
 
-/// Asks whether the host has this access to the file that a descriptor is on.
+/// Checks that the host has this access to a descriptor's file.
 pub fn check_access(file: BorrowedFd, access: Access) -> Result<()> {
     let flags = libc::AT_EMPTY_PATH | libc::AT_EACCESS;
     // SAFETY: the only pointer leads to a static C string.
@@ -103,7 +104,7 @@ pub fn lock(file: BorrowedFd, command: i32, lock: &mut libc::flock) -> Result<()
     checked(unsafe { libc::fcntl(file.as_raw_fd(), command, ptr::from_mut(lock)) }).map(drop)
 }
 
-/// Closes a file, and reports a write that has failed since, as NFS and quotas do.
+/// Closes a file, and reports a delayed write that failed, as NFS and quotas can cause.
 pub fn close(file: OwnedFd) -> Result<()> {
     // SAFETY: the descriptor is ours to close, and Linux frees it whatever the result.
     match checked(unsafe { libc::close(file.into_raw_fd()) }) {
@@ -112,14 +113,14 @@ pub fn close(file: OwnedFd) -> Result<()> {
     }
 }
 
-/// Reads the umask on a thread that has a copy of it to change.
+/// The process's umask. Reading it changes it, so a new thread reads its own unshared copy.
 pub fn umask_of_a_copy() -> Option<u32> {
     let read = || unshare_root().ok().map(|()| rustix::process::umask(Mode::empty()).bits());
     crate::thread::without_signals(|| std::thread::Builder::new().spawn(read)).ok()?.join().ok()?
 }
 
-/// Writes out what the host's own C code has printed, so that a guest's output comes after it.
-/// The descriptor must have room for a buffer's worth.
+/// Flushes the host's C `stdout`, so that a guest's output comes after it. The descriptor must be
+/// able to take a whole buffer.
 pub fn flush_hosts_output() {
     unsafe extern "C" {
         static mut stdout: *mut libc::FILE;

@@ -11,7 +11,7 @@ use crate::io::checked;
 const HEADER: usize = 16;
 const ALIGN: usize = 8;
 
-/// It brings a descriptor, as `SCM_RIGHTS` does.
+/// A control message that carries a descriptor, as `SCM_RIGHTS` does.
 const SCM_PIDFD: i32 = 4;
 
 /// A socket option whose value is plain data, and which needs no privilege.
@@ -19,11 +19,12 @@ const SCM_PIDFD: i32 = 4;
 pub struct SocketOption {
     level: i32,
     name: i32,
-    /// Setting it is a use of the network.
+    /// Setting the option counts as a use of the network, as joining a multicast group does.
     pub reaches_further: bool,
 }
 
 impl SocketOption {
+    /// `None` for an option that guests may not use.
     pub fn new(level: i32, name: i32) -> Option<Self> {
         use libc::*;
         let allowed: &[i32] = match level {
@@ -144,7 +145,7 @@ pub fn memory_in_use(socket: BorrowedFd) -> u64 {
     received + sent.max(queued) + options
 }
 
-/// The `struct sockaddr`.
+/// The bytes of the `struct sockaddr`.
 pub fn address_bytes(address: &SocketAddrAny) -> &[u8] {
     // SAFETY: that many bytes of an address are initialised.
     unsafe { std::slice::from_raw_parts(address.as_ptr().cast(), address.addr_len() as usize) }
@@ -169,7 +170,7 @@ impl Control {
         Ok(all)
     }
 
-    /// With the padding after it.
+    /// The message's bytes, with their trailing padding.
     pub fn encode(&self) -> Vec<u8> {
         let header = [(HEADER + self.data.len()) as u64, bytemuck::cast([self.level, self.kind])];
         let mut bytes = [bytemuck::bytes_of(&header), &self.data].concat();
@@ -196,17 +197,17 @@ impl Control {
 
 #[derive(Default)]
 pub struct Received {
-    /// With `MSG_TRUNC`, that of the whole datagram.
+    /// The bytes received or, with `MSG_TRUNC`, the length of the whole datagram.
     pub length: usize,
     /// A `struct sockaddr`.
     pub sender: Vec<u8>,
     pub flags: i32,
-    /// All but those that brought `descriptors`.
+    /// The control messages, except those that carried `descriptors`.
     pub controls: Vec<Control>,
     pub descriptors: Vec<OwnedFd>,
 }
 
-/// `controls` is encoded already.
+/// `sendmsg`. `controls` holds messages from [`Control::encode`].
 pub fn send(
     socket: BorrowedFd,
     bytes: &[u8],
@@ -228,7 +229,7 @@ pub fn send(
     checked(unsafe { libc::sendmsg(socket.as_raw_fd(), &header, flags) } as i64)
 }
 
-/// Takes up to `room` bytes of control messages.
+/// `recvmsg`, with a buffer of `room` bytes for control messages.
 pub fn receive(socket: BorrowedFd, into: &mut [u8], room: usize, flags: i32) -> Result<Received> {
     let (mut sender, mut controls) = (vec![0; size_of::<libc::sockaddr_storage>()], vec![0; room]);
     let mut part = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };

@@ -1,4 +1,4 @@
-//! The requests of `ioctl` that a guest may make of a terminal. None can type into one.
+//! The `ioctl` requests that a guest may make of a terminal. None of them can inject input.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -21,7 +21,8 @@ pub enum Passing {
 #[derive(Clone, Copy)]
 pub struct TerminalRequest {
     number: libc::Ioctl,
-    pub passing: Passing,
+    /// Private, since it decides whether the kernel gets a number or a pointer.
+    passing: Passing,
 }
 
 impl TerminalRequest {
@@ -45,6 +46,10 @@ impl TerminalRequest {
         Some(Self { number, passing })
     }
 
+    pub fn passing(self) -> Passing {
+        self.passing
+    }
+
     pub fn make(
         self,
         terminal: BorrowedFd,
@@ -64,7 +69,7 @@ impl TerminalRequest {
     }
 }
 
-/// How much of what was written to a socket its peer has yet to get.
+/// The bytes written to a socket that its peer has not received yet.
 pub fn unsent_bytes(socket: BorrowedFd) -> Result<u64> {
     rustix::net::sockopt::socket_type(socket)?;
     let mut count: libc::c_int = 0;

@@ -20,6 +20,6 @@ impl KeyRights {
     }
 }
 
-pub unsafe fn let_read(_: *const libc::siginfo_t, _: *mut libc::ucontext_t) -> bool {
+pub(crate) unsafe fn let_read(_: *const libc::siginfo_t, _: *mut libc::ucontext_t) -> bool {
     false
 }

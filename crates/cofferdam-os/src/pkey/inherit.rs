@@ -1,5 +1,7 @@
-//! Threads that start inside a scope. Linux gives such an *heir* its parent's rights, and no other
-//! thread can take them away. So the key is retired, until every thread that could have it has ended.
+//! Keys that a new thread inherits.
+//!
+//! Linux gives a thread that starts inside a scope its parent's rights, and no other thread can
+//! take them away. So the key is *retired* until every thread that could have it has ended.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fs, io};
@@ -14,10 +16,10 @@ const THREADS: &str = "/proc/self/task";
 pub(super) struct Retired {
     pub key: Key,
     pub kind: KeyKind,
-    /// No thread from before this time is an heir.
+    /// A thread that started before this time cannot have inherited the key.
     since: Ticks,
-    /// The thread that last stood in the way. It spares a look at all the others.
-    suspect: Option<String>,
+    /// The thread that last prevented reclaiming. Checking it first saves listing all threads.
+    blocker: Option<String>,
 }
 
 /// Time since boot, as `/proc` gives the start of a thread.
@@ -32,12 +34,13 @@ impl Ticks {
     }
 }
 
-/// Whether this thread may have started another since it last asked.
+/// True if this thread may have started another since the last call.
 #[inline(always)]
 pub(super) fn has_started_thread() -> bool {
-    // It differs between two copies of this library, so neither can hide a thread from the other.
-    static PLACE: u8 = 0;
-    let mark = (&raw const PLACE).addr() as u32 | 2;
+    // The mark differs between two copies of this library, so neither hides a thread from the
+    // other.
+    static MARK: u8 = 0;
+    let mark = (&raw const MARK).addr() as u32 | 2;
     cpu::swap_thread_mark(mark) != mark
 }
 
@@ -47,41 +50,42 @@ pub fn sees_new_threads() -> bool {
     if HAS_SEEN.load(Relaxed) {
         return true;
     }
-    super::scope::notice_heirs();
+    super::scope::note_new_threads();
     let trial = crate::thread::without_signals(|| std::thread::Builder::new().spawn(|| ()));
-    // A host that may not start threads has no heirs.
+    // In a host that may not start threads, no key is inherited.
     let Ok(trial) = trial else { return true };
     let _ = trial.join();
-    let is_seen = super::scope::notice_heirs();
+    let is_seen = super::scope::note_new_threads();
     HAS_SEEN.store(is_seen, Relaxed);
     is_seen
 }
 
 impl Retired {
     pub fn new(key: Key, kind: KeyKind, since: Ticks) -> Self {
-        Self { key, kind, since, suspect: None }
+        Self { key, kind, since, blocker: None }
     }
 
-    /// Whether it is certain that no thread but this one has the key open.
-    pub fn has_no_heir(&mut self) -> bool {
+    /// True if it is certain that no thread but this one has the key open.
+    pub fn is_reclaimable(&mut self) -> bool {
         let is_young = |id: &String| start_of(id).is_ok_and(|start| start >= self.since);
         let is_caller = |id: &String| own_ids().is_ok_and(|ids| ids.contains(id));
-        if self.suspect.as_ref().is_some_and(|id| is_young(id) && !is_caller(id)) {
+        if self.blocker.as_ref().is_some_and(|id| is_young(id) && !is_caller(id)) {
             return false;
         }
-        self.find_suspect().is_ok_and(|suspect| {
-            self.suspect = suspect;
-            self.suspect.is_none()
+        self.find_blocker().is_ok_and(|blocker| {
+            self.blocker = blocker;
+            self.blocker.is_none()
         })
     }
 
-    /// An heir's own threads are heirs too, so any thread that is young enough counts.
-    fn find_suspect(&self) -> io::Result<Option<String>> {
+    /// A thread that may have the key. Rights pass on to grandchildren, so any young enough thread
+    /// counts.
+    fn find_blocker(&self) -> io::Result<Option<String>> {
         let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
         let ids: Vec<_> =
             fs::read_dir(THREADS)?.map(|it| it.map(name)).collect::<Result<_, _>>()?;
-        // A listing can miss a thread. It has not, if it has as many as there are now, and they all
-        // turn out to be there afterwards.
+        // A listing can miss a thread. This one is complete if its length matches the current
+        // count, and every listed thread still exists below.
         if rustix::fs::stat(THREADS)?.st_nlink as usize != ids.len() + 2 {
             return Err(io::ErrorKind::Interrupted.into());
         }
@@ -95,7 +99,7 @@ impl Retired {
     }
 }
 
-/// Those of the first thread, which is nobody's heir, and of this one.
+/// The ids of the main thread, which inherits nothing, and of this thread.
 fn own_ids() -> io::Result<Vec<String>> {
     let path = fs::read_link("/proc/thread-self")?;
     Ok(path.to_string_lossy().split("/task/").map(String::from).collect())
@@ -129,8 +133,8 @@ mod tests {
     fn a_key_stays_retired_while_a_younger_thread_lives() {
         let mut retired = Retired::new(Key(1), KeyKind::Secret, Ticks::now());
         let (end, ended) = channel::<()>();
-        let heir = std::thread::spawn(move || ended.recv());
-        assert!(!retired.has_no_heir());
-        drop((end, heir));
+        let inheritor = std::thread::spawn(move || ended.recv());
+        assert!(!retired.is_reclaimable());
+        drop((end, inheritor));
     }
 }

@@ -12,30 +12,31 @@ use super::Key;
 const KEY_SHIFT: u32 = 28;
 const HOLDS: u32 = (1 << KEY_SHIFT) - 1;
 
-/// Counts the times that an owner has been given a key.
+/// Counts the times that any owner has been given a key.
 static ASSIGNMENTS: AtomicU32 = AtomicU32::new(0);
 
-/// An owner's pages.
+/// The pages of a [`KeyOwner`].
 pub trait Keyed: Send + Sync + 'static {
-    /// Puts all of them under `key`. `None` means that they have lost theirs, and that nothing may
-    /// be reached through it any more.
+    /// Puts all of the pages under `key`. With `None` they have lost their key, and must no longer
+    /// be reachable through it.
     ///
-    /// It runs on any thread, under the lock for all keys, so it must not ask for one.
+    /// Runs on any thread, under the key table's lock, so it must not ask for a key.
     fn rekey(&self, key: Option<Key>) -> Result<()>;
 }
 
 /// What a thread that does not hold an owner's key may do under it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyKind {
-    /// Nothing.
+    /// No access.
     Secret,
-    /// Read. Such keys are never secret again, so there are only a few.
+    /// Reading. Such a key is never secret again, so there are only a few.
     Readable,
 }
 
+/// Pages that compete for a key: a domain's slot, a Region or a vault.
 #[derive(Debug)]
 pub struct KeyOwner<P: ?Sized = dyn Keyed> {
-    /// The key that all of its pages have, above the number of holds on it. Zero with no key.
+    /// The key's number in the top four bits, and the count of holds below. Zero with no key.
     state: AtomicU32,
     last_used: AtomicU64,
     pub(super) is_pinned: AtomicBool,
@@ -44,7 +45,7 @@ pub struct KeyOwner<P: ?Sized = dyn Keyed> {
 }
 
 impl<P: Keyed> KeyOwner<P> {
-    /// Takes pages that are as `rekey(None)` leaves them.
+    /// An owner with no key. `pages` must be as `rekey(None)` leaves them.
     pub fn new(pages: P, kind: KeyKind) -> Arc<Self> {
         let (state, last_used, is_pinned) = Default::default();
         Arc::new(Self { state, last_used, is_pinned, kind, pages })
@@ -52,7 +53,7 @@ impl<P: Keyed> KeyOwner<P> {
 }
 
 impl<P: Keyed + ?Sized> KeyOwner<P> {
-    /// Its key, which stays its own only while it is held.
+    /// The current key. Unless it is held, another owner can take it at any time.
     #[inline(always)]
     pub fn key(&self) -> Option<Key> {
         key_in(self.state.load(Relaxed))
@@ -63,7 +64,7 @@ impl<P: Keyed + ?Sized> KeyOwner<P> {
         self.is_pinned.load(Relaxed)
     }
 
-    /// Holds its key, if it has one.
+    /// Holds the current key, if there is one.
     #[inline(always)]
     pub(super) fn hold(&self) -> Option<Key> {
         let add = |state: u32| (state != 0 && state & HOLDS != HOLDS).then(|| state + 1);
@@ -85,7 +86,7 @@ impl<P: Keyed + ?Sized> KeyOwner<P> {
         self.last_used.load(Relaxed)
     }
 
-    /// Moves its pages to `key`, and holds that.
+    /// Moves the pages to `key`, and holds it.
     pub(super) fn take_key(&self, key: Key) -> Result<()> {
         self.pages.rekey(Some(key))?;
         ASSIGNMENTS.fetch_add(1, Relaxed);
@@ -94,7 +95,8 @@ impl<P: Keyed + ?Sized> KeyOwner<P> {
         Ok(())
     }
 
-    /// `false` if the key is held. After an error, some pages may still have it.
+    /// Moves the pages off their key. `false` if it is held. After an error, some pages may still
+    /// have it.
     pub(super) fn give_up_key(&self) -> Result<bool> {
         match self.state.fetch_update(SeqCst, SeqCst, |state| (state & HOLDS == 0).then_some(0)) {
             Ok(_) => self.pages.rekey(None).and(Ok(true)),
@@ -113,8 +115,8 @@ fn key_in(state: u32) -> Option<Key> {
     (state != 0).then_some(Key(state >> KEY_SHIFT))
 }
 
-/// Orders uses exactly within a thread. Across threads it tells only which assignment came between,
-/// since a shared clock would have every call write the same cache line.
+/// A timestamp for eviction. It orders one thread's uses exactly, and different threads' only by
+/// the assignments between them: a shared clock would have every call write one cache line.
 #[inline(always)]
 fn now() -> u64 {
     thread_local!(static USES: Cell<u32> = const { Cell::new(0) });

@@ -1,4 +1,4 @@
-//! Keys of one kind, and which owner has each.
+//! The keys of one [`KeyKind`](super::KeyKind), their owners, and the quotas for each use.
 //!
 //! A scope lasts as long as the host likes, and may make calls and open other scopes meanwhile. So
 //! scopes and pins leave some keys to calls, and outer scopes leave some to inner ones.
@@ -27,7 +27,7 @@ pub(super) struct KeyEntry {
     /// The only owner that may have pages under the key.
     pub owner: Option<Arc<KeyOwner>>,
     used_for: Use,
-    /// When an owner last got the key for scopes.
+    /// When an owner last got the key for a scope.
     pub since: Ticks,
     /// A new thread may have the key open, so it goes to no other owner.
     pub is_inherited: bool,
@@ -51,12 +51,12 @@ impl KeyPool {
         self.entries.push(KeyEntry { key, owner, used_for: Use::Call, since, is_inherited });
     }
 
-    /// Whether it has a key that no pin, call or pair of scopes is counting on.
+    /// True if some key is not needed for pins, for calls, or for an outer and an inner scope.
     pub fn has_spare(&self) -> bool {
         self.limit(Use::InnerScope) > self.for_inner_scopes + 1
     }
 
-    /// How many owners that are not pinned can have a key for this use, or a longer one.
+    /// How many unpinned owners can have a key for `usage` or a longer use.
     pub fn limit(&self, usage: Use) -> usize {
         let for_scopes = self.entries.len().saturating_sub(self.pinned + self.for_calls);
         match usage {
@@ -66,7 +66,8 @@ impl KeyPool {
         }
     }
 
-    /// A call must not wait for these: its own thread may be the one that holds them.
+    /// The keys that scopes hold. A call must not wait for these, since its own thread may hold
+    /// them.
     pub fn held_by_scopes(&self) -> usize {
         let of_scopes = self.entries.iter().filter(|entry| entry.usage() >= Some(Use::InnerScope));
         of_scopes.filter(|entry| entry.owner.as_ref().is_some_and(|t| t.is_held())).count()
@@ -80,14 +81,14 @@ impl KeyPool {
         entries.filter(move |(_, entry)| entry.usage() >= Some(at_least.unwrap_or(Use::Call)))
     }
 
-    /// A entry for `owner` that can be had without taking it from another.
-    pub fn vacancy(&self, owner: &Arc<KeyOwner>, usage: Use) -> Option<usize> {
+    /// An entry that `owner` can take without evicting another.
+    pub fn free_entry(&self, owner: &Arc<KeyOwner>, usage: Use) -> Option<usize> {
         let empty = || self.candidates(usage).find(|(_, entry)| entry.owner.is_none());
         let own = self.index_of(owner).filter(|&index| !self.entries[index].is_inherited);
         own.or_else(|| Some(empty()?.0))
     }
 
-    /// Empties the candidate that was used least recently, of those that are not held.
+    /// Evicts the least recently used candidate that is not held, and returns its index.
     pub fn evict_oldest(&mut self, usage: Use) -> Result<Option<usize>> {
         let indices = self.candidates(usage).map(|(index, _)| index).collect();
         self.evict_oldest_of(indices)
@@ -103,13 +104,14 @@ impl KeyPool {
         owner.take_key(entry.key).and(Ok(entry.key))
     }
 
-    /// `false` if its key is held.
+    /// Takes `owner`'s key away. `false` if the key is held.
     pub fn evict(&mut self, owner: &Arc<KeyOwner>) -> Result<bool> {
         self.index_of(owner).map_or(Ok(true), |index| self.entries[index].evict())
     }
 
-    /// Takes keys from scopes until they could do with `fewer`. `false` if too many are held.
-    pub fn squeeze(&mut self, fewer: usize) -> bool {
+    /// Evicts idle scopes' owners until their quota could shrink by `fewer`. `false` if too many
+    /// are held.
+    pub fn shrink_scopes(&mut self, fewer: usize) -> bool {
         while self.used(Use::InnerScope) + fewer > self.limit(Use::InnerScope) {
             let is_scopes = |&index: &usize| self.entries[index].usage() >= Some(Use::InnerScope);
             let indices = (0..self.entries.len()).filter(is_scopes).collect();
@@ -120,16 +122,16 @@ impl KeyPool {
         true
     }
 
-    /// Takes a key out for good.
+    /// Takes a key out of the pool for good.
     pub fn remove(&mut self) -> Option<Key> {
-        let index = self.squeeze(1).then(|| self.evict_oldest(Use::Call))?.ok()??;
+        let index = self.shrink_scopes(1).then(|| self.evict_oldest(Use::Call))?.ok()??;
         Some(self.entries.swap_remove(index).key)
     }
 
     /// Takes out the inherited keys that are no longer held.
     pub fn remove_inherited(&mut self) -> Vec<KeyEntry> {
         let is_over = |entry: &mut KeyEntry| {
-            // A vault that cannot be moved would stay open to the heir.
+            // Abort on failure: pages that keep the key would stay open to the inheriting thread.
             entry.is_inherited && entry.evict().unwrap_or_else(|_| std::process::abort())
         };
         self.entries.extract_if(.., is_over).collect()
@@ -158,7 +160,7 @@ impl KeyPool {
 }
 
 impl KeyEntry {
-    /// `None` if it is pinned.
+    /// What the key is used for. `None` if its owner is pinned.
     fn usage(&self) -> Option<Use> {
         match &self.owner {
             Some(owner) => (!owner.is_pinned()).then_some(self.used_for),
@@ -166,7 +168,7 @@ impl KeyEntry {
         }
     }
 
-    /// `false` if the key is held.
+    /// Frees the entry. `false` if the key is held.
     fn evict(&mut self) -> Result<bool> {
         let is_free = self.owner.as_ref().map_or(Ok(true), |owner| owner.give_up_key())?;
         if is_free {

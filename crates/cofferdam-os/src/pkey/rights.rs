@@ -13,7 +13,7 @@ const DENY_WRITING: u32 = 0b10;
 /// The bits of PKRU for the keys that any thread may read under.
 static READABLE: AtomicU32 = AtomicU32::new(0);
 
-/// Any but [`HOST`](Self::HOST) proves that the CPU has keys.
+/// A protection key. Any key but [`HOST`](Self::HOST) proves that the CPU has keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key(pub(super) u32);
 
@@ -21,10 +21,10 @@ impl Key {
     /// The key of ordinary memory.
     pub const HOST: Self = Self(0);
 
-    /// A new one from the kernel, closed in this thread as in all others.
+    /// A new key from the kernel, closed in this thread as in all others.
     pub(super) fn allocate() -> Option<Self> {
         check().ok()?;
-        // SAFETY: it changes only this thread's rights under a key that no page has.
+        // SAFETY: the call changes only this thread's rights, under a key that no page has.
         let number = unsafe { libc::syscall(libc::SYS_pkey_alloc, 0usize, DENY_ACCESS as usize) };
         number.try_into().ok().map(Self)
     }
@@ -33,28 +33,31 @@ impl Key {
         self.0
     }
 
-    /// Runs `body` with all rights under it, on this thread. It takes no lock.
+    /// Runs `body` with all rights under this key, on this thread. Takes no lock.
+    ///
+    /// # Safety
+    /// `body` neither begins nor ends a scope under this key, since that would set the same rights.
     #[inline(always)]
-    pub fn with_access<T>(self, body: impl FnOnce() -> T) -> T {
+    pub unsafe fn with_access<T>(self, body: impl FnOnce() -> T) -> T {
         let _access = (self != Self::HOST).then(|| {
-            // SAFETY: there is a key.
+            // SAFETY: the key proves that the CPU has keys, and the caller answers for scopes.
             unsafe { RightsGuard::new(self.bits()) }
         });
         body()
     }
 
-    /// Its two bits in PKRU.
+    /// The key's two bits in PKRU.
     #[inline(always)]
     pub fn bits(self) -> u32 {
         (DENY_ACCESS | DENY_WRITING) << (2 * self.0)
     }
 
-    /// There is no way back, since other threads' rights cannot be taken away.
+    /// Lets every thread read under the key, for good: other threads' rights cannot be taken away.
     pub(super) fn make_readable(self) {
         READABLE.fetch_or(self.bits(), Relaxed);
     }
 
-    /// What a thread that does not hold it may do.
+    /// What a thread that does not hold the key may do under it.
     #[inline(always)]
     pub(super) fn at_rest(self) -> ProtFlags {
         if READABLE.load(Relaxed) & self.bits() == 0 { ProtFlags::empty() } else { ProtFlags::READ }
@@ -69,7 +72,7 @@ pub struct KeyRights(pub u32);
 impl KeyRights {
     pub const NONE: Self = Self(u32::MAX);
 
-    /// The same, but with just `protection` under `key`.
+    /// These rights, but with exactly `protection` under `key`.
     #[inline(always)]
     pub fn with(self, key: Key, protection: ProtFlags) -> Self {
         let denials = match protection {
@@ -80,23 +83,24 @@ impl KeyRights {
         Self(self.0 & !key.bits() | denials << (2 * key.0))
     }
 
-    /// The same, but with all rights under the keys that have these bits.
+    /// These rights, and all rights under the keys that have these bits.
     #[inline(always)]
     pub fn opening(self, bits: u32) -> Self {
         Self(self.0 & !bits)
     }
 }
 
-/// All rights under some keys, on this thread, until it is dropped. It does not hold the keys.
+/// Gives this thread all rights under some keys, until it is dropped. It does not hold the keys.
 pub struct RightsGuard {
-    /// The denials that it has lifted.
+    /// The bits that `new` cleared in PKRU.
     lifted: u32,
     on_this_thread: PhantomData<*mut ()>,
 }
 
 impl RightsGuard {
     /// # Safety
-    /// The CPU has keys.
+    /// The CPU has keys. While the guard lives, this thread neither begins nor ends a scope under
+    /// them.
     #[inline(always)]
     pub unsafe fn new(bits: u32) -> Self {
         // SAFETY: the caller vouches for the CPU, and this only adds rights.
@@ -114,7 +118,7 @@ impl Drop for RightsGuard {
     #[inline(always)]
     fn drop(&mut self) {
         if self.lifted != 0 {
-            // SAFETY: it closes only what `new` opened.
+            // SAFETY: this takes away only the rights that `new` added.
             unsafe { KeyRights(KeyRights::current().0 | self.lifted).apply() };
         }
     }

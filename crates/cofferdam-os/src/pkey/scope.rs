@@ -11,18 +11,18 @@ use rustix::mm::ProtFlags;
 use super::{HoldError, Key, KeyKind, KeyOwner, KeyRights, Keyed, inherit, table};
 
 thread_local! {
-    /// For each key, this thread's scopes that write, above those that only read. It is one word,
-    /// since a load stalls after a narrower store.
+    /// For each key, this thread's count of writing scopes in the high half, and of reading scopes
+    /// in the low half. One word holds both, since a load stalls after a narrower store.
     static SCOPES: [Cell<u64>; 16] = const { [const { Cell::new(0) }; 16] };
 }
 
 const ONE_WRITING: u64 = 1 << 32;
 
-/// Owns an owner that is opened in scopes.
+/// A [`KeyOwner`] whose pages the host opens in scopes. Dropping it gives up the key.
 #[derive(Debug)]
 pub struct ScopedPages<P: Keyed>(Arc<KeyOwner<P>>);
 
-/// One scope. Scopes nest, and can end in any order.
+/// Keeps a key held, and open on this thread. Scopes nest, and can end in any order.
 pub struct KeyScope<'a> {
     owner: &'a KeyOwner<dyn Keyed>,
     key: Key,
@@ -31,7 +31,7 @@ pub struct KeyScope<'a> {
 }
 
 impl<P: Keyed> ScopedPages<P> {
-    /// Takes pages that are as `rekey(None)` leaves them.
+    /// Starts with no key. `pages` must be as `rekey(None)` leaves them.
     pub fn new(pages: P, kind: KeyKind) -> Self {
         Self(KeyOwner::new(pages, kind))
     }
@@ -41,7 +41,8 @@ impl<P: Keyed> ScopedPages<P> {
         &self.0.pages
     }
 
-    /// Sleeps while every key is held, unless that could be for ever or no scope gets one for two seconds.
+    /// Opens the pages. Sleeps while every key is held, but fails if that could deadlock, or if no
+    /// scope gets a key for two seconds.
     #[inline(always)]
     pub fn open(&self, writable: bool) -> Result<KeyScope<'_>, HoldError> {
         self.begin(writable, true)
@@ -53,33 +54,34 @@ impl<P: Keyed> ScopedPages<P> {
         self.begin(writable, false)
     }
 
-    /// Opens it only if it has a key. That takes no lock, and moves no page.
+    /// Opens the pages only if they have a key, which takes no lock and no system call.
     #[inline(always)]
     pub fn open_if_keyed(&self, writable: bool) -> Option<KeyScope<'_>> {
         Some(self.opened(self.0.hold()?, writable))
     }
 
-    /// Whether this thread may write, if it has a scope.
+    /// `None` if this thread has no scope. Otherwise, true if one of its scopes writes.
     pub fn opened_here(&self) -> Option<bool> {
         self.held_here().map(|key| scopes(key) >= ONE_WRITING)
     }
 
-    /// It may be out of date at once.
+    /// True if the pages have a key. Another thread can change that at any time.
     pub fn has_key(&self) -> bool {
         self.0.key().is_some()
     }
 
-    /// Says whether it keeps its key, or the next that it gets. `false` if too few would be left.
+    /// See [`KeyOwner::set_pinned`].
     pub fn set_pinned(&self, pinned: bool) -> bool {
         self.0.set_pinned(pinned)
     }
 
-    /// Gives up its key now. `false` if it is open, or its pages could not be moved.
+    /// See [`KeyOwner::evict`].
     pub fn evict(&self) -> bool {
         self.0.evict()
     }
 
-    /// A key that this thread holds cannot pass to another owner, so there is no race.
+    /// The key, if this thread has a scope on it. A held key cannot change owners, so there is no
+    /// race.
     fn held_here(&self) -> Option<Key> {
         self.0.key().filter(|&key| count(key) > 0)
     }
@@ -88,14 +90,14 @@ impl<P: Keyed> ScopedPages<P> {
     fn begin(&self, writable: bool, may_sleep: bool) -> Result<KeyScope<'_>, HoldError> {
         let key = match self.0.hold() {
             Some(key) => key,
-            None => take_over(self.0.clone(), may_sleep)?,
+            None => acquire_key(self.0.clone(), may_sleep)?,
         };
         Ok(self.opened(key, writable))
     }
 
     #[inline(always)]
     fn opened(&self, key: Key, writable: bool) -> KeyScope<'_> {
-        notice_heirs();
+        note_new_threads();
         change(key, writable, 1);
         KeyScope { owner: &*self.0, key, writable, on_this_thread: PhantomData }
     }
@@ -106,7 +108,7 @@ impl<P: Keyed> Drop for ScopedPages<P> {
         if self.0.is_pinned() {
             self.0.set_pinned(false);
         }
-        // If this fails, the entry keeps the pages until it can be rid of them.
+        // If this fails, the key's entry keeps the pages alive until a later eviction succeeds.
         self.0.evict();
     }
 }
@@ -114,7 +116,7 @@ impl<P: Keyed> Drop for ScopedPages<P> {
 impl Drop for KeyScope<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        notice_heirs();
+        note_new_threads();
         change(self.key, self.writable, -1);
         self.owner.release();
         table::retire_if_inherited(self.key);
@@ -122,12 +124,12 @@ impl Drop for KeyScope<'_> {
     }
 }
 
-/// Starts a thread that closes this one's scopes before all else, and so is no heir.
+/// Starts a thread that first drops the rights from this thread's scopes, and so inherits no key.
 pub fn spawn_outside_scopes<R: Send + 'static>(
     body: impl FnOnce() -> R + Send + 'static,
 ) -> io::Result<JoinHandle<R>> {
     let held: Vec<_> = (1..16).map(Key).filter(|&key| count(key) > 0).collect();
-    notice_heirs();
+    note_new_threads();
     let thread = Builder::new().spawn(move || {
         held.into_iter().for_each(close_inherited);
         body()
@@ -141,9 +143,10 @@ pub(super) fn close_inherited(key: Key) {
     change(key, false, 0);
 }
 
-/// Comes before each change to this thread's scopes. Says whether it has started a thread since.
+/// Marks this thread's open keys as inherited if it has started a thread since the last call, and
+/// returns true if so. Called before each change to the thread's scopes.
 #[inline(always)]
-pub(super) fn notice_heirs() -> bool {
+pub(super) fn note_new_threads() -> bool {
     #[cold]
     fn note_open_keys() {
         let least = |key: Key| if key.at_rest().is_empty() { 1 } else { ONE_WRITING };
@@ -156,13 +159,13 @@ pub(super) fn notice_heirs() -> bool {
     has_started
 }
 
-/// This thread's scopes under `key`.
+/// The number of this thread's scopes under `key`.
 pub(super) fn count(key: Key) -> u32 {
     (scopes(key) / ONE_WRITING + scopes(key) % ONE_WRITING) as u32
 }
 
 #[cold]
-fn take_over(owner: Arc<KeyOwner>, may_sleep: bool) -> Result<Key, HoldError> {
+fn acquire_key(owner: Arc<KeyOwner>, may_sleep: bool) -> Result<Key, HoldError> {
     let held = (1..16).map(Key).filter(|&key| count(key) > 0).fold(0, |all, key| all | key.bits());
     table::hold_for_scope(&owner, held, may_sleep)
 }
@@ -171,6 +174,7 @@ fn scopes(key: Key) -> u64 {
     SCOPES.with(|all| all[key.0 as usize % 16].get())
 }
 
+/// Adds `by` to this thread's count of scopes, and sets its rights to match.
 #[inline(always)]
 fn change(key: Key, writable: bool, by: i64) {
     let counts = SCOPES.with(|all| {

@@ -1,8 +1,8 @@
-//! Getting a key: at once, by taking one over, or after a sleep.
+//! The table of all keys. An owner gets a free key, evicts another owner, or sleeps.
 //!
-//! A call takes all the keys that it needs or none, and holds none while it waits for anything, so
-//! calls cannot deadlock. A thread can hold a scope while it waits for another. It sleeps only if
-//! some key that would do is not held by a sleeper.
+//! A call takes all the keys that it needs or none, and holds none while it waits, so calls cannot
+//! deadlock. A thread can hold one scope while it waits for another, so it sleeps only if some key
+//! that it could take is not held by another sleeper.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
@@ -21,19 +21,19 @@ use super::{Key, KeyKind, KeyOwner, Keyed, scope};
 use crate::fork::{Guard, Mutex};
 use crate::signals;
 
-/// One instruction can touch a domain's own memory and two Regions.
+/// The keys kept for calls. One instruction can touch a domain's own memory and two Regions.
 pub const FOR_CALLS: usize = 3;
 
 const MOST_READABLE: usize = 4;
 
-/// Scopes can also wait for each other in ways that we cannot see, as at a barrier. So one gives up
-/// when none has been given a key for this long.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// A waiting scope gives up once no scope has been given a key for this long. Scopes can wait for
+/// each other in ways that the table cannot see, as at a barrier.
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How often a waiting scope looks whether a retired key's heirs have ended.
-const LOOK_AGAIN: Duration = Duration::from_millis(20);
+/// How often a waiting scope checks whether a retired key can be reclaimed.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The futex bit of all who wait for a scope. Calls have the others.
+/// The futex bit of every thread that waits for a scope. Calls use the other bits.
 const SCOPES: u32 = 1 << 31;
 
 static TABLE: Mutex<KeyTable> = Mutex::new(KeyTable {
@@ -49,19 +49,19 @@ static TABLE: Mutex<KeyTable> = Mutex::new(KeyTable {
 /// The bits of the keys that are inherited, and not retired yet.
 static INHERITED: AtomicU32 = AtomicU32::new(0);
 
-/// The futex bits of those who should look again when a key is released.
+/// The futex bits of the waiters to wake when a key is released.
 static WAITING: AtomicU32 = AtomicU32::new(0);
-/// What they sleep on.
-static CHANCES: AtomicU32 = AtomicU32::new(0);
+/// The futex word on which waiters sleep. Each wake-up increments it.
+static WAKE_COUNT: AtomicU32 = AtomicU32::new(0);
 
 /// Why a thread did not get its keys.
 #[derive(Debug)]
 pub enum HoldError {
-    /// A signal came while a call waited, or a scope was not to wait.
+    /// A signal interrupted a waiting call, or a scope was told not to wait.
     Busy,
-    /// Waiting would not help: there are only this many to be had at once.
+    /// Waiting would not help: at most this many keys can be held at once.
     TooMany(usize),
-    /// There would be more, but for threads that were started inside scopes.
+    /// Threads that were started inside scopes may still have the remaining keys.
     Inherited,
     System(Errno),
 }
@@ -75,15 +75,15 @@ struct KeyTable {
     tickets: u32,
     /// For each thread that waits for a scope, the bits of the keys that it holds.
     scopes: Vec<u32>,
-    /// When such a thread last got its key.
+    /// When a waiting scope last got its key.
     last_served: Option<Instant>,
 }
 
-/// Takes `count` keys out of the sharing, and from now on keeps [`FOR_CALLS`] from scopes and pins.
+/// Takes `count` keys out of the table for good, and reserves [`FOR_CALLS`] more for calls.
 pub fn set_aside(count: usize) -> Option<Vec<Key>> {
     let mut table = TABLE.lock();
     let needed = count + FOR_CALLS;
-    while !table.secret.squeeze(needed) {
+    while !table.secret.shrink_scopes(needed) {
         table.grow(KeyKind::Secret)?;
     }
     let keys = (0..count).map(|_| table.secret.remove()).collect::<Option<_>>()?;
@@ -94,7 +94,7 @@ pub fn set_aside(count: usize) -> Option<Vec<Key>> {
 /// Holds the owners' keys for a call, until [`release`].
 #[inline(always)]
 pub fn hold<P: Keyed>(owners: &[Arc<KeyOwner<P>>]) -> Result<(), HoldError> {
-    // Calls that follow each other closely must not keep the queue waiting for ever.
+    // Skip the queue only if no call is in it, or back-to-back calls would starve the waiters.
     let is_pinned = || matches!(owners, [only] if only.is_pinned());
     let mut held = 0;
     if WAITING.load(Relaxed) & !SCOPES == 0 || is_pinned() {
@@ -105,8 +105,13 @@ pub fn hold<P: Keyed>(owners: &[Arc<KeyOwner<P>>]) -> Result<(), HoldError> {
     if held == owners.len() { Ok(()) } else { hold_slowly(owners, held) }
 }
 
+/// Releases the keys that [`hold`] took.
+///
+/// # Safety
+/// Each release matches one successful `hold` of the same owners, and no guest still runs with
+/// their keys. Otherwise a key that is in use could pass to another owner's pages.
 #[inline(always)]
-pub fn release<P: Keyed>(owners: &[Arc<KeyOwner<P>>]) {
+pub unsafe fn release<P: Keyed>(owners: &[Arc<KeyOwner<P>>]) {
     for owner in owners {
         owner.release();
     }
@@ -116,7 +121,8 @@ pub fn release<P: Keyed>(owners: &[Arc<KeyOwner<P>>]) {
 #[cold]
 fn hold_slowly<P: Keyed>(owners: &[Arc<KeyOwner<P>>], held: usize) -> Result<(), HoldError> {
     if held > 0 {
-        release(&owners[..held]);
+        // SAFETY: `hold` has just taken these holds, and no guest has run with them.
+        unsafe { release(&owners[..held]) };
     }
     queue_for(&owners.iter().map(|owner| owner.clone() as _).collect::<Vec<_>>())
 }
@@ -129,9 +135,9 @@ fn queue_for(owners: &[Arc<KeyOwner>]) -> Result<(), HoldError> {
     let ticket = table.tickets;
     table.tickets = ticket.wrapping_add(1);
     table.calls.push_back(ticket);
-    table.announce();
+    table.publish_waiters();
     let outcome = loop {
-        let chances = CHANCES.load(SeqCst);
+        let wake_count = WAKE_COUNT.load(SeqCst);
         if table.calls.front() == Some(&ticket) {
             match table.hold_all(owners) {
                 Ok(false) => {}
@@ -139,13 +145,13 @@ fn queue_for(owners: &[Arc<KeyOwner>]) -> Result<(), HoldError> {
             }
         }
         let woken;
-        (table, woken) = sleep(table, chances, bit(ticket), None);
+        (table, woken) = sleep(table, wake_count, bit(ticket), None);
         if woken == Err(Errno::INTR) {
             break Err(HoldError::Busy);
         }
     };
     table.calls.retain(|&other| other != ticket);
-    table.announce();
+    table.publish_waiters();
     drop(table);
     wake();
     outcome
@@ -165,40 +171,40 @@ pub(super) fn hold_for_scope(
         None => table.scopes.push(held),
     }
     let started = Instant::now();
-    table.announce();
+    table.publish_waiters();
     let outcome = loop {
-        let chances = CHANCES.load(SeqCst);
+        let wake_count = WAKE_COUNT.load(SeqCst);
         if let Some(outcome) = table.hold(owner, usage).transpose() {
             table.last_served = Some(Instant::now());
             break outcome;
         }
         let waited = table.last_served.map_or(started, |served| served.max(started)).elapsed();
-        // A thread that holds nothing is in nobody's way, so it can wait for the sleepers too.
+        // A thread that holds no key blocks nobody, so it can wait for the sleepers' keys too.
         let stuck = if held == 0 { 0 } else { table.scopes.iter().fold(0, |all, bits| all | bits) };
-        let has_heirs = !table.retired.is_empty() || INHERITED.load(SeqCst) != 0;
+        let any_inherited = !table.retired.is_empty() || INHERITED.load(SeqCst) != 0;
         let pool = table.pool(owner.kind);
         let is_stuck = |(_, entry): (_, &KeyEntry)| entry.key.bits() & stuck != 0;
-        if has_heirs && waited >= PATIENCE {
+        if any_inherited && waited >= STALL_TIMEOUT {
             break Err(HoldError::Inherited);
-        } else if waited >= PATIENCE
-            || !has_heirs && pool.candidates(use_of(owner, usage)).all(is_stuck)
+        } else if waited >= STALL_TIMEOUT
+            || !any_inherited && pool.candidates(use_of(owner, usage)).all(is_stuck)
         {
             break Err(HoldError::TooMany(pool.limit(Use::InnerScope)));
         }
-        let at_most = if has_heirs { LOOK_AGAIN } else { PATIENCE - waited };
-        (table, _) = sleep(table, chances, SCOPES, Some(at_most));
+        let at_most = if any_inherited { POLL_INTERVAL } else { STALL_TIMEOUT - waited };
+        (table, _) = sleep(table, wake_count, SCOPES, Some(at_most));
     };
     if let Some(index) = table.scopes.iter().position(|&bits| bits == held) {
         table.scopes.swap_remove(index);
     }
-    table.announce();
+    table.publish_waiters();
     drop(table);
     // Others may be waiting for the same owner.
     wake();
     outcome
 }
 
-/// Hears that a new thread may have `key`, which this one holds.
+/// Records that a new thread may have inherited `key`, which this thread holds.
 pub(super) fn note_inherited(key: Key) {
     let table = &mut *TABLE.lock();
     let all = table.secret.entries.iter_mut().chain(&mut table.readable.entries);
@@ -206,7 +212,8 @@ pub(super) fn note_inherited(key: Key) {
     INHERITED.fetch_or(key.bits(), SeqCst);
 }
 
-/// Comes after a scope has released `key`. The last one to do so closes the pages to its heirs.
+/// Called after a scope has released `key`. If the key is inherited, the last release moves the
+/// pages off it, out of the inheriting threads' reach.
 #[inline(always)]
 pub(super) fn retire_if_inherited(key: Key) {
     #[cold]
@@ -219,27 +226,30 @@ pub(super) fn retire_if_inherited(key: Key) {
 }
 
 impl Key {
-    /// Takes one out of the sharing for good. It is closed in every thread.
+    /// Takes one key out of the table for good. The key is closed in every thread.
     pub fn set_aside() -> Option<Self> {
         TABLE.lock().spare()
     }
 }
 
 impl<P: Keyed> KeyOwner<P> {
-    /// Gives up its key now. `false` if it is held, or its pages could not be moved.
+    /// Gives up the owner's key now. `false` if the key is held, or the pages could not be moved.
     pub fn evict(self: &Arc<Self>) -> bool {
         TABLE.lock().pool(self.kind).evict(&(self.clone() as _)) == Ok(true)
     }
 
-    /// Says whether it keeps its key, or the next that it gets. `false` if too few would be left.
+    /// Pins or unpins the owner. A pinned owner keeps its key, or the next that it gets. `false` if
+    /// pinning would leave too few keys.
     pub fn set_pinned(&self, pinned: bool) -> bool {
         let mut table = TABLE.lock();
         if pinned == self.is_pinned() {
             return true;
         }
-        // From here on its own entry does not count as a scope's.
+        // From here on, the owner's entry does not count as a scope's.
         self.is_pinned.store(pinned, Relaxed);
-        while pinned && !(table.pool(self.kind).has_spare() && table.pool(self.kind).squeeze(1)) {
+        while pinned
+            && !(table.pool(self.kind).has_spare() && table.pool(self.kind).shrink_scopes(1))
+        {
             if table.grow(self.kind).is_none() {
                 self.is_pinned.store(false, Relaxed);
                 return false;
@@ -253,10 +263,13 @@ impl<P: Keyed> KeyOwner<P> {
     }
 }
 
-/// Runs on the thread that forked, while no lock is held.
-pub fn after_fork_in_child() {
+/// Drops the holds of the threads that a forked child does not have.
+///
+/// # Safety
+/// The caller is the fork handler of a new child, which has no other thread.
+pub(crate) unsafe fn after_fork_in_child() {
     let table = &mut *TABLE.lock_while_forking();
-    // This is the only thread, so it is the only possible heir.
+    // No other thread is left to have inherited a retired key.
     for Retired { key, kind, .. } in std::mem::take(&mut table.retired) {
         table.pool(kind).add(key);
     }
@@ -268,7 +281,7 @@ pub fn after_fork_in_child() {
     INHERITED.store(0, SeqCst);
     table.calls.clear();
     table.scopes.clear();
-    table.announce();
+    table.publish_waiters();
 }
 
 impl KeyTable {
@@ -285,9 +298,9 @@ impl KeyTable {
 
     fn grow(&mut self, kind: KeyKind) -> Option<()> {
         if kind == KeyKind::Secret {
-            let key = Key::allocate().or_else(|| self.recall(kind));
+            let key = Key::allocate().or_else(|| self.reclaim(kind));
             return key.map(|key| self.secret.add(key));
-        } else if let Some(key) = self.recall(kind) {
+        } else if let Some(key) = self.reclaim(kind) {
             self.readable.add(key);
             return Some(());
         }
@@ -311,30 +324,31 @@ impl KeyTable {
         }
     }
 
-    /// A retired key whose heirs have all ended.
-    fn recall(&mut self, kind: KeyKind) -> Option<Key> {
-        let index = self.retired.iter_mut().position(|it| it.kind == kind && it.has_no_heir())?;
+    /// A retired key that no live thread can have inherited.
+    fn reclaim(&mut self, kind: KeyKind) -> Option<Key> {
+        let index =
+            self.retired.iter_mut().position(|it| it.kind == kind && it.is_reclaimable())?;
         let key = self.retired.remove(index).key;
         scope::close_inherited(key);
         Some(key)
     }
 
-    fn announce(&self) {
+    fn publish_waiters(&self) {
         let first = self.calls.front().map_or(0, |&ticket| bit(ticket));
         WAITING.store(if self.scopes.is_empty() { first } else { first | SCOPES }, SeqCst);
     }
 
-    /// `None` if all the keys that it could take are held.
+    /// Holds a key for `owner`. `None` if every key that it could take is held.
     fn hold(&mut self, owner: &Arc<KeyOwner>, usage: Use) -> Result<Option<Key>, HoldError> {
         if let Some(key) = owner.hold() {
             return Ok(Some(key));
         }
-        // The owner may still have the entry of a key that it has just lost.
+        // The owner may still have the entry of an inherited key that it has just lost.
         self.retire_inherited();
         let allowance = use_of(owner, usage);
-        let mut index = self.pool(owner.kind).vacancy(owner, allowance);
+        let mut index = self.pool(owner.kind).free_entry(owner, allowance);
         while index.is_none() && self.grow(owner.kind).is_some() {
-            index = self.pool(owner.kind).vacancy(owner, allowance);
+            index = self.pool(owner.kind).free_entry(owner, allowance);
         }
         let pool = self.pool(owner.kind);
         if index.is_none() {
@@ -343,9 +357,9 @@ impl KeyTable {
         index.map(|index| pool.assign(index, owner, usage)).transpose().map_err(HoldError::System)
     }
 
-    /// `false` if the keys that it would take are held.
+    /// Holds every owner's key, or none. `false` if the call has to wait.
     fn hold_all(&mut self, owners: &[Arc<KeyOwner>]) -> Result<bool, HoldError> {
-        // Those that have a key come first, so that the others do not take it.
+        // Owners that have a key go first, so that the others do not evict them.
         let (mut held, rest): (Vec<_>, Vec<_>) = owners.iter().partition(|t| t.hold().is_some());
         for owner in rest {
             let outcome = self.hold(owner, Use::Call);
@@ -367,7 +381,7 @@ impl KeyTable {
     }
 }
 
-/// A pinned owner's key is counted already, so it can take any.
+/// A pinned owner's key is already counted as a pin, so no quota for scopes applies.
 fn use_of(owner: &KeyOwner, usage: Use) -> Use {
     if owner.is_pinned() { Use::Call } else { usage }
 }
@@ -378,7 +392,7 @@ fn bit(ticket: u32) -> u32 {
 
 fn sleep(
     table: Guard<'static, KeyTable>,
-    chances: u32,
+    wake_count: u32,
     bit: u32,
     at_most: Option<Duration>,
 ) -> (Guard<'static, KeyTable>, Result<(), Errno>) {
@@ -386,7 +400,8 @@ fn sleep(
     let bit = NonZeroU32::new(bit).expect("each sleeper has a bit");
     let at_most = at_most.and_then(|time| Timespec::try_from(time).ok());
     let until = at_most.map(|time| clock_gettime(ClockId::Monotonic) + time);
-    let woken = futex::wait_bitset(&CHANCES, futex::Flags::PRIVATE, chances, until.as_ref(), bit);
+    let woken =
+        futex::wait_bitset(&WAKE_COUNT, futex::Flags::PRIVATE, wake_count, until.as_ref(), bit);
     (TABLE.lock(), woken)
 }
 
@@ -394,8 +409,8 @@ fn sleep(
 pub(super) fn wake() {
     #[cold]
     fn wake(bits: NonZeroU32) {
-        CHANCES.fetch_add(1, SeqCst);
-        let _ = futex::wake_bitset(&CHANCES, futex::Flags::PRIVATE, i32::MAX as u32, bits);
+        WAKE_COUNT.fetch_add(1, SeqCst);
+        let _ = futex::wake_bitset(&WAKE_COUNT, futex::Flags::PRIVATE, i32::MAX as u32, bits);
     }
     if let Some(bits) = NonZeroU32::new(WAITING.load(SeqCst)) {
         wake(bits);

@@ -15,9 +15,9 @@ pub const XSAVE_COMPONENT: u32 = 9;
 /// Where a signal's frame holds PKRU, in its `xsave` area. `None` without keys.
 static IN_FRAME: OnceLock<Option<usize>> = OnceLock::new();
 
-/// Says why there are no keys, if there are none.
+/// Fails, with the reason, if this machine has no protection keys.
 pub fn check() -> Result<(), &'static str> {
-    // Without them `pkey_alloc` fails just as it does when they have run out.
+    // Ask the CPU, since `pkey_alloc` fails alike when there are no keys and when none is left.
     const OSPKE: u32 = 1 << 4;
     let has_keys = || cpuid(0, 0)[0] >= 0xd && cpuid(7, 0)[2] & OSPKE != 0;
     let offset =
@@ -25,8 +25,8 @@ pub fn check() -> Result<(), &'static str> {
     offset.map(drop).ok_or("the CPU has no protection keys, or the kernel or hypervisor hides them")
 }
 
-/// Replaces the word that glibc sets to 1 in a thread that starts another, its `multiple_threads`.
-/// `mark` is not zero.
+/// Swaps `mark`, which is not zero, with this thread's `multiple_threads`. glibc sets that word to
+/// 1 in a thread that starts another.
 #[inline(always)]
 pub(super) fn swap_thread_mark(mark: u32) -> u32 {
     let found;
@@ -50,24 +50,24 @@ impl KeyRights {
     #[inline(always)]
     pub unsafe fn current() -> Self {
         let rights;
-        // SAFETY: it only reads a register, which the caller vouches for.
+        // SAFETY: the caller vouches that the CPU has the register.
         unsafe {
             asm!("rdpkru", in("ecx") 0, out("eax") rights, out("edx") _, options(nomem, nostack));
         }
         Self(rights)
     }
 
-    /// Makes these this thread's. The compiler moves no access across it.
+    /// Gives this thread these rights. The compiler moves no access across the call.
     ///
     /// # Safety
-    /// The CPU has keys, and they close nothing that a live reference points to.
+    /// The CPU has keys, and the rights close nothing that a live reference points to.
     #[inline(always)]
     pub unsafe fn apply(self) {
         // SAFETY: passed on to the caller.
         unsafe { asm!("wrpkru", in("eax") self.0, in("ecx") 0, in("edx") 0, options(nostack)) };
     }
 
-    /// Those that the thread had where a signal stopped it.
+    /// The rights that the thread had where a signal interrupted it.
     ///
     /// # Safety
     /// The CPU has keys, and `frame` is that of a signal.
@@ -79,7 +79,7 @@ impl KeyRights {
         }
     }
 
-    /// Makes these the thread's once the handler returns.
+    /// Gives the thread these rights once the handler returns.
     ///
     /// # Safety
     /// As for [`in_frame`](Self::in_frame) and [`apply`](Self::apply).
@@ -92,7 +92,7 @@ impl KeyRights {
     }
 }
 
-/// The word that says which `xsave` components a frame holds, and its place for PKRU.
+/// Pointers to a frame's bitmap of `xsave` components, and to its PKRU.
 ///
 /// # Safety
 /// `frame` is that of a signal.
@@ -104,15 +104,16 @@ unsafe fn fields(frame: *mut ucontext_t) -> (*mut u64, *mut KeyRights) {
     (area.wrapping_byte_add(HEADER).cast(), area.wrapping_byte_add(offset).cast())
 }
 
-/// If the fault was a read under a readable key, lets the thread go on. Such a key starts closed in
-/// a thread that is older than it is, and in a signal handler.
+/// If the fault was a read under a readable key, grants that right and returns true. Such a key
+/// starts closed in signal handlers, and in threads that are older than the key.
 ///
 /// # Safety
 /// The arguments are those of a handler for `SIGSEGV`.
-pub unsafe fn let_read(info: *const siginfo_t, frame: *mut ucontext_t) -> bool {
+pub(crate) unsafe fn let_read(info: *const siginfo_t, frame: *mut ucontext_t) -> bool {
     const SEGV_PKUERR: i32 = 4;
     const WAS_WRITE: i64 = 1 << 1;
-    // SAFETY: the code says that the CPU has keys, and that `si_pkey` is the details' ninth word.
+    // SAFETY: `SEGV_PKUERR` proves that the CPU has keys. `si_pkey` is the ninth 32-bit word of
+    // `info`.
     unsafe {
         let key = Key(info.cast::<u32>().add(8).read() % 16);
         let may_read = (*info).si_code == SEGV_PKUERR

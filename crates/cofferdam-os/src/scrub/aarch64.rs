@@ -1,10 +1,10 @@
-//! Wiping registers and the stack on aarch64. Each function does what its namesake for x86-64 says.
+//! Wiping registers and the stack on aarch64. `x86_64.rs` documents each function.
 
 use std::arch::asm;
 
 #[inline(always)]
 pub fn clear_registers() {
-    // SAFETY: it changes only what is named clobbered.
+    // SAFETY: the assembly changes only registers that it declares clobbered.
     unsafe {
         asm!(
             ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17",
@@ -23,7 +23,8 @@ pub fn clear_registers() {
 
 #[inline(always)]
 pub fn wipe_stack(bytes: usize) {
-    // SAFETY: it writes only below the stack pointer, downwards as a guard page needs.
+    // SAFETY: the loop writes only below the stack pointer, and downwards. Like a deep recursion,
+    // it meets the guard page before any other memory.
     unsafe {
         asm!(
             "mov {top}, sp",

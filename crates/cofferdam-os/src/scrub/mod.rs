@@ -9,7 +9,7 @@ use std::{mem, ptr};
 pub use self::cpu::{clear_registers, wipe_stack};
 use crate::thread::stack_left;
 
-/// For the red zone, and for the first frames of a handler, which save the registers again.
+/// Allows for the red zone, and for a handler's first frames, which save the registers again.
 const AROUND_A_SIGNAL: usize = 2 << 10;
 
 /// Zeroes memory in a way that no compiler leaves out.
@@ -26,7 +26,7 @@ pub unsafe fn wipe(start: *mut u8, length: usize) {
 }
 
 /// Wipes what running a guest has left in this thread's registers and below its stack pointer.
-/// `gate_sp` is how far down the run went, if it was one call on the fast path with no signal.
+/// `gate_sp` is the lowest stack pointer of the run, if that was one fast-path call with no signal.
 #[inline(always)]
 pub fn wipe_traces(gate_sp: Option<usize>) {
     const FOR_LEAF_FUNCTIONS: usize = 2 << 10;
@@ -62,7 +62,7 @@ fn wipe_top_of_signal_stack(bytes: usize) {
 #[cold]
 pub fn signal_bytes() -> usize {
     // Kernels that do not say have frames under 4 KiB on x86-64, and under 5 KiB on aarch64.
-    // SAFETY: it has no preconditions.
+    // SAFETY: `getauxval` has no preconditions.
     let frame = unsafe { libc::getauxval(libc::AT_MINSIGSTKSZ) } as usize;
     frame.max(5 << 10) + AROUND_A_SIGNAL
 }

@@ -35,7 +35,8 @@ pub fn clear_registers() {
 /// Zeroes at least this many bytes of the stack that the caller's callees have used.
 #[inline(always)]
 pub fn wipe_stack(bytes: usize) {
-    // SAFETY: it writes only below the stack pointer, downwards as a guard page needs.
+    // SAFETY: the loop writes only below the stack pointer, and downwards. Like a deep recursion,
+    // it meets the guard page before any other memory.
     unsafe {
         asm!(
             "mov {top}, rsp",

@@ -13,14 +13,14 @@ use crate::sealed::{check_file_size, memory_file, written_parts};
 /// Up to this size, copying twice costs less than a descriptor that the host may need.
 const SMALL: u64 = 1 << 20;
 
-/// It takes a descriptor or address space, whichever the host can spare.
-pub enum Copy {
+/// A copy costs a descriptor or address space, whichever the host can spare.
+pub(crate) enum ForkCopy {
     File(File),
     /// The parts that have been written, each with its offset.
     Heap(Vec<(u64, Vec<u8>)>),
 }
 
-impl Copy {
+impl ForkCopy {
     /// A secret never passes through the heap, where an over-read, a core dump or swap would find it.
     pub fn of(original: BorrowedFd<'_>, length: u64, is_secret: bool) -> io::Result<Self> {
         let parts = written_parts(original)?;
@@ -34,14 +34,14 @@ impl Copy {
     }
 }
 
-/// A file that holds the parts of a [`Copy::Heap`].
-pub fn file_holding(parts: &[(u64, Vec<u8>)], length: u64) -> io::Result<File> {
+/// A file that holds the parts of a [`ForkCopy::Heap`].
+pub(super) fn file_holding(parts: &[(u64, Vec<u8>)], length: u64) -> io::Result<File> {
     let file = fixed_size_file(length)?;
     parts.iter().try_for_each(|(at, bytes)| file.write_all_at(bytes, *at))?;
     Ok(file)
 }
 
-pub fn fixed_size_file(length: u64) -> io::Result<File> {
+pub(super) fn fixed_size_file(length: u64) -> io::Result<File> {
     check_file_size(length)?;
     let file = memory_file("shared")?;
     file.set_len(length)?;
@@ -76,7 +76,7 @@ fn on_heap(original: BorrowedFd<'_>, parts: &[Range<u64>]) -> io::Result<Vec<(u6
     Ok(copies)
 }
 
-/// How many bytes one step of a transfer has moved, which must be some.
+/// Runs one step of a transfer, and returns the bytes moved. Zero is an error.
 fn progress(step: impl FnMut() -> rustix::io::Result<usize>) -> io::Result<usize> {
     match rustix::io::retry_on_intr(step)? {
         0 => Err(io::ErrorKind::UnexpectedEof.into()),

@@ -11,7 +11,8 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 use crate::io::checked;
 use crate::pages::{Pages, Source};
 
-/// Only the kernel touches the word, so a file that is cut short gives an error and no signal.
+/// A futex word in a file. Only the kernel touches it, so a truncated file gives an error and no
+/// signal.
 pub struct SharedWord {
     page: Pages,
     offset: usize,
@@ -33,7 +34,7 @@ impl SharedWord {
         self.call(libc::FUTEX_WAIT_BITSET, expected, deadline.as_ref(), bits).map(drop)
     }
 
-    /// Says how many waiters there were.
+    /// Returns the number of waiters woken.
     pub fn wake(&self, count: u32, bits: u32) -> u64 {
         self.call(libc::FUTEX_WAKE_BITSET, count.min(i32::MAX as u32), None, bits).unwrap_or(0)
             as u64

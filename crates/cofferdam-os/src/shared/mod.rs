@@ -1,9 +1,9 @@
 //! Memory that the host and its guests map at once.
 
 mod copy;
+mod fork;
 pub mod futex;
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
@@ -13,7 +13,8 @@ use std::sync::{Arc, Weak};
 
 use rustix::mm::ProtFlags;
 
-use self::copy::{Copy, file_holding, fixed_size_file};
+use self::copy::fixed_size_file;
+pub(crate) use self::fork::{after_fork, before_fork, copy_regions};
 use crate::fork::Mutex;
 use crate::pages::{Pages, Source};
 
@@ -24,28 +25,28 @@ const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static ALL: Mutex<Vec<Weak<SharedMemory>>> = Mutex::new(Vec::new());
 
-/// During a fork, the copies that the child will get.
-static COPIES: Mutex<Copies> = Mutex::new(Vec::new());
-
-type Copies = Vec<(Arc<SharedMemory>, io::Result<Copy>)>;
-
-/// In [`SharedMemory::users`]: one host view that reads, one that writes, one guest that may write.
+/// The units of [`SharedMemory::users`]: a host view that reads, a host view that writes, and a
+/// guest that may write.
 const READER: usize = 1;
 const WRITER: usize = 1 << 31;
 const GUEST: usize = 1 << 32;
 
+/// A file in memory, and the host's mapping of it. A forked child gets a copy.
+///
+/// Views exclude only the writers that [`admit_writing_guest`](Self::admit_writing_guest) counts.
+/// Use the descriptor only to map the file, or while there is no view.
 #[derive(Debug)]
 pub struct SharedMemory {
     /// A descriptor that a forked child replaces, and that a daemon may close.
     file: AtomicI32,
-    /// The device and inode that it leads to for as long as it is ours.
+    /// The file's device and inode, by which a closed or reused descriptor is noticed.
     identity: [AtomicU64; 2],
     length: u64,
-    /// It is a private domain's.
+    /// The memory is a private domain's.
     is_secret: bool,
     pages: Pages,
     users: AtomicUsize,
-    /// The host's pages are not the file's, and a fork copies them by itself.
+    /// The host's pages are a private mapping, which the kernel copies at a fork.
     is_private: AtomicBool,
     has_lost_contents: AtomicBool,
 }
@@ -55,8 +56,9 @@ impl SharedMemory {
         Self::partly_mapped(length as u64, length, false)
     }
 
-    /// Memory of which the host maps only the first bytes.
+    /// Memory of `length` bytes, of which the host maps the first `mapped`.
     pub fn partly_mapped(length: u64, mapped: usize, is_secret: bool) -> io::Result<Arc<Self>> {
+        assert!(mapped as u64 <= length, "a view past the end of the file would fault");
         let mut all = ALL.lock();
         let file = fixed_size_file(length)?;
         let pages = Pages::new(mapped, WRITABLE, Source::Shared(file.as_fd(), 0))?;
@@ -81,12 +83,12 @@ impl SharedMemory {
         Ok(memory)
     }
 
-    /// Whether it is known to have no file, and so no way into a guest.
+    /// True if the descriptor is known to be gone, so that no guest can map the memory.
     pub fn is_lost(&self) -> bool {
         self.file.load(Ordering::Relaxed) == NO_FILE
     }
 
-    /// Its descriptor, unless that has been lost or the host has closed it.
+    /// The descriptor, unless a fork has lost it or the host has closed it.
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
         let number = self.file.load(Ordering::Relaxed);
         let expected = self.identity.each_ref().map(|it| it.load(Ordering::Relaxed));
@@ -94,11 +96,11 @@ impl SharedMemory {
             self.file.store(NO_FILE, Ordering::Relaxed);
             return None;
         }
-        // SAFETY: it is ours, and only `set_file` closes it.
+        // SAFETY: the descriptor is still ours, and only `set_file` closes it.
         Some(unsafe { BorrowedFd::borrow_raw(number) })
     }
 
-    /// Whether a fork has left not even the host with a copy.
+    /// True if a fork could not copy the contents, even for the host.
     pub fn has_lost_contents(&self) -> bool {
         self.has_lost_contents.load(Ordering::Relaxed)
     }
@@ -107,103 +109,30 @@ impl SharedMemory {
         self.pages.pointer(0..0)
     }
 
-    /// Held for as long as a slot maps the memory writable. `None` while the host has a view.
-    pub fn admit_writing_guest(self: &Arc<Self>) -> Option<Claim> {
-        self.claim(GUEST, |users| users % GUEST == 0)
+    /// Keep the guard for as long as a slot maps the memory writable. `None` while the host has a
+    /// view.
+    pub fn admit_writing_guest(self: &Arc<Self>) -> Option<BorrowGuard> {
+        self.borrow(GUEST, |users| users % GUEST == 0)
     }
 
-    /// `None` while anybody else may write.
+    /// A view for reading. `None` while a guest or another view may write.
     pub fn view(self: &Arc<Self>) -> Option<View> {
-        self.claim(READER, |users| users < WRITER - 1).map(View)
+        self.borrow(READER, |users| users < WRITER - 1).map(View)
     }
 
-    /// `None` while anybody else may write, or the host has another view.
+    /// A view for writing. `None` while a guest may write, or the host has another view.
     pub fn view_mut(self: &Arc<Self>) -> Option<ViewMut<'static>> {
-        Some(ViewMut(self.claim(WRITER, |users| users == 0)?, PhantomData))
+        Some(ViewMut(self.borrow(WRITER, |users| users == 0)?, PhantomData))
     }
 
-    fn claim(self: &Arc<Self>, share: usize, allowed: fn(usize) -> bool) -> Option<Claim> {
+    fn borrow(self: &Arc<Self>, share: usize, allowed: fn(usize) -> bool) -> Option<BorrowGuard> {
         let add = |users| allowed(users).then(|| users + share);
         self.users.fetch_update(Ordering::Acquire, Ordering::Relaxed, add).ok()?;
-        Some(Claim { memory: self.clone(), share })
+        Some(BorrowGuard { memory: self.clone(), share })
     }
 
-    fn copy(&self) -> io::Result<Copy> {
-        if let Some(file) = self.file() {
-            return Copy::of(file, self.length, self.is_secret);
-        } else if self.length != self.pages.len() as u64 {
-            return Err(io::ErrorKind::NotFound.into());
-        }
-        let mut bytes = Vec::<u8>::new();
-        bytes.try_reserve_exact(self.pages.len())?;
-        // SAFETY: both sides have this length, and any bytes that a guest writes meanwhile will do.
-        unsafe {
-            self.pointer().copy_to(bytes.as_mut_ptr(), self.pages.len());
-            bytes.set_len(self.pages.len());
-        }
-        Ok(Copy::Heap(vec![(0, bytes)]))
-    }
-
-    /// In a child, puts `copy` where the parent's memory is.
-    fn switch_to(&self, copy: io::Result<Copy>) {
-        let Ok(copy) = copy else {
-            // Pointers that the host has kept then read what the parent has, and cannot change it.
-            self.lose(Source::Private(self.as_fd(), 0));
-            return self.set_file(None);
-        };
-        // This frees a descriptor for the new file, and no guest can reach the parent's any more.
-        self.set_file(None);
-        match copy {
-            Copy::File(file) => self.adopt(file),
-            Copy::Heap(parts) => match file_holding(&parts, self.length) {
-                Ok(file) => self.adopt(file),
-                Err(_) => self.keep_for_host(&parts),
-            },
-        }
-    }
-
-    fn adopt(&self, file: File) {
-        match self.remap(WRITABLE, Source::Shared(file.as_fd(), 0)) {
-            true => self.set_file(Some(file)),
-            false => self.lose(Source::Private(file.as_fd(), 0)),
-        }
-    }
-
-    fn keep_for_host(&self, parts: &[(u64, Vec<u8>)]) {
-        self.is_private.store(true, Ordering::Relaxed);
-        if !self.remap(WRITABLE, Source::Zeros) {
-            return self.lose(Source::Zeros);
-        }
-        for (at, bytes) in parts {
-            let [start, end] = [0, bytes.len()].map(|it| self.pages.len().min(*at as usize + it));
-            // SAFETY: the range lies in the writable pages, and the child has no other thread.
-            unsafe { self.pages.pointer(start..end).copy_from(bytes.as_ptr(), end - start) };
-        }
-    }
-
-    fn lose(&self, stand_in: Source<'_>) {
-        self.has_lost_contents.store(true, Ordering::Relaxed);
-        self.is_private.store(true, Ordering::Relaxed);
-        // Pages with no rights count against no limit that the old ones did not.
-        let choices =
-            [(WRITABLE, stand_in), (WRITABLE, Source::Zeros), (ProtFlags::empty(), Source::Zeros)];
-        if !choices.into_iter().any(|(protection, source)| self.remap(protection, source)) {
-            std::process::abort();
-        }
-    }
-
-    /// Only for a child that has just been forked. It unmaps first, since a process that has used up
-    /// its mappings may not even replace one.
-    fn remap(&self, protection: ProtFlags, source: Source<'_>) -> bool {
-        // SAFETY: the range is ours. The child's one thread is in `fork`, so nothing reads it or
-        // takes its place before `switch_to` has filled it again.
-        unsafe {
-            let _ = rustix::mm::munmap(self.pointer().cast(), self.pages.len());
-            self.pages.replace(0..self.pages.len(), protection, source).is_ok()
-        }
-    }
-
-    /// Only for such a child, or when this is made or dropped: nothing borrows the descriptor then.
+    /// Replaces the descriptor. Called only when nothing borrows it: on creation, on drop, and in a
+    /// child that has just been forked.
     fn set_file(&self, file: Option<File>) {
         if let Some(old) = self.file() {
             // SAFETY: the descriptor is ours, and its number is overwritten below.
@@ -217,7 +146,8 @@ impl SharedMemory {
     }
 }
 
-/// A `Descriptor` would know this too, but may take a lock, which a fork handler cannot.
+/// The device and inode. A `Descriptor` tracks these too, but may take a lock, which a fork handler
+/// cannot.
 fn identity_of(number: RawFd) -> Option<[u64; 2]> {
     // SAFETY: `fstat` harms nothing, whoever has the number now.
     let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(number) }).ok()?;
@@ -237,41 +167,43 @@ impl Drop for SharedMemory {
     }
 }
 
+/// Counts one reader or writer of a [`SharedMemory`], until it is dropped.
 #[derive(Debug)]
-pub struct Claim {
+pub struct BorrowGuard {
     memory: Arc<SharedMemory>,
     share: usize,
 }
 
-impl Claim {
-    /// A view through the claim of the only guest that may write, which is idle while borrowed.
+impl BorrowGuard {
+    /// A view for writing, if this guard is that of the only guest that may write. The guest must
+    /// not run while its guard is borrowed.
     pub fn lend(&mut self) -> Option<ViewMut<'_>> {
-        Some(ViewMut(self.memory.claim(WRITER, |users| users == GUEST)?, PhantomData))
+        Some(ViewMut(self.memory.borrow(WRITER, |users| users == GUEST)?, PhantomData))
     }
 }
 
-impl Drop for Claim {
+impl Drop for BorrowGuard {
     fn drop(&mut self) {
         self.memory.users.fetch_sub(self.share, Ordering::Release);
     }
 }
 
 #[derive(Debug)]
-pub struct View(Claim);
+pub struct View(BorrowGuard);
 
 #[derive(Debug)]
-pub struct ViewMut<'a>(Claim, PhantomData<&'a mut Claim>);
+pub struct ViewMut<'a>(BorrowGuard, PhantomData<&'a mut BorrowGuard>);
 
 impl View {
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the claim keeps out every writer, host or guest.
+        // SAFETY: the guard keeps out every writer, host or guest.
         unsafe { std::slice::from_raw_parts(self.0.memory.pointer(), self.0.memory.pages.len()) }
     }
 }
 
 impl ViewMut<'_> {
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the claim keeps out every other view, and every guest that could write.
+        // SAFETY: the guard keeps out every other view, and every guest that could write.
         unsafe { std::slice::from_raw_parts(self.0.memory.pointer(), self.0.memory.pages.len()) }
     }
 
@@ -280,39 +212,5 @@ impl ViewMut<'_> {
         unsafe {
             std::slice::from_raw_parts_mut(self.0.memory.pointer(), self.0.memory.pages.len())
         }
-    }
-}
-
-/// Copies the Regions ahead of a fork, while other threads can still take locks and meet deadlines.
-/// A domain's memory has to wait, since it must agree with what the heap says of it.
-pub fn copy_regions() -> Copies {
-    let all = Vec::from_iter(to_copy(&ALL.lock()));
-    let regions = all.into_iter().filter(|memory| memory.length == memory.pages.len() as u64);
-    regions.map(with_copy).collect()
-}
-
-/// Copies the rest here, because the parent goes on writing as soon as the fork is done.
-pub fn before_fork(mut copies: Copies) {
-    let done = BTreeSet::from_iter(copies.iter().map(|(memory, _)| Arc::as_ptr(memory)));
-    let all = ALL.lock_while_forking();
-    copies.extend(to_copy(&all).filter(|it| !done.contains(&Arc::as_ptr(it))).map(with_copy));
-    *COPIES.lock_while_forking() = copies;
-}
-
-fn to_copy(all: &[Weak<SharedMemory>]) -> impl Iterator<Item = Arc<SharedMemory>> {
-    all.iter().filter_map(Weak::upgrade).filter(|memory| !memory.is_private.load(Ordering::Relaxed))
-}
-
-fn with_copy(memory: Arc<SharedMemory>) -> (Arc<SharedMemory>, io::Result<Copy>) {
-    let copy = memory.copy();
-    (memory, copy)
-}
-
-pub fn after_fork(in_child: bool) {
-    let mut copies = std::mem::take(&mut *COPIES.lock_while_forking());
-    if in_child {
-        // Those that are files go first, since each frees a descriptor that the rest can use.
-        copies.sort_unstable_by_key(|(_, copy)| !matches!(copy, Ok(Copy::File(_))));
-        copies.into_iter().for_each(|(memory, copy)| memory.switch_to(copy));
     }
 }

@@ -1,28 +1,30 @@
 //! Noticing that the host has blocked our signals, or put a handler of its own in front of ours.
 //!
-//! The kernel tells neither without system calls that cost as much as a hundred short calls into a
-//! domain. So each thread has a budget: it looks before every call while that lasts, and then ever
-//! less often, for as long as it stays that busy.
+//! A check takes system calls that cost as much as a hundred short calls into a domain. So each
+//! thread has a budget of checks. It checks before every call while the budget lasts, and then
+//! backs off exponentially for as long as it stays that busy.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use crate::{signals, thread};
+use super::install;
+use crate::thread;
 
-/// The budget gains a look this often, and holds this many.
+/// The budget gains one check per `INTERVAL`, and holds at most `BURST`.
 const INTERVAL: Duration = Duration::from_micros(250);
 const BURST: u32 = 256;
 
 const MAX_SKIPPED: u32 = 8191;
 
 thread_local! {
-    /// The calls that are left before the next look, and how many that began as.
+    /// The calls left before the next check, and the value that this count started from.
     static SKIP: Cell<u32> = const { Cell::new(0) };
     static SKIPPED: Cell<u32> = const { Cell::new(0) };
     /// When the budget will be full again.
     static FULL_AT: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
+/// Checks, unless this thread is backing off.
 #[inline(always)]
 pub fn when_due() {
     match SKIP.get().checked_sub(1) {
@@ -31,9 +33,10 @@ pub fn when_due() {
     }
 }
 
+/// Unblocks our signals, and installs our handler again if the host has replaced it.
 #[cold]
 pub fn now() {
-    if !signals::is_installed() {
+    if !install::is_installed() {
         return;
     }
     let now = Instant::now();
@@ -50,10 +53,10 @@ pub fn now() {
     SKIP.set(SKIPPED.get());
 
     thread::unblock();
-    let outcome = match signals::is_in_front() {
-        false => signals::put_in_front(),
-        // Under the keys engine, this looks at every signal's handler.
-        true if is_within_budget => signals::wrap_installed(),
+    let outcome = match install::is_in_front() {
+        false => install::put_in_front(),
+        // Under the keys engine this reads every signal's action, so it needs budget.
+        true if is_within_budget => install::wrap_installed(),
         true => Ok(()),
     };
     if let Err(cause) = outcome {

@@ -1,9 +1,9 @@
-//! Interrupting this thread with no other thread's help.
+//! A POSIX timer that interrupts this thread, with no watchdog thread.
 
 use std::time::Duration;
 use std::{io, mem, ptr};
 
-use crate::signals::{INTERRUPT, INTERRUPT_TAG, Interrupter};
+use super::{INTERRUPT, INTERRUPT_TAG, Interrupter};
 
 /// Interrupts the thread that started it at each tick, until it is dropped.
 #[derive(Debug)]
@@ -34,7 +34,7 @@ impl Ticker {
 
 impl Drop for Ticker {
     fn drop(&mut self) {
-        // SAFETY: the timer is this one's own.
+        // SAFETY: `start` created the timer, and nothing else deletes it.
         unsafe { libc::timer_delete(ptr::with_exposed_provenance_mut(self.id)) };
     }
 }

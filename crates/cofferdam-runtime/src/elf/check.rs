@@ -10,7 +10,7 @@ use super::{Dynamic, Header, LE, PAGE, ProgramHeader, dynamic, foreign};
 
 const MAX_FILE_SIZE: u64 = 2 << 30;
 const MAX_PROGRAM_HEADERS: u16 = 256;
-/// The end of user space. Rounding a checked address up to a page cannot overflow.
+/// The end of user space, so that rounding a checked address up to a page cannot overflow.
 const MAX_ADDRESS: u64 = 1 << 47;
 /// How much is read to tell what a file is. Linker scripts open with long comments.
 const PREFIX_SIZE: u64 = 4096;
@@ -72,7 +72,8 @@ pub(super) struct Headers {
 }
 
 impl Headers {
-    /// `read(offset, size)` is only asked for small ranges that lie within `file_size`.
+    /// Reads and checks the headers. `read(offset, size)` is only asked for small ranges that lie
+    /// within `file_size`.
     pub(super) fn read(
         file_size: u64,
         read: impl Fn(u64, u64) -> Result<Vec<u8>, String>,

@@ -10,14 +10,15 @@ use object::{I32, U32, elf, pod};
 use super::LE;
 use super::view::View;
 
-/// A search without an index parses a common entry (CIE) again for each function that shares it,
-/// so a huge one would take quadratic time. Real ones have a few dozen bytes.
+/// The largest common entry (CIE) that is accepted. Without an index, a search parses it again for
+/// each function that shares it, so a huge one takes quadratic time. Real ones have dozens of
+/// bytes.
 const MAX_COMMON_ENTRY_SIZE: usize = 1024;
 
 /// The file offsets from the start of the function that holds `file_offset` to the start of the
 /// next one, or the end of the segment.
 ///
-/// The range contains `file_offset` and lies within `bytes`. Beyond that it is only a hint.
+/// The range contains `file_offset` and lies within `bytes`. Otherwise it is an untrusted hint.
 pub(crate) fn function_extent(bytes: &[u8], file_offset: u64) -> Option<Range<u64>> {
     let file = View::new(bytes)?;
     let segment = file.loaded().find(|segment| segment.offsets.contains(&file_offset))?;

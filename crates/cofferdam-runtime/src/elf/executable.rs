@@ -10,28 +10,29 @@ use object::{ReadRef, elf};
 use super::check::{Headers, damaged};
 use super::{LE, PAGE, ProgramHeader};
 
-/// The size of the largest page.
+/// The largest alignment that is accepted: the size of the largest page.
 const MAX_ALIGN: u64 = 1 << 30;
 
 /// A program, static or dynamic, or the dynamic loader. Its addresses are unrelocated.
 #[derive(Clone, Debug)]
 pub(crate) struct Executable {
-    /// Whether it can be loaded at any multiple of `align`.
+    /// True if the program can be loaded at any multiple of `align`.
     pub(crate) relocatable: bool,
-    /// Lies inside one of the segments.
+    /// The entry point, which lies inside one of the segments.
     pub(crate) entry: u64,
     /// A power of two, from 4 KiB to 1 GiB.
     pub(crate) align: u64,
     pub(crate) interpreter: Option<PathBuf>,
-    /// For `AT_PHDR`. As under Linux, it is 0 if no segment holds the program headers.
+    /// The value of `AT_PHDR`. As under Linux, 0 if no segment holds the program headers.
     pub(crate) headers_address: u64,
     pub(crate) header_count: u16,
     pub(crate) executable_stack: bool,
-    /// At least one. They ascend and share no byte, though neighbours may share a page.
+    /// At least one segment, in ascending order. They share no byte, though neighbours may share a
+    /// page.
     pub(crate) segments: Vec<Segment>,
 }
 
-/// A range of memory that is not empty and ends below 2^47.
+/// A loadable segment, which is not empty and ends below 2^47.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Segment {
     pub(crate) address: u64,

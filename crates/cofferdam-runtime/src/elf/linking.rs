@@ -1,4 +1,4 @@
-//! What a file takes from others, and gives to them.
+//! A file's imports and exports, and other facts from its symbols and sections.
 
 use std::ops::Range;
 
@@ -19,7 +19,7 @@ const SANITIZERS: [(&str, &[u8]); 5] = [
 ];
 
 impl<'a> View<'a> {
-    /// The unrelocated address of a function that it exports.
+    /// The unrelocated address of a function that the file exports.
     pub fn export(self, name: &str) -> Option<u64> {
         let is_it = |(other, symbol): &(&[u8], &Symbol)| {
             *other == name.as_bytes()
@@ -29,7 +29,7 @@ impl<'a> View<'a> {
         self.symbols(elf::SHT_DYNSYM).find(is_it).map(|(_, symbol)| symbol.st_value(LE))
     }
 
-    /// The functions and globals that it cannot be loaded without.
+    /// The functions and globals that the file cannot be loaded without.
     pub fn imports(self) -> impl Iterator<Item = &'a [u8]> {
         let is_needed = |symbol: &Symbol| {
             symbol.is_undefined(LE)
@@ -49,7 +49,7 @@ impl<'a> View<'a> {
         slots.map(|relocation| relocation.r_offset(LE)).collect()
     }
 
-    /// The sanitizer that it was built with, if any.
+    /// The sanitizer that the file was built with, if any.
     pub fn sanitizer(self) -> Option<&'static str> {
         let symbols = self.symbols(elf::SHT_DYNSYM).filter(|(_, it)| it.st_bind() != elf::STB_WEAK);
         symbols.map(|(name, _)| name).find_map(|name| {
@@ -80,7 +80,7 @@ impl<'a> View<'a> {
         kept
     }
 
-    /// Every entry of a table, in order.
+    /// The name and entry of every symbol in the table of type `kind`, in order.
     fn symbols(self, kind: u32) -> impl Iterator<Item = (&'a [u8], &'a Symbol)> {
         let table = self.sections().and_then(|all| all.symbols(LE, self.bytes, kind).ok());
         let table = table.unwrap_or_default();

@@ -1,8 +1,8 @@
 //! The program that hosts a library. It has no code: it exists so that the dynamic loader starts
 //! the C library and looks up a few functions. The monitor stops the guest at its entry point.
 //!
-//! It can also define symbols that are *absent*, each in a page that faults when it is used. One
-//! writable segment holds the rest, and addresses equal file offsets:
+//! The stub can also define symbols that are *absent*, each in a page that faults when it is used.
+//! One writable segment holds the rest, and addresses equal file offsets:
 //!
 //! ```text
 //! ELF header | program headers | slots | relocations | symbols | hash | strings | dynamic section
@@ -220,7 +220,7 @@ fn undefined_function(name: usize) -> Symbol {
 
 fn absent_symbol(name: usize, index: u64) -> Symbol {
     let st_value = U64::new(LE, ABSENT_START + index * ABSENT_STRIDE);
-    // Any section but 0 means that it is defined.
+    // Any section but 0 marks the symbol as defined.
     let mut symbol = Symbol { st_value, st_shndx: U16::new(LE, 1), ..undefined_function(name) };
     symbol.set_st_info(elf::STB_GLOBAL, elf::STT_NOTYPE);
     symbol

@@ -141,7 +141,7 @@ fn extents_agree_with_the_symbol_table() {
 
 #[test]
 fn the_system_loader_fills_every_slot_of_the_stub() {
-    // Preloaded, this runs after relocation and exits before the jump to the entry point.
+    // When preloaded, this library runs after relocation and exits before the entry point.
     let slots = Import::ALL.map(|i| format!("show({}, \"{}\");", i.slot(), i.name())).concat();
     let source = format!(
         r#"#define _GNU_SOURCE

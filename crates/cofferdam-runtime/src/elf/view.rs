@@ -7,7 +7,7 @@ use object::read::elf::{FileHeader as _, ProgramHeader as _, SectionTable};
 
 use super::{Header, LE, ProgramHeader};
 
-/// A file and its program headers. Making one is cheap, and checks no more than it must.
+/// A file and its program headers. Making a view is cheap, and checks only those headers' bounds.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub(super) bytes: &'a [u8],
@@ -15,12 +15,12 @@ pub struct View<'a> {
 }
 
 /// The part of a loadable segment that comes from the file.
-pub(super) struct Loaded {
+pub(super) struct FileSegment {
     address: u64,
     pub(super) offsets: Range<u64>,
 }
 
-impl Loaded {
+impl FileSegment {
     pub(super) fn address_of(&self, offset: u64) -> Option<u64> {
         self.offsets
             .contains(&offset)
@@ -44,7 +44,7 @@ impl<'a> View<'a> {
         self.loaded().find_map(|segment| segment.address_of(offset))
     }
 
-    /// By how much the file has been moved, if its code from `offset` on is mapped at `address`.
+    /// The file's load bias, given that its code from `offset` on is mapped at `address`.
     pub fn bias(self, address: u64, offset: u64) -> Option<u64> {
         let code = self.program_headers.iter().find(|header| {
             let (start, size) = header.file_range(LE);
@@ -73,12 +73,12 @@ impl<'a> View<'a> {
         Header::parse(self.bytes).ok()?.sections(LE, self.bytes).ok()
     }
 
-    pub(super) fn loaded(self) -> impl Iterator<Item = Loaded> {
+    pub(super) fn loaded(self) -> impl Iterator<Item = FileSegment> {
         let loadable = self.program_headers.iter().filter(|header| header.p_type(LE) == PT_LOAD);
         loadable.filter_map(move |header| {
             let (start, size) = header.file_range(LE);
             let end = start.checked_add(size).filter(|&end| end <= self.bytes.len() as u64)?;
-            Some(Loaded { address: header.p_vaddr(LE), offsets: start..end })
+            Some(FileSegment { address: header.p_vaddr(LE), offsets: start..end })
         })
     }
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use cofferdam_os::fork::Mutex;
-use cofferdam_os::sealed::{Sealed, check_file_size, memory_file};
+use cofferdam_os::sealed::{SealedBytes, check_file_size, memory_file};
 use rustix::io::Errno;
 
 const MAX_BYTES: u64 = 2 << 30;
@@ -24,7 +24,7 @@ static COPIES: Mutex<Vec<(Identity, Weak<SealedFile>)>> = Mutex::new(Vec::new())
 pub struct SealedFile {
     /// The original's path, for reports.
     pub path: Arc<Path>,
-    contents: Sealed,
+    contents: SealedBytes,
 }
 
 impl SealedFile {
@@ -84,10 +84,10 @@ impl SealedFile {
     }
 
     fn seal(file: File, path: &Path) -> io::Result<Arc<Self>> {
-        Ok(Self::around(Sealed::new(file)?, path))
+        Ok(Self::around(SealedBytes::new(file)?, path))
     }
 
-    pub(super) fn around(contents: Sealed, path: &Path) -> Arc<Self> {
+    pub(super) fn around(contents: SealedBytes, path: &Path) -> Arc<Self> {
         Arc::new(Self { path: path.into(), contents })
     }
 

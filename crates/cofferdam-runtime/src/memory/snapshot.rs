@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use cofferdam_os::locked::Locks;
-use cofferdam_os::sealed::{Sealed, check_file_size, memory_file};
+use cofferdam_os::sealed::{SealedBytes, check_file_size, memory_file};
 use rustix::io::Errno;
 
 use super::ranges::overlap;
@@ -58,7 +58,8 @@ impl Snapshot {
         file.set_len(length_of(&saved))?;
         let _locks =
             memory.space.locked_bytes().map(|_| Locks::on_data(file.as_fd())).transpose()?;
-        let contents = if memory.is_private { Sealed::unseen(file) } else { Sealed::new(file) }?;
+        let contents =
+            if memory.is_private { SealedBytes::unseen(file) } else { SealedBytes::new(file) }?;
         contents.keep_out_of_core_dumps()?;
         let file = Backing::Sealed(SealedFile::around(contents, "snapshot".as_ref()));
 

@@ -15,11 +15,11 @@ const TERMINATIONS: [&str; 4] = [
 
 /// The kind of abort that the last message on the guest's standard error describes.
 pub(crate) fn kind_of_abort(stderr: &[u8]) -> ErrorKind {
-    last_words(stderr).map_or(ErrorKind::Abort, |(kind, _)| kind)
+    abort_message(stderr).map_or(ErrorKind::Abort, |(kind, _)| kind)
 }
 
 /// The last message, on one line, if it is one that a runtime prints before it aborts.
-pub(super) fn last_words(stderr: &[u8]) -> Option<(ErrorKind, String)> {
+pub(super) fn abort_message(stderr: &[u8]) -> Option<(ErrorKind, String)> {
     let tail = String::from_utf8_lossy(&stderr[stderr.len().saturating_sub(MAX_MESSAGE_SIZE)..]);
     let tail = tail.trim_end();
     let line = tail.lines().next_back()?;
@@ -34,7 +34,8 @@ pub(super) fn last_words(stderr: &[u8]) -> Option<(ErrorKind, String)> {
     Some((ErrorKind::UncaughtException, words.join(" ")))
 }
 
-/// Matches anywhere in the line, since the guest may have left one unfinished.
+/// The kind of abort that a glibc message names. Matches anywhere in the line, since the guest may
+/// have left its previous line unfinished.
 fn c_library_complaint(line: &str) -> Option<ErrorKind> {
     if is_allocator_assertion(line) {
         Some(ErrorKind::HeapCorruption)
@@ -49,7 +50,8 @@ fn c_library_complaint(line: &str) -> Option<ErrorKind> {
     }
 }
 
-/// glibc 2.36 changed the wording, and 2.37 changed it again.
+/// True for an assertion inside `malloc`. glibc 2.36 changed the wording, and 2.37 changed it
+/// again.
 fn is_allocator_assertion(line: &str) -> bool {
     let old = line.contains("Assertion ")
         && (line.starts_with("malloc.c:") || line.contains(": malloc.c:"));

@@ -11,20 +11,21 @@ use cofferdam_os::error::{ErrorKind, Refusal};
 use crate::arch::reg;
 use crate::elf::View;
 
-/// All that a report is made from. It borrows nothing from the domain, which is rolled back.
+/// The data for a report. It borrows nothing from the domain, which is rolled back.
 pub(crate) struct Crash {
     pub(crate) kind: ErrorKind,
     /// The address read, written or jumped to. The CPU gives none for a misaligned `movaps`.
     pub(crate) address: Option<u64>,
     pub(crate) signal: Option<i32>,
     pub(crate) exit_status: Option<i32>,
-    /// Such as the name of a refused instruction or, for a timeout, "after 2s".
+    /// More about the cause, such as the name of a refused instruction, or "after 2s" for a
+    /// timeout.
     pub(crate) detail: Option<Cow<'static, str>>,
     /// The general registers, as [`reg`] numbers them.
     pub(crate) registers: [u64; reg::COUNT],
     pub(crate) ip: u64,
-    /// A copy of guest memory from `rsp` upwards, at most 16 KiB. After a stack overflow `rsp` may
-    /// point below the stack; zeros should stand in for that part.
+    /// A copy of at most 16 KiB of guest memory, from the stack pointer upwards. After an overflow
+    /// the pointer may be below the stack, and zeros stand in for that part.
     pub(crate) stack: Vec<u8>,
     pub(crate) modules: Arc<[Module]>,
     pub(crate) stderr: Vec<u8>,

@@ -4,10 +4,10 @@ use std::fmt::{self, Write};
 
 use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
 
-/// The limit for a name, before and after. Back-references let a short symbol expand without end.
+/// The longest name, mangled or not. Back-references let a short symbol expand without end.
 const MAX_NAME_SIZE: usize = 4096;
-/// The C++ parser backtracks, so its time is exponential in the depth of a malformed name. At its
-/// default limit that can be a hang. About two real names in a thousand are deeper than this.
+/// The C++ parser backtracks, so its time is exponential in the depth of a malformed name, and its
+/// default limit allows a hang. About two real names in a thousand are deeper than this.
 const MAX_PARSE_DEPTH: u32 = 32;
 
 /// The name of a Rust, C++ or C function, without hash, parameters or return type. A symbol that

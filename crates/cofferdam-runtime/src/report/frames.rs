@@ -10,7 +10,8 @@ use super::Module;
 use super::demangle::demangle;
 use crate::elf::function_symbol;
 
-/// `instruction` is an address inside the instruction in progress, at or before `address`.
+/// Names the frame at `address`. `instruction` lies inside the instruction in progress, at or
+/// before `address`.
 pub(crate) fn symbolize(address: u64, instruction: u64, module: Option<&Module>) -> Frame {
     let library = module.map(|module| module.path.clone());
     let (function, offset) = match module.and_then(|module| module.locate(instruction)) {

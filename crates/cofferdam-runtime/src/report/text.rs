@@ -9,7 +9,7 @@ use super::unwind::MAX_FRAMES;
 use super::{Crash, LazyReport, abort};
 use crate::ErrorKind;
 
-/// How many characters of the guest's last words go in the first line.
+/// How many characters of the guest's abort message go in the first line.
 const MAX_QUOTE_LENGTH: usize = 400;
 const MAX_STDERR_LINES: usize = 20;
 const MAX_STDERR_SIZE: usize = 4096;
@@ -51,7 +51,7 @@ fn ending(f: &mut Formatter<'_>, report: &LazyReport) -> fmt::Result {
     if !matches!(crash.kind, ErrorKind::Exited | ErrorKind::Panic | ErrorKind::Failed) {
         place(f, crash, report.backtrace())?;
     }
-    match abort::last_words(&crash.stderr) {
+    match abort::abort_message(&crash.stderr) {
         Some((kind, words)) if kind == crash.kind => {
             let cut = words.char_indices().nth(MAX_QUOTE_LENGTH).map(|(index, _)| index);
             let (quote, more) = cut.map_or((&*words, ""), |index| (&words[..index], "..."));
@@ -83,7 +83,7 @@ fn event(f: &mut Formatter<'_>, crash: &Crash) -> fmt::Result {
     }
 }
 
-/// Where it happened. Inside the runtime, what matters is who called it.
+/// Where the guest ended. If that is inside its runtime, names the runtime's caller too.
 fn place(f: &mut Formatter<'_>, crash: &Crash, frames: &[Frame]) -> fmt::Result {
     use ErrorKind::*;
     let Some(innermost) = frames.first() else { return Ok(()) };
@@ -93,7 +93,7 @@ fn place(f: &mut Formatter<'_>, crash: &Crash, frames: &[Frame]) -> fmt::Result 
             f.write_str(" in ")?;
             return write_briefly(f, culprit.unwrap_or(innermost));
         }
-        // The address has been given already, or is the host's way into a callback.
+        // The address is in the line already, or is that of a callback's trampoline.
         (BadJump | Callback, None) => {}
         (_, None) => write!(f, " at {innermost}")?,
         (_, Some(_)) => write!(f, " in {innermost}")?,

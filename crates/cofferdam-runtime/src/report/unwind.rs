@@ -8,7 +8,9 @@ use gimli::{CfaRule, EvaluationResult, Location, Register, RegisterRule, UnwindC
 use gimli::{UnwindExpression, Value};
 
 use super::Crash;
-use crate::arch::unwind::{GENERAL, IP, LINK_REGISTER, SP, ends_with_call, signalled};
+use crate::arch::unwind::{
+    GENERAL, IP, LINK_REGISTER, SP, ends_with_call, registers_before_signal,
+};
 use crate::arch::{RETURN_ADDRESS_BYTES, reg};
 use crate::elf::UnwindEntry;
 
@@ -17,21 +19,22 @@ pub(super) const MAX_FRAMES: usize = 64;
 const MAX_EXPRESSION_STEPS: u32 = 256;
 
 pub(super) fn backtrace(crash: &Crash) -> Vec<Frame> {
-    let walk = std::iter::successors(Some(State::innermost(crash)), State::caller);
-    walk.take(MAX_FRAMES).filter_map(|state| state.frame()).collect()
+    let walk =
+        std::iter::successors(Some(FrameRegisters::innermost(crash)), FrameRegisters::caller);
+    walk.take(MAX_FRAMES).filter_map(|frame| frame.symbolize()).collect()
 }
 
 /// The registers of one frame.
 #[derive(Clone, Copy)]
-struct State<'a> {
+struct FrameRegisters<'a> {
     crash: &'a Crash,
-    /// By DWARF number, where they are known.
+    /// The registers by DWARF number, where they are known.
     registers: [Option<u64>; IP + 1],
-    /// Whether a fault or signal stopped this frame. Otherwise it is making a call.
+    /// True if a fault or signal stopped this frame, and false if it is making a call.
     interrupted: bool,
 }
 
-impl<'a> State<'a> {
+impl<'a> FrameRegisters<'a> {
     fn innermost(crash: &'a Crash) -> Self {
         let value = |number| GENERAL.get(number).map_or(crash.ip, |&n| crash.registers[n]);
         Self { crash, registers: std::array::from_fn(|n| Some(value(n))), interrupted: true }
@@ -43,7 +46,7 @@ impl<'a> State<'a> {
         self.registers[IP]?.checked_sub(u64::from(!self.interrupted))
     }
 
-    fn frame(&self) -> Option<Frame> {
+    fn symbolize(&self) -> Option<Frame> {
         let instruction = self.instruction()?;
         Some(super::symbolize(self.registers[IP]?, instruction, self.crash.module_at(instruction)))
     }
@@ -62,9 +65,10 @@ impl<'a> State<'a> {
         if goes_on { Some(caller) } else { caller.before_signal() }
     }
 
-    /// A signal handler may return to code in no module, too, with the signal's frame on the stack.
+    /// The frame that a signal interrupted. A handler's return address may be in no module, with
+    /// the signal's frame on the stack.
     fn before_signal(&self) -> Option<Self> {
-        let registers = signalled(self.stack_from(self.registers[SP]?)?)?;
+        let registers = registers_before_signal(self.stack_from(self.registers[SP]?)?)?;
         Some(Self { crash: self.crash, registers: registers.map(Some), interrupted: true })
     }
 
@@ -91,7 +95,7 @@ impl<'a> State<'a> {
             *value = match rule {
                 RegisterRule::SameValue => *value,
                 RegisterRule::Offset(offset) => match cfa.checked_add_signed(*offset) {
-                    // An epilogue has popped it already, and the rule is out of date.
+                    // An epilogue has popped the register already, and the rule is out of date.
                     slot if slot < self.registers[SP] => *value,
                     slot => self.read(slot?),
                 },
@@ -110,8 +114,9 @@ impl<'a> State<'a> {
         Some(caller)
     }
 
-    /// After a call to a bad address, and in most assembly that has no rules, the return address
-    /// is where the call put it. It is believed only if a call comes before it.
+    /// Unwinds a frame that has no rules. After a call to a bad address, and in most assembly, the
+    /// return address is still where the call put it. It is believed only if it follows a call
+    /// instruction.
     fn guess_leaf(&self) -> Option<Self> {
         let top = self.registers[SP]?;
         let return_address = LINK_REGISTER.map_or_else(|| self.read(top), |n| self.registers[n])?;

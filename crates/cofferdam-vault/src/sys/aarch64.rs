@@ -1,4 +1,4 @@
-//! Registers and stacks on aarch64. Each item does what its namesake for x86-64 says.
+//! Registers and stacks on aarch64. `x86_64.rs` documents each item.
 
 use std::arch::naked_asm;
 use std::ffi::c_void;
@@ -29,20 +29,20 @@ pub(super) unsafe extern "C" fn call_on(
     )
 }
 
-/// There is none here, so a signal is always assumed.
+/// aarch64 has no detector, so a signal is always assumed.
 #[derive(Clone, Copy)]
-pub(super) enum Tripwire {}
+pub(super) enum SignalDetector {}
 
-impl Tripwire {
+impl SignalDetector {
     pub fn find() -> Option<Self> {
         None
     }
 
-    pub fn set(self) {
+    pub fn arm(self) {
         match self {}
     }
 
-    pub fn is_intact(self) -> bool {
+    pub fn saw_no_signal(self) -> bool {
         match self {}
     }
 }

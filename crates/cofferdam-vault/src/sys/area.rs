@@ -1,37 +1,39 @@
 //! The addresses of vaults.
 //!
-//! Small areas are cut from large reservations. Whatever has the reservation's own protection
-//! merges with it, so an idle area costs none of the process's mappings.
+//! Small areas are cut from large reservations. An area with its reservation's protection merges
+//! with it in the kernel, so an idle area costs none of the process's mappings.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::ptr;
 
 use cofferdam_os::fork::Mutex;
+use cofferdam_os::io::checked;
 use cofferdam_os::pages::{Pages, Source};
 use cofferdam_os::pkey::{self, Key};
 use rustix::io::Result;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 
-use super::{WRITABLE, checked};
+use super::WRITABLE;
 
 const RESERVATION: usize = 64 << 20;
 
 /// A larger area is a reservation of its own.
 const LARGEST_SHARED: usize = 256 << 10;
 
-/// By the bits of their protection.
+/// The arenas, by the bits of their idle protection.
 static ARENAS: Mutex<BTreeMap<u32, Arena>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
 struct Arena {
     unused: Range<usize>,
-    /// By length. The oldest is used first, so that a dangling pointer stays a fault for longer.
+    /// Freed areas by length. The oldest is reused first, so that a dangling pointer faults for
+    /// longer.
     freed: BTreeMap<usize, VecDeque<usize>>,
 }
 
-/// Whole pages, which unless they are the host's have a guard page on each side.
+/// A range of whole pages. Unless it is adopted, it has a guard page on each side.
 #[derive(Debug)]
 pub(super) struct Area {
     pages: Range<usize>,
@@ -61,7 +63,8 @@ impl Area {
         if idle == WRITABLE {
             const GUARD_INSTALL: libc::c_int = 102;
             for page in [start, area.pages.end] {
-                // SAFETY: the page is ours and unused. Linux before 6.13 refuses, and it stays so.
+                // SAFETY: the page is ours and unused. Linux before 6.13 refuses, and leaves it
+                // unguarded.
                 unsafe { libc::madvise(ptr::without_provenance_mut(page), guard, GUARD_INSTALL) };
             }
         }
@@ -93,7 +96,7 @@ impl Area {
     }
 
     /// # Safety
-    /// It takes away no right that a live reference needs.
+    /// The change takes away no right that a live reference needs.
     #[inline]
     pub unsafe fn protect(&self, protection: ProtFlags, key: Key) -> Result<()> {
         // SAFETY: passed on to the caller.
@@ -120,7 +123,7 @@ impl Area {
 
     /// Keeps the pages out of swap. They must be readable by this thread.
     pub fn lock(&self) -> Result<()> {
-        // SAFETY: it changes no byte and no right.
+        // SAFETY: `mlock` changes no byte and no right.
         unsafe { mm::mlock(self.pointer().cast(), self.len()) }
     }
 
@@ -139,7 +142,7 @@ impl Area {
         // SAFETY: the range is ours, and the caller vouches that nothing refers to it.
         unsafe {
             if mm::mmap_anonymous(start, self.len(), none, flags).is_err() {
-                // That takes no new mapping. The next frame replaces the pages.
+                // Protecting takes no new mapping. The next backing replaces the old pages.
                 let _ = self.protect(none, Key::HOST);
             }
         }
@@ -188,7 +191,7 @@ fn reserve(length: usize, idle: ProtFlags) -> Result<Pages> {
 }
 
 /// # Safety
-/// The pages are ours, and it takes away no right that a live reference needs.
+/// The pages are ours, and the change takes away no right that a live reference needs.
 pub(super) unsafe fn protect(pages: Range<usize>, protection: ProtFlags, key: Key) -> Result<()> {
     let (bits, key) = (protection.bits() as usize, key.number() as usize);
     let call = if pkey::check().is_ok() { libc::SYS_pkey_mprotect } else { libc::SYS_mprotect };

@@ -1,4 +1,4 @@
-//! A vault's bytes as a Rust value, borrowed as a `Box` would lend it.
+//! A vault's bytes as a Rust value, which is owned and lent as by a `Box`.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -6,9 +6,9 @@ use std::ptr::NonNull;
 
 use cofferdam_os::scrub::wipe;
 
-use super::{Handle, Plan, Trouble};
+use super::{Handle, VaultConfig, VaultError};
 
-/// What `malloc` gives.
+/// The alignment that `malloc` gives.
 const ALIGNMENT: usize = 16;
 
 pub(crate) struct Contents<T: ?Sized> {
@@ -17,22 +17,22 @@ pub(crate) struct Contents<T: ?Sized> {
     owns: PhantomData<T>,
 }
 
-// SAFETY: it owns the value, and lends it only through `&self` and `&mut self`.
+// SAFETY: `Contents` owns the value, and lends it only through `&self` and `&mut self`.
 unsafe impl<T: ?Sized + Send> Send for Contents<T> {}
 // SAFETY: as above.
 unsafe impl<T: ?Sized + Sync> Sync for Contents<T> {}
 
 impl Contents<[u8]> {
-    pub fn zeros(plan: Plan, length: usize) -> Result<Self, Trouble> {
-        Handle::new(plan, length, ALIGNMENT).map(Self::of)
+    pub fn zeros(config: VaultConfig, length: usize) -> Result<Self, VaultError> {
+        Handle::new(config, length, ALIGNMENT).map(Self::of)
     }
 
     pub(super) fn of(handle: Handle) -> Self {
         Self { value: handle.bytes(), handle, owns: PhantomData }
     }
 
-    /// Touches no other byte, so other threads may be using those through pointers.
-    pub fn wipe(&mut self, range: Range<usize>) -> Result<(), Trouble> {
+    /// Wipes `range` and touches no other byte, since other threads may use those through pointers.
+    pub fn wipe(&mut self, range: Range<usize>) -> Result<(), VaultError> {
         assert!(range.start <= range.end && range.end <= self.value.len());
         let start = self.value.cast::<u8>().as_ptr();
         // SAFETY: the range is inside the vault, which is open for writing and borrowed mutably.
@@ -41,9 +41,9 @@ impl Contents<[u8]> {
 }
 
 impl<T: Copy> Contents<T> {
-    pub fn new(plan: Plan, value: T) -> Result<Self, Trouble> {
+    pub fn new(config: VaultConfig, value: T) -> Result<Self, VaultError> {
         const { assert!(align_of::<T>() <= 4096, "a vault aligns a value to a page at most") };
-        let handle = Handle::new(plan, size_of::<T>(), align_of::<T>())?;
+        let handle = Handle::new(config, size_of::<T>(), align_of::<T>())?;
         let place = handle.bytes().cast::<T>();
         // SAFETY: the vault is open for writing, and has the value's size and alignment.
         handle.with(true, || unsafe { place.write(value) })?;
@@ -58,14 +58,15 @@ impl<T: ?Sized> Contents<T> {
     }
 
     #[inline(always)]
-    pub fn read<R>(&self, body: impl FnOnce(&T) -> R) -> Result<R, Trouble> {
+    pub fn read<R>(&self, body: impl FnOnce(&T) -> R) -> Result<R, VaultError> {
         // SAFETY: the value is there for as long as the scope, which the reference cannot outlive.
-        // A thread that is lent it without the protection key stops the process.
+        // If it is lent to a thread without the protection key, that thread's access ends the
+        // process.
         self.handle.with(false, || body(unsafe { self.value.as_ref() }))
     }
 
     #[inline(always)]
-    pub fn write<R>(&mut self, body: impl FnOnce(&mut T) -> R) -> Result<R, Trouble> {
+    pub fn write<R>(&mut self, body: impl FnOnce(&mut T) -> R) -> Result<R, VaultError> {
         let mut value = self.value;
         // SAFETY: as above, and `self` is borrowed mutably.
         self.handle.with(true, || body(unsafe { value.as_mut() }))

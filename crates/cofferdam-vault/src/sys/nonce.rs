@@ -12,12 +12,12 @@ use super::area::Area;
 
 pub(super) type Nonce = [u8; 12];
 
-/// A guarded page, which the kernel zeroes in a child however that was made.
+/// The counter's page, which the kernel zeroes in any child, even one that ran no fork handler.
 pub(super) struct Nonces(Area);
 
 #[repr(C)]
 struct Counter {
-    /// Zero until it is drawn.
+    /// The random start, or zero before its first use.
     start: [AtomicU64; 2],
     count: AtomicU64,
 }
@@ -41,14 +41,14 @@ impl Nonces {
         *sum.to_le_bytes().first_chunk().expect("a nonce is shorter")
     }
 
-    /// For a child under an emulator, which may ignore the advice.
-    pub fn start_afresh(&self) {
+    /// Forces a new random start, for a child under an emulator that ignores `MADV_WIPEONFORK`.
+    pub fn reseed(&self) {
         self.counter().start.iter().for_each(|word| word.store(0, Relaxed));
     }
 
     #[inline(always)]
     fn counter(&self) -> &Counter {
-        // SAFETY: the page is writable, and holds only this.
+        // SAFETY: the page is writable, and holds only the counter.
         unsafe { &*self.0.pointer().cast() }
     }
 }

@@ -1,8 +1,8 @@
 //! Sealing addresses, and revoking the seals.
 //!
-//! Each sealed object has a ticket, which is a place in a table of generations. A seal covers the
-//! generation, so moving on to the next revokes every seal at once. The table is under the
-//! keyring's protection key, or else is read-only, so no stray write can turn a generation back.
+//! Each sealed object has a ticket, which is an index into a table of generations. A seal covers
+//! the generation, so incrementing it revokes every seal at once. The table is under the keyring's
+//! protection key, or else is read-only, so no stray write can turn a generation back.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -15,7 +15,7 @@ use rustix::param::page_size;
 
 use super::area::{self, Area};
 use super::keyring::Keyring;
-use super::{Trouble, WRITABLE};
+use super::{VaultError, WRITABLE};
 
 static TABLE: OnceLock<Table> = OnceLock::new();
 
@@ -36,8 +36,8 @@ pub(crate) struct Ticket {
 impl Ticket {
     pub const MOST: u64 = 1 << 24;
 
-    /// `None` if all are in use.
-    pub fn new() -> Result<Option<Self>, Trouble> {
+    /// `None` if every ticket is in use.
+    pub fn new() -> Result<Option<Self>, VaultError> {
         let (used, free) = &mut *TICKETS.lock();
         let table = match TABLE.get() {
             Some(table) => table,
@@ -71,7 +71,7 @@ pub(crate) fn is_genuine(address: usize, context: u64, ticket: u64, mac: u64) ->
 }
 
 impl Table {
-    fn new() -> Result<Self, Trouble> {
+    fn new() -> Result<Self, VaultError> {
         let keyring = Keyring::get(true)?;
         let generations = Area::new(Ticket::MOST as usize * size_of::<u64>(), ProtFlags::READ)?;
         if keyring.key != Key::HOST {
@@ -81,7 +81,7 @@ impl Table {
         Ok(Self { keyring, generations })
     }
 
-    /// The keyring is open.
+    /// The words that a seal's MAC covers. The keyring must be open.
     #[inline(always)]
     fn message(&self, address: usize, context: u64, ticket: u64) -> [u64; 3] {
         // SAFETY: the entry is in the table. A relaxed load works on read-only memory.
@@ -90,12 +90,13 @@ impl Table {
         [address as u64, context, generation.wrapping_mul(Ticket::MOST) | ticket]
     }
 
-    /// The caller holds the lock on the tickets.
+    /// Revokes a ticket's seals. The caller holds the lock on [`TICKETS`].
     fn advance(&self, ticket: u64) -> Result<(), Errno> {
         let (entry, key) = (self.entry(ticket), self.keyring.key);
         let start = entry.addr() - entry.addr() % page_size();
         let page = start..start + page_size();
-        // SAFETY: the entry is in the table, and its page is writable meanwhile and never unreadable.
+        // SAFETY: the entry is in the table, and its page is writable meanwhile and never
+        // unreadable. No scope uses the keyring's key.
         unsafe {
             if key != Key::HOST {
                 key.with_access(|| (*entry).fetch_add(1, SeqCst));

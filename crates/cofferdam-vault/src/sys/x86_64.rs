@@ -35,8 +35,8 @@ pub(super) unsafe extern "C" fn call_on(
 /// Linux clears a thread's pointer to its restartable sequence whenever it preempts the thread or
 /// gives it a signal. So the pointer is set to a sequence of no instructions, and read again later.
 #[derive(Clone, Copy)]
-pub(super) struct Tripwire {
-    /// Of the C library's `struct rseq`, from the thread pointer.
+pub(super) struct SignalDetector {
+    /// The offset of the C library's `struct rseq` from the thread pointer.
     offset: isize,
 }
 
@@ -45,7 +45,7 @@ struct Sequence {
     version_and_flags: u64,
     start: &'static u32,
     length: u64,
-    /// The kernel wants the C library's signature just before this.
+    /// The kernel requires the C library's signature just before this address.
     abort: &'static u32,
 }
 
@@ -53,10 +53,10 @@ static SIGNED: [u32; 2] = [0x5305_3053, 0];
 static EMPTY: Sequence =
     Sequence { version_and_flags: 0, start: &SIGNED[1], length: 0, abort: &SIGNED[1] };
 
-impl Tripwire {
+impl SignalDetector {
     /// `None` with a C library from before 2.35.
     pub fn find() -> Option<Self> {
-        // SAFETY: that is the variable's type.
+        // SAFETY: glibc declares `__rseq_offset` as a `ptrdiff_t`.
         let offset = unsafe {
             libc::dlsym(libc::RTLD_DEFAULT, c"__rseq_offset".as_ptr()).cast::<isize>().as_ref()
         };
@@ -64,15 +64,15 @@ impl Tripwire {
     }
 
     #[inline(always)]
-    pub fn set(self) {
+    pub fn arm(self) {
         let sequence = ptr::from_ref(&EMPTY);
         // SAFETY: the field is for any code on this thread to set, and the sequence is valid.
         unsafe { asm!("mov fs:[{} + 8], {}", in(reg) self.offset, in(reg) sequence) };
     }
 
-    /// Whether it is certain that no signal has come since [`set`](Self::set).
+    /// True if it is certain that no signal has come since [`arm`](Self::arm).
     #[inline(always)]
-    pub fn is_intact(self) -> bool {
+    pub fn saw_no_signal(self) -> bool {
         let (cpu, sequence): (i32, *const Sequence);
         // SAFETY: as above.
         unsafe {
@@ -85,7 +85,7 @@ impl Tripwire {
                 sequence = out(reg) sequence,
             );
         }
-        // The CPU's number is negative unless the kernel knows of the area.
+        // The CPU's number is negative unless the area is registered with the kernel.
         cpu >= 0 && ptr::eq(sequence, &EMPTY)
     }
 }

@@ -1,6 +1,6 @@
 //! The registers that carry arguments and results.
 
-/// Of each kind.
+/// The number of integer registers for arguments, and of vector registers.
 pub const ARGUMENT_REGISTERS: usize = 8;
 
 /// A value of up to this many floating-point numbers, all alike, takes a vector register for each.
@@ -18,7 +18,7 @@ pub struct Registers {
 }
 
 impl Registers {
-    /// Says where a call's result goes if in memory. No function asks for the other fact.
+    /// Sets the address for a result that is returned in memory. This ABI passes no vector count.
     #[inline(always)]
     pub fn describe(&mut self, _vector_count: u64, result_address: Option<u64>) {
         self.result_address = result_address.unwrap_or(0);

@@ -33,7 +33,7 @@ pub struct Cpu {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Extended {
-    /// The record's kind and size. Only a frame fills it in.
+    /// The record's kind and size, which are set only in a signal's frame.
     pub header: [u32; 2],
     pub status: u32,
     pub control: u32,
@@ -45,13 +45,14 @@ impl Cpu {
         Self::zeroed()
     }
 
-    /// Whether a call would find the two the same.
+    /// True if the state that lasts from call to call is equal: thread pointer and floating-point
+    /// modes.
     pub fn keeps_the_same_as(&self, other: &Self) -> bool {
         let kept = |cpu: &Self| (cpu.thread_pointer, cpu.extended.control, cpu.extended.status);
         kept(self) == kept(other)
     }
 
-    /// Zeroes what neither a callback nor the return from it needs.
+    /// Zeroes the registers that carry neither a callback's arguments nor its caller's state.
     pub fn forget_unpassed(&mut self) {
         self.general[9..=17].fill(0);
         let (kept, scratch) = self.extended.vector[8..].split_at_mut(8);
@@ -59,7 +60,8 @@ impl Cpu {
         scratch.fill(0);
     }
 
-    /// Zeroes the rest of what a finished call has left.
+    /// Zeroes the registers that [`forget_unpassed`](Self::forget_unpassed) leaves, once a call is
+    /// over.
     pub fn forget_passed(&mut self) {
         (self.general, self.extended.vector) = Default::default();
     }

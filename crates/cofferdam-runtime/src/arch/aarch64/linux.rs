@@ -30,7 +30,7 @@ absent!(1 << 32;
     SYS_inotify_init SYS_signalfd
 );
 
-/// There is no such flag, so no call has it set.
+/// aarch64 has no such flag, so no call has it set.
 pub(crate) const MAP_32BIT: i32 = 0;
 
 /// Entries of the auxiliary vector that describe the CPU.

@@ -8,8 +8,8 @@ const LEADING_ONE: u64 = 1 << 63;
 /// How much of the fraction does not fit in 64 bits behind the leading one.
 const DROPPED_BITS: u32 = FRACTION_BITS - 63;
 
-/// The sign and exponent, and the significand with its leading one. Its last bit also stands for
-/// all those after it, which is as much as rounding needs.
+/// The sign and exponent, and the significand with its leading one. The significand's last bit is
+/// sticky: it is set if any dropped bit is, which is all that rounding needs.
 pub fn split(bytes: [u8; BYTES]) -> (u16, u64) {
     let bits = u128::from_le_bytes(bytes);
     let is_inexact = bits.trailing_zeros() < DROPPED_BITS;

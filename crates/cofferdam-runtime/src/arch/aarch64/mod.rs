@@ -25,5 +25,5 @@ pub const GLOB_DAT: u32 = object::elf::R_AARCH64_GLOB_DAT;
 
 pub const INTERPRETER: &str = "/lib/ld-linux-aarch64.so.1";
 
-/// The stack canary is not a thread's here, but a read-only variable of the dynamic loader's.
+/// `None`, since the canary here is a read-only variable of the dynamic loader, not one per thread.
 pub const CANARY_OFFSET: Option<u64> = None;

@@ -15,17 +15,17 @@ pub(crate) const GENERAL: [usize; IP] = [
 pub(crate) const SP: usize = AArch64::SP.0 as usize;
 pub(crate) const IP: usize = AArch64::PC.0 as usize;
 
-/// Where a call puts its return address.
+/// The register in which a call puts its return address.
 pub(crate) const LINK_REGISTER: Option<usize> = Some(AArch64::X30.0 as usize);
 
-/// Looks for `bl` or `blr`.
+/// True if `code` ends with `bl` or `blr`.
 pub(crate) fn ends_with_call(code: &[u8]) -> bool {
     let last = code.last_chunk().map(|&bytes| u32::from_le_bytes(bytes));
     last.is_some_and(|last| last >> 26 == 0b10_0101 || last & 0xffff_fc1f == 0xd63f_0000)
 }
 
 /// The registers that a signal interrupted, if `stack` starts with its frame.
-pub(crate) fn signalled(stack: &[u8]) -> Option<[u64; IP + 1]> {
+pub(crate) fn registers_before_signal(stack: &[u8]) -> Option<[u64; IP + 1]> {
     let Frame { context, .. } = bytemuck::pod_read_unaligned(stack.get(..size_of::<Frame>())?);
     let register = |number| context.general.get(number).copied().unwrap_or(context.ip);
     (context.extended.header == EXTENDED_HEADER).then(|| std::array::from_fn(register))

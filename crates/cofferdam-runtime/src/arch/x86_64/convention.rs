@@ -11,12 +11,12 @@ pub struct Registers {
     pub integer: [u64; INTEGER_ARGUMENTS],
     /// The low halves of `xmm0` to `xmm7`.
     pub vector: [u64; VECTOR_ARGUMENTS],
-    /// How many of those are used, which a variadic function expects in `al`.
+    /// How many vector registers are used, which a variadic function expects in `al`.
     pub vector_count: u64,
 }
 
 impl Registers {
-    /// Says how many vector registers a call uses, and where its result goes if in memory.
+    /// Sets the count of vector registers, and the address for a result that is returned in memory.
     #[inline(always)]
     pub fn describe(&mut self, vector_count: u64, result_address: Option<u64>) {
         self.vector_count = vector_count;

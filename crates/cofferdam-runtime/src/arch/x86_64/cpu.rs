@@ -79,9 +79,10 @@ impl Cpu {
         &self.extended
     }
 
-    /// Takes state from a guest, less the bits on which `xrstor` would fault.
+    /// Sets the state that a guest gave, less the bits on which `xrstor` would fault.
     pub fn set_extended(&mut self, mut state: Extended) {
-        // Where the translate engine cannot run, the others do their own masking.
+        // The features are unknown only where translate cannot run. The other engines do their own
+        // masking.
         let components =
             cofferdam_os::cpu::features().map_or(u8::MAX, |features| features.components as u8);
         state.vector[Extended::MXCSR + 2..][..2].fill(0);
@@ -90,7 +91,8 @@ impl Cpu {
         self.extended = state;
     }
 
-    /// Whether a call would find the two the same.
+    /// True if the state that lasts from call to call is equal: thread pointer, x87 state and
+    /// MXCSR.
     pub fn keeps_the_same_as(&self, other: &Self) -> bool {
         let mxcsr = Extended::MXCSR..Extended::MXCSR + 4;
         (self.thread_pointer, self.extended.x87) == (other.thread_pointer, other.extended.x87)
@@ -101,14 +103,15 @@ impl Cpu {
         self.extended = Extended::initial();
     }
 
-    /// Zeroes what neither a callback nor the return from it needs.
+    /// Zeroes the registers that carry neither a callback's arguments nor its caller's state.
     pub fn forget_unpassed(&mut self) {
         self.general[10..=reg::R11].fill(0);
         self.extended.vector[Extended::MXCSR + 8..].fill(0);
         self.extended.x87[Extended::X87_TOP..].fill(0);
     }
 
-    /// Zeroes the rest of what a finished call has left.
+    /// Zeroes the registers that [`forget_unpassed`](Self::forget_unpassed) leaves, once a call is
+    /// over.
     #[inline(always)]
     pub fn forget_passed(&mut self) {
         (self.general, self.floats) = Default::default();
@@ -166,7 +169,7 @@ impl Cpu {
         }
     }
 
-    /// Takes `st0` and `st1`. A result in them is all that the x87 stack holds at a return.
+    /// Pops `st0` and `st1`, and empties the x87 stack, which holds only the result at a return.
     fn pop_x87(&mut self) -> [[u8; 10]; 2] {
         self.extended.set_x87_stack(0, 0xffff);
         bytemuck::pod_read_unaligned(&self.extended.x87[Extended::X87_TOP..][..20])

@@ -7,7 +7,7 @@ pub(crate) const SYSCALL_BYTES: u64 = 2;
 
 pub(crate) const PLATFORM: &[u8] = b"x86_64\0";
 
-/// Entries of the auxiliary vector that describe the CPU. Guests ask `cpuid` instead.
+/// Entries of the auxiliary vector that describe the CPU. There are none: guests ask `cpuid`.
 pub(crate) fn capabilities() -> [[u64; 2]; 0] {
     []
 }

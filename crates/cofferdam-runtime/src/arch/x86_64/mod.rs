@@ -25,5 +25,5 @@ pub const GLOB_DAT: u32 = object::elf::R_X86_64_GLOB_DAT;
 
 pub const INTERPRETER: &str = "/lib64/ld-linux-x86-64.so.2";
 
-/// Where the stack canary is, from the thread pointer.
+/// The stack canary's offset from the thread pointer.
 pub const CANARY_OFFSET: Option<u64> = Some(0x28);

@@ -10,10 +10,10 @@ pub(crate) const GENERAL: [usize; IP] = [0, 2, 1, 3, 6, 7, 5, 4, 8, 9, 10, 11, 1
 pub(crate) const SP: usize = X86_64::RSP.0 as usize;
 pub(crate) const IP: usize = X86_64::RA.0 as usize;
 
-/// A call puts its return address on the stack instead.
+/// `None`, since a call puts its return address on the stack.
 pub(crate) const LINK_REGISTER: Option<usize> = None;
 
-/// Looks for `call rel32` (`e8`), or `call r/m64` (`ff /2`) with any length of operand.
+/// True if `code` ends with `call rel32` (`e8`), or `call r/m64` (`ff /2`) of any length.
 pub(crate) fn ends_with_call(code: &[u8]) -> bool {
     let last = |length| code.len().checked_sub(length).map(|start| &code[start..]);
     matches!(last(5), Some([0xe8, ..]))
@@ -22,7 +22,7 @@ pub(crate) fn ends_with_call(code: &[u8]) -> bool {
             .any(|length| matches!(last(length), Some([0xff, modrm, ..]) if modrm >> 3 & 7 == 2))
 }
 
-/// Handlers return to the C library, whose own rules describe a signal's frame.
-pub(crate) fn signalled(_stack: &[u8]) -> Option<[u64; IP + 1]> {
+/// Always `None`: handlers return to the C library, whose own rules describe a signal's frame.
+pub(crate) fn registers_before_signal(_stack: &[u8]) -> Option<[u64; IP + 1]> {
     None
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cofferdam_os::locked::making_room;
+use cofferdam_os::locked::lock_reclaiming;
 use rustix::io::Errno;
 
 use super::inspect::{self, Hazard};
@@ -49,7 +49,7 @@ impl KeyedSlot {
     /// Locks the written pages again. A forked child inherits no lock.
     pub(super) fn lock_again(&mut self) -> Result<(), Errno> {
         let mut ranges = self.locked.iter().flat_map(Ranges::all);
-        ranges.try_for_each(|range| making_room(|| self.raw.set_locked(range.clone(), true)))
+        ranges.try_for_each(|range| lock_reclaiming(|| self.raw.set_locked(range.clone(), true)))
     }
 
     /// The rights that pages get until their first write, at which they may have to be locked.
@@ -202,7 +202,7 @@ impl AddressSpace for KeyedSlot {
 
     fn allow_writes(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
         let Some(locked) = &mut self.locked else { return self.protect(range, rights) };
-        making_room(|| self.raw.set_locked(range.clone(), true))?;
+        lock_reclaiming(|| self.raw.set_locked(range.clone(), true))?;
         locked.insert(range.clone());
         self.raw.protect(range.clone(), rights)?;
         if rights.contains(Rights::EXEC) && self.finding.is_none() {

@@ -30,7 +30,7 @@ impl Crasher {
         Self { program, _directory: directory }
     }
 
-    /// `kind` is for a fault. That of an abort comes from its message.
+    /// `kind` applies to a fault. An abort's kind comes from its message.
     fn capture(&self, how: &str, kind: ErrorKind) -> Crash {
         let output = Command::new(&self.program).arg(how).output().unwrap();
         assert!(output.status.success(), "{how}: {}", output.status);

@@ -1,4 +1,4 @@
-//! Wording, escaping and the reading of a guest's last words.
+//! Wording, escaping and the reading of a guest's abort message.
 
 use std::error::Error as _;
 

@@ -1,12 +1,12 @@
 //! Which memory the host and the guest let each other reach.
 
-use cofferdam_os::shared::Claim;
+use cofferdam_os::shared::BorrowGuard;
 
 use crate::{Access, Region};
 
 pub struct Grants {
     /// Each granted Region, with the claim that lets this guest write it.
-    regions: Vec<(Region, Option<Claim>)>,
+    regions: Vec<(Region, Option<BorrowGuard>)>,
     /// The number of vaults that the guest has a copy of.
     vault_copies: u32,
     is_private: bool,
@@ -28,13 +28,13 @@ impl Grants {
     }
 
     /// Records a grant, in place of any earlier one. Only [`Access::ReadWrite`] has a claim.
-    pub fn set(&mut self, region: &Region, access: Access, claim: Option<Claim>) {
+    pub fn set(&mut self, region: &Region, access: Access, claim: Option<BorrowGuard>) {
         self.regions.retain(|(other, _)| !other.is(region));
         self.regions.extend((access != Access::None).then(|| (region.clone(), claim)));
     }
 
     /// The guest's claim on a Region that it may write.
-    pub fn claim(&mut self, region: &Region) -> Option<&mut Claim> {
+    pub fn claim(&mut self, region: &Region) -> Option<&mut BorrowGuard> {
         self.regions.iter_mut().find(|(other, _)| other.is(region))?.1.as_mut()
     }
 

@@ -14,8 +14,12 @@ pub(super) fn add_hooks() {
         unwrap: wrap::unwrapped,
         wrap_installed: || wrap::wrap_handlers().map(drop),
     };
-    CLAIMS.add(&CLAIM);
-    WRAPPERS.add(&WRAPPER);
+    // SAFETY: `claim` takes no lock, and resumes a thread only where its own copy or peek has said.
+    // The wrapper puts in an action only a stub that goes on to the action's own handler.
+    unsafe {
+        CLAIMS.add(&CLAIM);
+        WRAPPERS.add(&WRAPPER);
+    }
 }
 
 /// Ends the host's copy or peek that has met a guest's inaccessible page.

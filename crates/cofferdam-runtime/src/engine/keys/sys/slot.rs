@@ -180,7 +180,8 @@ impl Slot {
             cofferdam_os::scrub::clear_registers();
             context.left_no_trace &= matches!(entry, Entry::Call(_));
         }
-        pkey::release(&self.owners[..held]);
+        // SAFETY: `hold_keys` took these holds for the guest, which has left.
+        unsafe { pkey::release(&self.owners[..held]) };
         context.displaced_fs = None;
         if context.caught.signal == 0 {
             return Left::Trampoline(context.trampoline);

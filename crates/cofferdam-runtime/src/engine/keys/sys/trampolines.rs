@@ -11,7 +11,7 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
 
-use cofferdam_os::sealed::{Sealed, check_file_size, memory_file};
+use cofferdam_os::sealed::{SealedBytes, check_file_size, memory_file};
 
 use super::thread::Terms;
 use crate::engine::layout::{TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE, USABLE};
@@ -39,14 +39,14 @@ const INT3: u8 = 0xcc;
 
 /// What to map at [`CODE`].
 pub(super) fn file() -> io::Result<BorrowedFd<'static>> {
-    static FILE: OnceLock<Sealed> = OnceLock::new();
+    static FILE: OnceLock<SealedBytes> = OnceLock::new();
     if let Some(file) = FILE.get() {
         return Ok(file.as_fd());
     }
     check_file_size((END - CODE) as u64)?;
     let mut file = memory_file("trampolines")?;
     file.write_all(&code())?;
-    let sealed = Sealed::new(file)?;
+    let sealed = SealedBytes::new(file)?;
     Ok(FILE.get_or_init(|| sealed).as_fd())
 }
 

@@ -34,7 +34,8 @@ pub(super) struct Lifeline {
 impl Lifeline {
     /// Also gives the child's end.
     pub fn new() -> Result<(Self, OwnedFd)> {
-        fork::HOOKS.add(&CLOSE_IN_CHILD);
+        // SAFETY: the hook locks nothing before or after the fork, only later in the child.
+        unsafe { fork::HOOKS.add(&CLOSE_IN_CHILD) };
         let mut lifelines = LIFELINES.lock();
         let (ours, theirs) = socket_pair()?;
         let number = lifelines.last_key_value().map_or(0, |(last, _)| last + 1);

@@ -12,7 +12,8 @@ use crate::engine::sys::Caught;
 
 pub(super) fn install() -> io::Result<()> {
     static CLAIM: Claim = claim;
-    signals::CLAIMS.add(&CLAIM);
+    // SAFETY: `claim` takes no lock, and resumes a thread only at the gate's exit or a copy's end.
+    unsafe { signals::CLAIMS.add(&CLAIM) };
     signals::install()
 }
 

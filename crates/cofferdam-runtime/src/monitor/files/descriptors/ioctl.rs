@@ -48,17 +48,17 @@ impl<M: GuestMemory> Request<'_, M> {
             Some(host) => host.name().is_none_or(|name| name.reach.allows_writing()),
             None => false,
         };
-        if !may_set && !matches!(request.passing, Passing::Out(_)) {
+        if !may_set && !matches!(request.passing(), Passing::Out(_)) {
             return Err(self
                 .unsupported("setting up a terminal that is not the guest's", Errno::PERM)
                 .into());
         }
         let mut state = [0; TerminalRequest::MAX_SIZE];
-        if let Passing::In(size) = request.passing {
+        if let Passing::In(size) = request.passing() {
             self.memory.read(argument, &mut state[..size])?;
         }
         request.make(terminal.fd.as_fd(), &mut state, argument as u32)?;
-        if let Passing::Out(size) = request.passing {
+        if let Passing::Out(size) = request.passing() {
             self.memory.write(argument, &state[..size])?;
         }
         Ok(0)

@@ -1,4 +1,4 @@
-//! The part of the public interface for which the caller answers.
+//! The unsafe functions of the public interface.
 
 use std::ptr::NonNull;
 
@@ -9,18 +9,18 @@ use super::{Contents, Handle, WRITABLE};
 use crate::{Access, Result, Technique, Vault, VaultBuilder};
 
 impl VaultBuilder {
-    /// Protects pages that the host already has, such as a mapped file. They are never wiped,
-    /// moved or encrypted, and have no guard pages. `access` is what they allow now, and will
-    /// again once the vault is dropped.
+    /// Protects pages that the host already has, such as a mapped file. They are never wiped, moved
+    /// or encrypted, and have no guard pages. `access` is what they allow now, and will allow again
+    /// once the vault is dropped.
     ///
     /// # Safety
-    /// Until then the pages stay mapped, nothing else refers to them, and no other process changes
-    /// them during a scope.
+    /// Until the vault is dropped, the pages stay mapped, nothing else refers to them, and no other
+    /// process changes them during a scope.
     pub unsafe fn adopt(&self, memory: NonNull<[u8]>, access: Access) -> Result<Vault> {
-        let plan = self.plan()?;
+        let config = self.config()?;
         let (start, length, page) = (memory.cast::<u8>().as_ptr(), memory.len(), page_size());
         let is_whole = length > 0 && (start.addr() | length).is_multiple_of(page);
-        if plan.technique == Technique::Cipher {
+        if config.technique == Technique::Cipher {
             return Err(self.invalid("adopted memory is never encrypted: use keys or pages"));
         } else if !is_whole {
             return Err(self.invalid(&format!(
@@ -37,7 +37,7 @@ impl VaultBuilder {
         };
         let pages = start.expose_provenance()..start.addr() + length;
         // SAFETY: passed on to the caller.
-        let handle = unsafe { Handle::adopt(plan, pages, protection) };
+        let handle = unsafe { Handle::adopt(config, pages, protection) };
         self.finish(handle.map(Contents::of))
     }
 }
@@ -46,7 +46,7 @@ impl Vault {
     /// A second owner of the same vault, for bindings to languages that do not track borrows.
     ///
     /// # Safety
-    /// No byte is used through one of them while it is being written through another.
+    /// No byte is used through one owner while it is being written through another.
     pub unsafe fn alias(&self) -> Self {
         Self { contents: Contents::of(self.contents.handle.clone()), blocks: self.blocks.clone() }
     }

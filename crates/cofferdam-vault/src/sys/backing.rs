@@ -3,51 +3,52 @@
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::ptr;
 
+use cofferdam_os::io::checked;
 use cofferdam_os::pages::{Pages, Source};
 use cofferdam_os::pkey::Key;
 use cofferdam_os::sealed::check_file_size;
 use rustix::io::Result;
 use rustix::mm::{self, MremapFlags};
 
+use super::WRITABLE;
 use super::area::{self, Area};
-use super::{WRITABLE, checked};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Grade {
+pub(super) enum BackingKind {
     Swappable,
     Locked,
     /// From `memfd_secret`. Such pages are locked too, and a forked child shares them.
     Hidden,
-    /// Locked by privilege, for good: it does not count toward `RLIMIT_MEMLOCK` once root is dropped.
-    /// A forked child shares it.
-    Lasting,
+    /// Locked by privilege, for good, so not counted toward `RLIMIT_MEMLOCK` once root is dropped.
+    /// A forked child shares such pages.
+    Privileged,
 }
 
-impl Grade {
-    /// Whether it counts toward `RLIMIT_MEMLOCK`.
+impl BackingKind {
+    /// True if the pages count toward `RLIMIT_MEMLOCK`.
     pub fn is_counted(self) -> bool {
         matches!(self, Self::Locked | Self::Hidden)
     }
 }
 
-/// Writable zeros, on their way to an area.
-pub(super) struct Frame {
+/// Writable zeroed pages, ready to be moved into an [`Area`].
+pub(super) struct Backing {
     pages: Pages,
-    pub grade: Grade,
+    pub kind: BackingKind,
 }
 
-impl Frame {
+impl Backing {
     pub fn swappable(length: usize) -> Result<Self> {
         let pages = Pages::new(length, WRITABLE, Source::Zeros)?;
         pages.keep_out_of_core_dumps()?;
-        Ok(Self { pages, grade: Grade::Swappable })
+        Ok(Self { pages, kind: BackingKind::Swappable })
     }
 
     pub fn locked(length: usize) -> Result<Self> {
         let Self { pages, .. } = Self::swappable(length)?;
-        // SAFETY: it changes no byte and no right.
+        // SAFETY: `mlock` changes no byte and no right.
         unsafe { mm::mlock(pages.pointer(0..0).cast(), length) }?;
-        Ok(Self { pages, grade: Grade::Locked })
+        Ok(Self { pages, kind: BackingKind::Locked })
     }
 
     /// Hidden if the kernel can do that, and otherwise locked.
@@ -55,33 +56,33 @@ impl Frame {
         Self::hidden(length).or_else(|_| Self::locked(length))
     }
 
-    /// Only System V's shared memory has a lock that belongs to the pages, and not to the process.
-    pub fn lasting(length: usize) -> Result<Self> {
+    /// Uses System V shared memory, whose lock alone belongs to the pages and not to the process.
+    pub fn privileged(length: usize) -> Result<Self> {
         // SAFETY: the segment is new, and is mapped in unused space. The commands take no buffer.
         let pages = unsafe {
-            let id = checked(libc::shmget(libc::IPC_PRIVATE, length, 0o600).into())? as i32;
-            let command = |command| checked(libc::shmctl(id, command, ptr::null_mut()).into());
+            let id = checked(libc::shmget(libc::IPC_PRIVATE, length, 0o600))? as i32;
+            let command = |command| checked(libc::shmctl(id, command, ptr::null_mut()));
             let start = libc::shmat(id, ptr::null(), 0);
             let pages =
                 checked(start as libc::c_long).map(|_| Pages::from_raw(start.cast(), length));
-            // From here on it goes with its last mapping.
+            // After `IPC_RMID`, the segment is freed with its last mapping.
             command(libc::IPC_RMID).and(pages).and_then(|it| command(libc::SHM_LOCK).and(Ok(it)))?
         };
         pages.keep_out_of_core_dumps()?;
-        Ok(Self { pages, grade: Grade::Lasting })
+        Ok(Self { pages, kind: BackingKind::Privileged })
     }
 
     fn hidden(length: usize) -> std::io::Result<Self> {
         check_file_size(length as u64)?;
-        // SAFETY: it takes no pointer, and returns a new descriptor.
+        // SAFETY: `memfd_secret` takes no pointer, and returns a new descriptor.
         let file = unsafe {
             let number = checked(libc::syscall(libc::SYS_memfd_secret, libc::O_CLOEXEC))?;
             OwnedFd::from_raw_fd(number as i32)
         };
         rustix::fs::ftruncate(&file, length as u64)?;
         let pages = Pages::new(length, WRITABLE, Source::Shared(file.as_fd(), 0))?;
-        // Some kernels charge such a page to the user at its first touch, and past the limit that
-        // is a `SIGBUS`. If the kernel itself touches it first, it is an error.
+        // Some kernels charge a hidden page at its first touch, and raise `SIGBUS` past the limit.
+        // So let the kernel touch each page first, which gives an error instead.
         for page in (0..length).step_by(rustix::param::page_size()) {
             let time = pages.pointer(page..page).cast::<[u64; 2]>();
             // SAFETY: nothing else refers to the page.
@@ -90,18 +91,18 @@ impl Frame {
                 time.write([0; 2]);
             }
         }
-        Ok(Self { pages, grade: Grade::Hidden })
+        Ok(Self { pages, kind: BackingKind::Hidden })
     }
 
     /// Maps an area's hidden pages again, which is far cheaper than hiding new ones.
     ///
     /// # Safety
-    /// The area holds a hidden frame that is writable and wiped, and is emptied next.
-    pub unsafe fn salvage(area: &Area) -> Result<Self> {
+    /// The area holds hidden pages that are writable and wiped, and is emptied next.
+    pub unsafe fn reuse_hidden(area: &Area) -> Result<Self> {
         // SAFETY: with an old length of zero the kernel makes a second mapping, in unused space.
         unsafe {
             let start = mm::mremap(area.pointer().cast(), 0, area.len(), MremapFlags::MAYMOVE)?;
-            Ok(Self { pages: Pages::from_raw(start.cast(), area.len()), grade: Grade::Hidden })
+            Ok(Self { pages: Pages::from_raw(start.cast(), area.len()), kind: BackingKind::Hidden })
         }
     }
 
@@ -111,7 +112,7 @@ impl Frame {
 
     pub fn put_under(&self, key: Key) -> Result<()> {
         let start = self.pages.address();
-        // SAFETY: a frame hands out no reference.
+        // SAFETY: a `Backing` hands out no reference.
         unsafe { area::protect(start..start + self.pages.len(), WRITABLE, key) }
     }
 
