@@ -16,7 +16,32 @@
 //!    of the host's routines in [`Cells`].
 //! 4. An instruction that is not on the allow-list becomes an exit to the host.
 //!
-//! Apart from those rules, it checks most addresses before they are cut, so that a wild one faults.
+//! | Guest instruction | Becomes |
+//! |---|---|
+//! | a memory operand | `gs:` and a 32-bit address, which cannot leave the slot; often after a check of the full one |
+//! | `[rip + d]`, `fs:[d]` | a constant address; the guest's thread pointer plus `d` |
+//! | `rsp`, `push`, `pop` | another register, the *holder*, plus a constant that the translator tracks |
+//! | `call` | store the guest's return address on its stack, then a real `call` on the private stack |
+//! | `ret` | a real `ret`. The landing checks the guest's return address, and on a mismatch returns again |
+//! | indirect `jmp`, `call` | a look-up in a sparse table outside the slot, which changes no flag |
+//! | a call through the PLT | a direct call, guarded by a check that the pointer is still the one seen |
+//! | string instructions | pointers cut to 32 bits, with the base added before and taken off after |
+//! | `syscall`, `cpuid`, `xgetbv` | an exit to the host, which reports only the features on the allow-list |
+//! | anything off the allow-list | a fault that names the instruction |
+//!
+//! **No register is taken from the guest.** The holder is `r11` at calls and returns. When an
+//! instruction needs the holder for itself, the stack pointer moves to the register that the code ahead
+//! needs last, and each loop starts with the one that it uses least. A loop with one register to spare
+//! pays nothing.
+//!
+//! **The private stack is only a prediction.** It can be emptied at any time, after which returns are
+//! looked up. The host's signal handlers run on it, so each function that calls first stores 254 KiB
+//! below its top: an overflow faults there, while the handlers still have room.
+//!
+//! **Most addresses are checked** before they are cut, so that a wild one faults.
+//! A value is compared once. It then stays *vetted* through copies and small steps, which meet the empty
+//! first and last MiB of the slot before they can wrap. Where the flags are in use, the address is added up at
+//! once, which changes none of them.
 //!
 //! The output holds no host address, so it runs in any slot, from any place.
 #![forbid(unsafe_code)]
