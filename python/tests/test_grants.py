@@ -1,6 +1,7 @@
 """What a library may reach, and what it has of Python's surroundings."""
 
 import ctypes
+import inspect
 import locale
 import os
 import pickle
@@ -93,3 +94,12 @@ def test_output_arrives_and_exit_handlers_run_last(script, discards, output):
         lib.greet(), lib.count()
     """)
     assert (ended.stdout, ended.stderr, ended.returncode) == (output, "", 0)
+
+
+def test_each_option_of_a_recipe_is_a_documented_keyword():
+    """Loading fails if the recipe lacks an option that the option table gives Python."""
+    recipe = cofferdam.CDLL("libc.so.6")._recipe
+    keywords = inspect.signature(cofferdam.CDLL).parameters
+    for name in vars(recipe):
+        assert name in keywords
+        assert f" {name}: " in cofferdam.CDLL.__doc__
