@@ -35,7 +35,7 @@ impl PolicyExt for Policy {
             (Key::Read, Path(path)) => self.read(path),
             (Key::Write, Path(path)) => self.write(path),
             (Key::Hide, Path(path)) => self.hide(path),
-            (Key::Presets, Name(name)) => self.preset(name.parse().map_err(|it| format!("{it}"))?),
+            (Key::Presets, Name(name)) => self.preset(name.parse()?),
             (Key::DiscardOutput, On) => self.discard_output(),
             (Key::ScratchDirectory, On) => self.scratch_directory(),
             (Key::AllowAll, On) => self.and_all_files_and_network(),
