@@ -3,7 +3,7 @@
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process, test_kill_process_group};
 
-pub(in crate::monitor) use super::frame::{sigaltstack, sigreturn};
+pub use super::frame::{sigaltstack, sigreturn};
 use super::{Cause, Faults, ThreadSignals, UNSTOPPABLE, bit, valid};
 use crate::memory::GuestMemory;
 use crate::monitor::record::Record;
@@ -16,7 +16,7 @@ fn check_set_size(size: u64) -> Result<(), Errno> {
     if size == size_of::<u64>() as u64 { Ok(()) } else { Err(Errno::INVAL) }
 }
 
-pub(in crate::monitor) fn sigaction(
+pub fn sigaction(
     memory: &mut impl GuestMemory,
     group: &mut ThreadGroup,
     [signal, new, old, size, ..]: [u64; 6],
@@ -38,7 +38,7 @@ pub(in crate::monitor) fn sigaction(
     put(memory, old, &before)
 }
 
-pub(in crate::monitor) fn sigprocmask(
+pub fn sigprocmask(
     memory: &mut impl GuestMemory,
     thread: &mut ThreadSignals,
     faults: &mut Faults,
@@ -60,11 +60,11 @@ pub(in crate::monitor) fn sigprocmask(
     put(memory, old, &before)
 }
 
-pub(in crate::monitor) fn sigsuspend(memory: &impl GuestMemory, mask: u64) -> Reply {
+pub fn sigsuspend(memory: &impl GuestMemory, mask: u64) -> Reply {
     Err(Wait { mask: Some(memory.read_value(mask)?), ..Wait::default() }.into())
 }
 
-pub(in crate::monitor) fn sigtimedwait(
+pub fn sigtimedwait(
     memory: &mut impl GuestMemory,
     group: &mut ThreadGroup,
     call: &mut Syscall,
@@ -84,7 +84,7 @@ pub(in crate::monitor) fn sigtimedwait(
 }
 
 /// `info` is the address of a `siginfo_t`. Signal 0 only asks whether the target exists.
-pub(in crate::monitor) fn send(
+pub fn send(
     memory: &impl GuestMemory,
     group: &mut ThreadGroup,
     record: &mut Record,

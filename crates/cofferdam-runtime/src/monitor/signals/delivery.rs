@@ -8,10 +8,7 @@ use crate::monitor::ending::Ending;
 use crate::monitor::threads::ThreadGroup;
 
 /// Acts on the running thread's signals. Each handler's frame goes on top of the last.
-pub(in crate::monitor) fn deliver_all(
-    machine: &mut Machine,
-    group: &mut ThreadGroup,
-) -> Result<(), Ending> {
+pub fn deliver_all(machine: &mut Machine, group: &mut ThreadGroup) -> Result<(), Ending> {
     loop {
         let thread = group.threads.running();
         let blocked = thread.signals.blocked;
@@ -23,7 +20,7 @@ pub(in crate::monitor) fn deliver_all(
 }
 
 /// Acts on a pending signal. A handler runs with `blocked` and what its action adds to that.
-pub(in crate::monitor) fn deliver(
+pub fn deliver(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     signal: i32,
@@ -54,7 +51,7 @@ fn stop(group: &mut ThreadGroup, signal: i32) -> Result<(), Ending> {
 }
 
 /// Points the running thread at the guest's handler for a fault.
-pub(in crate::monitor) fn start_fault_handler(
+pub fn start_fault_handler(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     fault: &Fault,

@@ -110,11 +110,7 @@ pub(super) fn push_signal_frame(
 }
 
 /// Undoes [`push_signal_frame`], once the handler has returned.
-pub(in crate::monitor) fn sigreturn(
-    machine: &mut Machine,
-    thread: &mut ThreadSignals,
-    faults: &mut Faults,
-) -> Reply {
+pub fn sigreturn(machine: &mut Machine, thread: &mut ThreadSignals, faults: &mut Faults) -> Reply {
     let mut cpu = machine.cpu().clone();
     let (blocked, stack) = signal_frame::pop(&mut cpu, |at, into| machine.memory.read(at, into))
         .map_err(|BadAddress(address)| {
@@ -128,12 +124,7 @@ pub(in crate::monitor) fn sigreturn(
     Err(Stall::NoResult)
 }
 
-pub(in crate::monitor) fn sigaltstack(
-    machine: &mut Machine,
-    thread: &mut ThreadSignals,
-    new: u64,
-    old: u64,
-) -> Reply {
+pub fn sigaltstack(machine: &mut Machine, thread: &mut ThreadSignals, new: u64, old: u64) -> Reply {
     let sp = machine.cpu().general[reg::SP];
     let before = thread.alternate_stack.seen_from(sp);
     if new != 0 {

@@ -18,22 +18,17 @@ fn check_own(group: &mut ThreadGroup, record: &mut Record, id: u64) -> Result<()
     }
 }
 
-pub(in crate::monitor) fn getpgid(group: &mut ThreadGroup, record: &mut Record, id: u64) -> Reply {
+pub fn getpgid(group: &mut ThreadGroup, record: &mut Record, id: u64) -> Reply {
     check_own(group, record, id)?;
     Ok(group_and_session()[0])
 }
 
-pub(in crate::monitor) fn getsid(group: &mut ThreadGroup, record: &mut Record, id: u64) -> Reply {
+pub fn getsid(group: &mut ThreadGroup, record: &mut Record, id: u64) -> Reply {
     check_own(group, record, id)?;
     Ok(group_and_session()[1])
 }
 
-pub(in crate::monitor) fn setpgid(
-    group: &mut ThreadGroup,
-    record: &mut Record,
-    id: u64,
-    wanted: i32,
-) -> Reply {
+pub fn setpgid(group: &mut ThreadGroup, record: &mut Record, id: u64, wanted: i32) -> Reply {
     check_own(group, record, id)?;
     let wanted = if wanted == 0 { group.id() as i32 } else { wanted };
     match group.role() {
@@ -44,7 +39,7 @@ pub(in crate::monitor) fn setpgid(
     }
 }
 
-pub(in crate::monitor) fn setsid(role: Role, record: &mut Record) -> Reply {
+pub fn setsid(role: Role, record: &mut Record) -> Reply {
     match role {
         Role::Owner => Ok(Pid::as_raw(Some(process::setsid()?)) as u64),
         _ => record.unsupported("changing the host's session", Errno::PERM),
@@ -52,17 +47,17 @@ pub(in crate::monitor) fn setsid(role: Role, record: &mut Record) -> Reply {
 }
 
 /// The host's real and effective user ids.
-pub(in crate::monitor) fn users() -> [u32; 2] {
+pub fn users() -> [u32; 2] {
     [process::getuid().as_raw(), process::geteuid().as_raw()]
 }
 
 /// The host's real and effective group ids.
-pub(in crate::monitor) fn groups() -> [u32; 2] {
+pub fn groups() -> [u32; 2] {
     [process::getgid().as_raw(), process::getegid().as_raw()]
 }
 
 /// Stores the real, effective and saved ids.
-pub(in crate::monitor) fn get_ids(
+pub fn get_ids(
     memory: &mut impl GuestMemory,
     addresses: [u64; 3],
     [real, effective]: [u32; 2],
@@ -72,11 +67,7 @@ pub(in crate::monitor) fn get_ids(
 }
 
 /// Accepts only the present id. Many programs set that, and give up if they cannot.
-pub(in crate::monitor) fn set_ids(
-    record: &mut Record,
-    wanted: &[u64],
-    [_, effective]: [u32; 2],
-) -> Reply {
+pub fn set_ids(record: &mut Record, wanted: &[u64], [_, effective]: [u32; 2]) -> Reply {
     const UNCHANGED: u32 = u32::MAX;
     match wanted.iter().all(|&id| [effective, UNCHANGED].contains(&(id as u32))) {
         true => Ok(0),
@@ -84,11 +75,7 @@ pub(in crate::monitor) fn set_ids(
     }
 }
 
-pub(in crate::monitor) fn getgroups(
-    memory: &mut impl GuestMemory,
-    room: i32,
-    address: u64,
-) -> Reply {
+pub fn getgroups(memory: &mut impl GuestMemory, room: i32, address: u64) -> Reply {
     let groups: Vec<u32> = process::getgroups()?.iter().map(|group| group.as_raw()).collect();
     match usize::try_from(room) {
         Ok(0) => {}

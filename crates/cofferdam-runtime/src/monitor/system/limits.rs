@@ -69,7 +69,7 @@ impl Limits {
     }
 }
 
-pub(in crate::monitor) fn prlimit(
+pub fn prlimit(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     record: &mut Record,

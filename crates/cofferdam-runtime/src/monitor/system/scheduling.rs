@@ -16,16 +16,12 @@ const NICENESS_BIAS: i32 = 20;
 const OTHERS: &str = "other processes' priorities";
 
 /// Fails unless `id` means the guest's own process.
-pub(in crate::monitor) fn check_own(
-    group: &mut ThreadGroup,
-    record: &mut Record,
-    id: u64,
-) -> Result<(), Errno> {
+pub fn check_own(group: &mut ThreadGroup, record: &mut Record, id: u64) -> Result<(), Errno> {
     if group.is_called(id) { Ok(()) } else { record.unsupported(OTHERS, Errno::PERM) }
 }
 
 /// Like [`check_own`], for the calls that can also name a process group or a user.
-pub(in crate::monitor) fn check_own_process(
+pub fn check_own_process(
     group: &mut ThreadGroup,
     record: &mut Record,
     which: u32,
@@ -37,22 +33,18 @@ pub(in crate::monitor) fn check_own_process(
     }
 }
 
-pub(in crate::monitor) fn get_niceness() -> Reply {
+pub fn get_niceness() -> Reply {
     Ok((NICENESS_BIAS - getpriority_process(None)?) as u64)
 }
 
-pub(in crate::monitor) fn get_affinity(
-    memory: &mut impl GuestMemory,
-    size: u64,
-    mask: u64,
-) -> Reply {
+pub fn get_affinity(memory: &mut impl GuestMemory, size: u64, mask: u64) -> Reply {
     if size < 8 || !size.is_multiple_of(8) {
         return Err(Errno::INVAL.into());
     }
     put(memory, mask, &1u64).and(Ok(8))
 }
 
-pub(in crate::monitor) fn set_niceness(
+pub fn set_niceness(
     machine: &mut Machine,
     group: &ThreadGroup,
     record: &mut Record,
@@ -76,19 +68,14 @@ pub(in crate::monitor) fn set_niceness(
     Ok(0)
 }
 
-pub(in crate::monitor) fn set_affinity(
-    memory: &impl GuestMemory,
-    record: &mut Record,
-    size: u64,
-    mask: u64,
-) -> Reply {
+pub fn set_affinity(memory: &impl GuestMemory, record: &mut Record, size: u64, mask: u64) -> Reply {
     match size > 0 && memory.read_value::<u8>(mask)? & 1 != 0 {
         true => Ok(0),
         false => record.unsupported("running on a second CPU", Errno::INVAL),
     }
 }
 
-pub(in crate::monitor) fn set_scheduler(
+pub fn set_scheduler(
     memory: &impl GuestMemory,
     record: &mut Record,
     policy: i32,
@@ -105,7 +92,7 @@ pub(in crate::monitor) fn set_scheduler(
 }
 
 /// The lowest and the highest priority of a scheduling policy.
-pub(in crate::monitor) fn priorities(policy: i32) -> Result<[u64; 2], Errno> {
+pub fn priorities(policy: i32) -> Result<[u64; 2], Errno> {
     match policy {
         libc::SCHED_FIFO | libc::SCHED_RR => Ok([1, 99]),
         libc::SCHED_OTHER | libc::SCHED_BATCH | libc::SCHED_IDLE | libc::SCHED_DEADLINE => {

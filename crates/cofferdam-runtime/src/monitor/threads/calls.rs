@@ -23,7 +23,7 @@ const OPTIONAL: i32 = libc::CLONE_SETTLS
     | libc::CLONE_DETACHED
     | libc::CSIGNAL;
 
-pub(in crate::monitor) fn clone(
+pub fn clone(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     record: &mut Record,
@@ -83,7 +83,7 @@ pub(in crate::monitor) fn clone(
 }
 
 /// Ends the running thread, and with the last thread the process.
-pub(in crate::monitor) fn exit(memory: &mut Memory, threads: &mut Threads, status: i32) -> Reply {
+pub fn exit(memory: &mut Memory, threads: &mut Threads, status: i32) -> Reply {
     if threads.len() == 1 {
         return Err(Ending::Exited(status).into());
     }
@@ -96,7 +96,7 @@ pub(in crate::monitor) fn exit(memory: &mut Memory, threads: &mut Threads, statu
     Err(Stall::NoResult)
 }
 
-pub(in crate::monitor) fn set_tid_address(threads: &mut Threads, address: u64) -> Reply {
+pub fn set_tid_address(threads: &mut Threads, address: u64) -> Reply {
     threads.running_mut().clear_on_exit = address;
     Ok(threads.running_id().into())
 }

@@ -28,7 +28,7 @@ fn command(call: &Syscall) -> i32 {
     call.args[1] as i32 & !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME)
 }
 
-pub(in crate::monitor) fn futex(
+pub fn futex(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     record: &mut Record,

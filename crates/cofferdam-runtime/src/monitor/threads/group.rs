@@ -14,7 +14,7 @@ use crate::monitor::time::usage::Usage;
 
 /// The ids that the monitor makes up. Linux gives out none so high, and the number of a CPU clock
 /// has room for none higher.
-pub(in crate::monitor) const MADE_UP_IDS: Range<u32> = 1 << 22..1 << 28;
+pub const MADE_UP_IDS: Range<u32> = 1 << 22..1 << 28;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -131,7 +131,7 @@ impl ThreadGroup {
 }
 
 /// An id that differs from all recent ones in this host, and almost surely from other hosts'.
-pub(in crate::monitor) fn fresh_id() -> u32 {
+pub fn fresh_id() -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let host = std::process::id().wrapping_mul(0x9e37_79b1);
     let count = host.wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed));

@@ -13,7 +13,7 @@ const MAX_MUTEXES: usize = 2048;
 
 const HEAD_BYTES: u64 = 24;
 
-pub(in crate::monitor) fn set_list(threads: &mut Threads, head: u64, size: u64) -> Reply {
+pub fn set_list(threads: &mut Threads, head: u64, size: u64) -> Reply {
     if size != HEAD_BYTES {
         return Err(Errno::INVAL.into());
     }
@@ -21,15 +21,11 @@ pub(in crate::monitor) fn set_list(threads: &mut Threads, head: u64, size: u64) 
     Ok(0)
 }
 
-pub(in crate::monitor) fn get_list(
-    memory: &mut Memory,
-    threads: &Threads,
-    [head, size]: [u64; 2],
-) -> Reply {
+pub fn get_list(memory: &mut Memory, threads: &Threads, [head, size]: [u64; 2]) -> Reply {
     put(memory, head, &threads.running().robust_list).and(put(memory, size, &HEAD_BYTES))
 }
 
-pub(in crate::monitor) fn abandon_all(memory: &mut Memory, threads: &mut Threads) {
+pub fn abandon_all(memory: &mut Memory, threads: &mut Threads) {
     (0..threads.len()).for_each(|index| abandon(memory, threads, index));
 }
 

@@ -36,7 +36,7 @@ pub(super) fn read_clock(id: ClockId) -> Duration {
     rustix::time::clock_gettime(id).try_into().unwrap_or_default()
 }
 
-pub(in crate::monitor) fn has_passed(until: Option<Instant>) -> bool {
+pub fn has_passed(until: Option<Instant>) -> bool {
     until.is_some_and(|until| until <= Instant::now())
 }
 
@@ -48,25 +48,17 @@ pub(super) fn timeval(time: Duration) -> [u64; 2] {
     [time.as_secs(), time.subsec_micros().into()]
 }
 
-pub(in crate::monitor) fn gettimeofday(
-    memory: &mut impl GuestMemory,
-    time: u64,
-    zone: u64,
-) -> Reply {
+pub fn gettimeofday(memory: &mut impl GuestMemory, time: u64, zone: u64) -> Reply {
     put(memory, zone, &0u64).and(put(memory, time, &timeval(read_clock(ClockId::Realtime))))
 }
 
-pub(in crate::monitor) fn time(memory: &mut impl GuestMemory, address: u64) -> Reply {
+pub fn time(memory: &mut impl GuestMemory, address: u64) -> Reply {
     let seconds = read_clock(ClockId::Realtime).as_secs();
     put(memory, address, &seconds).and(Ok(seconds))
 }
 
 /// Stores the remaining time of a sleep that a signal has interrupted.
-pub(in crate::monitor) fn report_time_left(
-    memory: &mut impl GuestMemory,
-    call: &Syscall,
-    wait: &Wait,
-) {
+pub fn report_time_left(memory: &mut impl GuestMemory, call: &Syscall, wait: &Wait) {
     let address = match call.number {
         linux::SYS_nanosleep => call.args[1],
         linux::SYS_clock_nanosleep if call.args[1] as i32 & libc::TIMER_ABSTIME == 0 => {
@@ -79,7 +71,7 @@ pub(in crate::monitor) fn report_time_left(
 }
 
 /// When clock `id` will show `time`. `None` is never.
-pub(in crate::monitor) fn instant_of(
+pub fn instant_of(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     id: i32,
@@ -111,7 +103,7 @@ pub(super) fn time_by(
     })
 }
 
-pub(in crate::monitor) fn clock_gettime(
+pub fn clock_gettime(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     id: i32,
@@ -122,11 +114,7 @@ pub(in crate::monitor) fn clock_gettime(
     Ok(0)
 }
 
-pub(in crate::monitor) fn clock_getres(
-    memory: &mut impl GuestMemory,
-    id: i32,
-    address: u64,
-) -> Reply {
+pub fn clock_getres(memory: &mut impl GuestMemory, id: i32, address: u64) -> Reply {
     put(
         memory,
         address,
@@ -134,7 +122,7 @@ pub(in crate::monitor) fn clock_getres(
     )
 }
 
-pub(in crate::monitor) fn nanosleep(
+pub fn nanosleep(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     record: &mut Record,

@@ -177,49 +177,35 @@ impl Timers {
 }
 
 /// Counts the expirations up to `now`.
-pub(in crate::monitor) fn catch_up(machine: &mut Machine, group: &mut ThreadGroup, now: Time) {
+pub fn catch_up(machine: &mut Machine, group: &mut ThreadGroup, now: Time) {
     hold_back_cpu_timers(machine, group);
     group.timers.all.iter_mut().for_each(|timer| timer.catch_up(now));
 }
 
-pub(in crate::monitor) fn alarm(
-    machine: &mut Machine,
-    group: &mut ThreadGroup,
-    seconds: u32,
-) -> Reply {
+pub fn alarm(machine: &mut Machine, group: &mut ThreadGroup, seconds: u32) -> Reply {
     let index = group.timers.built_in(INTERVAL_TIMERS[0]);
     let setting = [Duration::ZERO, Duration::from_secs(seconds.into())];
     let [_, left] = set_timer(machine, group, index, setting, Duration::ZERO);
     Ok(left.as_secs() + u64::from(left.subsec_nanos() > 0))
 }
 
-pub(in crate::monitor) fn getitimer(
-    machine: &mut Machine,
-    group: &mut ThreadGroup,
-    which: u64,
-    into: u64,
-) -> Reply {
+pub fn getitimer(machine: &mut Machine, group: &mut ThreadGroup, which: u64, into: u64) -> Reply {
     let index = group.timers.interval(which)?;
     let setting = timer(machine, group, index).setting();
     put(&mut machine.memory, into, &setting.map(timeval))
 }
 
-pub(in crate::monitor) fn timer_gettime(
-    machine: &mut Machine,
-    group: &mut ThreadGroup,
-    id: u64,
-    into: u64,
-) -> Reply {
+pub fn timer_gettime(machine: &mut Machine, group: &mut ThreadGroup, id: u64, into: u64) -> Reply {
     let index = group.timers.created(id)?;
     let setting = timer(machine, group, index).setting();
     put(&mut machine.memory, into, &setting.map(timespec))
 }
 
-pub(in crate::monitor) fn timer_getoverrun(timers: &Timers, id: u64) -> Reply {
+pub fn timer_getoverrun(timers: &Timers, id: u64) -> Reply {
     Ok(timers.all[timers.created(id)?].overrun as u64)
 }
 
-pub(in crate::monitor) fn timer_delete(timers: &mut Timers, id: u64) -> Reply {
+pub fn timer_delete(timers: &mut Timers, id: u64) -> Reply {
     timers.all.remove(timers.created(id)?);
     Ok(0)
 }
@@ -238,11 +224,7 @@ fn hold_back_cpu_timers(machine: &mut Machine, group: &mut ThreadGroup) {
 }
 
 /// Past the soft limit the guest is warned each second, and at the hard one it is killed.
-pub(in crate::monitor) fn limit_cpu_time(
-    machine: &mut Machine,
-    group: &mut ThreadGroup,
-    seconds: [u64; 2],
-) -> Reply {
+pub fn limit_cpu_time(machine: &mut Machine, group: &mut ThreadGroup, seconds: [u64; 2]) -> Reply {
     let used = process_cpu_time(machine, group);
     for (timer, seconds) in CPU_LIMITS.into_iter().zip(seconds) {
         let first = if seconds == libc::RLIM_INFINITY { 0 } else { seconds.max(1) };
@@ -257,7 +239,7 @@ fn timer<'a>(machine: &mut Machine, group: &'a mut ThreadGroup, index: usize) ->
     &mut group.timers.all[index]
 }
 
-pub(in crate::monitor) fn timer_create(
+pub fn timer_create(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     record: &mut Record,
@@ -286,7 +268,7 @@ pub(in crate::monitor) fn timer_create(
     Ok(0)
 }
 
-pub(in crate::monitor) fn timer_settime(
+pub fn timer_settime(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     id: u64,
@@ -307,7 +289,7 @@ pub(in crate::monitor) fn timer_settime(
     put(&mut machine.memory, old, &before.map(timespec))
 }
 
-pub(in crate::monitor) fn setitimer(
+pub fn setitimer(
     machine: &mut Machine,
     group: &mut ThreadGroup,
     which: u64,

@@ -41,32 +41,25 @@ impl Usage {
     }
 }
 
-pub(in crate::monitor) fn ticks(time: Duration) -> u64 {
+pub fn ticks(time: Duration) -> u64 {
     (time.as_millis() * TICKS_PER_SECOND / 1000) as u64
 }
 
 /// The bytes of memory that the guest could have, and how many of those are free.
-pub(in crate::monitor) fn memory_figures(memory: &impl GuestMemory) -> [u64; 2] {
+pub fn memory_figures(memory: &impl GuestMemory) -> [u64; 2] {
     let machine = rustix::system::sysinfo();
     let total = memory.limit().min(4 << 30).min(machine.totalram * u64::from(machine.mem_unit));
     [total, total.saturating_sub(memory.mappings().iter().map(|it| it.charge()).sum())]
 }
 
-pub(in crate::monitor) fn times(
-    machine: &mut Machine,
-    group: &mut ThreadGroup,
-    address: u64,
-) -> Reply {
+pub fn times(machine: &mut Machine, group: &mut ThreadGroup, address: u64) -> Reply {
     let used = ticks(process_cpu_time(machine, group));
     put(&mut machine.memory, address, &[used, 0, 0, 0])?;
     Ok(ticks(read_clock(ClockId::Monotonic)))
 }
 
 /// Charges the running thread for the time since the last reading. Returns all threads' total.
-pub(in crate::monitor) fn account_cpu_time(
-    machine: &mut Machine,
-    group: &mut ThreadGroup,
-) -> Duration {
+pub fn account_cpu_time(machine: &mut Machine, group: &mut ThreadGroup) -> Duration {
     // The process engine's clock is the same from any thread.
     let clock = if has_own_process(machine) { 0 } else { cofferdam_os::thread::id() };
     let now = machine.cpu_time();
@@ -80,10 +73,7 @@ pub(in crate::monitor) fn account_cpu_time(
     group.usage.of_threads
 }
 
-pub(in crate::monitor) fn process_cpu_time(
-    machine: &mut Machine,
-    group: &mut ThreadGroup,
-) -> Duration {
+pub fn process_cpu_time(machine: &mut Machine, group: &mut ThreadGroup) -> Duration {
     match group.role() {
         Role::Library if has_own_process(machine) => {
             read_clock(ClockId::ProcessCPUTime) + machine.cpu_time()
@@ -93,7 +83,7 @@ pub(in crate::monitor) fn process_cpu_time(
     }
 }
 
-pub(in crate::monitor) fn measure(machine: &mut Machine, group: &mut ThreadGroup) {
+pub fn measure(machine: &mut Machine, group: &mut ThreadGroup) {
     account_cpu_time(machine, group);
     let (cpu_time, elsewhere) = (process_cpu_time(machine, group), machine.memory_elsewhere());
     let hosts =
@@ -107,12 +97,7 @@ fn has_own_process(machine: &Machine) -> bool {
     machine.capabilities().has_own_process
 }
 
-pub(in crate::monitor) fn getrusage(
-    machine: &mut Machine,
-    group: &mut ThreadGroup,
-    who: i32,
-    address: u64,
-) -> Reply {
+pub fn getrusage(machine: &mut Machine, group: &mut ThreadGroup, who: i32, address: u64) -> Reply {
     measure(machine, group);
     let (time, hosts) = match who {
         libc::RUSAGE_SELF => (group.usage.measured.cpu_time, UsageWho::RUSAGE_SELF),
@@ -137,7 +122,7 @@ pub(in crate::monitor) fn getrusage(
     put(&mut machine.memory, address, &words)
 }
 
-pub(in crate::monitor) fn sysinfo(memory: &mut impl GuestMemory, address: u64) -> Reply {
+pub fn sysinfo(memory: &mut impl GuestMemory, address: u64) -> Reply {
     let (machine, mut info) = (rustix::system::sysinfo(), [0; 14]);
     info[0] = machine.uptime as u64;
     info[1..4].copy_from_slice(&machine.loads);

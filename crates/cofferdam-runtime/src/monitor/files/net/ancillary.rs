@@ -49,7 +49,7 @@ impl<M: GuestMemory> Request<'_, M> {
         for control in Control::parse_all(&bytes)? {
             let control = match (control.level, control.kind) {
                 _ if control.carries_descriptors() => {
-                    self.to_host_descriptors(socket, &control, &mut checked.returning)?
+                    self.translate_descriptors(socket, &control, &mut checked.returning)?
                 }
                 (libc::SOL_SOCKET, libc::SCM_CREDENTIALS) => self.own_credentials(control)?,
                 name if PLAIN.contains(&name) => control,
@@ -63,7 +63,7 @@ impl<M: GuestMemory> Request<'_, M> {
         Ok(checked)
     }
 
-    fn to_host_descriptors(
+    fn translate_descriptors(
         &mut self,
         socket: &Host,
         control: &Control,
