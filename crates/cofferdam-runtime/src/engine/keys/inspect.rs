@@ -15,15 +15,15 @@ use crate::memory::SealedFile;
 /// The longest sequence that is looked for, less prefixes that do nothing.
 pub(super) const LONGEST: usize = 5;
 
-/// Far more than real code has. Past it, the rest is reported as one.
+/// Far more hazards than real code has. Any beyond are reported as one.
 const MAX_HAZARDS: usize = 256;
 
-/// Decoding stays linear in the size of the file.
+/// A larger function is not decoded, so that the work stays linear in the size of the file.
 const LARGEST_FUNCTION: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Hazard {
-    /// Of its `0f` byte.
+    /// The offset of the instruction's `0f` byte.
     pub offset: u64,
     pub name: &'static str,
     /// The code that is there is meant to run as this instruction.
@@ -47,7 +47,7 @@ pub(super) fn in_bytes(bytes: &[u8]) -> impl Iterator<Item = Hazard> {
     })
 }
 
-/// Those in part of a file, with offsets from the start of that part.
+/// The hazards in part of a file, with offsets from the start of that part.
 pub(super) fn in_file(file: &Arc<SealedFile>, part: Range<u64>) -> Arc<[Hazard]> {
     type Known = (Weak<SealedFile>, Range<u64>, Arc<[Hazard]>);
     const REMEMBERED: usize = 1024;
@@ -73,7 +73,7 @@ pub(super) fn in_file(file: &Arc<SealedFile>, part: Range<u64>) -> Arc<[Hazard]>
     hazards
 }
 
-/// Whether decoding the function around `offset` from its start finds a hazard there.
+/// True if decoding the function around `offset` from its start finds a hazard there.
 fn is_intended(file: &[u8], offset: u64) -> bool {
     let function = elf::function_extent(file, offset);
     let Some(function) = function.filter(|function| offset - function.start < LARGEST_FUNCTION)

@@ -18,16 +18,16 @@ use crate::{Error, ErrorKind, Result};
 /// How often a waiting host makes sure that the child is still there.
 const TICK: Duration = Duration::from_millis(20);
 
-/// How long a child may take over an interrupt, or one step. Only a hostile one needs it all.
+/// How long a child may take over an interrupt or a step. Only a hostile one takes this long.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Why a child is of no more use.
 pub(super) enum Lost {
-    /// With the signal that ended it, if that is known.
+    /// The child has ended, by this signal if that is known.
     Died(Option<i32>),
-    /// It did what the stub never does.
+    /// The child did what the stub never does.
     Tampered,
-    /// It did not answer in time.
+    /// The child did not answer in time.
     Deaf,
     System(Errno),
 }
@@ -52,18 +52,18 @@ pub(super) struct Child {
     process: Process,
     listener: Listener,
     pub mailbox: Mailbox,
-    /// The number under which it gets a file to map.
+    /// The descriptor number under which the child is lent a file to map.
     spare: RawFd,
-    /// What its CPU is left with, if it can take a call or an answer without a frame.
+    /// The floating-point modes that the child has, if it can take a call or an answer without a frame.
     pub modes: Option<Modes>,
-    /// The step at which it is being held.
+    /// The step at which the child is being held.
     held: Option<Request>,
     spinner: Spinner,
     is_private: bool,
 }
 
 impl Child {
-    /// `mailbox` holds zeros.
+    /// Starts a child with these mappings. `mailbox` must hold zeros.
     pub fn start(mailbox: &Mailbox, mappings: &[Mapping], is_private: bool) -> Result<Self> {
         signals::install().map_err(|cause| Error::system("handle signals", cause))?;
         let mut launch = Launch::new(mailbox);
@@ -161,7 +161,7 @@ impl Child {
             let request = self.expect(step, &mut patience)?;
             let lent = file.map_or(Ok(()), |file| self.listener.lend(&request, file, self.spare));
             match lent.and_then(|()| self.listener.approve(request)) {
-                // A signal has made it start the call again, or it is dying.
+                // A signal has made the child start the call again, or it is dying.
                 Err(Errno::NOENT | Errno::SRCH) => {}
                 done => return done.map_err(Lost::System),
             }
@@ -174,7 +174,7 @@ impl Child {
             match self.next_request(TICK)? {
                 Some(request) if request.is_for(step) => return Ok(request),
                 Some(_) => return Err(Lost::Tampered),
-                None => patience.wear()?,
+                None => patience.spend()?,
             }
         }
     }
@@ -212,7 +212,7 @@ impl Child {
             }
             if was_woken || patience.is_some() {
                 self.process.interrupt();
-                patience.get_or_insert_with(Patience::new).wear()?;
+                patience.get_or_insert_with(Patience::new).spend()?;
             }
         }
     }
@@ -228,7 +228,7 @@ fn step_for(mapping: &Mapping, own: RawFd, spare: RawFd) -> (Step, Option<Borrow
     (Step::map(mapping.range.clone(), mapping.rights, mapping.source(), number), lent)
 }
 
-/// Runs out only while the host is watching, and not while the whole machine is stopped.
+/// A time-out that counts at most one tick for each look, so a stopped host does not use it up.
 struct Patience {
     left: Duration,
     since: Instant,
@@ -239,7 +239,7 @@ impl Patience {
         Self { left: PATIENCE, since: Instant::now() }
     }
 
-    fn wear(&mut self) -> Result<(), Lost> {
+    fn spend(&mut self) -> Result<(), Lost> {
         let waited = std::mem::replace(&mut self.since, Instant::now()).elapsed();
         self.left = self.left.checked_sub(waited.min(TICK)).ok_or(Lost::Deaf)?;
         Ok(())

@@ -38,7 +38,7 @@ pub(super) fn copy_sparsely(
     Ok(())
 }
 
-/// Reads as through a mapping: the rest of the last page is zeros, and `false` lies beyond.
+/// Reads as through a mapping: the rest of the last page is zeros. Returns `false` beyond that page.
 pub(super) fn read_as_mapped(file: BorrowedFd<'_>, offset: u64, into: &mut [u8]) -> Result<bool> {
     let length = read_some(file, offset, into)?;
     into[length..].fill(0);
@@ -66,7 +66,7 @@ pub(super) fn write_all(file: BorrowedFd<'_>, offset: u64, bytes: &[u8]) -> Resu
     Ok(())
 }
 
-/// Stops short only at the end of the file.
+/// Fills `into`, stopping short only at the end of the file. Returns the length read.
 fn read_some(file: BorrowedFd<'_>, offset: u64, into: &mut [u8]) -> Result<usize> {
     let mut done = 0;
     while done < into.len() {

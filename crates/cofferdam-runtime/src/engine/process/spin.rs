@@ -1,9 +1,9 @@
-//! Whether to spin. It pays while both sides have a CPU to themselves, and otherwise it only keeps
-//! the other side waiting.
+//! Deciding whether to spin. Spinning pays while both sides have a CPU to themselves, and otherwise
+//! only keeps the other side waiting.
 
 use super::sys::cpu::SPINS;
 
-/// One try may do no more than wake the other side, so they come in pairs.
+/// The spins that must fail before a rest. The first may do no more than wake the other side.
 const TRIES: u32 = 2;
 const LONGEST_REST: u32 = 128;
 
@@ -16,7 +16,7 @@ pub(super) struct Spinner {
 }
 
 impl Spinner {
-    /// For a child of this thread, which has the same CPUs to choose from.
+    /// A spinner for a child of this thread, which has the same CPUs to choose from.
     pub fn new() -> Self {
         let cpus = rustix::thread::sched_getaffinity(None).map_or(2, |cpus| cpus.count());
         Self { has_two_cpus: cpus > 1, misses: 0, rest: 0 }

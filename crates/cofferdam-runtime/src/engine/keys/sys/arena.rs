@@ -22,13 +22,13 @@ use crate::engine::layout::{SLOT_BYTES, USABLE};
 
 const START: usize = 1 << 40;
 
-/// Under the lowest address at which the kernel puts a PIE program.
+/// Just under the lowest address at which the kernel puts a PIE program.
 const HIGHEST_END: usize = 0x5000_0000_0000;
 
-/// Left for the libraries that the host loads later, which go below the others.
+/// Address space that is left for the libraries that the host loads later, which go below the others.
 const HEADROOM: usize = 1 << 40;
 
-/// For the slot at each multiple of 4 GiB.
+/// The rescue of the slot at each multiple of 4 GiB.
 static RESCUES: [Rescue; HIGHEST_END / SLOT_BYTES] =
     [const { Rescue::new() }; HIGHEST_END / SLOT_BYTES];
 
@@ -37,7 +37,7 @@ pub(crate) fn rescue_at(address: usize) -> Option<&'static Rescue> {
     RESCUES.get(address / SLOT_BYTES)
 }
 
-/// `None` if the host's code leaves no room.
+/// The address below which slots lie, or `None` if the host's code leaves no room.
 pub(super) fn end() -> Option<usize> {
     let mut lowest = usize::MAX;
     loaded::find(|object| {
@@ -57,7 +57,7 @@ pub(crate) struct Reservation {
 }
 
 impl Reservation {
-    /// At a random multiple of 4 GiB.
+    /// Reserves at a random multiple of 4 GiB.
     pub fn anywhere(support: &Support) -> io::Result<Arc<Self>> {
         let mut random = [0; 8];
         rustix::io::retry_on_intr(|| getrandom(&mut random, GetRandomFlags::empty()))?;
@@ -72,8 +72,8 @@ impl Reservation {
         Err(Errno::NOMEM.into())
     }
 
-    /// At address 0, for a program that cannot move. Regions are placed from 4 GiB down to 1 GiB,
-    /// so it stops short of the first few, or else of all.
+    /// Reserves at address 0, for a program that cannot move. Regions are placed from 4 GiB down to
+    /// 1 GiB, so the slot stops short of the first few, or else of all.
     pub fn lowest(support: &Support) -> Result<Arc<Self>, Errno> {
         Self::at(0, 3 << 30, support).or_else(|_| Self::at(0, 1 << 30, support))
     }
@@ -92,7 +92,7 @@ impl Reservation {
         self.base() as u64 + USABLE.start..self.owner.pages.range().end as u64
     }
 
-    /// Takes it for one slot, with nothing mapped.
+    /// Takes the addresses for one slot, with nothing mapped.
     pub(super) fn occupy(&self) -> Result<(), Errno> {
         if self.is_occupied.swap(true, Ordering::Acquire) {
             return Err(Errno::BUSY);
@@ -105,7 +105,7 @@ impl Reservation {
 
     pub(super) fn leave(&self) {
         self.owner.set_pinned(false);
-        // At the limit on mappings, this has to wait for the next slot.
+        // At the limit on mappings, the wipe fails and is left to the next slot.
         self.is_empty.store(self.wipe().is_ok(), Ordering::Relaxed);
         self.owner.evict();
         self.is_occupied.store(false, Ordering::Release);

@@ -9,9 +9,10 @@ use libc::{REG_CSGSFS, REG_EFL, REG_ERR, REG_RIP, REG_RSP, siginfo_t, ucontext_t
 
 use super::gate::{self, Context};
 use super::thread::Thread;
-use crate::engine::sys::Caught;
+use crate::engine::sys::{Caught, set_gs};
 
-/// Stands in for [`INTERRUPT`] where a handler sends it, since only this one is always ours.
+/// The interrupt that a signal handler sends to its own thread. It is not [`INTERRUPT`], since only
+/// `SIGSYS` is sure to reach our entry.
 const REMINDER: c_int = libc::SIGSYS;
 
 const SEGV_ACCERR: c_int = 2;
@@ -41,14 +42,15 @@ const GENERAL: [c_int; 16] = {
     all
 };
 
+/// Whose signal it was, and what it stopped.
 pub(super) enum Verdict {
-    /// It has been dealt with.
+    /// The signal was the engine's, and has been dealt with.
     Ours,
-    /// It stopped a handler that had the guest's `fs`, and that is to go on with the host's.
+    /// The signal stopped an unwrapped handler, which is to go on with the host's `fs`.
     Healed,
-    /// It is the host's, and has stopped the guest or the gate.
+    /// The signal is the host's, and has stopped the guest or the gate.
     InGuest,
-    /// It is the host's, and has stopped a signal handler.
+    /// The signal is the host's, and has stopped a signal handler.
     InHost,
 }
 
@@ -60,7 +62,8 @@ pub(super) struct Frame {
 }
 
 impl Frame {
-    /// Whether a guest can be the cause or the target. Whoever chains these passes the frame on.
+    /// True if a guest can cause `signal`, or be its target. A host's handler that chains to ours
+    /// for such a signal passes the frame on.
     pub fn is_wanted(signal: c_int) -> bool {
         signal == libc::SIGSYS || HANDLED.contains(&signal)
     }
@@ -71,7 +74,7 @@ impl Frame {
         Self { signal, info, state }
     }
 
-    /// Whether we have sent it to ourselves, so that no handler of the host's is to see it.
+    /// True for a [`REMINDER`] that we have sent, which no handler of the host's may see.
     pub fn is_reminder(&self) -> bool {
         // SAFETY: the details are valid.
         self.signal == REMINDER && signals::is_tagged(unsafe { &*self.info })
@@ -81,7 +84,7 @@ impl Frame {
         self.get(REG_RSP) as usize
     }
 
-    /// The signals that were blocked where it stopped.
+    /// The signals that were blocked where the thread stopped.
     pub fn mask(&self) -> u64 {
         // SAFETY: the frame is valid, and the first word of the mask is the kernel's.
         unsafe { *(&raw const (*self.state).uc_sigmask).cast::<u64>() }
@@ -93,6 +96,8 @@ impl Frame {
         stack.ss_sp.addr()..stack.ss_sp.addr() + stack.ss_size
     }
 
+    /// Decides whose signal this is, and makes the guest leave if it is ours.
+    ///
     /// # Safety
     /// `thread` is this thread, and is inside the gate.
     pub unsafe fn claim(&mut self, thread: *mut Thread, has_wrong_fs: bool) -> Verdict {
@@ -147,14 +152,14 @@ impl Frame {
         self.set(REG_RSP, context.host_sp as u64);
         self.set(REG_EFL, 0);
         self.set(REG_CSGSFS, CODE_SEGMENT | STACK_SEGMENT << 48);
-        // The guest may have changed these two as well.
-        crate::engine::sys::set_gs(thread.addr(), true);
+        // The guest may have changed `gs` and PKRU as well.
+        set_gs(thread.addr(), true);
         // SAFETY: the thread's pages are live.
         self.set_rights(unsafe { (*thread).terms.guest_rights });
     }
 
-    /// Helps a handler along that was installed too late to be wrapped, has interrupted the guest,
-    /// and has now touched the guest's stack or thread-local storage.
+    /// Rescues a host's handler that was installed too late to be wrapped. It has interrupted the
+    /// guest, and has now faulted on the guest's stack or thread-local storage.
     fn heal(&mut self, context: &mut Context, guests: KeyRights, has_wrong_fs: bool) -> Verdict {
         // SAFETY: these are plain words, whichever variant the kernel filled in.
         let (code, address) = unsafe { ((*self.info).si_code, (*self.info).si_addr().addr()) };
@@ -170,7 +175,7 @@ impl Frame {
         } else if !(code == SEGV_ACCERR && is_on_stack && trample(context, address)) {
             return Verdict::InHost;
         }
-        // The guest needs its `fs` back. So it is interrupted as soon as that handler returns.
+        // The guest needs its `fs` back, so interrupt it as soon as that handler returns.
         // SAFETY: the frame is valid, and the first word of the mask is the kernel's.
         unsafe {
             *(&raw mut (*self.state).uc_sigmask).cast::<u64>() |= 1 << (REMINDER - 1);
@@ -202,12 +207,12 @@ impl Frame {
     }
 
     fn set_rights(&mut self, new: KeyRights) {
-        // SAFETY: as above. They are for the gate, or add to what a handler had.
+        // SAFETY: as above. The new rights are for the gate, or add to what a handler had.
         unsafe { new.put_in_frame(self.state) };
     }
 }
 
-/// Makes a page of the slot writable behind the monitor's back, and leaves it a note.
+/// Makes a page of the slot writable from a signal handler, and records it for the next rollback.
 fn trample(context: &mut Context, address: usize) -> bool {
     let page = address - address % PAGE;
     let known = context.trampled.take().filter(|range| !range.is_empty()).unwrap_or(page..page);

@@ -15,7 +15,7 @@ pub(super) const ALIGNMENT_FLAG: u64 = 1 << 18;
 const DIRECTION_FLAG: u64 = 1 << 10;
 const NESTED_TASK_FLAG: u64 = 1 << 14;
 
-/// Under key 0. While a guest runs, it belongs to the gate and the signal handler.
+/// A guest thread's state, under key 0. While the guest runs, it belongs to the gate and the signal handler.
 #[repr(C)]
 pub(super) struct Context {
     pub host_sp: usize,
@@ -30,6 +30,7 @@ pub(super) struct Context {
     pub has_avx: bool,
     pub has_avx_512: bool,
     pub caught: Caught,
+    /// The addresses of the slot that the guest is running in.
     pub slot: Range<usize>,
     /// The pages that a handler of the host's has used as its stack.
     pub trampled: Option<Range<usize>>,
@@ -82,7 +83,7 @@ unsafe extern "C" {
     fn cofferdam_keys_end();
 }
 
-/// Has a thread go on that has faulted in `cofferdam_keys_peek`.
+/// Skips the load in `cofferdam_keys_peek`. Returns `false` if the fault at `ip` is not that one.
 pub(crate) fn skip_peek(ip: &mut i64) -> bool {
     let is_peeking = *ip as usize == address(cofferdam_keys_peeking);
     if is_peeking {

@@ -40,7 +40,7 @@ pub(crate) struct Support {
     idle_key: Key,
     /// Older kernels write a signal's frame with the rights of the code that it interrupts.
     stack_key: Option<Key>,
-    /// Slots lie below this, and system calls from there on are the host's.
+    /// Slots lie below this address, and system calls from there on are the host's.
     arena_end: usize,
     /// The bits of the gate key and the stack key.
     open_to_host: u32,
@@ -68,7 +68,7 @@ static SUPPORT: OnceLock<Support> = OnceLock::new();
 /// Readies the process, or says what it lacks.
 pub(crate) fn support() -> Result<&'static Support, String> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    // It takes the dynamic loader's lock, which must not come after one of ours.
+    // `arena::end` takes the dynamic loader's lock, which must not come after one of ours.
     let arena_end = SUPPORT.get().map_or_else(arena::end, |support| Some(support.arena_end));
     let _guard = ONE_AT_A_TIME.lock();
     if let Some(support) = SUPPORT.get() {
@@ -95,7 +95,7 @@ pub(crate) fn support() -> Result<&'static Support, String> {
     Ok(SUPPORT.get_or_init(|| support))
 }
 
-/// Puts our entry in front of every signal handler that lacks it. Says whether there was any.
+/// Puts our entry in front of every signal handler that lacks it. Returns `true` if there was any.
 pub(crate) fn wrap_new_handlers() -> io::Result<bool> {
     cofferdam_os::signals::install()?;
     wrap::wrap_handlers()

@@ -13,18 +13,18 @@ use rustix::mm::ProtFlags;
 
 pub(super) type Owner = pkey::KeyOwner<KeyedPages>;
 
-/// None of them is ever accessible under key 0, not even for a moment.
+/// Pages that are never accessible under key 0, not even for a moment.
 #[derive(Debug)]
 pub(super) struct KeyedPages {
     pages: Pages,
-    /// What they have while they have no key of their own.
+    /// The pages' key while they have none of their own.
     idle_key: Key,
-    /// The bits of that and of their latest own key. Each page has one of the two.
+    /// The PKRU bits of the idle key and of the latest own key. Each page has one of the two.
     key_bits: AtomicU32,
     layout: Mutex<Layout>,
 }
 
-/// The kernel changes a key only together with the protection, so that has to be known.
+/// The pages' protection, which the kernel needs to be told again with each change of key.
 #[derive(Debug)]
 struct Layout {
     /// The key for new pages.
@@ -61,14 +61,14 @@ impl KeyedPages {
         self.pages.address()..self.pages.address() + self.pages.len()
     }
 
-    /// The keys to open in order to reach them without holding one. Other threads can take their
-    /// key away meanwhile, but only a call gives them another.
+    /// The keys to open in order to reach the pages without holding their key. Another thread can
+    /// take that key away meanwhile, but only a call gives them a new one.
     #[inline(always)]
     pub fn key_bits(&self) -> u32 {
         self.key_bits.load(Relaxed)
     }
 
-    /// Holds for the pages that are mapped later, too.
+    /// Keeps all the pages out of core dumps, including those that are mapped later.
     pub fn keep_out_of_core_dumps(&self) -> Result<()> {
         self.layout.lock().is_dumped = false;
         self.pages.keep_out_of_core_dumps()
@@ -85,7 +85,7 @@ impl KeyedPages {
         self.pages.set_locked(self.offsets(&range), is_locked)
     }
 
-    /// Pages that are all kept out of core dumps stay so.
+    /// This cannot undo [`keep_out_of_core_dumps`](Self::keep_out_of_core_dumps).
     pub fn set_undumped(&self, range: Range<usize>, is_undumped: bool) -> Result<()> {
         self.pages.set_undumped(self.offsets(&range), is_undumped || !self.layout.lock().is_dumped)
     }

@@ -16,7 +16,7 @@ use super::pages::{KeyedPages, Owner};
 
 const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// By guest address.
+/// The Regions that some slot has a grant to, by guest address.
 static MAPPED: Mutex<BTreeMap<usize, Mapped>> = Mutex::new(BTreeMap::new());
 
 struct Mapped {
@@ -55,7 +55,7 @@ impl Grant {
         Ok(Self { range, protection, memory: memory.clone() })
     }
 
-    /// It must be dropped before the grant is, or the next Region at this address finds it taken.
+    /// The Region's pages. Drop the result before the grant, or the next Region finds its address taken.
     pub fn owner(&self) -> Arc<Owner> {
         MAPPED.lock()[&self.range.start].owner.clone()
     }

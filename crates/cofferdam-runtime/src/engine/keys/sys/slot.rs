@@ -23,8 +23,7 @@ use super::pages::Owner;
 use super::region::Grant;
 use super::{Reservation, Support, thread, trampolines};
 use crate::arch::{Cpu, reg};
-use crate::engine::sys::Caught;
-use crate::engine::sys::GUEST_FLAGS;
+use crate::engine::sys::{Caught, GUEST_FLAGS, set_gs};
 
 const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -167,7 +166,7 @@ impl Slot {
         let context = &mut *guest.context;
         context.slot = self.range.clone();
         let routine = self.aim(context, entry);
-        crate::engine::sys::set_gs(thread.addr(), true);
+        set_gs(thread.addr(), true);
         // SAFETY: the thread is prepared, `gs` points to its pages, and it has our keys open. The
         // guest can write only under keys that are held, where no reference points.
         unsafe {

@@ -29,8 +29,8 @@ const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 /// The most that `kernel.pid_max` can be.
 const THREAD_IDS: usize = 1 << 22;
 
-/// Each prepared thread, by its id: all that a signal handler can trust at first. It is sparse, and
-/// a forked child finds it empty.
+/// Each prepared thread, by its id, which is all that a signal handler can trust at first. The table
+/// is sparse, and a forked child finds it empty.
 pub(super) static TABLE: AtomicPtr<*mut Thread> = AtomicPtr::new(ptr::null_mut());
 
 thread_local! {
@@ -38,7 +38,7 @@ thread_local! {
     static CURRENT: Cell<(*mut Thread, u32)> = const { Cell::new((ptr::null_mut(), u32::MAX)) };
 }
 
-/// The page that guests can read and cannot write.
+/// What the gate needs while it has the guest's rights. Guests can read this page, and not write it.
 #[repr(C, align(4096))]
 pub(super) struct Terms {
     /// What the gate must have written to PKRU, on the way in and on the way out.
@@ -115,6 +115,8 @@ fn prepare(support: &Support) -> io::Result<*mut Thread> {
     Ok(thread)
 }
 
+/// Installs our signal stack, in such a way that its removal can be noticed.
+///
 /// Rust's runtime turns a thread's signal stack off, whichever that is by then, and unmaps its own
 /// before the thread's last destructors run. They may still make calls, and asking the kernel each
 /// time would cost more than a call. So the stack that ours displaces is marked as a witness.
@@ -142,6 +144,8 @@ unsafe fn use_signal_stack(thread: *mut Thread) -> io::Result<()> {
     Ok(())
 }
 
+/// True if the thread still has our signal stack.
+///
 /// # Safety
 /// `thread` is this thread's, and has had its signal stack.
 #[inline(always)]
@@ -183,7 +187,8 @@ fn allocate(support: &Support) -> io::Result<*mut Thread> {
     Ok(thread)
 }
 
-/// Uses a POSIX key, whose destructor comes after those of `thread_local!`, which may make calls.
+/// Frees the pages when the thread ends. A POSIX key's destructor runs after those of
+/// `thread_local!`, which may still make calls.
 fn free_at_exit(thread: *mut Thread) -> io::Result<()> {
     unsafe extern "C" fn free(thread: *mut c_void) {
         let thread = thread.cast::<Thread>();
@@ -214,7 +219,7 @@ fn free_at_exit(thread: *mut Thread) -> io::Result<()> {
     }
 }
 
-/// Finds out whether the kernel can do it, by asking for it over no address at all.
+/// Probes for Syscall User Dispatch, by turning it on for no address at all.
 pub(super) fn check_dispatch() -> io::Result<()> {
     dispatch_below(0)
 }
@@ -229,9 +234,10 @@ fn dispatch_below(address: usize) -> io::Result<()> {
     })
 }
 
-/// The kernel writes a registered area with the thread's rights, and kills it if it cannot.
+/// Turns restartable sequences off. The kernel writes their area with the guest's rights, and kills
+/// the process if it cannot.
 fn unregister_rseq() -> io::Result<()> {
-    /// Of the one size that every kernel accepts.
+    /// An area of the one size that every kernel accepts.
     #[repr(C, align(32))]
     struct Area([u32; 8]);
     const REGISTER: c_int = 0;
@@ -242,13 +248,13 @@ fn unregister_rseq() -> io::Result<()> {
         check(unsafe { libc::syscall(libc::SYS_rseq, area, length, action, SIGNATURE) } as c_int)
     };
     if let Some(offset) = c_library_variable::<isize>(c"__rseq_offset") {
-        // SAFETY: it has no preconditions.
+        // SAFETY: `pthread_self` has no preconditions.
         let area = (unsafe { libc::pthread_self() } as usize).wrapping_add_signed(offset);
         let size = c_library_variable::<u32>(c"__rseq_size").unwrap_or(0) as usize;
         let lengths = [32, size, size.next_multiple_of(32)];
         lengths.into_iter().any(|length| rseq(area, length, UNREGISTER).is_ok());
     }
-    // Only if no area is left can another be registered.
+    // Registering a probe succeeds only if no other area is left.
     let mut probe = Area([0; 8]);
     let probe = (&raw mut probe.0).expose_provenance();
     match rseq(probe, size_of::<Area>(), REGISTER) {

@@ -26,7 +26,7 @@ pub(super) const END: usize = USABLE.start as usize;
 pub(super) const RETURN: usize = END - TRAMPOLINE_BYTES as usize;
 pub(super) const CALL: usize = RETURN - CALL_R11.len();
 pub(super) const CODE: usize = RETURN - PAGE;
-/// The registers that a guest resumes with, for as long as the gate has no others.
+/// The page from which the gate loads the last registers that a guest resumes with.
 pub(super) const LANDING: usize = CODE - PAGE;
 
 const CALL_R11: [u8; 3] = [0x41, 0xff, 0xd3];
@@ -37,7 +37,7 @@ const JMP: u8 = 0xe9;
 const JMP_THROUGH_GS: [u8; 4] = [0x65, 0xff, 0x24, 0x25];
 const INT3: u8 = 0xcc;
 
-/// What to map at [`CODE`].
+/// The file to map at [`CODE`].
 pub(super) fn file() -> io::Result<BorrowedFd<'static>> {
     static FILE: OnceLock<SealedBytes> = OnceLock::new();
     if let Some(file) = FILE.get() {

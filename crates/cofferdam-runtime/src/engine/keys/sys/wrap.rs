@@ -27,7 +27,7 @@ use crate::arch::RED_ZONE;
 const STUBS: usize = 256;
 const STUB_BYTES: usize = 16;
 
-/// In [`HANDLERS`]: the host did not ask for the signal stack, or did ask for `SA_NODEFER`.
+/// Flags in [`HANDLERS`]: the host did not ask for the signal stack, or did ask for `SA_NODEFER`.
 const ON_ORDINARY_STACK: usize = 1 << 63;
 const MAY_NEST: usize = 1 << 62;
 const ADDRESS: usize = !(ON_ORDINARY_STACK | MAY_NEST);
@@ -38,7 +38,7 @@ const UNBLOCKABLE: u64 = 1 << (libc::SIGKILL - 1) | 1 << (libc::SIGSTOP - 1);
 /// The handler behind each stub. An entry is written once.
 static HANDLERS: [AtomicUsize; STUBS] = [const { AtomicUsize::new(0) }; STUBS];
 
-/// The mask that each asked for, with [`UNBLOCKABLE`] to show that it has been written.
+/// The mask that each handler asked for, with [`UNBLOCKABLE`] to show that it has been written.
 static MASKS: [AtomicU64; STUBS] = [const { AtomicU64::new(0) }; STUBS];
 
 /// The bits of PKRU that keep a handler from its own stack.
@@ -50,10 +50,10 @@ struct Arrival {
     signal: usize,
     info: *mut siginfo_t,
     frame: *mut ucontext_t,
-    /// Whether `found_fs` is to be put back.
+    /// Nonzero if `found_fs` is to be put back.
     restores_fs: usize,
     found_fs: usize,
-    /// How far all this moves after the handler, and its length with the kernel's frame.
+    /// How far this record moves after the handler, and its length with the kernel's frame.
     way_back: isize,
     length: usize,
 }
@@ -82,7 +82,7 @@ unsafe extern "C" {
     fn cofferdam_keys_stubs();
 }
 
-/// As the kernel has it. The C library hides the handlers of its own signals.
+/// The kernel's `sigaction`. It is used directly, since the C library hides its own signals' handlers.
 #[repr(C)]
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Action {
@@ -106,7 +106,7 @@ pub(crate) fn unwrapped(address: usize) -> usize {
     HANDLERS.get(index).map_or(address, |entry| entry.load(Ordering::Acquire) & ADDRESS)
 }
 
-/// For a handler that must not be installed bare even for a moment. It is async-signal-safe.
+/// Wraps a handler before it is installed, so that it is never bare. This is async-signal-safe.
 pub(crate) fn wrap(new: &mut libc::sigaction) {
     // SAFETY: the first word of a set is the kernel's.
     let mask = unsafe { &mut *(&raw mut new.sa_mask).cast::<u64>() };
@@ -119,7 +119,7 @@ pub(crate) fn wrap(new: &mut libc::sigaction) {
     }
 }
 
-/// Does nothing until the engine is in use. Says whether it found any handler to wrap.
+/// Wraps every installed handler, once the engine is in use. Returns `true` if any was bare.
 pub(crate) fn wrap_handlers() -> io::Result<bool> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     if SUPPORT.get().is_none() {
@@ -165,7 +165,7 @@ fn for_stray_system_calls() -> libc::sigaction {
     libc::sigaction { sa_sigaction: die as *const () as usize, ..unsafe { std::mem::zeroed() } }
 }
 
-/// `None` if no stub is left.
+/// `action` behind a stub, or `None` if no stub is left.
 fn wrapped(action: Action) -> Option<Action> {
     const NEEDED: u64 = (libc::SA_ONSTACK | libc::SA_SIGINFO) as u64;
     let mask = if has_stack_key() { !UNBLOCKABLE } else { action.mask };
@@ -201,7 +201,8 @@ fn exchange(signal: c_int, new: Option<&Action>) -> io::Result<Action> {
     }
 }
 
-/// Runs with the host's `fs`. `thread` is null unless this thread has run guests.
+/// Decides what becomes of a signal. It runs with the host's `fs`, and `thread` is null
+/// unless this thread has run guests.
 ///
 /// # Safety
 /// Only the entry calls it.
@@ -286,6 +287,8 @@ unsafe fn move_frame(arrival: *mut Arrival, frame: &Frame, free_below: usize) ->
     distance
 }
 
+/// Copies `arrival` and the kernel's frame by `distance`, and adjusts the pointers in them.
+///
 /// # Safety
 /// `arrival` has its length, and as many bytes at that distance are apart from it and unused.
 unsafe extern "C" fn shift(arrival: *mut Arrival, distance: isize) {

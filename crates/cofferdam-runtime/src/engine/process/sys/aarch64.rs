@@ -18,7 +18,7 @@ pub(super) const AUDIT_ARCH: u32 = 0xc000_00b7;
 /// System calls, with their first arguments, that this CPU's stub needs and others do not.
 pub(super) const HARMLESS_CALLS: &[(i64, &[u64])] = &[];
 
-/// Each place at which some kernel ends a process's address space.
+/// Each address at which some kernel ends a process's address space.
 pub(super) const ADDRESS_SPACE_ENDS: &[u64] = &[1 << 39, 1 << 48];
 
 /// As many spin-loop hints as take about as long as waking a process, some 50 µs.
@@ -26,7 +26,7 @@ pub(crate) const SPINS: u32 = 4096;
 
 const _: () = assert!(crate::arch::signal_frame::SIGNAL_RETURN == TRAMPOLINES.start - 8);
 
-/// Linkers may use it between a call and its function, so it is free for a function's address on
+/// Linkers may use `x16` between a call and its function, so it is free for a function's address on
 /// the way in, and a trampoline's on the way out.
 const TARGET: usize = 16;
 
@@ -127,7 +127,7 @@ fn address(label: *const u8) -> u64 {
     TRAMPOLINES.end - ((&raw const cofferdam_stub_end).addr() - label.addr()) as u64
 }
 
-/// Any value but zero stands for all of them.
+/// The stub's code for the registers to wipe. Any value but zero stands for all of them.
 pub(super) fn registers_to_wipe() -> u64 {
     1
 }

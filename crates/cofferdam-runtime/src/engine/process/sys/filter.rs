@@ -85,7 +85,7 @@ fn instruction(code: u32, operand: u32) -> Instruction {
     Instruction { code: code as u16, if_true: 0, if_false: 0, operand }
 }
 
-/// The flags to install it with.
+/// The flags to install the filter with.
 pub(super) fn flags() -> u64 {
     // Older kernels would otherwise slow the guest down with mitigations that no other process has.
     let always = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;

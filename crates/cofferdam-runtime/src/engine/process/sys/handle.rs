@@ -15,7 +15,8 @@ use rustix::io::{Result, retry_on_intr};
 use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType};
 use rustix::process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
 
-/// The host's ends, by a serial number. A forked host must close them, or they would outlive this one.
+/// The host's ends, by a serial number. A fork of the host closes them, or it would keep the
+/// children alive after this process.
 static LIFELINES: Mutex<BTreeMap<u64, Descriptor>> = Mutex::new(BTreeMap::new());
 
 static CLOSE_IN_CHILD: fork::ForkHook =
@@ -25,14 +26,14 @@ pub(super) fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
     rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
 }
 
-/// The host's end.
+/// The host's end of a lifeline.
 pub(super) struct Lifeline {
     number: u64,
     fork_generation: u32,
 }
 
 impl Lifeline {
-    /// Also gives the child's end.
+    /// Returns the host's end, and the child's.
     pub fn new() -> Result<(Self, OwnedFd)> {
         // SAFETY: the hook locks nothing before or after the fork, only later in the child.
         unsafe { fork::HOOKS.add(&CLOSE_IN_CHILD) };
@@ -47,7 +48,7 @@ impl Lifeline {
         self.fork_generation == fork::generation()
     }
 
-    /// Works even while some other process has a copy of the descriptor.
+    /// Kills the child, even while some other process has a copy of the descriptor.
     fn cut(&self) {
         if let Some(socket) = LIFELINES.lock().get(&self.number) {
             let _ = rustix::net::shutdown(socket, Shutdown::Both);
@@ -65,9 +66,9 @@ impl Drop for Lifeline {
 
 /// A child, which is dead and gone once this has been dropped by the process that started it.
 pub(crate) struct Process {
-    /// Only for its CPU clock, which a pidfd cannot name.
+    /// Used only for the child's CPU clock, which a pidfd cannot name.
     pub(super) id: libc::pid_t,
-    /// It names no other process, even if the host reaps this one.
+    /// Unlike the id, this names no other process after the host has reaped the child.
     pub(super) pidfd: Descriptor,
     pub(super) lifeline: Lifeline,
 }
@@ -96,7 +97,8 @@ impl Process {
         has_time.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
     }
 
-    /// Waits until the child has ended, `other` has news, or `limit` is up. Says which is ready.
+    /// Waits until the child has ended, `other` is readable, or `limit` is up. Returns whether each
+    /// of the first two has happened.
     pub fn watch(&self, other: BorrowedFd<'_>, limit: Option<&Timespec>) -> Result<(bool, bool)> {
         let mut both = [self.as_fd(), other].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         poll(&mut both, limit)?;
@@ -116,7 +118,7 @@ impl Drop for Process {
         if self.lifeline.is_ours() {
             let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
             self.lifeline.cut();
-            // If the host ignores `SIGCHLD` or reaps first, this fails, but not before the end.
+            // If the host ignores `SIGCHLD` or reaps first, this fails, but only once the child is dead.
             let _ = retry_on_intr(|| waitid(WaitId::PidFd(self.as_fd()), WaitIdOptions::EXITED));
         }
     }

@@ -15,7 +15,7 @@ const ADD_DESCRIPTOR: Opcode = opcode::write::<seccomp_notif_addfd>(b'!', 3);
 
 pub(crate) struct Listener(pub(super) Descriptor);
 
-/// A system call in which the child's only thread waits. It is the kernel that says so.
+/// The kernel's word that the child's only thread is waiting in a system call.
 pub(crate) struct Request {
     id: u64,
     step: Step,
@@ -29,7 +29,7 @@ impl Request {
 
 /// Each method fails with `ENOENT` if the child has left its system call meanwhile.
 impl Listener {
-    /// Call it only when the descriptor is readable.
+    /// Takes the next request. The descriptor must be readable, or this blocks.
     pub fn receive(&self) -> Result<Request> {
         // SAFETY: the structure is plain integers, and is the one that the opcode names.
         let seccomp_notif { id, data, .. } =

@@ -18,6 +18,7 @@ use rustix::thread::futex;
 use rustix::time::Timespec;
 
 use super::{LARGEST_PAGE, MAILBOX_ADDRESS, Step};
+use crate::engine::layout::USABLE;
 
 /// What the host posts. Each has the bit [`COMMAND`].
 #[repr(u32)]
@@ -46,7 +47,7 @@ pub(crate) enum Report {
     Nonsense,
 }
 
-/// Added to a message by its sender, who then needs waking for the next one.
+/// The bit that a sender adds to its message before it sleeps, so that the reply wakes it.
 pub(super) const SLEEPING: u32 = 1 << 16;
 
 #[repr(C)]
@@ -56,7 +57,7 @@ pub(super) struct Layout {
     pub turn: AtomicU32,
     /// How often the stub looks for a command before it sleeps.
     pub spins: AtomicU32,
-    /// In an order that each CPU chooses.
+    /// The registers that are passed, in an order that each CPU's module chooses.
     pub registers: [AtomicU64; 63],
     /// The result of the step that failed.
     pub failure: [AtomicU64; 7],
@@ -86,12 +87,7 @@ impl Mailbox {
 
     /// A file in which each guest address is an offset, and its mailbox.
     pub fn with_memory_file(is_secret: bool) -> std::io::Result<Self> {
-        SharedMemory::partly_mapped(
-            crate::engine::layout::USABLE.end,
-            FRAME_OFFSET as usize,
-            is_secret,
-        )
-        .map(Self)
+        SharedMemory::partly_mapped(USABLE.end, FRAME_OFFSET as usize, is_secret).map(Self)
     }
 
     pub fn file(&self) -> &Arc<SharedMemory> {
@@ -116,7 +112,7 @@ impl Mailbox {
         (turn != command as u32).then(|| report.unwrap_or(Report::Nonsense))
     }
 
-    /// Sleeps until `command` is answered. `false` if the time ran out, and nothing else happened.
+    /// Sleeps until `command` is answered. Returns `false` only if the time ran out.
     pub fn sleep(&self, command: Command, limit: Duration) -> bool {
         let (turn, asleep) = (&self.layout().turn, command as u32 | SLEEPING);
         let _ = turn.compare_exchange(command as u32, asleep, AcqRel, Acquire);
@@ -129,7 +125,7 @@ impl Mailbox {
         self.layout().steps.iter().zip(words).for_each(|(cell, &word)| cell.store(word, Relaxed));
     }
 
-    /// For between a report and the next command, when the stub reads none of them.
+    /// Zeroes the registers. Call it between a report and the next command, when the stub reads none.
     pub fn forget_registers(&self) {
         (0..self.layout().registers.len()).for_each(|register| self.set(register, 0));
     }
@@ -150,7 +146,7 @@ impl Mailbox {
         self.layout().registers[register].load(Relaxed)
     }
 
-    /// Leaves a cache line alone if it holds the right values already.
+    /// Sets a register, but leaves its cache line clean if it has that value already.
     #[inline]
     pub(super) fn set(&self, register: usize, value: u64) {
         if self.get(register) != value {

@@ -1,4 +1,4 @@
-//! A new child's program: the stub, and the steps by which it furnishes and then confines itself.
+//! A new child's program: the stub, and the steps by which it maps its memory and confines itself.
 //!
 //! No guest code has run yet, so these steps need no approval.
 
@@ -43,7 +43,7 @@ pub(crate) struct Launch<'a> {
     mailbox: &'a Mailbox,
     steps: Vec<Step>,
     data: Vec<u8>,
-    /// The child has these under the same numbers, until it is set up.
+    /// The descriptors that the child has under the host's numbers, until it is set up.
     inherited: Vec<RawFd>,
 }
 
@@ -62,14 +62,14 @@ impl<'a> Launch<'a> {
         self.steps.push(Step::map(range, rights, source, number.unwrap_or(-1)));
     }
 
-    /// For all that has been mapped so far.
+    /// Keeps all that has been mapped so far out of core dumps.
     pub fn keep_out_of_core_dumps(&mut self) {
         let marks: Vec<_> = self.steps.iter().filter_map(Step::keep_out_of_core_dumps).collect();
         self.steps.extend(marks);
     }
 
-    /// Starts the child, and waits until it is confined. It keeps the memory file under the host's
-    /// number for it. Also gives a number under which it may be lent other files.
+    /// Starts the child, and waits until it is confined. The child keeps the memory file under the
+    /// host's number for it. Also returns a number under which it may be lent other files.
     pub fn start(mut self) -> io::Result<(Process, Listener, RawFd)> {
         let (lifeline, childs_lifeline) = Lifeline::new()?;
         let (handover, childs_handover) = socket_pair()?;
@@ -110,7 +110,7 @@ impl<'a> Launch<'a> {
         self.steps.extend(cpu::ADDRESS_SPACE_ENDS.iter().map(above));
     }
 
-    /// All other signals stay blocked: those meant for the whole service are for the host to act on.
+    /// Handles faults and the interrupt. Other signals stay blocked, since the host acts on those.
     fn catch_signals(&mut self) {
         let stub = cpu::stub();
         let flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART | SA_RESTORER;
@@ -144,7 +144,7 @@ impl<'a> Launch<'a> {
         self.steps.push(Step::new(number, args));
     }
 
-    /// The address that `value` will have in the child.
+    /// Adds `value` to the data, and returns the address that it will have in the child.
     fn place<T: bytemuck::Pod>(&mut self, value: &T) -> u64 {
         self.place_bytes(bytemuck::bytes_of(value))
     }

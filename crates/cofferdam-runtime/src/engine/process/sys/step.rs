@@ -33,7 +33,7 @@ impl Step {
         Self { may_fail: 1, ..self }
     }
 
-    /// The child knows the file of `source` as `number`.
+    /// Maps `source`, whose file is the child's descriptor `number`.
     pub fn map(range: Range<u64>, rights: ProtFlags, source: Source<'_>, number: RawFd) -> Self {
         let (flags, offset) = match source {
             Source::Zeros => (MapFlags::PRIVATE.bits() | libc::MAP_ANONYMOUS as u32, 0),
@@ -45,7 +45,8 @@ impl Step {
         Self::new(libc::SYS_mmap, &args)
     }
 
-    /// The step that marks what this one maps, if anything. A debugger's dump heeds only that mark.
+    /// The step that keeps what this one maps out of core dumps, if it maps anything. A debugger
+    /// ignores `PR_SET_DUMPABLE`, and heeds only this.
     pub fn keep_out_of_core_dumps(&self) -> Option<Self> {
         let args = [self.args[0], self.args[1], libc::MADV_DONTDUMP as u64];
         (self.number == libc::SYS_mmap).then(|| Self::new(libc::SYS_madvise, &args))

@@ -15,20 +15,21 @@ const WINDOW_BYTES: u64 = 1 << 20;
 /// Past this, the kernel copies as fast, and does not fill the file's holes by reading them.
 const MAX_COPY: usize = 16 << 10;
 
-/// Views of the parts that were used first, by offset. None is ever given up for another, since
+/// Views of the parts of the file that were used first, by offset. No view is ever replaced, since
 /// that would cost more than it saves.
 pub(crate) struct Windows {
     open: RefCell<(u32, Vec<(u64, Pages)>)>,
     most: usize,
 }
 
-/// `file` is the same each time, and is sealed against shrinking. `false` means: use the kernel.
+/// `file` must be the same each time, and sealed against shrinking. A copy that returns `false` has
+/// done nothing, and the caller falls back to a system call.
 impl Windows {
     pub fn few() -> Self {
         Self { open: RefCell::default(), most: 8 }
     }
 
-    /// For a private domain.
+    /// No views at all, for a private domain.
     pub fn none() -> Self {
         Self { most: 0, ..Self::few() }
     }
@@ -56,7 +57,7 @@ impl Windows {
         let fits = length <= MAX_COPY && within + length <= WINDOW_BYTES as usize;
         let (fork_generation, windows) = &mut *self.open.borrow_mut();
         if std::mem::replace(fork_generation, fork::generation()) != fork::generation() {
-            // They show the parent's file.
+            // After a fork, the views show the parent's file.
             windows.clear();
         }
         let index = windows.iter().position(|(other, _)| *other == start);
@@ -72,7 +73,7 @@ impl Windows {
     }
 }
 
-/// Finds out now whether the file's system will let the child map it.
+/// Fails now if the file system would not let the child map the file.
 pub(crate) fn check_mappable(rights: ProtFlags, source: Source<'_>) -> Result<(), Errno> {
     Pages::new(LARGEST_PAGE as usize, rights, source).map(drop)
 }

@@ -19,7 +19,7 @@ pub(super) const AUDIT_ARCH: u32 = 0xc000_003e;
 /// System calls, with their first arguments, that this CPU's stub needs and others do not.
 pub(super) const HARMLESS_CALLS: &[(i64, &[u64])] = &[(libc::SYS_arch_prctl, &[ARCH_SET_FS])];
 
-/// Each place at which some kernel ends a process's address space.
+/// Each address at which some kernel ends a process's address space.
 pub(super) const ADDRESS_SPACE_ENDS: &[u64] = &[(1 << 47) - 4096];
 
 /// As many spin-loop hints as take about as long as waking a process, some 50 µs.
@@ -111,7 +111,8 @@ unsafe extern "C" {
     static cofferdam_stub_end: u8;
 }
 
-/// 1 for SSE's, 2 for those of AVX too, and 3 for those of AVX-512. Each includes the general ones.
+/// The stub's code for the registers to wipe: 1 for SSE's, 2 for those of AVX too,
+/// and 3 for those of AVX-512. Each includes the general ones.
 pub(super) fn registers_to_wipe() -> u64 {
     1 + u64::from(is_x86_feature_detected!("avx")) + u64::from(is_x86_feature_detected!("avx512f"))
 }
@@ -140,7 +141,7 @@ pub(super) fn stub() -> Stub {
 pub(crate) struct Modes([u64; 2]);
 
 impl Modes {
-    /// `None` if the x87 holds a value, which only a frame can pass.
+    /// The modes of `cpu`, or `None` if the x87 holds a value, which only a frame can pass.
     #[inline]
     pub fn of(cpu: &Cpu) -> Option<Self> {
         let (Extended { vector, x87, .. }, at) = (&cpu.extended, Extended::MXCSR);
@@ -234,7 +235,7 @@ struct Frame {
 
 const _: () = assert!(offset_of!(Frame, vector) % 64 == 0);
 
-/// Places in an `xsave` area.
+/// Offsets in an `xsave` area.
 const X87_REGISTERS: usize = 32;
 const KERNELS_PART: usize = 464;
 const HEADER: usize = 512;
@@ -296,7 +297,7 @@ pub(crate) fn take_signal(mailbox: &Mailbox, cpu: &mut Cpu) -> Option<Signal> {
     Some(Signal::new(info, (context.trap == PAGE_FAULT).then_some(access)))
 }
 
-/// From `fnsave`'s layout, which has two bits of tag for each register, to `xsave`'s.
+/// Converts from `fnsave`'s layout, which has two bits of tag for each register, to `xsave`'s.
 fn x87_into_area(x87: &[u8], area: &mut [u8]) {
     let tags = u16::from_le_bytes([x87[8], x87[9]]);
     let in_use = (0..8).map(|n| u8::from(tags >> (2 * n) & 3 != 3) << n).sum();

@@ -23,11 +23,11 @@ const TABLE_BYTES: usize = size_of::<usize>() << 32;
 
 #[derive(Debug)]
 pub struct CodeMemory {
-    /// Absent in a forked child, which must not change its parent's code.
+    /// This view is absent in a forked child, which must not change its parent's code.
     writable: ManuallyDrop<Pages>,
     executable: Pages,
     table: Pages,
-    /// Other code that the table may lead to. It is never cleared, and has none beneath it.
+    /// Other code that the table may lead to. That code is never cleared, and has none beneath it.
     beneath: Option<Arc<CodeMemory>>,
     generation: u32,
     contents: fork::Mutex<Contents>,
@@ -82,7 +82,8 @@ fn anonymous_views() -> io::Result<(Pages, Pages)> {
 }
 
 impl CodeMemory {
-    /// `perf` looks up names only for code that is `anonymous`, which `valgrind` cannot map.
+    /// An empty cache. `perf` looks up names only for code that is `anonymous`, which `valgrind`
+    /// cannot map.
     pub fn new(anonymous: bool, beneath: Option<Arc<Self>>) -> io::Result<Self> {
         // A fork in the midst of this would give the child a writable view.
         static NO_FORK: fork::Mutex<()> = fork::Mutex::new(());
@@ -98,7 +99,7 @@ impl CodeMemory {
         Ok(Self { writable, executable, table, beneath, generation: fork::generation(), contents })
     }
 
-    /// Whether this is the process that made it. The parent may change it under a child.
+    /// False in a forked child, under which the parent may still change the code.
     #[inline]
     pub fn is_ours(&self) -> bool {
         self.generation == fork::generation()
@@ -109,7 +110,7 @@ impl CodeMemory {
         self.contents.lock().verifier.end()
     }
 
-    /// Adds code at the [`end`](Self::end). It must fit in [`CODE_BYTES`].
+    /// Adds code at the [`end`](Self::end). The code must fit in [`CODE_BYTES`].
     pub fn append(&self, bytes: &[u8]) -> Result<(), Refusal> {
         let verifier = &mut self.contents.lock().verifier;
         let to = self.writer(verifier.end(), bytes.len());
@@ -149,14 +150,14 @@ impl CodeMemory {
         Ok(())
     }
 
-    /// Undoes every [`publish`](Self::publish), and says for which addresses.
+    /// Undoes every [`publish`](Self::publish), and returns their guest addresses.
     pub fn withdraw(&self) -> Vec<u32> {
         let published = std::mem::take(&mut self.contents.lock().published);
         published.iter().for_each(|&guest| self.word(guest).store(0, Ordering::Release));
         published
     }
 
-    /// Forgets its code. No thread may be running it, and a slot that has must attach it again.
+    /// Forgets all code. No thread may be running it, and one that has run it must attach it again.
     pub fn clear(&self) {
         assert!(self.beneath.is_some());
         self.withdraw();
