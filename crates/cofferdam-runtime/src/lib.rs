@@ -6,14 +6,14 @@
 //! ```
 #![allow(missing_docs, reason = "it is internal")]
 #![cfg_attr(
-    not(target_arch = "x86_64"),
-    allow(dead_code, unused_imports, reason = "some parts serve only the in-process engines")
+    not(all(translate, keys, process)),
+    allow(dead_code, unused_imports, reason = "some parts serve only an engine that is not built")
 )]
 
 pub mod arch;
 pub mod elf;
 pub mod engine;
-#[cfg(all(any(test, fuzzing), target_arch = "x86_64"))]
+#[cfg(all(any(test, fuzzing), translate))]
 pub mod fuzz;
 pub mod loader;
 pub mod memory;

@@ -85,12 +85,6 @@ impl<'a> Code<'a> {
         refused.map(|it| (it.ip32(), format!("{:?}", it.mnemonic()).to_lowercase()))
     }
 
-    /// True if the CPU refuses the instruction at `address` to a process.
-    pub fn is_privileged(self, address: u32) -> bool {
-        let instruction = self.decoder(address).decode();
-        instruction.is_privileged() || instruction.mnemonic() == Mnemonic::Int
-    }
-
     /// True if `address` is the part of a PLT entry that has its symbol bound.
     pub fn is_lazy_binding(self, address: u32) -> bool {
         self.first_real_instruction(address).code() == Opcode::Pushq_imm32

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::EngineState;
-use super::backend::Instance;
+use super::backend::{Backend, Instance};
 #[cfg(keys)]
 use super::keys::KeysBackend;
 #[cfg(process)]
 use super::process::ProcessBackend;
 #[cfg(translate)]
 use super::translate::{Idle, SLOT_CACHE, Thawed, TranslateBackend};
+use crate::memory::{BadAddress, GuestMemory, Rights};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
 
 /// An enum and not a trait object, so that calls are inlined. A tag of its own is quicker to test
@@ -118,6 +119,36 @@ impl AnyBackend {
         {
             SLOT_CACHE.keep_spare(instance, state);
         }
+    }
+
+    #[cold]
+    pub fn read_idle(idle: &Idle, address: u64, into: &mut [u8]) -> Result<(), BadAddress> {
+        idle.memory.check(address, into.len() as u64, Rights::READ)?;
+        let outcome = idle.memory.read(address, into);
+        // A read cannot change the engine, so with no slot to be had it uses a throwaway copy.
+        #[cfg(process)]
+        if outcome.is_err()
+            && let Some(Ok(copy)) = idle.unpark_under::<ProcessBackend>(may_fall_back)
+        {
+            return copy.backend.memory().read(address, into);
+        }
+        outcome
+    }
+
+    #[cold]
+    pub fn write_idle(&mut self, address: u64, bytes: &[u8]) -> Result<(), BadAddress> {
+        let Self::Idle(idle) = self else { return Err(BadAddress(address)) };
+        idle.memory.check_writable(address, bytes.len() as u64)?;
+        let outcome = idle.memory.write(address, bytes);
+        #[cfg(process)]
+        if outcome.is_err()
+            && let Some(Ok(mut instance)) = idle.unpark_under::<ProcessBackend>(may_fall_back)
+        {
+            instance.backend.memory_mut().write(address, bytes)?;
+            *self = Self::Process(instance);
+            return Ok(());
+        }
+        outcome
     }
 
     #[cold]

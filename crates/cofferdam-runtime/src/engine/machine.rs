@@ -24,8 +24,8 @@ pub struct Machine {
 
 /// The part of a machine that reaches only its memory.
 ///
-/// It dereferences to the [`MemoryManager`], for changes to the mappings. Copies are frequent, so
-/// its own [`GuestMemory`] methods make them without a virtual call.
+/// Changes to the mappings go to the [`MemoryManager`] that this dereferences to. Copies are
+/// frequent, so this type's own [`GuestMemory`] methods make them without a virtual call.
 pub struct Memory {
     backend: AnyBackend,
 }
@@ -233,19 +233,7 @@ impl Machine {
         dispatch!(self.backend_mut(), it => it.backend.fast_call_exit(&mut it.thread))
     }
 
-    /// The arguments of the callback that the guest has just called.
-    #[inline(always)]
-    pub fn arguments(&self) -> Registers {
-        self.cpu().arguments()
-    }
-
-    /// Puts a callback's result where [`answer`](Self::answer) will take it from.
-    #[inline(always)]
-    pub fn set_result(&mut self, result: &Returned) {
-        self.cpu_mut().set_result(result);
-    }
-
-    /// Returns from a callback.
+    /// Returns from a callback, whose result is in the [`Cpu`].
     #[inline(always)]
     pub fn answer(&mut self) -> Exit {
         dispatch!(self.backend_mut(), it => it.backend.answer(&mut it.thread))
@@ -287,7 +275,7 @@ impl GuestMemory for Memory {
         dispatch!(
             &self.backend,
             it => it.backend.memory().read(address, into),
-            Idle(idle) => idle.memory.read(address, into)
+            Idle(idle) => AnyBackend::read_idle(idle, address, into)
         )
     }
 
@@ -296,7 +284,7 @@ impl GuestMemory for Memory {
         dispatch!(
             &mut self.backend,
             it => it.backend.memory_mut().write(address, bytes),
-            Idle(idle) => idle.memory.write(address, bytes)
+            Idle(_) => self.backend.write_idle(address, bytes)
         )
     }
 

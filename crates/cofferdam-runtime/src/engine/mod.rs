@@ -10,9 +10,6 @@
 //!   MemoryManager<Slot>  mappings, snapshots and rollback, the same for every engine
 //! ```
 
-// Each engine uses only some of what they share.
-#![cfg_attr(not(all(translate, keys, process)), allow(dead_code))]
-
 #[cfg(not(any(translate, keys, process)))]
 compile_error!("Cofferdam needs an engine: enable `process`, or on x86-64 `translate` or `keys`");
 

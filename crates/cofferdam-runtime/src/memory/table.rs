@@ -102,7 +102,7 @@ impl Mapping {
         Self { offset: self.offset + (range.start - self.range.start), range, ..self.clone() }
     }
 
-    pub fn len(&self) -> u64 {
+    pub(crate) fn len(&self) -> u64 {
         self.range.end - self.range.start
     }
 

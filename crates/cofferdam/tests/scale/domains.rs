@@ -1,6 +1,7 @@
 //! Very many domains. Only the translate engine parks them.
 
 use cofferdam::{Access, Domain, Engine, ErrorKind, Image, Policy, Ptr, Region};
+use testkit::child;
 
 /// Several times the number that can have slots at once, at the kernel's default limit.
 pub const MANY: i64 = 1500;
@@ -91,4 +92,36 @@ fn a_parked_domain_can_be_read_written_crashed_and_checkpointed() {
         };
         assert_eq!(domain.read(cell).map_err(|error| error.kind()), expected);
     }
+}
+
+#[test]
+fn under_auto_a_parked_domain_that_can_get_no_slot_moves_to_a_process() {
+    child::passes(|| {
+        let auto = Image::open(testkit::guest_library("parked.c", &["-lm"])).unwrap();
+        let load = auto.function::<fn(Ptr<i64>) -> i64>("load").unwrap();
+        let other = image();
+        let use_slot = |domain: &mut Domain, number| _ = domain.alloc_value(&number).unwrap();
+        // The first crowd takes the slots that are kept, and the second parks the two domains.
+        let _first = crowd(&other, MANY, use_slot);
+        let [(mut called, a), (mut written, b)] = [1i64, 2].map(|value| {
+            let mut domain = auto.spawn().unwrap();
+            let cell = domain.alloc_value(&value).unwrap();
+            (domain, cell)
+        });
+        let _second = crowd(&other, MANY, use_slot);
+
+        // Each try to wake one frees 4 GiB, so leave too little for a slot every time.
+        let leave_no_room = || {
+            let size = testkit::observe::Process::this().status("VmSize").unwrap();
+            let kib: u64 = size.trim_end_matches(" kB").parse().unwrap();
+            child::set_limit(libc::RLIMIT_AS, (kib << 10) + (1 << 30));
+        };
+        leave_no_room();
+        assert_eq!((called.read(a).unwrap(), called.engine()), (1, Engine::Translate));
+        leave_no_room();
+        assert_eq!((called.call(&load, (a,)).unwrap(), called.engine()), (1, Engine::Process));
+        leave_no_room();
+        written.write(b, &3).unwrap();
+        assert_eq!((written.engine(), written.call(&load, (b,)).unwrap()), (Engine::Process, 3));
+    });
 }

@@ -54,7 +54,7 @@ pub(super) struct Child {
     pub mailbox: Mailbox,
     /// The descriptor number under which the child is lent a file to map.
     spare: RawFd,
-    /// The floating-point modes that the child has, if it can take a call or an answer without a frame.
+    /// The child's floating-point modes, if it can take a call or an answer without a frame.
     pub modes: Option<Modes>,
     /// The step at which the child is being held.
     held: Option<Request>,

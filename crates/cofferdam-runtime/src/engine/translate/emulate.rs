@@ -40,7 +40,7 @@ pub(super) fn emulate(memory: &MemoryManager, thread: &mut GuestThread, reason: 
     Exit::Paused
 }
 
-/// What a guest gets from `cpuid`. Answers are cached, since a hypervisor takes microseconds over each.
+/// The guest's `cpuid`. Answers are cached, since a hypervisor takes microseconds over each.
 fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
     const REMEMBERED: usize = 256;
     static ANSWERS: Mutex<FxHashMap<(u32, u32), [u32; 4]>> =

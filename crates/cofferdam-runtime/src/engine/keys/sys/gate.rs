@@ -15,7 +15,7 @@ pub(super) const ALIGNMENT_FLAG: u64 = 1 << 18;
 const DIRECTION_FLAG: u64 = 1 << 10;
 const NESTED_TASK_FLAG: u64 = 1 << 14;
 
-/// A guest thread's state, under key 0. While the guest runs, it belongs to the gate and the signal handler.
+/// A guest thread's state, under key 0. The gate and the signal handler own it during a run.
 #[repr(C)]
 pub(super) struct Context {
     pub host_sp: usize,

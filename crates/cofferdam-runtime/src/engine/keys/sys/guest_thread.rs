@@ -46,7 +46,7 @@ impl GuestThread {
         Some(std::mem::take(&mut context.host_sp)).filter(|&sp| left_no_trace && sp != 0)
     }
 
-    /// If a handler of the host's has run unwrapped on the guest's stack, the pages that it made writable.
+    /// The pages that an unwrapped handler of the host's has made writable, if one has run.
     pub fn take_trampled(&mut self) -> Option<Range<u64>> {
         self.context.trampled.take().map(|range| range.start as u64..range.end as u64)
     }

@@ -55,7 +55,7 @@ impl Grant {
         Ok(Self { range, protection, memory: memory.clone() })
     }
 
-    /// The Region's pages. Drop the result before the grant, or the next Region finds its address taken.
+    /// The Region's pages. Drop them before the grant, or the next Region finds its address taken.
     pub fn owner(&self) -> Arc<Owner> {
         MAPPED.lock()[&self.range.start].owner.clone()
     }

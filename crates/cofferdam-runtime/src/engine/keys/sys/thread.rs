@@ -135,7 +135,7 @@ unsafe fn use_signal_stack(thread: *mut Thread) -> io::Result<()> {
             start if start == ss_sp || displaced.ss_flags & libc::SS_DISABLE != 0 => {
                 &raw mut (*thread).own_witness
             }
-            // Its lowest page may be a guard, and its top is the first to be used.
+            // The displaced stack's lowest page may be a guard, and its top is the first to be used.
             start => start.byte_add(displaced.ss_size - size_of::<usize>()).cast(),
         };
         witness.write_unaligned(thread.addr());

@@ -82,7 +82,7 @@ unsafe extern "C" {
     fn cofferdam_keys_stubs();
 }
 
-/// The kernel's `sigaction`. It is used directly, since the C library hides its own signals' handlers.
+/// The kernel's `sigaction`, used directly since the C library hides its own signals' handlers.
 #[repr(C)]
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Action {
