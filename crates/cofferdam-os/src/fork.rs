@@ -29,7 +29,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 static NO_FORK: RwLock<()> = RwLock::new(());
 
 thread_local! {
-    /// The write guard, during a fork. It has no destructor, so a thread that is ending can fork.
+    /// The write guard, during a fork. With no destructor, it works in a thread that is ending.
     static FORKING: Cell<Option<ManuallyDrop<RwLockWriteGuard<'static, ()>>>> = const { Cell::new(None) };
     static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
 }

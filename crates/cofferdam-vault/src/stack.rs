@@ -24,7 +24,7 @@ impl VaultStack {
         self.0.run(body).map_err(|error| explain("run on", &self.0.0.config().label, error))
     }
 
-    /// Starts a thread that [`run`](Self::run)s `body`, and that inherits none of this one's scopes.
+    /// Starts a thread that [`run`](Self::run)s `body`, and inherits none of the caller's scopes.
     pub fn spawn<R: Send + 'static>(
         mut self,
         body: impl FnOnce() -> R + Send + 'static,

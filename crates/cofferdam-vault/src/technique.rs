@@ -10,7 +10,8 @@ use crate::{Error, ErrorKind};
 #[non_exhaustive]
 pub enum Technique {
     /// [`Pages`](Self::Pages), which behaves alike on every CPU. Only a
-    /// [`ShadowStack`](crate::ShadowStack), which no other thread opens, gets keys where there are any.
+    /// [`ShadowStack`](crate::ShadowStack), which no other thread opens, gets keys where there are
+    /// any.
     #[default]
     Auto,
     /// Protection keys. A scope opens the vault to its own thread alone.

@@ -8,7 +8,7 @@ use super::Escaped;
 
 /// A place in the guest's code.
 ///
-/// It displays as `crc32_z+0x5e (libz.so.1)`, or as much of that as is known.
+/// A frame displays as `crc32_z+0x5e (libz.so.1)`, or as much of that as is known.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame(Location);
 

@@ -11,7 +11,7 @@ use super::Escaped;
 
 /// Something that a guest asked for and its policy did not allow.
 ///
-/// It displays with the grant that would lift it.
+/// A refusal displays with the grant that would lift it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Refusal {

@@ -6,8 +6,8 @@
 //! | Held by | For as long as | With every key in use |
 //! |---|---|---|
 //! | a call | the guest runs: not during a callback or a system call | sleeps in a queue |
-//! | a scope | the host's code keeps it [`KeyScope`] | sleeps, unless that could deadlock |
-//! | a pin | it is pinned | is refused |
+//! | a scope | the host keeps a [`KeyScope`] | sleeps, unless that could deadlock |
+//! | a pin | the owner is pinned | is refused |
 //!
 //! A key is closed in every thread that does not hold it, so passing it on changes no thread's
 //! rights. The exception is a key that a new thread may have inherited: see `inherit`. Keys come

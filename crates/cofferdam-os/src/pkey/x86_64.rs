@@ -30,8 +30,8 @@ pub fn check() -> Result<(), &'static str> {
 #[inline(always)]
 pub(super) fn swap_thread_mark(mark: u32) -> u32 {
     let found;
-    // SAFETY: the word is this thread's own, at a place that the stack canary's ABI fixes. To glibc,
-    // any value but zero means only that it must take its locks.
+    // SAFETY: the word is this thread's own, at a place that the stack canary's ABI fixes. To
+    // glibc, any value but zero means only that it must take its locks.
     unsafe {
         asm!(
             "mov {found:e}, dword ptr fs:[0x18]",

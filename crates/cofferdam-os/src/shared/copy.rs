@@ -21,7 +21,8 @@ pub(crate) enum ForkCopy {
 }
 
 impl ForkCopy {
-    /// A secret never passes through the heap, where an over-read, a core dump or swap would find it.
+    /// Copies a file. A secret avoids the heap, where an over-read, a core dump or swap would find
+    /// it.
     pub fn of(original: BorrowedFd<'_>, length: u64, is_secret: bool) -> io::Result<Self> {
         let parts = written_parts(original)?;
         let in_file = || in_file(original, &parts, length).map(Self::File);
