@@ -45,8 +45,8 @@ pub fn count() -> u32 {
     FORKS.load(Ordering::Relaxed)
 }
 
-/// Registers the fork handlers, once. Call this before recording a [`generation`].
-pub fn watch() {
+/// Registers the fork handlers, once. The constructor and [`Mutex::lock`] call this.
+pub(crate) fn watch() {
     extern "C" fn before() {
         FORKS.fetch_add(1, Ordering::Relaxed);
         // A crash reporter may fork from a signal handler, over a lock that its thread holds.

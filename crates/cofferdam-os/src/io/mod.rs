@@ -47,7 +47,7 @@ pub fn without_signals<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// Gives this thread a root, a working directory and a umask of its own.
-pub fn unshare_root() -> Result<()> {
+fn unshare_root() -> Result<()> {
     // SAFETY: descriptors stay shared; only the root, working directory and umask are copied.
     unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }
 }
