@@ -77,6 +77,7 @@ impl Pages {
         self.start
     }
 
+    #[expect(clippy::len_without_is_empty, reason = "a mapping is never empty")]
     pub fn len(&self) -> usize {
         self.length
     }

@@ -8,6 +8,7 @@ use libc::{REG_RAX, REG_RIP, REG_RSP};
 
 /// Where a copy resumes after a fault. Each slot has one, which the signal handler finds by
 /// address.
+#[derive(Default)]
 #[repr(C)]
 pub struct Rescue {
     /// Zero outside a copy.

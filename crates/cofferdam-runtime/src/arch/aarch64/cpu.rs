@@ -40,6 +40,12 @@ pub struct Extended {
     pub vector: [u128; 32],
 }
 
+impl Default for Cpu {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Cpu {
     pub fn new() -> Self {
         Self::zeroed()

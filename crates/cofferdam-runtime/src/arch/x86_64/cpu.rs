@@ -69,6 +69,12 @@ impl Extended {
     }
 }
 
+impl Default for Cpu {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Cpu {
     pub fn new() -> Self {
         let extended = Extended::initial();
