@@ -28,7 +28,7 @@ fn with_rustdoc_links(prose: &str) -> String {
                 format!("[{label}]({target})")
             }
             Some((page, anchor)) if !page.contains('/') => {
-                format!("[{label}](super::{page}{anchor})")
+                format!("[{label}](crate::guide::{page}{anchor})")
             }
             _ => format!("{label} (in `{}`)", target.trim_start_matches("../")),
         };

@@ -418,7 +418,8 @@ system_calls! {
             => r.wait_on_epoll(fd, (b, c as i32), Milliseconds(d as i32), Mask::Unchanged),
         SYS_epoll_pwait holds [0]
             => r.wait_on_epoll(fd, (b, c as i32), Milliseconds(d as i32), Mask::At(e, f)),
-        SYS_epoll_pwait2 => r.wait_on_epoll(fd, (b, c as i32), Timespec(d), Mask::At(e, f)),
+        SYS_epoll_pwait2 holds [0]
+            => r.wait_on_epoll(fd, (b, c as i32), Timespec(d), Mask::At(e, f)),
 
         // Sockets
         SYS_socket lacks "raw and netlink sockets" => r.make_socket(a as i32, b as i32, c as i32),

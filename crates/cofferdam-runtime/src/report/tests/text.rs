@@ -139,7 +139,7 @@ fn only_mangled_names_are_demangled() {
         ("_ZN6snappy13RawUncompressEPKcmPc", "snappy::RawUncompress"),
         ("_Z3maxIiET_S0_S0_", "max<int>"),
         ("_ZN4core3fmt5write17h0123456789abcdefE", "core::fmt::write"),
-        ("_RNvCs1234_5crate5parse", "cofferdam::parse"),
+        ("_RNvCs1234_5crate5parse", "crate::parse"),
         ("f", "f"),
         ("ZN1aE", "ZN1aE"),
         ("_Z999", "_Z999"),
