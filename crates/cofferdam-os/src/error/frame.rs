@@ -8,11 +8,11 @@ use super::Escaped;
 
 /// A place in the guest's code.
 ///
-/// It displays as `crc32_z+0x5e (libz.so.1)`, or as much of that as is known.
+/// A frame displays as `crc32_z+0x5e (libz.so.1)`, or as much of that as is known.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame(Location);
 
-/// What a [`Frame`] is made of. Its methods say what each field means.
+/// The fields of a [`Frame`], whose methods document them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
     pub address: u64,

@@ -11,7 +11,7 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
 
-use cofferdam_os::sealed::{Sealed, check_file_size, memory_file};
+use cofferdam_os::sealed::{SealedBytes, check_file_size, memory_file};
 
 use super::thread::Terms;
 use crate::engine::layout::{TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE, USABLE};
@@ -26,7 +26,7 @@ pub(super) const END: usize = USABLE.start as usize;
 pub(super) const RETURN: usize = END - TRAMPOLINE_BYTES as usize;
 pub(super) const CALL: usize = RETURN - CALL_R11.len();
 pub(super) const CODE: usize = RETURN - PAGE;
-/// The registers that a guest resumes with, for as long as the gate has no others.
+/// The page from which the gate loads the last registers that a guest resumes with.
 pub(super) const LANDING: usize = CODE - PAGE;
 
 const CALL_R11: [u8; 3] = [0x41, 0xff, 0xd3];
@@ -37,16 +37,16 @@ const JMP: u8 = 0xe9;
 const JMP_THROUGH_GS: [u8; 4] = [0x65, 0xff, 0x24, 0x25];
 const INT3: u8 = 0xcc;
 
-/// What to map at [`CODE`].
+/// The file to map at [`CODE`].
 pub(super) fn file() -> io::Result<BorrowedFd<'static>> {
-    static FILE: OnceLock<Sealed> = OnceLock::new();
+    static FILE: OnceLock<SealedBytes> = OnceLock::new();
     if let Some(file) = FILE.get() {
         return Ok(file.as_fd());
     }
     check_file_size((END - CODE) as u64)?;
     let mut file = memory_file("trampolines")?;
     file.write_all(&code())?;
-    let sealed = Sealed::new(file)?;
+    let sealed = SealedBytes::new(file)?;
     Ok(FILE.get_or_init(|| sealed).as_fd())
 }
 
