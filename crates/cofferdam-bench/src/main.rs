@@ -14,6 +14,7 @@ mod peers;
 mod programs;
 mod python;
 mod report;
+mod rollback;
 #[cfg(any(feature = "macro", clippy))]
 mod sandboxed;
 mod scale;
@@ -37,6 +38,7 @@ const GROUPS: &[(&str, &[&str], &[Row])] = &[
     ("libraries", ENGINES, libraries::ROWS),
     ("calls", ENGINES, calls::ROWS),
     ("domains", ENGINES, domains::ROWS),
+    ("rollback", rollback::TARGETS, rollback::ROWS),
     ("programs", ENGINES, programs::ROWS),
     ("scale", ENGINES, scale::ROWS),
     ("vaults", vaults::TARGETS, vaults::ROWS),
@@ -116,6 +118,9 @@ fn main() -> ExitCode {
     let outcome = match &args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [cold::FLAG, engine] => cold::child(engine),
         [scale::FLAG, engine, count] => scale::child(engine, count),
+        [rollback::FLAG, path, function, set_up, argument] => {
+            rollback::fork_server(path, function, set_up, argument)
+        }
         #[cfg(any(feature = "macro", clippy))]
         [sandboxed::FLAG, engine] => sandboxed::child(engine),
         args if args.contains(&"--help") || args.contains(&"-h") => help(),

@@ -25,6 +25,7 @@ pub mod hooks;
 pub mod host;
 pub mod io;
 pub mod locked;
+pub mod pagemap;
 pub mod pages;
 pub mod pkey;
 pub mod scrub;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use crate::io::checked;
@@ -150,6 +150,27 @@ impl Pages {
             libc::syscall(libc::SYS_pkey_mprotect, start, range.len(), protection, key)
         })
         .map(drop)
+    }
+
+    /// Frees the process's own copies of the pages, which then hold what they were mapped from.
+    ///
+    /// # Safety
+    /// No reference points into `range`.
+    pub unsafe fn discard(&self, range: Range<usize>) -> Result<()> {
+        // SAFETY: the range is ours, and the caller vouches that nothing refers to it.
+        unsafe {
+            mm::madvise(self.pointer(range.clone()).cast(), range.len(), Advice::LinuxDontNeed)
+        }
+    }
+
+    pub fn forbid_huge_pages(&self, range: Range<usize>) -> Result<()> {
+        let start = self.pointer(range.clone()).cast();
+        // SAFETY: the advice changes no contents.
+        match unsafe { mm::madvise(start, range.len(), Advice::LinuxNoHugepage) } {
+            // This kernel has no huge pages.
+            Err(Errno::INVAL) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Keeps the pages that are present in `range`, and those that are touched later, out of swap.

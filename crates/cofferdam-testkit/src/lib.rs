@@ -16,6 +16,7 @@ pub mod needs;
 pub mod observe;
 pub mod over_read;
 pub mod pictures;
+pub mod seccomp;
 pub mod tenant;
 pub mod vaults;
 

@@ -29,7 +29,8 @@ impl VaultStack {
         mut self,
         body: impl FnOnce() -> R + Send + 'static,
     ) -> Result<JoinHandle<Result<R>>> {
-        let thread = pkey::spawn_outside_scopes(move || self.run(body));
+        let thread =
+            pkey::spawn_outside_scopes(std::thread::Builder::new(), move || self.run(body));
         thread.map_err(|cause| Error::system("start a thread", cause))
     }
 }

@@ -1,6 +1,7 @@
 //! Copying to and from pages that may turn out not to be accessible.
 
 use std::arch::asm;
+use std::ffi::c_void;
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -28,6 +29,38 @@ impl Rescue {
     /// are in place; and no other thread copies in this slot.
     #[inline]
     pub unsafe fn copy(&self, to: *mut u8, from: *const u8, length: usize) -> bool {
+        // SAFETY: passed on to the caller.
+        unsafe { self.run(libc::memcpy as *const (), to, from, length) != 0 }
+    }
+
+    /// Copies only if the bytes differ, and says whether they did. `None` after a fault in the slot.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy).
+    #[inline]
+    pub unsafe fn copy_if_different(
+        &self,
+        to: *mut u8,
+        from: *const u8,
+        length: usize,
+    ) -> Option<bool> {
+        unsafe extern "C" fn routine(to: *mut c_void, from: *const c_void, length: usize) -> usize {
+            // SAFETY: the ranges are as the caller of the method has promised.
+            unsafe {
+                let differs = libc::memcmp(to, from, length) != 0;
+                if differs {
+                    libc::memcpy(to, from, length);
+                }
+                1 + usize::from(differs)
+            }
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.run(routine as *const (), to, from, length) }.checked_sub(1).map(|it| it != 0)
+    }
+
+    /// Calls a C function of these three arguments. Returns its result, or zero after a fault.
+    #[inline(always)]
+    unsafe fn run(&self, routine: *const (), to: *mut u8, from: *const u8, length: usize) -> usize {
         let result: usize;
         // SAFETY: after a fault the handler goes on at the label, with the stack pointer recorded
         // here and zero for a result. Every other register is saved here or declared clobbered.
@@ -48,7 +81,7 @@ impl Rescue {
                 in("rsi") from,
                 in("rdx") length,
                 in("rcx") self,
-                in("r8") libc::memcpy,
+                in("r8") routine,
                 out("rax") result,
                 out("r12") _,
                 out("r13") _,
@@ -58,7 +91,7 @@ impl Rescue {
             );
         }
         self.sp.store(0, Relaxed);
-        result != 0
+        result
     }
 
     /// Makes the copy return `false`, if `registers` are those of the copying thread. Returns true

@@ -126,11 +126,12 @@ impl Drop for KeyScope<'_> {
 
 /// Starts a thread that first drops the rights from this thread's scopes, and so inherits no key.
 pub fn spawn_outside_scopes<R: Send + 'static>(
+    builder: Builder,
     body: impl FnOnce() -> R + Send + 'static,
 ) -> io::Result<JoinHandle<R>> {
     let held: Vec<_> = (1..16).map(Key).filter(|&key| count(key) > 0).collect();
     note_new_threads();
-    let thread = Builder::new().spawn(move || {
+    let thread = builder.spawn(move || {
         held.into_iter().for_each(close_inherited);
         body()
     });

@@ -3,6 +3,7 @@
 mod stack;
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr};
 
 pub use self::stack::{StackPosition, stack_left};
@@ -86,4 +87,20 @@ pub fn raise(signal: i32) {
 pub fn group_and_session() -> [u64; 2] {
     // SAFETY: neither call takes a pointer, or can fail for the calling process.
     unsafe { [libc::getpgid(0), libc::getsid(0)].map(|id| id as u64) }
+}
+
+/// A number above zero that no other thread of this process has, or has ever had.
+#[inline(always)]
+pub fn serial() -> u64 {
+    thread_local!(static SERIAL: Cell<u64> = const { Cell::new(0) });
+    #[cold]
+    fn assign() -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        SERIAL.set(NEXT.fetch_add(1, Ordering::Relaxed));
+        SERIAL.get()
+    }
+    match SERIAL.get() {
+        0 => assign(),
+        serial => serial,
+    }
 }

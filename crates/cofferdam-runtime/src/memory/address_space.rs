@@ -1,10 +1,11 @@
 //! What an engine must do with a guest's pages.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::{Mapping, Rights};
+use super::{Bounce, Mapping, Rights};
 
 /// A guest's pages, as one engine holds them.
 ///
@@ -61,6 +62,32 @@ pub trait AddressSpace {
     /// Copies to mapped pages. Returns `false` if they are write-protected at the moment.
     #[must_use]
     fn write(&mut self, address: u64, bytes: &[u8]) -> bool;
+
+    /// Makes a page hold `saved`, and says whether it differed. `None` means that it is not writable.
+    fn revert(&mut self, page: u64, saved: &[u8]) -> Option<bool> {
+        let mut contents = Bounce::new(saved.len());
+        let differs = !self.read(page, &mut contents) || *contents != *saved;
+        (!differs || self.write(page, saved)).then_some(differs)
+    }
+
+    /// The slot, if it consists of the host's own private mappings.
+    fn host_slot(&self) -> Option<Arc<dyn HostSlot>> {
+        None
+    }
+}
+
+/// A slot in the host's own address space. Any thread can use this, and it keeps the slot reserved.
+pub trait HostSlot: Send + Sync {
+    /// What to add to a guest address, to get the host's.
+    fn base(&self) -> usize;
+
+    fn usable(&self) -> Range<u64>;
+
+    /// Frees the process's own copies of the pages, which then hold what they were mapped from.
+    fn discard(&self, range: Range<u64>) -> Result<(), Errno>;
+
+    /// Holds until the pages are replaced.
+    fn forbid_huge_pages(&self, range: Range<u64>) -> Result<(), Errno>;
 }
 
 /// The process that holds an address space's mappings.

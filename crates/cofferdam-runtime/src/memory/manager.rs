@@ -7,12 +7,15 @@ use cofferdam_options::Interface;
 use cofferdam_os::fork;
 use rustix::io::Errno;
 
-use super::dirty::FaultTracker;
+use super::copy_on_write::{CopyOnWrite, NOBODY};
+use super::in_place::Contents;
 use super::ranges::{Ranges, overlap};
+use super::reclaim::Scope;
 use super::snapshot::ZEROS;
 use super::splits::Splits;
 use super::table::{LookupHints, Table};
 use super::watch::CodeChanges;
+use super::working_set::WorkingSet;
 use super::{AddressSpace, Backing, BadAddress, GuestMemory, Mapping, Rights, Snapshot};
 use crate::report::Module;
 use crate::{Error, ErrorKind, Policy};
@@ -47,7 +50,14 @@ pub struct MemoryManager<S: ?Sized = dyn AddressSpace> {
     pub(super) hints: LookupHints,
     /// What a rollback returns to. There is none while a library is loading.
     pub(super) snapshot: Option<Arc<Snapshot>>,
-    pub(super) dirty: FaultTracker,
+    pub(super) working: WorkingSet,
+    /// `None` if first writes are signals. It is dropped before the slot, whose pages it may discard.
+    pub(super) kernel: Option<Box<CopyOnWrite>>,
+    /// The serial number of the thread that last ran the guest, or wrote to its memory.
+    pub(super) writer: u64,
+    pub(super) reprotected: Ranges,
+    /// The working set may have pages at which nothing is mapped.
+    pub(super) may_keep_unmapped: bool,
     pub(super) remapped: Ranges,
     /// Code whose next change the engine wants to hear of.
     pub(super) watched: Ranges,
@@ -83,7 +93,11 @@ impl<S: AddressSpace> MemoryManager<S> {
             table,
             hints: LookupHints::default(),
             snapshot: None,
-            dirty: FaultTracker::default(),
+            working: WorkingSet::default(),
+            kernel: None,
+            writer: NOBODY,
+            reprotected: Ranges::default(),
+            may_keep_unmapped: false,
             remapped: Ranges::default(),
             watched: Ranges::default(),
             disturbed: Ranges::default(),
@@ -144,20 +158,23 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     /// Replaces whatever is in the mapping's range.
     pub fn map(&mut self, mapping: Mapping) -> Result<(), Denied> {
         let range = mapping.range.clone();
-        let is_fresh = self.table.overlapping(&range).is_empty();
-        self.change(&range, vec![mapping], |space, new| match new[0].backing {
-            // What is not mapped holds inaccessible zeros already.
-            Backing::Zeros if is_fresh && !new[0].traits.is_undumped => {
-                space.protect(range.clone(), new[0].rights)
+        // Where the kernel tracks writes, only new pages can be huge ones.
+        let is_fresh = self.table.overlapping(&range).is_empty() && self.kernel.is_none();
+        self.change(&range, vec![mapping], Some(Contents::Zeroed), |space, new| {
+            match new[0].backing {
+                // What is not mapped holds inaccessible zeros already.
+                Backing::Zeros if is_fresh && !new[0].traits.is_undumped => {
+                    space.protect(range.clone(), new[0].rights)
+                }
+                _ => space.place(&new[0]),
             }
-            _ => space.place(&new[0]),
         })?;
         self.lock_within(&range)
     }
 
     pub fn unmap(&mut self, range: Range<u64>) -> Result<(), Denied> {
         let nothing = Mapping::zeros(range.clone(), Rights::empty());
-        self.change(&range, Vec::new(), |space, _| space.place(&nothing))?;
+        self.change(&range, Vec::new(), Some(Contents::Zeroed), |space, _| space.place(&nothing))?;
         self.splits.join(&range);
         Ok(())
     }
@@ -165,7 +182,9 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     pub fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         parts.iter_mut().for_each(|part| part.set_rights(rights));
-        self.change(&range, parts, |space, new| space.protect(range.clone(), new[0].rights))?;
+        self.change(&range, parts, Some(Contents::Kept), |space, new| {
+            space.protect(range.clone(), new[0].rights)
+        })?;
         self.lock_within(&range)
     }
 
@@ -177,7 +196,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         if self.splits.are_many()
             && range.end - range.start < LARGE
             && parts.iter().all(|part| is_anonymous(part) && part.rights.contains(Rights::WRITE))
-            && self.snapshot.as_ref().is_some_and(|snapshot| snapshot.has_file_in(&range))
+            && self.snapshot.as_ref().is_some_and(|it| it.parts_from_files(&range).next().is_some())
         {
             let zero = |page| self.write(page, &ZEROS).map_err(|_| Errno::FAULT.into());
             return range.step_by(ZEROS.len()).try_for_each(zero);
@@ -185,7 +204,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         for part in parts.iter_mut().filter(|part| is_anonymous(part)) {
             part.pristine = !part.rights.contains(Rights::WRITE);
         }
-        self.change(&range, parts, |space, parts| {
+        self.change(&range, parts, Some(Contents::Zeroed), |space, parts| {
             parts.iter().try_for_each(|part| space.place(part))
         })?;
         self.lock_within(&range)
@@ -194,14 +213,14 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     pub fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         parts.iter_mut().for_each(|part| part.traits.is_locked = is_locked);
-        self.change(&range, parts, |space, _| space.set_locked(range.clone(), is_locked))?;
+        self.change(&range, parts, None, |space, _| space.set_locked(range.clone(), is_locked))?;
         self.lock_within(&range)
     }
 
     pub fn set_undumped(&mut self, range: Range<u64>, is_undumped: bool) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         parts.iter_mut().for_each(|part| part.traits.is_undumped = is_undumped);
-        self.change(&range, parts, |space, _| space.set_undumped(range.clone(), is_undumped))
+        self.change(&range, parts, None, |space, _| space.set_undumped(range.clone(), is_undumped))
     }
 
     /// Locks what the table says is locked, after a rollback or a fork has undone that.
@@ -224,7 +243,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     pub fn set_wiped_in_copies(&mut self, range: Range<u64>, wiped: bool) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         parts.iter_mut().for_each(|part| part.traits.wiped_in_copies = wiped);
-        self.change(&range, parts, |_, _| Ok(()))
+        self.change(&range, parts, None, |_, _| Ok(()))
     }
 
     /// Adds a Region, changes the rights to it or, given no rights, takes it away.
@@ -238,12 +257,17 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
             return if region.rights.is_empty() { Ok(()) } else { Err(Denied::Full) };
         }
         let kept = Some(region).filter(|region| !region.rights.is_empty());
+        self.forget_changes(&range);
         self.space
             .place(kept.as_ref().unwrap_or(&Mapping::zeros(range.clone(), Rights::empty())))?;
         self.splits.cut(&range);
         Arc::make_mut(&mut self.table).replace(&range, kept.clone());
         let others = self.regions.iter().filter(|other| other.range != range);
         self.regions = others.cloned().chain(kept).collect();
+        if self.start_kernel_tracking(&overlap(&range, &self.usable())).is_err() {
+            self.stop_kernel_tracking();
+        }
+        self.offer(Scope::Unmapped);
         Ok(())
     }
 
@@ -277,11 +301,13 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         }
     }
 
-    /// Checks that `range` may become `new`, has `apply` make it so, and updates the table.
+    /// Checks that `range` may become `new`, has `apply` make it so, and updates the table. A change
+    /// that says what becomes of the `contents` may be made in place instead.
     fn change(
         &mut self,
         range: &Range<u64>,
         new: Vec<Mapping>,
+        contents: Option<Contents>,
         apply: impl FnOnce(&mut S, &[Mapping]) -> Result<(), Errno>,
     ) -> Result<(), Denied> {
         if range.is_empty() {
@@ -310,14 +336,20 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
             return Err(Denied::HostsReserve);
         }
 
-        self.mark_remapped(range.clone());
+        self.narrow_offer(None);
         self.splits.cut(range);
-        apply(&mut self.space, &new)
-            .inspect_err(|&errno| self.ran_short |= errno == Errno::NOMEM)?;
+        let in_place = contents.map(|it| self.change_in_place(range, (&old, &new), it));
+        if in_place != Some(Ok(true)) {
+            self.mark_remapped(range.clone());
+            let applied = in_place.transpose().and_then(|_| apply(&mut self.space, &new));
+            applied.inspect_err(|&errno| self.ran_short |= errno == Errno::NOMEM)?;
+        }
         self.code_changes.layout |=
             old.iter().chain(&new).any(|each| each.rights.contains(Rights::EXEC));
         Arc::make_mut(&mut self.table).replace(range, new);
         self.charged = charged;
+        self.fit_unmapped_to_limit();
+        self.offer(Scope::Unmapped);
         Ok(())
     }
 
@@ -365,6 +397,7 @@ impl<S: AddressSpace + ?Sized> GuestMemory for MemoryManager<S> {
                 rustix::io::pwrite(file, bytes, at)
             });
         }
+        self.note_host_write(address, bytes.len());
         let written = bytes.is_empty()
             || self.space.write(address, bytes)
             || (self.allow_writes(address..address + bytes.len() as u64).is_ok()

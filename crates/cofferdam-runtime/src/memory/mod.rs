@@ -1,35 +1,40 @@
 //! A domain's memory: what is mapped, what has changed since the checkpoint, and putting it back.
 //!
 //! This layer knows no engine. A [`MemoryManager`] keeps the table of mappings, and has an engine's
-//! [`AddressSpace`] carry out each change. Each page is in one of three states.
+//! [`AddressSpace`] carry out each change. Each page is in one of four states.
 //!
-//! | State | The host has mapped it | A rollback |
+//! | State | How it got there | A rollback |
 //! |---|---|---|
-//! | clean | as the snapshot has it, and never writable | does nothing |
-//! | dirty | writable, since the guest's first write faulted | copies it back, and leaves it writable |
-//! | remapped | as the guest asked, since it changed the mapping | maps the snapshot again |
+//! | clean | it has not been written lately | does nothing |
+//! | dirty | it was written, and is in the working set | compares it, and copies it back |
+//! | reprotected | an anonymous mapping was changed in place | does the same, and restores its rights |
+//! | remapped | any other change of a mapping | maps the snapshot again |
 //!
-//! So a rollback costs what was written, and a steady stream of calls makes no system call. Written
-//! pages that are not tracked one by one count as remapped. That includes all of a private domain's,
-//! since the host has no view of its snapshot to copy them from.
+//! The kernel finds the dirty pages where it can: see `copy_on_write`. Elsewhere, and for code, clean
+//! pages are write-protected, and the first write is a signal. Written pages that are tracked in
+//! neither way count as remapped. That includes all of a private domain's, since the host has no
+//! view of its snapshot to copy them from.
 
 mod access;
 mod address_space;
 mod bounce;
-mod dirty;
+mod copy_on_write;
+mod in_place;
 mod manager;
 #[cfg(translate)]
 mod parked;
 mod ranges;
+mod reclaim;
 mod rollback;
 mod sealed_file;
 mod snapshot;
 mod splits;
 mod table;
 mod watch;
+mod working_set;
 
 pub use access::{BadAddress, GuestMemory};
-pub use address_space::{AddressSpace, MappedIn};
+pub use address_space::{AddressSpace, HostSlot, MappedIn};
 pub(crate) use bounce::Bounce;
 pub(crate) use manager::cannot_lock;
 pub use manager::{Denied, MemoryManager};

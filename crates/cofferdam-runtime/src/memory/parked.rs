@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::dirty::DirtyTracker;
 use super::snapshot::{ZEROS, for_each_page};
+use super::working_set::Entry;
 use super::{
     AddressSpace, Backing, Mapping, MemoryManager, PAGE, Rights, Snapshot, Table, page_down,
 };
@@ -70,11 +70,17 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     /// Copies out every page that [`unpark`](Self::unpark) could not get from anywhere else.
     pub fn park(&mut self) -> Result<ParkedMemory, Errno> {
         let snapshot = self.snapshot.clone().ok_or(Errno::INVAL)?;
+        self.find_written_pages();
+        while let Some(range) = self.reprotected.pop() {
+            self.mark_remapped(range);
+        }
         let remapped = self.remapped.all().to_vec();
         let mut parked = ParkedMemory::new(self.table.clone(), self.regions.clone(), remapped);
         let mut contents = [0; PAGE as usize];
-        for &page in self.dirty.pages() {
-            if !self.remapped.overlaps(&(page..page + PAGE)) {
+        for &Entry { page, .. } in self.working.entries() {
+            let is_writable =
+                self.table.at(page).is_some_and(|it| it.rights.contains(Rights::WRITE));
+            if is_writable && !self.remapped.overlaps(&(page..page + PAGE)) {
                 self.space.read(page, &mut contents).then_some(()).ok_or(Errno::FAULT)?;
                 parked.keep_changes(page, &contents, snapshot.page(page))?;
             }
@@ -92,6 +98,9 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
 
     /// Rebuilds what was parked. The address space must hold just the same snapshot.
     pub fn unpark(&mut self, parked: &ParkedMemory) -> Result<(), Errno> {
+        self.note_writer();
+        self.narrow_offer(None);
+        parked.regions.iter().for_each(|region| self.forget_changes(&region.range));
         (self.table, self.regions) = (parked.table.clone(), parked.regions.clone());
         self.charged = self.table.charge();
         self.code_changes.layout |= !parked.remapped.is_empty();
@@ -119,7 +128,9 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         let (range, rights) = (page..page + PAGE, self.table.at(page).ok_or(Errno::FAULT)?.rights);
         if !rights.contains(Rights::WRITE) {
             self.space.protect(range.clone(), Rights::READ | Rights::WRITE)?;
-        } else if !self.remapped.overlaps(&range) && !self.is_dirty(page) {
+        } else if self.kernel.is_some() && rights == Rights::READ | Rights::WRITE {
+            // The page is writable already.
+        } else if !self.remapped.overlaps(&range) && !self.working.contains(page) {
             self.allow_writes(range.clone())?;
         }
         if !self.space.write(address, bytes) {

@@ -7,6 +7,20 @@ pub(super) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
     a.start.max(b.start)..a.end.min(b.end)
 }
 
+/// The parts of `within` that none of the ascending `ranges` covers.
+pub(super) fn gaps(
+    ranges: impl Iterator<Item = Range<u64>>,
+    within: Range<u64>,
+) -> impl Iterator<Item = Range<u64>> {
+    let mut start = within.start;
+    let ends = ranges.chain(std::iter::once(within.end..within.end));
+    ends.filter_map(move |next| {
+        let gap = start..next.start.min(within.end);
+        start = start.max(next.end);
+        (!gap.is_empty()).then_some(gap)
+    })
+}
+
 /// Sorted ranges that do not touch. Past a limit they are merged across their gaps, so the set
 /// may hold more than was put in, and never less.
 #[derive(Debug, Default)]
@@ -38,6 +52,19 @@ impl Ranges {
         let rest = [start..range.start, range.end..end].into_iter().filter(|it| !it.is_empty());
         self.0.splice(touched, rest).for_each(|moved| other.insert(overlap(&moved, range)));
         true
+    }
+
+    pub fn remove(&mut self, range: &Range<u64>) {
+        self.move_to(range, &mut Self::default());
+    }
+
+    /// True if the next insertion adds no more than its own range.
+    pub fn has_room(&self) -> bool {
+        self.0.len() < Self::MAX
+    }
+
+    pub fn gaps(&self, within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        gaps(self.0.iter().cloned(), within)
     }
 
     pub fn overlaps(&self, range: &Range<u64>) -> bool {

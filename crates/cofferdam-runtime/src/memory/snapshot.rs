@@ -99,9 +99,20 @@ impl Snapshot {
         })
     }
 
-    /// True if any of `range` is mapped from the snapshot's own file, or from a library.
-    pub(super) fn has_file_in(&self, range: &Range<u64>) -> bool {
-        self.contents.overlapping(range).iter().any(|it| matches!(it.backing, Backing::Sealed(_)))
+    /// The parts of `range` that are mapped from the snapshot's own file, or from a library.
+    pub(super) fn parts_from_files(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let pieces = self.contents.overlapping(range).iter();
+        let from_files = pieces.filter(|it| matches!(it.backing, Backing::Sealed(_)));
+        from_files.map(|piece| overlap(&piece.range, range))
+    }
+
+    /// The parts of `within` that neither the snapshot nor `table` maps.
+    pub(super) fn unmapped_in_both(
+        &self,
+        table: &Table,
+        within: Range<u64>,
+    ) -> impl Iterator<Item = Range<u64>> {
+        table.gaps(within).flat_map(|gap| self.table.gaps(gap))
     }
 
     /// What a writable page held when the snapshot was taken.

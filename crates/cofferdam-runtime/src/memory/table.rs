@@ -9,7 +9,7 @@ use cofferdam_os::descriptor::Descriptor;
 use cofferdam_os::pages::Source;
 use cofferdam_os::shared::SharedMemory;
 
-use super::ranges::overlap;
+use super::ranges::{gaps, overlap};
 use super::{BadAddress, SealedFile};
 
 /// What may be done with a page. Any right implies reading, as on the hardware.
@@ -110,6 +110,11 @@ impl Mapping {
         self.traits.was_mapped_shared || self.backing.is_shared()
     }
 
+    /// True if the mapping is private, writable and not code.
+    pub fn is_data(&self) -> bool {
+        self.rights == Rights::READ | Rights::WRITE && !self.backing.is_shared()
+    }
+
     pub fn is_private_and_anonymous(&self) -> bool {
         matches!(self.backing, Backing::Zeros) && !self.looks_shared()
     }
@@ -195,6 +200,17 @@ impl Table {
     #[inline]
     pub fn at(&self, address: u64) -> Option<&Mapping> {
         self.0.get(self.index_from(address)).filter(|mapping| mapping.range.start <= address)
+    }
+
+    /// The mapping at `address`, or else the next one.
+    #[inline]
+    pub fn at_or_above(&self, address: u64) -> Option<&Mapping> {
+        self.0.get(self.index_from(address))
+    }
+
+    /// The parts of `within` at which nothing is mapped.
+    pub fn gaps(&self, within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        gaps(self.overlapping(&within).iter().map(|mapping| mapping.range.clone()), within)
     }
 
     /// The index of the first mapping that ends above `address`.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cofferdam::{Checkpoint, ErrorKind, Function, Ptr};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
-use testkit::clone_of;
+use testkit::{child, clone_of, seccomp};
 
 use crate::support::{BASIC, Guest};
 
@@ -32,6 +32,8 @@ struct Run {
     guest: Guest,
     syscall: Function<Syscall>,
     random: fastrand::Rng,
+    /// The most pages that a step takes.
+    most: u64,
     step: usize,
     now: Model,
     saved: Model,
@@ -46,7 +48,7 @@ fn pages(start: u64, count: u64) -> impl Iterator<Item = u64> + Clone {
 }
 
 impl Run {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, most: u64) -> Self {
         let mut guest = Guest::basic();
         let syscall = BASIC.function("syscall").unwrap();
         let brk = |guest: &mut Guest, end| {
@@ -57,16 +59,20 @@ impl Run {
         let (now, checkpoint) =
             (Model { heap_end: heap_start, ..Model::default() }, guest.checkpoint().unwrap());
         let (random, saved, known) = (fastrand::Rng::with_seed(seed), now.clone(), BTreeSet::new());
-        Self { guest, syscall, random, step: 0, now, saved, checkpoint, heap_start, known }
+        Self { guest, syscall, random, most, step: 0, now, saved, checkpoint, heap_start, known }
     }
 
     fn system(&mut self, number: i64, [a, b, c, d]: [u64; 4]) -> i64 {
         self.guest.domain.call(&self.syscall, (number, a, b, c, d, -1, 0)).unwrap()
     }
 
-    /// Mostly a few pages, and now and then more than a rollback would copy one by one.
+    /// Mostly a few pages, and now and then very many.
     fn count(&mut self) -> u64 {
-        if self.random.u8(..16) == 0 { self.random.u64(200..700) } else { self.random.u64(1..8) }
+        if self.random.u8(..16) == 0 {
+            self.random.u64(200..self.most)
+        } else {
+            self.random.u64(1..8)
+        }
     }
 
     fn rights(&mut self) -> i32 {
@@ -87,7 +93,7 @@ impl Run {
         &mut self,
         test: impl Fn(Option<&Page>, Option<&Page>) -> bool,
     ) -> Option<(u64, u64)> {
-        let heap = self.heap_start..self.heap_start + 700 * PAGE;
+        let heap = self.heap_start..self.heap_start + self.most * PAGE;
         self.pick(test).filter(|(start, _)| !heap.contains(start))
     }
 
@@ -150,11 +156,29 @@ impl Run {
         }
     }
 
+    /// Has a system call write the pages.
+    fn read_zeros(&mut self, (start, count): (u64, u64)) {
+        let path = self.guest.path("/dev/zero");
+        let file = self.guest.run::<fn(Ptr<u8>, i32) -> i32>("open", (path, libc::O_RDONLY)) as u64;
+        let (mut at, end) = (start, start + count * PAGE);
+        while at < end {
+            at += u64::try_from(self.system(libc::SYS_read, [file, at, end - at, 0])).unwrap();
+        }
+        assert_eq!(self.system(libc::SYS_close, [file, 0, 0, 0]), 0);
+        self.guest.free(path).unwrap();
+        self.change((start, count), |page| page.byte = 0);
+    }
+
     /// Gives `None` if there is nothing to do this to.
     fn act(&mut self) -> Option<()> {
         let (any, is_mapped) = (|_: Option<&_>, _: Option<&_>| true, is_mapped);
         match self.random.u8(..32) {
-            0..10 => self.pick(is_writable).map(|run| self.fill(run))?,
+            0..8 => self.pick(is_writable).map(|run| self.fill(run))?,
+            8 => {
+                let run = self.pick(is_writable)?;
+                std::thread::scope(|scope| _ = scope.spawn(|| self.fill(run)));
+            }
+            9 => self.pick(is_writable).map(|run| self.read_zeros(run))?,
             10 => self.pick(any).map(|run| self.fill(run))?,
             11..13 => {
                 let (run, byte) = (self.pick(is_writable)?, self.random.u8(..));
@@ -162,7 +186,7 @@ impl Run {
                 self.guest.write_slice(Ptr::at(run.0), &bytes).unwrap();
                 self.change(run, |page| page.byte = byte);
             }
-            13..15 if self.now.pages.len() < 1500 => {
+            13..15 if (self.now.pages.len() as u64) < 2 * self.most => {
                 let count = self.count();
                 self.map((0, count), 0);
             }
@@ -190,13 +214,13 @@ impl Run {
             }
             22..24 => self.remap()?,
             24..26 => self.move_break(),
-            26..28 => {
+            26 => {
                 (self.checkpoint, self.saved) = (self.guest.checkpoint().unwrap(), self.now.clone())
             }
             28 => (self.guest.domain, self.now) = (clone_of(&self.checkpoint)?, self.saved.clone()),
             choice => {
                 // After many idle rollbacks, pages that were written often count as clean again.
-                let times = if choice == 29 { 130 } else { 1 };
+                let times = if choice == 29 { 260 } else { 1 };
                 (0..times).for_each(|_| self.guest.rollback().unwrap());
                 self.now = self.saved.clone();
             }
@@ -223,17 +247,44 @@ fn is_writable(_: Option<&Page>, page: Option<&Page>) -> bool {
 }
 
 /// `COFFERDAM_TEST_SEEDS` asks for a longer search.
-#[test]
-fn memory_follows_the_model() {
-    let seeds = std::env::var("COFFERDAM_TEST_SEEDS").map_or(6, |count| count.parse().unwrap());
+fn search(seeds: u64, most_pages: u64, steps: usize) {
+    let seeds = std::env::var("COFFERDAM_TEST_SEEDS").map_or(seeds, |count| count.parse().unwrap());
     for seed in 0..seeds {
         println!("seed {seed}");
-        let mut run = Run::new(seed);
-        while run.step < 300 {
+        let mut run = Run::new(seed, most_pages);
+        while run.step < steps {
             if run.act().is_some() {
                 run.compare();
                 run.step += 1;
             }
         }
     }
+}
+
+#[test]
+fn memory_follows_the_model() {
+    search(6, 700, 300);
+}
+
+#[test]
+fn so_do_mappings_of_32_mib() {
+    search(1, 8200, 150);
+}
+
+#[test]
+fn so_it_does_on_a_kernel_without_pagemap_scan() {
+    std::sync::LazyLock::force(&crate::support::BASIC_FILE);
+    child::passes(|| {
+        seccomp::forbid_ioctl(0xc060_6610);
+        search(2, 700, 300);
+    });
+}
+
+#[test]
+fn so_it_does_where_the_kernel_cannot_track_writes() {
+    std::sync::LazyLock::force(&crate::support::BASIC_FILE);
+    child::passes(|| {
+        seccomp::forbid(&[libc::SYS_getrusage], libc::ENOSYS);
+        search(2, 700, 300);
+    });
 }

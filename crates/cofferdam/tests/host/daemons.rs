@@ -5,28 +5,9 @@ use std::io::Write;
 use std::time::Duration;
 
 use cofferdam::{Engine, ErrorKind, Function, Image, Ptr};
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+use testkit::seccomp::forbid;
 use testkit::tenant::{self, Tenant};
 use testkit::{child, handlers, needs};
-
-/// Has these system calls fail on this thread, and on those that it starts.
-pub fn forbid(calls: &[i64], errno: i32) {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let refuse = |&call: &i64| {
-        [
-            step(BPF_JMP | BPF_JEQ, 1, call as u32),
-            step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
-        ]
-    };
-    let mut steps = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
-    steps.extend(calls.iter().flat_map(refuse).chain([step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW)]));
-    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    // SAFETY: the filter is a local.
-    unsafe {
-        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
-    }
-}
 
 pub fn forbid_threads() {
     forbid(&[libc::SYS_clone, libc::SYS_clone3], libc::EAGAIN);

@@ -18,5 +18,6 @@ mod privileges;
 mod signals;
 mod soak;
 mod tasks;
+mod working_set;
 
 use testkit::harness::main;

@@ -135,6 +135,8 @@ impl KeysBackend {
     /// Moves to an empty slot in `reservation`, unless the slot is there already.
     fn move_to(&mut self, reservation: &Arc<Reservation>) -> Result<()> {
         if !Arc::ptr_eq(self.memory.space.raw.reservation(), reservation) {
+            // Another domain may get the old slot at once.
+            self.memory.stop_kernel_tracking();
             self.memory.space.move_to(reservation)?;
             self.memory.forget_all_but_regions();
         }
@@ -143,6 +145,7 @@ impl KeysBackend {
 
     #[inline(always)]
     fn run(&mut self, thread: &mut GuestThread, entry: Entry) -> Exit {
+        self.memory.note_writer();
         match self.memory.space.raw.enter(thread, entry) {
             Left::Trampoline(number) => self.through_trampoline(thread, number),
             left => self.serve(thread, entry, left),

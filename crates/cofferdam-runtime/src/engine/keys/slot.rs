@@ -8,7 +8,9 @@ use rustix::io::Errno;
 
 use super::inspect::{self, Hazard};
 use super::sys::{self, Exposure, Reservation, Support};
-use crate::memory::{AddressSpace, Backing, MappedIn, Mapping, PAGE, Ranges, Rights, page_down};
+use crate::memory::{
+    AddressSpace, Backing, HostSlot, MappedIn, Mapping, PAGE, Ranges, Rights, page_down,
+};
 use crate::{Error, ErrorKind, Policy, Result};
 
 /// The byte that makes `ud2` after `0f`.
@@ -232,5 +234,14 @@ impl AddressSpace for KeyedSlot {
     #[inline]
     fn write(&mut self, address: u64, bytes: &[u8]) -> bool {
         self.raw.write(address, bytes)
+    }
+
+    #[inline]
+    fn revert(&mut self, page: u64, saved: &[u8]) -> Option<bool> {
+        self.raw.revert(page, saved)
+    }
+
+    fn host_slot(&self) -> Option<Arc<dyn HostSlot>> {
+        Some(self.raw.reservation().clone())
     }
 }

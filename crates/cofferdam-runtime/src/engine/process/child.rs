@@ -355,7 +355,7 @@ impl Child {
                 if command != Command::Reset {
                     self.process.interrupt();
                 }
-                patience.wear()?;
+                patience.spend()?;
             }
         }
     }

@@ -188,6 +188,7 @@ impl Backend for TranslateBackend {
         arguments: &Registers,
         sp: u64,
     ) -> Option<Returned> {
+        self.memory.note_writer();
         thread.call(function as u32, arguments, sp)
     }
 
@@ -219,6 +220,7 @@ impl TranslateBackend {
         if let Err(error) = self.code.catch_up(&mut self.memory, thread) {
             return Exit::Failed(error);
         }
+        self.memory.note_writer();
         enter(thread);
         self.fast_call_exit(thread)
     }

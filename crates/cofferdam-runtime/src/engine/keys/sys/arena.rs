@@ -19,6 +19,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::pages::{KeyedPages, Owner};
 use super::{Support, trampolines};
 use crate::engine::layout::{SLOT_BYTES, USABLE};
+use crate::memory::HostSlot;
 
 const START: usize = 1 << 40;
 
@@ -54,6 +55,24 @@ pub(crate) struct Reservation {
     pub(super) owner: Arc<Owner>,
     is_occupied: AtomicBool,
     is_empty: AtomicBool,
+}
+
+impl HostSlot for Reservation {
+    fn base(&self) -> usize {
+        0
+    }
+
+    fn usable(&self) -> Range<u64> {
+        Reservation::usable(self)
+    }
+
+    fn discard(&self, range: Range<u64>) -> Result<(), Errno> {
+        self.owner.pages.discard(range.start as usize..range.end as usize)
+    }
+
+    fn forbid_huge_pages(&self, range: Range<u64>) -> Result<(), Errno> {
+        self.owner.pages.forbid_huge_pages(range.start as usize..range.end as usize)
+    }
 }
 
 impl Reservation {

@@ -81,6 +81,15 @@ impl KeyedPages {
         Ok(())
     }
 
+    pub fn discard(&self, range: Range<usize>) -> Result<()> {
+        // SAFETY: no reference points into the pages.
+        unsafe { self.pages.discard(self.offsets(&range)) }
+    }
+
+    pub fn forbid_huge_pages(&self, range: Range<usize>) -> Result<()> {
+        self.pages.forbid_huge_pages(self.offsets(&range))
+    }
+
     pub fn set_locked(&self, range: Range<usize>, is_locked: bool) -> Result<()> {
         self.pages.set_locked(self.offsets(&range), is_locked)
     }

@@ -357,6 +357,15 @@ impl Slot {
         })
     }
 
+    /// Like `write`, but says whether the bytes differed, and writes only if they did.
+    #[inline]
+    pub fn revert(&mut self, address: u64, saved: &[u8]) -> Option<bool> {
+        let (to, rescue) = self.pointer(address, saved.len())?;
+        let _reach = self.reach();
+        // SAFETY: one range is guest memory, where no slice can be, and `self` is not shared.
+        unsafe { rescue.copy_if_different(to, saved.as_ptr(), saved.len()) }
+    }
+
     /// Opens the slot to this thread. Copies do so themselves, but a run of them can share the cost.
     #[inline(always)]
     pub fn reach(&self) -> RightsGuard {

@@ -19,6 +19,7 @@ use rustix::time::Timespec;
 
 use super::cpu::SIGNAL_STACK_BYTES;
 use super::{MAILBOX_ADDRESS, Step};
+use crate::engine::layout::USABLE;
 
 /// What the host posts. Each has the bit [`COMMAND`].
 #[repr(u32)]

@@ -27,7 +27,7 @@ use super::code::CodeMemory;
 use super::context::Context;
 use super::thread::GuestThread;
 use crate::engine::layout::{SLOT_BYTES, TRAMPOLINES, USABLE};
-use crate::memory::{AddressSpace, Backing, MappedIn, Mapping, PAGE, Rights};
+use crate::memory::{AddressSpace, Backing, HostSlot, MappedIn, Mapping, PAGE, Rights};
 
 /// Larger than the reach of any probe of the private stack.
 pub(super) const GUARD: usize = 256 << 10;
@@ -187,6 +187,36 @@ impl AddressSpace for Slot {
         let to = self.pointer(address, bytes.len());
         // SAFETY: one range is in the slot, where no slice can be, and `self` is borrowed mutably.
         unsafe { self.rescue().copy(to, bytes.as_ptr(), bytes.len()) }
+    }
+
+    #[inline]
+    fn revert(&mut self, page: u64, saved: &[u8]) -> Option<bool> {
+        let to = self.pointer(page, saved.len());
+        // SAFETY: one range is in the slot, where no slice can be, and `self` is borrowed mutably.
+        unsafe { self.rescue().copy_if_different(to, saved.as_ptr(), saved.len()) }
+    }
+
+    fn host_slot(&self) -> Option<Arc<dyn HostSlot>> {
+        Some(self.slot.clone())
+    }
+}
+
+impl HostSlot for SlotPages {
+    fn base(&self) -> usize {
+        SlotPages::base(self)
+    }
+
+    fn usable(&self) -> Range<u64> {
+        USABLE
+    }
+
+    fn discard(&self, range: Range<u64>) -> Result<(), Errno> {
+        // SAFETY: no reference points into guest memory.
+        unsafe { self.pages.discard(offsets(range)) }
+    }
+
+    fn forbid_huge_pages(&self, range: Range<u64>) -> Result<(), Errno> {
+        self.pages.forbid_huge_pages(offsets(range))
     }
 }
 

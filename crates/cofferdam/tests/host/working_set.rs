@@ -1,0 +1,242 @@
+//! The pages that a domain keeps between rollbacks: none holds old data, and none is kept for long.
+
+use cofferdam::{Domain, Engine, Image, Policy, Ptr};
+use testkit::observe::Process;
+use testkit::over_read::Mapping;
+use testkit::{child, needs, seccomp};
+
+const PAGE: u64 = 4096;
+const MIB: u64 = 1 << 20;
+const IN_THE_HOST: &[Engine] = &[Engine::Translate, Engine::Keys];
+
+/// The C library, with an untouched buffer in its checkpoint.
+struct Guest {
+    image: Image,
+    domain: Domain,
+    buffer: u64,
+}
+
+impl Guest {
+    fn new(policy: Policy, buffer_bytes: u64) -> Self {
+        let image = Image::open_with("libc.so.6", &policy).unwrap();
+        let mut guest = Self { domain: image.spawn().unwrap(), image, buffer: 0 };
+        guest.buffer = guest.call("calloc", [buffer_bytes, 1, 0]);
+        guest.domain.checkpoint().unwrap();
+        guest
+    }
+
+    fn call(&mut self, name: &str, [a, b, c]: [u64; 3]) -> u64 {
+        let function = self.image.function::<fn(u64, u64, u64) -> u64>(name).unwrap();
+        self.domain.call(&function, (a, b, c)).unwrap()
+    }
+
+    fn fill(&mut self, start: u64, length: u64) {
+        self.call("memset", [start, 0x5a, length]);
+    }
+
+    #[track_caller]
+    fn assert_zeros(&self, start: u64, length: u64) {
+        let bytes = self.domain.copy_out(Ptr::<u8>::at(start), length as usize).unwrap();
+        assert!(bytes == vec![0; length as usize], "the last call's data");
+    }
+
+    /// Fills that much of the buffer and of a new allocation, and rolls back.
+    fn job(&mut self, in_buffer: u64, allocated: u64) {
+        self.fill(self.buffer, in_buffer);
+        let block = self.call("malloc", [allocated, 0, 0]);
+        self.fill(block, allocated);
+        self.call("free", [block, 0, 0]);
+        self.domain.rollback().unwrap();
+    }
+
+    /// Reaches the state in which a job takes no page fault, so that rollbacks skip their scan.
+    fn settle(&mut self) {
+        (0..70).for_each(|_| self.job(PAGE, 64));
+    }
+}
+
+fn resident() -> u64 {
+    let text = Process::this().status("RssAnon").unwrap();
+    text.trim_end_matches(" kB").parse::<u64>().unwrap() << 10
+}
+
+fn page_faults() -> i64 {
+    // SAFETY: zeros are a valid `rusage`, which the kernel only fills in.
+    unsafe {
+        let mut usage = std::mem::zeroed();
+        assert_eq!(libc::getrusage(libc::RUSAGE_THREAD, &mut usage), 0);
+        usage.ru_minflt
+    }
+}
+
+#[test]
+fn a_large_job_takes_no_page_faults_once_it_has_run_before() {
+    needs::engine(IN_THE_HOST);
+    needs::real_machine();
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), 8 * MIB);
+        // A pause of a second, as on a loaded machine, gives the pages back.
+        child::wait_until(|| {
+            let before = page_faults();
+            guest.job(8 * MIB, 8 * MIB);
+            page_faults() - before < 50
+        });
+        let block = guest.call("calloc", [8 * MIB, 1, 0]);
+        guest.assert_zeros(block, 8 * MIB);
+        guest.assert_zeros(guest.buffer, 8 * MIB);
+    });
+}
+
+#[test]
+fn first_writes_change_no_protection() {
+    needs::engine(IN_THE_HOST);
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), 4 * MIB);
+        guest.settle();
+        seccomp::forbid(&[libc::SYS_mprotect, libc::SYS_pkey_mprotect], libc::EPERM);
+        (0..64).for_each(|index| guest.fill(guest.buffer + index * 16 * PAGE, PAGE));
+        guest.domain.rollback().unwrap();
+        guest.assert_zeros(guest.buffer, 4 * MIB);
+    });
+}
+
+#[test]
+fn small_jobs_give_back_what_a_large_one_kept() {
+    needs::engine(IN_THE_HOST);
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), 16 * MIB);
+        guest.settle();
+        let before = resident();
+        guest.job(16 * MIB, 16 * MIB);
+        (0..12).for_each(|_| guest.job(64 << 10, 64));
+        assert!(resident() < before + 4 * MIB, "{} more bytes", resident() - before);
+        guest.assert_zeros(guest.buffer, 16 * MIB);
+    });
+}
+
+#[test]
+fn an_idle_domain_gives_its_working_set_back() {
+    needs::engine(IN_THE_HOST);
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), 16 * MIB);
+        guest.settle();
+        let before = resident();
+        guest.job(16 * MIB, 16 * MIB);
+        child::wait_until(|| resident() < before + 4 * MIB);
+
+        // What a call has written is no longer on offer, but what it has freed is.
+        guest.job(16 * MIB, 16 * MIB);
+        let (word, block) = (Ptr::<u8>::at(guest.buffer), guest.call("malloc", [16 * MIB, 0, 0]));
+        guest.fill(guest.buffer, PAGE);
+        guest.fill(block, 16 * MIB);
+        guest.call("free", [block, 0, 0]);
+        child::wait_until(|| resident() < before + 20 * MIB);
+        assert_eq!(guest.domain.read(word).unwrap(), 0x5a);
+        guest.domain.rollback().unwrap();
+        guest.assert_zeros(guest.buffer, 16 * MIB);
+        child::wait_until(|| child::threads_named("cofferdam-idle") == 0);
+    });
+}
+
+#[test]
+fn kept_pages_count_toward_the_memory_limit() {
+    needs::engine(IN_THE_HOST);
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy().memory(40 * MIB), PAGE);
+        guest.settle();
+        let before = resident();
+        for place in 0..6 {
+            let (at, length) =
+                (guest.buffer.next_multiple_of(MIB) + (1 + place) * 64 * MIB, 20 * MIB);
+            let mmap =
+                guest.image.function::<fn(u64, u64, i32, i32, i32, i64) -> u64>("mmap").unwrap();
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+            let block = guest.domain.call(&mmap, (at, length, 3, flags, -1, 0)).unwrap();
+            guest.fill(block, length);
+            assert!(resident() < before + 42 * MIB, "{} more bytes", resident() - before);
+            assert_eq!(guest.call("munmap", [block, length, 0]) as i32, 0);
+        }
+    });
+}
+
+#[test]
+fn a_write_on_another_thread_is_rolled_back() {
+    let mut guest = Guest::new(testkit::policy(), MIB);
+    for (index, by_host) in [(16, false), (32, true)] {
+        guest.settle();
+        let at = guest.buffer + index * PAGE;
+        std::thread::scope(|scope| {
+            scope.spawn(|| match by_host {
+                true => guest.domain.write(Ptr::<u8>::at(at), &1).unwrap(),
+                false => guest.fill(at, PAGE),
+            });
+        });
+        guest.job(PAGE, 64);
+        guest.assert_zeros(guest.buffer, MIB);
+    }
+}
+
+#[test]
+fn a_forked_worker_rolls_back_its_own_writes_and_its_parents() {
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), MIB);
+        guest.settle();
+        guest.fill(guest.buffer + 16 * PAGE, PAGE);
+        child::passes_in_fork(|| {
+            // The process can no longer open its own `pagemap`, as after dropping root.
+            seccomp::forbid(&[libc::SYS_openat], libc::EACCES);
+            for index in [32, 48] {
+                guest.fill(guest.buffer + index * PAGE, PAGE);
+                guest.domain.rollback().unwrap();
+                guest.assert_zeros(guest.buffer, MIB);
+            }
+        });
+    });
+}
+
+#[test]
+fn writes_are_rolled_back_after_the_kernel_has_stopped_answering() {
+    needs::engine(IN_THE_HOST);
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), MIB);
+        guest.settle();
+        seccomp::forbid(&[libc::SYS_ioctl, libc::SYS_pread64], libc::EPERM);
+        for index in [16, 32, 48] {
+            guest.fill(guest.buffer + index * PAGE, PAGE);
+            guest.job(PAGE, MIB);
+            guest.assert_zeros(guest.buffer, MIB);
+        }
+    });
+}
+
+/// `mlockall` copies every writable page, so no later write is a fault. This does the same to all
+/// but the large sparse mappings, and needs no privilege.
+#[test]
+fn writes_are_rolled_back_after_another_thread_has_copied_every_page() {
+    needs::engine(IN_THE_HOST);
+    needs::linux(5, 14);
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), MIB);
+        let barrier = std::sync::Barrier::new(2);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                barrier.wait();
+                for Mapping { range, line, .. } in testkit::over_read::mappings() {
+                    if line.contains(" rw-p ") && range.len() <= 16 << 20 {
+                        // SAFETY: the advice changes no contents.
+                        unsafe {
+                            libc::madvise(range.start as _, range.len(), libc::MADV_POPULATE_WRITE)
+                        };
+                    }
+                }
+                barrier.wait();
+            });
+            guest.settle();
+            barrier.wait();
+            barrier.wait();
+            guest.fill(guest.buffer + 16 * PAGE, PAGE);
+            guest.domain.rollback().unwrap();
+        });
+        guest.assert_zeros(guest.buffer, MIB);
+    });
+}
