@@ -23,7 +23,7 @@ pub enum Refusal {
     Network,
     /// Starting a process.
     Process,
-    /// Going past the limit that this method of [`Policy`](cofferdam_runtime::Policy) sets.
+    /// Going past the limit that this method of `Policy` sets.
     Limit(&'static str),
     /// Something that no grant allows, such as a system call that is not supported.
     Unsupported(Cow<'static, str>),

@@ -44,7 +44,7 @@ pub(super) fn has_started_thread() -> bool {
     cpu::swap_thread_mark(mark) != mark
 }
 
-/// `false` if this C library starts threads without [`has_started_thread`] seeing it.
+/// `false` if this C library starts threads without `has_started_thread` seeing it.
 pub fn sees_new_threads() -> bool {
     static HAS_SEEN: AtomicBool = AtomicBool::new(false);
     if HAS_SEEN.load(Relaxed) {

@@ -73,7 +73,7 @@ pub(super) fn is_in_front() -> bool {
     HANDLED[FAULTS].iter().all(is_ours)
 }
 
-/// Keeps our handler installed for [`INTERRUPT`]. At other times it is withdrawn, because with any
+/// Keeps our handler installed for [`INTERRUPT`](super::INTERRUPT). At other times it is withdrawn, because with any
 /// handler the host's own `SIGURG`, otherwise ignored, would fail its system calls with `EINTR`.
 #[derive(Debug)]
 pub struct Interrupter(());
