@@ -5,8 +5,7 @@
 #   run --full     also runs the long ones
 #   run --build    only builds it, and prints where
 #
-# PROFILE=dev uses the unoptimised library that the tests have built, and leaves the servers' own
-# code unoptimised too.
+# PROFILE=dev uses the unoptimised library that the tests have built.
 
 here=$(cd "$(dirname "$0")" && pwd)
 root=$(cd "$here/../.." && pwd)
@@ -23,7 +22,6 @@ exec 3>&1 >&2
 
 # shellcheck disable=SC2034 # The scripts use them.
 {
-    if [[ $profile == release ]]; then optimise=-O2; else optimise=-O0; fi
     strict=(-O2 -g -Wall -Wextra -Werror -I"$prefix/include" -iquote "$here/..")
     libcofferdam=(-L"$prefix/lib" -lcofferdam "-Wl,-rpath,$prefix/lib:$out")
 }
