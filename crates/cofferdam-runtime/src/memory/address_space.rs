@@ -65,15 +65,28 @@ pub trait AddressSpace {
 
     /// Makes a page hold `saved`, and says whether it differed. `None` means that it is not writable.
     fn revert(&mut self, page: u64, saved: &[u8]) -> Option<bool> {
-        let mut contents = Bounce::new(saved.len());
-        let differs = !self.read(page, &mut contents) || *contents != *saved;
-        (!differs || self.write(page, saved)).then_some(differs)
+        revert_by_copying(self, page, saved)
+    }
+
+    /// Write-protects pages that hold what they were mapped from, and whose copies may be freed.
+    fn make_clean(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        self.protect(range, rights)
     }
 
     /// The slot, if it consists of the host's own private mappings.
     fn host_slot(&self) -> Option<Arc<dyn HostSlot>> {
         None
     }
+}
+
+/// [`AddressSpace::revert`], for pages that the host cannot reach in place.
+pub fn revert_by_copying<S>(space: &mut S, page: u64, saved: &[u8]) -> Option<bool>
+where
+    S: AddressSpace + ?Sized,
+{
+    let mut contents = Bounce::new(saved.len());
+    let differs = !space.read(page, &mut contents) || *contents != *saved;
+    (!differs || space.write(page, saved)).then_some(differs)
 }
 
 /// A slot in the host's own address space. Any thread can use this, and it keeps the slot reserved.

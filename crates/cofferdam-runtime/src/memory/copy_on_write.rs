@@ -13,15 +13,12 @@ use cofferdam_os::{fork, thread};
 use rustix::io::Errno;
 
 use super::ranges::overlap;
-use super::reclaim::{Reclaimer, Scope};
+use super::reclaim::{Reclaimer, Scope, WORTH_RECLAIMING};
 use super::working_set::Entry;
 use super::{AddressSpace, HostSlot, MemoryManager, PAGE, page_down};
 
 /// In place of a thread's serial number: no thread has written since the last rollback.
 pub(super) const NOBODY: u64 = 0;
-
-/// A smaller working set is not worth a thread's attention.
-const WORTH_RECLAIMING: u64 = 1 << 20;
 
 /// A domain that was rolled back longer ago than this gains little from keeping unmapped pages.
 const CYCLE: Duration = Duration::from_secs(1);

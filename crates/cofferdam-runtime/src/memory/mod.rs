@@ -34,13 +34,15 @@ mod watch;
 mod working_set;
 
 pub use access::{BadAddress, GuestMemory};
+pub(crate) use address_space::revert_by_copying;
 pub use address_space::{AddressSpace, HostSlot, MappedIn};
 pub(crate) use bounce::Bounce;
 pub(crate) use manager::cannot_lock;
 pub use manager::{Denied, MemoryManager};
 #[cfg(translate)]
 pub(crate) use parked::ParkedMemory;
-pub(crate) use ranges::Ranges;
+pub(crate) use ranges::{Ranges, gaps, overlap};
+pub(crate) use reclaim::{Reclaimer, Scope, Spare, WORTH_RECLAIMING};
 pub use sealed_file::SealedFile;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use splits::Headroom;

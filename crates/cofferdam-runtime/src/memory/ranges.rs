@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 /// The addresses that are in both ranges, which may be none.
-pub(super) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+pub(crate) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
     a.start.max(b.start)..a.end.min(b.end)
 }
 
 /// The parts of `within` that none of the ascending `ranges` covers.
-pub(super) fn gaps(
+pub(crate) fn gaps(
     ranges: impl Iterator<Item = Range<u64>>,
     within: Range<u64>,
 ) -> impl Iterator<Item = Range<u64>> {

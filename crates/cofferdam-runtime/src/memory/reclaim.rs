@@ -12,6 +12,9 @@ use cofferdam_os::{pkey, thread};
 
 use super::{HostSlot, PAGE, Snapshot, Table};
 
+/// A smaller working set is not worth a thread's attention.
+pub(crate) const WORTH_RECLAIMING: u64 = 1 << 20;
+
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 const CHECK_EVERY: Duration = Duration::from_millis(250);
 
@@ -28,14 +31,14 @@ struct Queue {
 
 /// One domain's side of the arrangement.
 #[derive(Default)]
-pub(super) struct Reclaimer {
+pub(crate) struct Reclaimer {
     state: Option<Arc<Mutex<State>>>,
     /// What the last offer covered, if it has not been withdrawn.
     scope: Option<Scope>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Scope {
+pub(crate) enum Scope {
     /// The pages that nothing is mapped at. They hold zeros, even while the guest runs.
     Unmapped,
     /// Those, and the pages that a rollback has just put back.
@@ -53,11 +56,21 @@ struct State {
 }
 
 struct Offer {
+    pages: Box<dyn Spare>,
+    scope: Scope,
+    since: Instant,
+}
+
+/// Pages that a domain can do without.
+pub(crate) trait Spare: Send {
+    /// Frees those in `scope`, except for the ascending `kept`.
+    fn discard(&self, scope: Scope, kept: &[u64]);
+}
+
+struct InHost {
     slot: Arc<dyn HostSlot>,
     table: Arc<Table>,
     snapshot: Arc<Snapshot>,
-    scope: Scope,
-    since: Instant,
 }
 
 impl Reclaimer {
@@ -70,9 +83,14 @@ impl Reclaimer {
         snapshot: &Arc<Snapshot>,
     ) {
         let (slot, table, snapshot) = (slot.clone(), table.clone(), snapshot.clone());
+        self.offer_spare(scope, Box::new(InHost { slot, table, snapshot }));
+    }
+
+    /// Like [`offer`](Self::offer), for pages that are not in the host's own address space.
+    pub fn offer_spare(&mut self, scope: Scope, pages: Box<dyn Spare>) {
         let shared = self.state.get_or_insert_default();
         let mut state = shared.lock();
-        state.offer = Some(Offer { slot, table, snapshot, scope, since: Instant::now() });
+        state.offer = Some(Offer { pages, scope, since: Instant::now() });
         state.kept.clear();
         let is_queued = state.queued_in.replace(fork::generation()) == Some(fork::generation());
         drop(state);
@@ -146,7 +164,7 @@ impl State {
     fn poll(&mut self) -> bool {
         if let Some(offer) = self.offer.take_if(|offer| offer.since.elapsed() >= IDLE_AFTER) {
             self.kept.sort_unstable();
-            offer.discard(&self.kept);
+            offer.pages.discard(offer.scope, &self.kept);
             self.has_been_taken = true;
         }
         self.queued_in = self.queued_in.filter(|_| self.offer.is_some());
@@ -154,11 +172,10 @@ impl State {
     }
 }
 
-impl Offer {
-    fn discard(&self, kept: &[u64]) {
+impl Spare for InHost {
+    fn discard(&self, scope: Scope, kept: &[u64]) {
         let unmapped = self.snapshot.unmapped_in_both(&self.table, self.slot.usable());
-        let restored =
-            self.table.all().iter().filter(|it| self.scope == Scope::All && it.is_data());
+        let restored = self.table.all().iter().filter(|it| scope == Scope::All && it.is_data());
         for Range { mut start, end } in unmapped.chain(restored.map(|it| it.range.clone())) {
             let range = start..end;
             for &stop in kept.iter().filter(|page| range.contains(page)).chain([&end]) {

@@ -160,7 +160,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
             };
             for part in self.table.parts(&run).into_iter().filter(is_tracked_by_faults) {
                 self.splits.cut(&part.range);
-                self.space.protect(part.range, part.rights - Rights::WRITE)?;
+                self.space.make_clean(part.range, part.rights - Rights::WRITE)?;
             }
             let is_code = |it: &Mapping| it.rights.contains(Rights::EXEC);
             let code = self.table.overlapping(&run).iter().filter(|it| is_code(it));

@@ -1,33 +1,42 @@
 //! The pages that a domain keeps between rollbacks: none holds old data, and none is kept for long.
 
-use cofferdam::{Domain, Engine, Image, Policy, Ptr};
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+
+use cofferdam::{Domain, Engine, ErrorKind, Function, Image, Policy, Ptr};
 use testkit::observe::Process;
 use testkit::over_read::Mapping;
 use testkit::{child, needs, seccomp};
 
 const PAGE: u64 = 4096;
 const MIB: u64 = 1 << 20;
+const MEMORY_FILE: &str = "/memfd:cofferdam-shared (deleted)";
 const IN_THE_HOST: &[Engine] = &[Engine::Translate, Engine::Keys];
+
+type Ternary = fn(u64, u64, u64) -> u64;
 
 /// The C library, with an untouched buffer in its checkpoint.
 struct Guest {
     image: Image,
     domain: Domain,
     buffer: u64,
+    /// Under the process engine, each look-up starts a child.
+    functions: HashMap<&'static str, Function<Ternary>>,
 }
 
 impl Guest {
     fn new(policy: Policy, buffer_bytes: u64) -> Self {
         let image = Image::open_with("libc.so.6", &policy).unwrap();
-        let mut guest = Self { domain: image.spawn().unwrap(), image, buffer: 0 };
+        let domain = image.spawn().unwrap();
+        let mut guest = Self { domain, image, buffer: 0, functions: HashMap::new() };
         guest.buffer = guest.call("calloc", [buffer_bytes, 1, 0]);
         guest.domain.checkpoint().unwrap();
         guest
     }
 
-    fn call(&mut self, name: &str, [a, b, c]: [u64; 3]) -> u64 {
-        let function = self.image.function::<fn(u64, u64, u64) -> u64>(name).unwrap();
-        self.domain.call(&function, (a, b, c)).unwrap()
+    fn call(&mut self, name: &'static str, [a, b, c]: [u64; 3]) -> u64 {
+        let look_up = || self.image.function(name).unwrap();
+        self.domain.call(self.functions.entry(name).or_insert_with(look_up), (a, b, c)).unwrap()
     }
 
     fn fill(&mut self, start: u64, length: u64) {
@@ -55,9 +64,13 @@ impl Guest {
     }
 }
 
+/// The process's own pages, and those of its files in memory, where the process engine has them.
 fn resident() -> u64 {
     let text = Process::this().status("RssAnon").unwrap();
-    text.trim_end_matches(" kB").parse::<u64>().unwrap() << 10
+    let files = std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+    let in_memory = files.filter(|it| it.read_link().is_ok_and(|it| it.starts_with(MEMORY_FILE)));
+    let blocks: u64 = in_memory.map(|file| file.metadata().unwrap().blocks()).sum();
+    (text.trim_end_matches(" kB").parse::<u64>().unwrap() << 10) + blocks * 512
 }
 
 fn page_faults() -> i64 {
@@ -102,7 +115,6 @@ fn first_writes_change_no_protection() {
 
 #[test]
 fn small_jobs_give_back_what_a_large_one_kept() {
-    needs::engine(IN_THE_HOST);
     child::passes(|| {
         let mut guest = Guest::new(testkit::policy(), 16 * MIB);
         guest.settle();
@@ -116,7 +128,6 @@ fn small_jobs_give_back_what_a_large_one_kept() {
 
 #[test]
 fn an_idle_domain_gives_its_working_set_back() {
-    needs::engine(IN_THE_HOST);
     child::passes(|| {
         let mut guest = Guest::new(testkit::policy(), 16 * MIB);
         guest.settle();
@@ -139,8 +150,63 @@ fn an_idle_domain_gives_its_working_set_back() {
 }
 
 #[test]
+fn what_an_idle_domain_gave_back_returns_with_the_checkpoints_contents() {
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), 8 * MIB);
+        guest.call("memset", [guest.buffer, 7, 8 * MIB]);
+        guest.domain.checkpoint().unwrap();
+        guest.settle();
+        let before = resident();
+        for by_host in [false, true] {
+            guest.job(8 * MIB, 64);
+            child::wait_until(|| resident() < before + 2 * MIB);
+            if by_host {
+                let bytes = guest.domain.copy_out(Ptr::<u8>::at(guest.buffer), 8 << 20).unwrap();
+                assert!(bytes == vec![7; 8 << 20]);
+            } else {
+                assert_eq!(guest.call("strnlen", [guest.buffer, 8 * MIB, 0]), 8 * MIB);
+                assert_eq!(guest.call("memchr", [guest.buffer, 0x5a, 8 * MIB]), 0);
+            }
+        }
+    });
+}
+
+#[test]
+fn kept_pages_are_out_of_reach_and_come_back_as_zeros() {
+    let mut guest = Guest::new(testkit::policy(), PAGE);
+    guest.settle();
+    let mmap = guest.image.function::<fn(u64, u64, i32, i32, i32, i64) -> u64>("mmap").unwrap();
+    let map = |guest: &mut Guest, at, rights| {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        guest.domain.call(&mmap, (at, MIB, rights, flags, -1, 0)).unwrap()
+    };
+    let block = map(&mut guest, 0, 3);
+    for rights in [3, 1, 0, 3] {
+        // Some pages are written, some are only read, and some are never touched.
+        guest.fill(block, MIB / 4);
+        guest.call("strlen", [block + MIB / 2, 0, 0]);
+        guest.fill(block + MIB - 1, 1);
+        guest.domain.rollback().unwrap();
+        assert_eq!(map(&mut guest, block, rights), block);
+        assert_eq!(guest.call("mprotect", [block, MIB, 3]) as i32, 0);
+        assert_eq!(guest.call("memchr", [block, 0x5a, MIB]), 0);
+    }
+    let strlen = guest.image.function::<fn(u64) -> u64>("strlen").unwrap();
+    for by_rollback in [true, false] {
+        guest.fill(block, MIB);
+        match by_rollback {
+            true => guest.domain.rollback().unwrap(),
+            false => assert_eq!(guest.call("munmap", [block, MIB, 0]) as i32, 0),
+        }
+        guest.domain.read(Ptr::<u8>::at(block)).unwrap_err();
+        assert_eq!(guest.domain.call(&strlen, (block,)).unwrap_err().kind(), ErrorKind::BadRead);
+        assert_eq!(map(&mut guest, block, 3), block);
+        guest.assert_zeros(block, MIB);
+    }
+}
+
+#[test]
 fn kept_pages_count_toward_the_memory_limit() {
-    needs::engine(IN_THE_HOST);
     child::passes(|| {
         let mut guest = Guest::new(testkit::policy().memory(40 * MIB), PAGE);
         guest.settle();

@@ -37,7 +37,8 @@ impl Marked {
 
     /// Calls until the child spins between calls, as it does in a domain that is not rolled back.
     fn settle(&mut self) {
-        (0..100).for_each(|_| _ = self.call::<fn(i32) -> i32>("abs", (1,)).unwrap());
+        let abs = self.image.function::<fn(i32) -> i32>("abs").unwrap();
+        (0..100).for_each(|_| _ = self.domain.call(&abs, (1,)).unwrap());
     }
 
     #[track_caller]
@@ -90,6 +91,26 @@ fn no_mapping_survives() {
             let read = marked.call::<fn(u64) -> usize>("strlen", (address,));
             assert_eq!(read.unwrap_err().kind(), ErrorKind::BadRead);
         }
+    });
+}
+
+#[test]
+fn a_large_job_takes_no_page_faults_once_it_has_run_before() {
+    const BYTES: usize = 4 << 20;
+    with_reset(|| {
+        let mut marked = Marked::new();
+        let stat = format!("/proc/{}/stat", marked.process.0);
+        let faults = || -> u64 {
+            std::fs::read_to_string(&stat).unwrap().split(' ').nth(9).unwrap().parse().unwrap()
+        };
+        // A pause of a second, as on a loaded machine, gives the pages back.
+        child::wait_until(|| {
+            let before = faults();
+            let block = marked.call::<fn(usize) -> u64>("malloc", (BYTES,)).unwrap();
+            marked.call::<fn(u64, i32, usize)>("memset", (block, 1, BYTES)).unwrap();
+            marked.domain.rollback().unwrap();
+            faults() - before < 50
+        });
     });
 }
 

@@ -12,6 +12,7 @@ use cofferdam_os::{signals, thread};
 use rustix::io::Errno;
 use rustix::time::Timespec;
 
+use super::mirror::Change;
 use super::spin::Spinner;
 use super::sys::cpu::Modes;
 use super::sys::mailbox::{Command, Mailbox, PARK, Report};
@@ -188,15 +189,17 @@ impl Child {
             && self.scheduling == Scheduling::of_this_thread()
     }
 
-    /// Has the child map these, or unmap those that have no rights.
-    pub fn change(&mut self, mappings: &[Mapping]) -> Result<(), Lost> {
-        if mappings.is_empty() {
+    pub fn change(&mut self, changes: &[Change]) -> Result<(), Lost> {
+        if changes.is_empty() {
             return Ok(());
         }
         let own = self.mailbox.file().as_fd().as_raw_fd();
         let mut all = Vec::new();
-        for mapping in mappings {
-            let (step, file) = step_for(mapping, own, self.spare);
+        for change in changes {
+            let (step, file) = match change {
+                Change::Map(mapping) => step_for(mapping, own, self.spare),
+                Change::Protect(range, rights) => (Step::protect(range.clone(), *rights), None),
+            };
             all.push((step, file));
             all.extend(
                 step.keep_out_of_core_dumps().filter(|_| self.is_private).map(|it| (it, None)),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use rustix::fs::{FallocateFlags, OFlags};
+use rustix::fs::{FallocateFlags, OFlags, SeekFrom};
 use rustix::io::{Errno, Result, retry_on_intr};
 
 use crate::memory::{Bounce, PAGE, page_up};
@@ -34,6 +34,24 @@ pub(super) fn copy_sparsely(
         if length < buffer.len() {
             break;
         }
+    }
+    Ok(())
+}
+
+/// Like [`copy_sparsely`], for those parts of `range` that are holes.
+pub(super) fn fill_holes(
+    (from, offset): (BorrowedFd<'_>, u64),
+    (to, range): (BorrowedFd<'_>, Range<u64>),
+) -> Result<()> {
+    let find = |what| match rustix::fs::seek(to, what) {
+        Err(Errno::NXIO) => Ok(range.end),
+        found => found.map(|at| at.min(range.end)),
+    };
+    let mut start = find(SeekFrom::Hole(range.start))?;
+    while start < range.end {
+        let end = find(SeekFrom::Data(start))?;
+        copy_sparsely((from, offset + (start - range.start)), (to, start..end))?;
+        start = find(SeekFrom::Hole(end))?;
     }
     Ok(())
 }

@@ -7,6 +7,9 @@
 
 mod child;
 mod files;
+mod idle;
+mod kept;
+mod mirror;
 mod slot;
 mod spin;
 mod sys;
@@ -121,14 +124,13 @@ impl Backend for ProcessBackend {
     fn roll_back(&mut self, thread: &mut GuestThread) -> Result<()> {
         let _scope = NoHostCode::enter();
         // This comes first, since a child that has been taken over may still be writing.
-        self.memory.space.reset_child();
+        self.memory.space.end_life();
         thread.has_lost_registers = false;
         if self.memory.space.replace_if_lost().map_err(cannot_make_memory)? {
             self.memory.mark_remapped(self.memory.usable());
         }
-        self.memory.roll_back().map_err(|cause| Error::system("roll back", cause))?;
-        self.memory.space.begin_life();
-        Ok(())
+        let outcome = self.memory.roll_back().and_then(|()| self.memory.space.begin_life());
+        outcome.map_err(|cause| Error::system("roll back", cause))
     }
 
     fn after_host_fork(&mut self, _: &mut GuestThread) -> Result<()> {
@@ -165,7 +167,11 @@ impl ProcessBackend {
         if thread.has_lost_registers {
             return Exit::Failed(Lost::Deaf.into());
         }
-        let left = self.memory.space.ready().map(|child| exchange(child, &mut thread.cpu, entry));
+        let _scope = NoHostCode::enter();
+        let used = self.memory.charged() + self.memory.held;
+        let room = self.memory.memory_limit.saturating_sub(used);
+        let left =
+            self.memory.space.ready(room).map(|child| exchange(child, &mut thread.cpu, entry));
         if self.is_private {
             cofferdam_os::scrub::wipe_traces(None);
         }

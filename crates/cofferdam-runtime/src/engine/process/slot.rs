@@ -16,13 +16,19 @@ use cofferdam_os::pages::LockedPages;
 use rustix::io::Errno;
 
 use super::child::Child;
-use super::files::{copy_sparsely, punch, read_as_mapped, write_all, write_as_mapped};
+use super::files::{copy_sparsely, fill_holes, punch, read_as_mapped, write_all, write_as_mapped};
+use super::idle::Idle;
+use super::kept::Kept;
+use super::mirror::Mirror;
 use super::sys::mailbox::Mailbox;
 use super::sys::{Windows, check_mappable};
 use crate::Policy;
 use crate::engine::errors::system_or_lock;
 use crate::engine::layout::USABLE;
-use crate::memory::{AddressSpace, Backing, Headroom, MappedIn, Mapping, Ranges, Rights, Table};
+use crate::memory::{
+    AddressSpace, Backing, Headroom, MappedIn, Mapping, Ranges, Rights, Table, gaps,
+    revert_by_copying,
+};
 
 pub(in crate::engine) struct Slot {
     child: Option<Child>,
@@ -32,6 +38,13 @@ pub(in crate::engine) struct Slot {
     pieces: Table,
     /// Where the child's mappings lag behind.
     stale: Ranges,
+    mirror: Mirror,
+    /// What the pieces in the memory file were copied from. A gap stands for zeros.
+    origins: Table,
+    kept: Kept,
+    idle: Idle,
+    /// Some pages have had to stay out of swap or core dumps, so none is kept or offered.
+    has_secrets: bool,
     /// The guest has mapped one of the host's files since the last rollback.
     has_mapped_file: bool,
     mailbox: Mailbox,
@@ -60,7 +73,7 @@ impl Slot {
     }
 
     fn empty(is_private: bool, locks_writes: bool) -> io::Result<Self> {
-        let (pieces, stale) = Default::default();
+        let (pieces, stale, mirror, origins, kept, idle) = Default::default();
         let windows = if is_private { Windows::none() } else { Windows::few() };
         let mailbox = Mailbox::with_memory_file(is_private)?;
         let past_cpu_time = Duration::ZERO;
@@ -69,6 +82,11 @@ impl Slot {
             past_cpu_time,
             pieces,
             stale,
+            mirror,
+            origins,
+            kept,
+            idle,
+            has_secrets: is_private,
             has_mapped_file: false,
             written: locks_writes.then(|| Locks::in_memory(mailbox.file())),
             is_private,
@@ -78,9 +96,14 @@ impl Slot {
         })
     }
 
-    /// A child that is ready to run, with the right mappings.
+    /// A child that is ready to run, with the right mappings. The memory limit has `room` for pages
+    /// that nothing is mapped at.
     #[inline]
-    pub(super) fn ready(&mut self) -> crate::Result<&mut Child> {
+    pub(super) fn ready(&mut self, room: u64) -> crate::Result<&mut Child> {
+        if !self.kept.fits(room) {
+            self.withdraw_offer().map_err(cannot_reach)?;
+            self.kept.take_all().into_iter().for_each(|run| self.note_change(run));
+        }
         let is_resting = |child: &Child| child.is_held() || child.is_clean();
         if self.child.as_ref().is_none_or(is_resting) || !self.stale.is_empty() {
             self.catch_up().inspect_err(|_| self.end_child())?;
@@ -126,19 +149,52 @@ impl Slot {
         self.forget_stale();
     }
 
-    /// Leaves a child that has nothing of the guest's but its mappings, or else no child.
-    pub(super) fn reset_child(&mut self) {
+    /// Starts a rollback. Leaves a child that has nothing of the guest's but its mappings, or none.
+    pub(super) fn end_life(&mut self) {
+        let has_run = self.child.as_ref().is_some_and(|child| !child.is_clean());
         // A child would keep such a file open, and with it the guest's locks.
         let has_mapped_file = std::mem::take(&mut self.has_mapped_file);
         if has_mapped_file || !self.child.as_mut().is_some_and(Child::reset) {
             self.end_child();
         }
         self.stale.all().iter().for_each(|range| self.free_unused(range));
+        if has_run {
+            // The offer went back to unmapped pages when the guest ran, and these need no refill.
+            self.idle.withdraw();
+            self.kept.tick().into_iter().for_each(|run| self.note_change(run));
+        }
     }
 
-    /// Hears that all mappings are the checkpoint's again.
-    pub(super) fn begin_life(&mut self) {
+    /// Ends a rollback. Every page now holds what it was copied from.
+    pub(super) fn begin_life(&mut self) -> Result<(), Errno> {
         self.has_mapped_file = false;
+        self.withdraw_offer()?;
+        let from_files = self.origins.all().iter().filter(|it| !can_copy_again(it));
+        let own = self.pieces.all().iter().filter(|piece| self.is_own(piece) && !self.has_secrets);
+        let files = from_files.map(|origin| origin.range.clone());
+        self.offer(own.flat_map(|piece| gaps(files.clone(), piece.range.clone())).collect());
+        Ok(())
+    }
+
+    fn offer(&mut self, restored: Vec<Range<u64>>) {
+        self.idle.offer(self.mailbox.file(), self.kept.within(&USABLE).collect(), restored);
+    }
+
+    /// Must come before the memory file's mapped pages are used.
+    #[inline]
+    fn take_back(&self) -> Result<(), Errno> {
+        self.idle.take_back(|| {
+            for origin in self.origins.all().iter().filter(|it| can_copy_again(it)) {
+                let source = origin.source().file().ok_or(Errno::INVAL)?;
+                fill_holes((source, origin.offset), (self.file()?, origin.range.clone()))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Must come before any piece changes.
+    fn withdraw_offer(&mut self) -> Result<(), Errno> {
+        self.take_back().map(|()| self.idle.withdraw())
     }
 
     fn forget_stale(&mut self) {
@@ -159,10 +215,16 @@ impl Slot {
         if self.child.as_ref().is_some_and(|it| it.is_clean() && !it.is_as_good_as_new()) {
             self.end_child();
         }
+        self.withdraw_offer().map_err(cannot_reach)?;
+        self.offer(Vec::new());
         let Some(mut child) = self.child.take() else { return self.start_child() };
         child.release()?;
-        let changes: Vec<_> =
-            self.stale.all().iter().flat_map(|range| self.covering(range)).collect();
+        let mut changes = Vec::new();
+        for piece in Vec::from_iter(self.stale.all().iter().flat_map(|range| self.with_kept(range)))
+        {
+            let is_own = self.is_own(&piece);
+            self.mirror.update(piece, is_own, &mut changes);
+        }
         child.change(&changes)?;
         self.forget_stale();
         self.child = Some(child);
@@ -173,9 +235,10 @@ impl Slot {
         let cleared = self.clear(0..Mailbox::BYTES);
         let cleared =
             cleared.and_then(|()| Mailbox::USED.into_iter().try_for_each(|it| self.lock_own(it)));
-        cleared.map_err(|cause| system_or_lock("reach the domain's memory", cause))?;
+        cleared.map_err(cannot_reach)?;
         let mut mapped = self.pieces.all().to_vec();
         mapped.retain(|piece| !piece.rights.is_empty());
+        self.mirror = Mirror::new(mapped.iter().filter(|piece| self.is_own(piece)).cloned());
         self.child = Some(Child::start(&self.mailbox, &mapped, self.is_private)?);
         Ok(())
     }
@@ -192,6 +255,16 @@ impl Slot {
         punch(self.file()?, range.clone())?;
         self.written.iter().for_each(|locks| locks.unlock(range.clone()));
         Ok(())
+    }
+
+    /// Makes a part of the memory file read as zeros. Kept pages stay, if their last use wrote them.
+    fn zero(&self, range: &Range<u64>) -> Result<(), Errno> {
+        self.file()?;
+        let mut kept = Vec::from_iter(self.kept.within(range));
+        kept.sort_unstable_by_key(|run| run.start);
+        let unused =
+            kept.iter().flat_map(|run| self.windows.zero_used(self.mailbox.file(), run.clone()));
+        unused.chain(gaps(kept.iter().cloned(), range.clone())).try_for_each(|run| self.clear(run))
     }
 
     /// Locks a part of the memory file before it is written, if it must stay out of swap.
@@ -225,20 +298,40 @@ impl Slot {
 
     /// The pieces of `range`, gaps included.
     fn covering(&self, range: &Range<u64>) -> Vec<Mapping> {
-        let (mut all, mut next) = (Table::default(), range.start);
-        for piece in self.pieces.parts(range) {
-            all.push(Mapping::zeros(next..piece.range.start, Rights::empty()));
-            next = piece.range.end;
-            all.push(piece);
+        filled(&self.pieces, range).all().to_vec()
+    }
+
+    /// The same, with kept pages as pieces of the memory file that have no rights.
+    fn with_kept(&self, range: &Range<u64>) -> Vec<Mapping> {
+        let mut all = filled(&self.pieces, range);
+        for run in self.kept.within(range) {
+            all.replace(&run, [Mapping::new(run.clone(), Rights::empty(), self.own(), run.start)]);
         }
-        all.push(Mapping::zeros(next..range.end, Rights::empty()));
         all.all().to_vec()
+    }
+
+    fn own(&self) -> Backing {
+        Backing::Region(self.mailbox.file().clone())
     }
 
     fn set(&mut self, range: Range<u64>, rights: Rights, backing: Backing, offset: u64) {
         let is_gap = rights.is_empty() && matches!(backing, Backing::Zeros);
         let piece = (!is_gap).then(|| Mapping::new(range.clone(), rights, backing, offset));
+        if !piece.as_ref().is_some_and(|piece| self.is_own(piece)) {
+            self.origins.replace(&range, []);
+        }
+        if !is_gap {
+            self.kept.remove(&range);
+        } else if !self.has_secrets {
+            let mut old = self.pieces.parts(&range);
+            old.retain(|piece| self.is_own(piece));
+            old.into_iter().for_each(|piece| self.kept.offer(piece.range));
+        }
         self.pieces.replace(&range, piece);
+        self.note_change(range);
+    }
+
+    fn note_change(&mut self, range: Range<u64>) {
         if self.child.as_ref().is_none_or(Child::is_clean) {
             self.free_unused(&range);
         }
@@ -249,7 +342,7 @@ impl Slot {
 
     /// Frees the memory file's pages that nothing maps. The child must not be able to refill them.
     fn free_unused(&self, range: &Range<u64>) {
-        for piece in self.covering(range).into_iter().filter(|piece| !self.is_own(piece)) {
+        for piece in self.with_kept(range).into_iter().filter(|piece| !self.is_own(piece)) {
             // A failure only wastes memory, since pages are cleared again before they are used.
             let _ = self.clear(piece.range);
         }
@@ -257,13 +350,16 @@ impl Slot {
 
     /// Gives a piece new rights, and if it needs them, pages in the memory file.
     fn set_piece(&mut self, piece: Mapping, rights: Rights) -> Result<(), Errno> {
+        self.withdraw_offer()?;
         let needs_copy = match piece.backing {
             // The file system may forbid running the file in place.
             Backing::File(_) => rights.intersects(Rights::WRITE | Rights::EXEC),
             _ => rights.contains(Rights::WRITE) && !piece.backing.is_shared(),
         };
-        if needs_copy {
-            self.clear(piece.range.clone())?;
+        match piece.backing {
+            Backing::Zeros if needs_copy => self.zero(&piece.range)?,
+            _ if needs_copy => self.clear(piece.range.clone())?,
+            _ => {}
         }
         if rights.contains(Rights::WRITE) && (needs_copy || self.is_own(&piece)) {
             self.lock_own(piece.range.clone())?;
@@ -272,8 +368,10 @@ impl Slot {
             if let Some(source) = piece.source().file() {
                 copy_sparsely((source, piece.offset), (self.file()?, piece.range.clone()))?;
             }
-            let own = Backing::Region(self.mailbox.file().clone());
-            self.set(piece.range.clone(), rights, own, piece.range.start);
+            let range = piece.range.clone();
+            self.origins
+                .replace(&range, Some(piece).filter(|it| !matches!(it.backing, Backing::Zeros)));
+            self.set(range.clone(), rights, self.own(), range.start);
         } else {
             self.set(piece.range, rights, piece.backing, piece.offset);
         }
@@ -301,6 +399,27 @@ impl Slot {
         }
         true
     }
+}
+
+/// The mappings of `table` in `range`, with inaccessible zeros in the gaps.
+fn filled(table: &Table, range: &Range<u64>) -> Table {
+    let (mut all, mut next) = (Table::default(), range.start);
+    for piece in table.parts(range) {
+        all.push(Mapping::zeros(next..piece.range.start, Rights::empty()));
+        next = piece.range.end;
+        all.push(piece);
+    }
+    all.push(Mapping::zeros(next..range.end, Rights::empty()));
+    all
+}
+
+/// A host's file may have changed since it was copied.
+fn can_copy_again(origin: &Mapping) -> bool {
+    !matches!(origin.backing, Backing::File(_))
+}
+
+fn cannot_reach(cause: Errno) -> crate::Error {
+    system_or_lock("reach the domain's memory", cause)
 }
 
 impl AddressSpace for Box<Slot> {
@@ -353,12 +472,41 @@ impl AddressSpace for Box<Slot> {
     }
 
     fn set_locked(&mut self, range: Range<u64>, is_locked: bool) -> Result<(), Errno> {
+        self.withdraw_offer()?;
+        self.has_secrets |= is_locked;
         self.unlock(&range)?;
         if is_locked { self.lock(&range) } else { Ok(()) }
     }
 
+    fn set_undumped(&mut self, _: Range<u64>, is_undumped: bool) -> Result<(), Errno> {
+        self.has_secrets |= is_undumped;
+        Ok(())
+    }
+
+    fn make_clean(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
+        for origin in filled(&self.origins, &range).all() {
+            let is_copy = self.covering(&origin.range).iter().all(|piece| self.is_own(piece));
+            match is_copy && can_copy_again(origin) && !self.has_secrets {
+                true => self.set_piece(origin.clone(), rights)?,
+                false => self.protect(origin.range.clone(), rights)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn revert(&mut self, page: u64, saved: &[u8]) -> Option<bool> {
+        self.take_back().ok()?;
+        let piece = self.pieces.at(page).filter(|piece| self.has_window_on(piece));
+        let in_place = piece.filter(|piece| piece.rights.contains(Rights::WRITE));
+        let differs = in_place.and_then(|_| self.windows.revert(self.mailbox.file(), page, saved));
+        differs.or_else(|| revert_by_copying(self, page, saved))
+    }
+
     #[inline(never)]
     fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        if self.take_back().is_err() {
+            return false;
+        }
         self.each_piece(address, into.len(), |piece, offset, part| {
             let into = &mut into[part];
             let saved = match &piece.backing {
@@ -383,6 +531,10 @@ impl AddressSpace for Box<Slot> {
 
     #[inline(never)]
     fn write(&mut self, address: u64, bytes: &[u8]) -> bool {
+        // A rollback is followed by a new stack canary, which does not make the domain busy.
+        if !self.idle.spares(address, bytes.len()) && self.take_back().is_err() {
+            return false;
+        }
         self.each_piece(address, bytes.len(), |piece, offset, part| {
             let bytes = &bytes[part];
             if !piece.rights.contains(Rights::WRITE) || piece.backing.is_lost() {

@@ -52,6 +52,10 @@ impl Step {
         (self.number == libc::SYS_mmap).then(|| Self::new(libc::SYS_madvise, &args))
     }
 
+    pub fn protect(range: Range<u64>, rights: ProtFlags) -> Self {
+        Self::new(libc::SYS_mprotect, &[range.start, range.end - range.start, rights.bits().into()])
+    }
+
     pub fn unmap(range: Range<u64>) -> Self {
         Self::new(libc::SYS_munmap, &[range.start, range.end - range.start])
     }

@@ -1,42 +1,49 @@
-//! The host's views of a domain's memory file, which spare small copies a system call.
+//! The host's views of a domain's memory file, which spare small copies and rollbacks a system call.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::os::fd::AsFd;
 
 use cofferdam_os::fork;
 use cofferdam_os::pages::{Pages, Source};
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
+use rustix::process::{Resource, getrlimit};
 
 use super::LARGEST_PAGE;
+use crate::engine::layout::USABLE;
 
-const WINDOW_BYTES: u64 = 1 << 20;
+const PAGE: usize = crate::memory::PAGE as usize;
 
 /// Past this, the kernel copies as fast, and does not fill the file's holes by reading them.
 const MAX_COPY: usize = 16 << 10;
 
-/// Views of the parts of the file that were used first, by offset. No view is ever replaced, since
-/// that would cost more than it saves.
 pub(crate) struct Windows {
-    open: RefCell<(u32, Vec<(u64, Pages)>)>,
-    most: usize,
+    /// For the monitor's copies.
+    narrow: Views,
+    /// For rollbacks, unless the host's address space is limited.
+    wide: Option<Views>,
 }
 
-/// `file` must be the same each time, and sealed against shrinking. A copy that returns `false` has
-/// done nothing, and the caller falls back to a system call.
+/// `file` must be the same each time, and sealed against shrinking. A copy that returns `false` or
+/// `None` has done nothing, and the caller falls back to a system call.
 impl Windows {
     pub fn few() -> Self {
-        Self { open: RefCell::default(), most: 8 }
+        let is_unlimited = getrlimit(Resource::As).current.is_none();
+        Self {
+            narrow: Views::new(8, 1 << 20),
+            wide: is_unlimited.then(|| Views::new(16, 32 << 20)),
+        }
     }
 
     /// No views at all, for a private domain.
     pub fn none() -> Self {
-        Self { most: 0, ..Self::few() }
+        Self { narrow: Views::new(0, 1 << 20), wide: None }
     }
 
     #[inline]
     pub fn read(&self, file: impl AsFd, offset: u64, into: &mut [u8]) -> bool {
-        let Some(from) = self.pointer(file, offset, into.len()) else { return false };
+        let Some(from) = self.narrow.pointer(file, offset, into.len()) else { return false };
         // SAFETY: the window is mapped, and no slice points into it.
         unsafe { from.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
         // The child may be writing, so the compiler must not go back to the source for the bytes.
@@ -46,30 +53,101 @@ impl Windows {
 
     #[inline]
     pub fn write(&self, file: impl AsFd, offset: u64, bytes: &[u8]) -> bool {
-        let Some(to) = self.pointer(file, offset, bytes.len()) else { return false };
+        let Some(to) = self.narrow.pointer(file, offset, bytes.len()) else { return false };
         // SAFETY: the window is mapped, and no slice points into it.
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         true
     }
 
+    /// Makes the bytes at `offset` equal `saved`, and says whether they differed.
+    #[inline]
+    pub fn revert(&self, file: impl AsFd, offset: u64, saved: &[u8]) -> Option<bool> {
+        let to = self.for_rollbacks().pointer(file, offset, saved.len())?;
+        // SAFETY: the window is mapped, and no slice points into it.
+        unsafe {
+            let differs = libc::memcmp(to.cast(), saved.as_ptr().cast(), saved.len()) != 0;
+            if differs {
+                to.copy_from_nonoverlapping(saved.as_ptr(), saved.len());
+            }
+            Some(differs)
+        }
+    }
+
+    /// Zeroes the pages of `range` that are in memory and hold something. Returns the runs of the
+    /// others, which may be holes or in swap.
+    pub fn zero_used(&self, file: impl AsFd, range: Range<u64>) -> Vec<Range<u64>> {
+        static ZEROS: [u8; PAGE] = [0; PAGE];
+        let (mut others, mut next, mut residency) = (Vec::new(), range.start, [0u8; 512]);
+        let mut unused_from = range.start;
+        while next < range.end {
+            let Some((first, room)) = self.for_rollbacks().at(&file, next) else { break };
+            let length = room.min((range.end - next) as usize).min(residency.len() * PAGE);
+            // SAFETY: the range lies in the window, and there is a byte for each of its pages.
+            if unsafe { libc::mincore(first.cast(), length, residency.as_mut_ptr()) } != 0 {
+                break;
+            }
+            for (index, state) in residency[..length / PAGE].iter().enumerate() {
+                let page = first.wrapping_add(index * PAGE).cast();
+                // SAFETY: the page lies in the window, and no slice points into it.
+                if state & 1 != 0 && unsafe { libc::memcmp(page, ZEROS.as_ptr().cast(), PAGE) } != 0
+                {
+                    // SAFETY: as above.
+                    unsafe { libc::memset(page, 0, PAGE) };
+                    others.extend(Some(unused_from..next).filter(|run| !run.is_empty()));
+                    unused_from = next + PAGE as u64;
+                }
+                next += PAGE as u64;
+            }
+        }
+        others.extend(Some(unused_from..range.end).filter(|run| !run.is_empty()));
+        others
+    }
+
+    #[inline]
+    fn for_rollbacks(&self) -> &Views {
+        self.wide.as_ref().unwrap_or(&self.narrow)
+    }
+}
+
+/// Views of the parts of the file that were used first, by offset. No view is ever replaced, since
+/// that would cost more than it saves. The mailbox is in none of them.
+struct Views {
+    open: RefCell<(u32, Vec<(u64, Pages)>)>,
+    most: usize,
+    /// The size of each, which is a power of two.
+    bytes: usize,
+}
+
+impl Views {
+    fn new(most: usize, bytes: usize) -> Self {
+        Self { open: RefCell::default(), most, bytes }
+    }
+
+    #[inline]
     fn pointer(&self, file: impl AsFd, offset: u64, length: usize) -> Option<*mut u8> {
-        let (start, within) = (offset - offset % WINDOW_BYTES, (offset % WINDOW_BYTES) as usize);
-        let fits = length <= MAX_COPY && within + length <= WINDOW_BYTES as usize;
-        let (fork_generation, windows) = &mut *self.open.borrow_mut();
+        let (pointer, room) = (length <= MAX_COPY).then(|| self.at(file, offset))??;
+        (length <= room).then_some(pointer)
+    }
+
+    /// A pointer to `offset`, and the number of bytes that its view has from there on.
+    #[inline]
+    fn at(&self, file: impl AsFd, offset: u64) -> Option<(*mut u8, usize)> {
+        let within = offset.checked_sub(USABLE.start)? as usize & (self.bytes - 1);
+        let start = offset - within as u64;
+        let (fork_generation, views) = &mut *self.open.borrow_mut();
         if std::mem::replace(fork_generation, fork::generation()) != fork::generation() {
             // After a fork, the views show the parent's file.
-            windows.clear();
+            views.clear();
         }
-        let index = windows.iter().position(|(other, _)| *other == start);
-        if fits && index.is_none() && windows.len() < self.most {
+        let index = views.iter().position(|(other, _)| *other == start).unwrap_or(views.len());
+        if index == views.len() && index < self.most {
             let (rights, source) =
                 (ProtFlags::READ | ProtFlags::WRITE, Source::Shared(file.as_fd(), start));
-            let window = Pages::new(WINDOW_BYTES as usize, rights, source).ok()?;
-            window.keep_out_of_core_dumps().ok()?;
-            windows.push((start, window));
-            return Some(windows.last()?.1.pointer(within..within + length));
+            let view = Pages::new(self.bytes, rights, source).ok()?;
+            view.keep_out_of_core_dumps().ok()?;
+            views.push((start, view));
         }
-        Some(windows[index.filter(|_| fits)?].1.pointer(within..within + length))
+        Some((views.get(index)?.1.pointer(within..self.bytes), self.bytes - within))
     }
 }
 
