@@ -26,7 +26,7 @@ CRATES = {
 # A module may import those after it.
 MODULES = {
     "cofferdam": "embed → sandbox → pool → domain, program → image → region → value → guest → sys",
-    "cofferdam-runtime": "monitor → loader → engine → memory → report → elf → policy → arch",
+    "cofferdam-runtime": "monitor → loader → engine → memory → report → elf → policy → disk → arch",
 }
 
 # Modules that nothing imports, and that may import any other.

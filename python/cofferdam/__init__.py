@@ -20,7 +20,7 @@ from ._errors import (
     Unsupported,
 )
 from ._function import Function
-from ._library import CDLL, cdll, checkpoint, engine, grant, new, refusals, rollback, share
+from ._library import CDLL, cdll, checkpoint, engine, grant, new, prepare, refusals, rollback, share
 from ._native import Region, reinstall_signal_handlers
 from ._native import __version__ as __version__
 from ._vault import Vault
@@ -49,6 +49,7 @@ __all__ = [
     "engine",
     "grant",
     "new",
+    "prepare",
     "refusals",
     "reinstall_signal_handlers",
     "rollback",

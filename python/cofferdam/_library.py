@@ -197,6 +197,11 @@ def _sandbox(lib: CDLL) -> _native.Sandbox:
     return lib._sandbox
 
 
+def prepare(lib: CDLL) -> None:
+    """Translates the library now, so that first calls need not. Its state stays as it is."""
+    _sandbox(lib).prepare()
+
+
 def checkpoint(lib: CDLL) -> None:
     """Makes the library's present state the one that it is rolled back to."""
     _sandbox(lib).checkpoint()

@@ -90,6 +90,10 @@ impl Sandbox {
         self.0.image.engine().name()
     }
 
+    fn prepare(&self, py: Python<'_>) -> Result<()> {
+        Ok(py.detach(|| self.0.image.prepare())?)
+    }
+
     #[pyo3(signature = (*, is_set_up = false))]
     fn checkpoint(&self, py: Python<'_>, is_set_up: bool) -> Result<()> {
         self.0.session(py, &[], |session| session.checkpoint(is_set_up))

@@ -11,6 +11,8 @@ import cofferdam
 
 ENGINE = os.environ.get("COFFERDAM_TEST_ENGINE", "auto")
 
+os.environ.setdefault("COFFERDAM_CACHE", "off")
+
 
 @pytest.fixture(scope="session")
 def guest(tmp_path_factory):

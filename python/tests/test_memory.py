@@ -25,6 +25,14 @@ def test_numpy_and_a_library_share_a_region(lib):
     assert list(numbers[:3]) == [ord("!"), 7, 1]
 
 
+def test_preparing_keeps_the_librarys_state(lib):
+    region = cofferdam.Region(16)
+    lib.keep(region)
+    cofferdam.prepare(lib)
+    lib.write_kept(7)
+    assert bytes(region)[0] == 7
+
+
 def test_a_region_can_be_read_only(lib):
     region = cofferdam.Region(16)
     cofferdam.grant(lib, region, "read")

@@ -8,6 +8,7 @@ use testkit::library::Result;
 
 use crate::guests::{self, Unary};
 use crate::measure::{Pair, number, repeat, rounds};
+use crate::start::Disk;
 use crate::{Row, Target, cold, keys};
 
 pub const ROWS: &[Row] = &[
@@ -38,7 +39,7 @@ pub const ROWS: &[Row] = &[
         baseline: "bare pkey_mprotect",
         prepare: |on| keys::take_over(on, 4 << 20),
     },
-    Row { name: "cold-open", baseline: "native process", prepare: cold::open },
+    Row { name: "cold-open", baseline: "native process", prepare: |on| cold::open(on, Disk::Off) },
 ];
 
 fn empty_call(target: &Target, policy: &Policy) -> Result<Pair> {

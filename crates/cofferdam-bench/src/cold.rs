@@ -7,30 +7,23 @@ use std::process::Command;
 use testkit::library::{Library, Place, Result};
 use testkit::pictures::{Decoding, LIBPNG, Picture};
 
-use crate::measure::{Pair, repeat};
+use crate::measure::Pair;
+use crate::start::{self, Disk};
 use crate::{Target, code_size};
 
 /// Makes this program the child. The name of an engine follows, or [`NATIVE`].
 pub const FLAG: &str = "--cold-open-child";
 const NATIVE: &str = "native";
 
-pub fn open(target: &Target) -> Result<Pair> {
+pub fn open(target: &Target, disk: Disk) -> Result<Pair> {
     let png = Picture::generated(32, 32).to_png(&mut Library::open(LIBPNG, Place::Native)?)?;
     let mut file = tempfile::tempfile()?;
     file.write_all(&png)?;
     let side = |engine: &str| -> Result<_> {
         let mut child = Command::new(std::env::current_exe()?);
-        child.args([FLAG, engine]).stdin(file.try_clone()?);
-        let run = move |file: &mut std::fs::File| {
-            file.rewind()?;
-            let output = child.output()?;
-            if !output.status.success() {
-                let said = String::from_utf8_lossy(&output.stderr);
-                return Err(format!("the child ended with {}: {said}", output.status).into());
-            }
-            Ok(output.stdout)
-        };
-        Ok(repeat(file.try_clone()?, run, |_, pixels| Ok(pixels)))
+        child.args([FLAG, engine]);
+        let file = file.try_clone()?;
+        start::subject(child, disk, move || Ok((&file).rewind().and(file.try_clone())?.into()))
     };
     let code = code_size::of(|| pixels_of(&png, Place::Domain(&target.policy)).map(drop))?;
     Ok(Pair::new(side(target.engine)?, side(NATIVE)?).with_bytes(code))

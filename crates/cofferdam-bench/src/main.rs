@@ -20,6 +20,7 @@ mod sandboxed;
 mod scale;
 mod servers;
 mod soak;
+mod start;
 mod vaults;
 
 use std::io::Write;
@@ -40,6 +41,7 @@ const GROUPS: &[(&str, &[&str], &[Row])] = &[
     ("domains", ENGINES, domains::ROWS),
     ("rollback", rollback::TARGETS, rollback::ROWS),
     ("programs", ENGINES, programs::ROWS),
+    ("start", ENGINES, start::ROWS),
     ("scale", ENGINES, scale::ROWS),
     ("vaults", vaults::TARGETS, vaults::ROWS),
     ("python", ENGINES, python::ROWS),

@@ -280,6 +280,9 @@ cofferdam_status cofferdam_image_own_function(cofferdam_image *image, cofferdam_
 cofferdam_status cofferdam_image_variable(cofferdam_image *image, const char *name,
                                           cofferdam_ptr *ptr);
 
+/* Translates the library now, so that first calls need not. Other engines have nothing to do. */
+cofferdam_status cofferdam_image_prepare(cofferdam_image *image);
+
 typedef struct cofferdam_counters {
     uint64_t calls, faults, rollbacks, reloads; /* so far */
     uint64_t domains, memory;                   /* now */

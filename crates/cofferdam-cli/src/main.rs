@@ -1,6 +1,7 @@
 //! The `cofferdam` command.
 
 mod bindgen;
+mod cache;
 mod check;
 mod doctor;
 mod forward;
@@ -22,6 +23,7 @@ enum Command {
     Run(run::Run),
     Check(check::Check),
     Doctor(doctor::Doctor),
+    Cache(cache::Cache),
     Bindgen(bindgen::Bindgen),
     /// Prints a script that completes this command's arguments in a shell
     Completions {
@@ -41,6 +43,7 @@ fn main() -> ExitCode {
         Ok(Command::Run(run)) => run.execute(),
         Ok(Command::Check(check)) => check.execute(),
         Ok(Command::Doctor(doctor)) => doctor.execute(),
+        Ok(Command::Cache(cache)) => cache.execute(),
         Ok(Command::Bindgen(bindgen)) => bindgen.execute(),
         Ok(Command::Completions { shell }) => manual::completions(shell),
         Ok(Command::Man) => manual::page(),

@@ -185,6 +185,13 @@ impl Pages {
         }
     }
 
+    /// Takes the faults that writing all of `range` would, in one go. Older kernels decline.
+    pub fn populate_for_writing(&self, range: Range<usize>) {
+        let start = self.pointer(range.clone()).cast();
+        // SAFETY: the range is ours, and the advice changes no contents.
+        _ = unsafe { mm::madvise(start, range.len(), Advice::LinuxPopulateWrite) };
+    }
+
     pub fn keep_out_of_core_dumps(&self) -> Result<()> {
         self.keep_part_out_of_core_dumps(0..self.length)
     }
@@ -204,6 +211,16 @@ impl Pages {
     pub unsafe fn keep_from_children(&self) -> Result<()> {
         // SAFETY: the advice changes nothing in this process, and the caller answers for children.
         unsafe { mm::madvise(self.pointer(0..0).cast(), self.length, Advice::LinuxDontFork) }
+    }
+}
+
+/// Like [`Pages::populate_for_writing`], for the whole pages of a buffer.
+pub fn populate(buffer: &mut [u8]) {
+    let page = rustix::param::page_size();
+    if let Some(rest) = buffer.get_mut(buffer.as_ptr().align_offset(page)..) {
+        let length = rest.len() / page * page;
+        // SAFETY: the range is borrowed, and the advice changes no contents.
+        _ = unsafe { mm::madvise(rest.as_mut_ptr().cast(), length, Advice::LinuxPopulateWrite) };
     }
 }
 

@@ -2,7 +2,7 @@
 //! this one may change in any release.
 //!
 //! ```text
-//! monitor → loader → engine → memory → report → elf → policy → arch
+//! monitor → loader → engine → memory → report → elf → policy → disk → arch
 //! ```
 #![allow(missing_docs, reason = "it is internal")]
 #![cfg_attr(
@@ -11,6 +11,7 @@
 )]
 
 pub mod arch;
+pub mod disk;
 pub mod elf;
 pub mod engine;
 #[cfg(all(any(test, fuzzing), translate))]

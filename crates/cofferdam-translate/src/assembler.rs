@@ -3,6 +3,7 @@
 use iced_x86::{Encoder, Instruction};
 
 use crate::frame::{RSP, Reg};
+use crate::relocation::{Relocation, Relocations};
 use crate::{Cells, Link};
 
 pub(crate) const GS: u8 = 0x65;
@@ -80,12 +81,18 @@ pub(crate) struct Assembler {
     gaps: Vec<(u32, Gap)>,
     labels: Vec<Position>,
     encoder: Encoder,
+    /// The end of each field that needs relocating.
+    fields: Vec<(Position, Relocation)>,
+    relocations: Relocations,
+    /// The next [`instruction`](Self::instruction)'s displacement is a guest address that moves.
+    has_moving_displacement: bool,
 }
 
 /// The finished code.
 pub(crate) struct Assembly {
     pub bytes: Vec<u8>,
     pub links: Vec<Link>,
+    pub relocations: Relocations,
     /// The origin plus the sizes of the first n gaps.
     shifts: Vec<u32>,
 }
@@ -100,7 +107,36 @@ impl Assembler {
     pub fn new(origin: u32, capacity: usize) -> Self {
         let bytes = Vec::with_capacity(capacity);
         let (gaps, labels) = (Vec::with_capacity(capacity / 32), Vec::with_capacity(capacity / 32));
-        Self { origin, bytes, gaps, labels, encoder: Encoder::new(64) }
+        Self {
+            origin,
+            bytes,
+            gaps,
+            labels,
+            encoder: Encoder::new(64),
+            fields: Vec::with_capacity(capacity / 32),
+            relocations: Relocations::default(),
+            has_moving_displacement: false,
+        }
+    }
+
+    /// Notes that the four bytes which end `back` bytes ago need relocating.
+    pub fn relocate(&mut self, back: usize, relocation: Relocation) {
+        let end = Position { byte: (self.bytes.len() - back) as u32, ..self.position() };
+        self.fields.push((end, relocation));
+    }
+
+    pub fn relocate_next_displacement(&mut self) {
+        self.has_moving_displacement = true;
+    }
+
+    /// Notes that the code is right only while `address`, which moves, is not negative.
+    pub fn rely_on_positive(&mut self, address: u32) {
+        self.relocations.leeway = self.relocations.leeway.min(address);
+    }
+
+    /// Notes that the code has a guest address that cannot be relocated.
+    pub fn pin(&mut self) {
+        self.relocations.is_pinned = true;
     }
 
     pub fn position(&self) -> Position {
@@ -110,6 +146,8 @@ impl Assembler {
     pub fn rewind(&mut self, position: Position) {
         self.bytes.truncate(position.byte as usize);
         self.gaps.truncate(position.gaps as usize);
+        self.fields.retain(|(end, _)| end.byte <= position.byte);
+        self.has_moving_displacement = false;
     }
 
     pub fn label(&mut self) -> Label {
@@ -149,7 +187,15 @@ impl Assembler {
         self.encoder.set_buffer(std::mem::take(&mut self.bytes));
         let encoded = self.encoder.encode(instruction, 0);
         self.bytes = self.encoder.take_buffer();
-        encoded.map(drop).map_err(|_| Unencodable)
+        let length = encoded.map_err(|_| Unencodable)?;
+        if std::mem::take(&mut self.has_moving_displacement) {
+            let offsets = self.encoder.get_constant_offsets();
+            match offsets.displacement_size() {
+                4 => self.relocate(length - offsets.displacement_offset() - 4, Relocation::Address),
+                _ => self.pin(),
+            }
+        }
+        Ok(())
     }
 
     pub fn load(&mut self, width: Width, to: Reg, from: Place) {
@@ -176,6 +222,12 @@ impl Assembler {
     pub fn store_constant(&mut self, width: Width, to: Place, value: u32) {
         self.operation(width, 0xc7, 0, to);
         self.raw(&value.to_le_bytes());
+    }
+
+    /// Stores an address in the guest's code.
+    pub fn store_address(&mut self, width: Width, to: Place, address: u32) {
+        self.store_constant(width, to, address);
+        self.relocate(0, Relocation::Address);
     }
 
     pub fn compare(&mut self, place: Place, value: u32) {
@@ -265,10 +317,13 @@ impl Assembler {
         self.bytes.truncate(self.bytes.len() - 4 + length);
     }
 
-    pub fn finish(self) -> Assembly {
+    pub fn finish(mut self) -> Assembly {
         let sizes = self.settle_sizes();
         let shifts = self.shifts(&sizes);
-        let mut assembly = Assembly { bytes: Vec::new(), links: Vec::new(), shifts };
+        let relocations = std::mem::take(&mut self.relocations);
+        let mut assembly = Assembly { bytes: Vec::new(), links: Vec::new(), relocations, shifts };
+        let fields = self.fields.iter().map(|&(end, kind)| (assembly.offset(end) - 4, kind));
+        assembly.relocations.sites = fields.collect();
         assembly.bytes.reserve((assembly.offset(self.position()) - self.origin) as usize + 3);
         let mut copied = 0;
         for (index, (&(byte, gap), &size)) in self.gaps.iter().zip(&sizes).enumerate() {
@@ -280,7 +335,10 @@ impl Assembler {
             };
             let end = byte + assembly.shifts[index + 1];
             let target = match to {
-                Destination::Host(offset) => offset,
+                Destination::Host(offset) => {
+                    assembly.relocations.sites.push((end - 4, Relocation::Branch));
+                    offset
+                }
                 Destination::Label(label) => assembly.offset(self.labels[label.0]),
                 Destination::Link(stub, target) => {
                     let stub = assembly.offset(self.labels[stub.0]);
@@ -368,7 +426,7 @@ impl Branch {
     }
 }
 
-fn pad(bytes: &mut Vec<u8>, mut size: u32) {
+pub(crate) fn pad(bytes: &mut Vec<u8>, mut size: u32) {
     const NOPS: [&[u8]; 8] = [
         &[0x90],
         &[0x66, 0x90],

@@ -85,6 +85,22 @@ impl<'a> Code<'a> {
         refused.map(|it| (it.ip32(), format!("{:?}", it.mnemonic()).to_lowercase()))
     }
 
+    /// Where a jump table may lead: if the function in `extent` jumps through a register or a
+    /// table, each instruction that nothing falls into.
+    pub fn cases(self, extent: Range<u32>) -> Vec<u32> {
+        let (mut cases, mut has_table, mut is_reached) = (Vec::new(), false, true);
+        let all = self.within(extent.clone()).decoder(extent.start).into_iter();
+        for instruction in all.take_while(|it| !it.is_invalid()) {
+            if !matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) {
+                let flow = Flow::of(&instruction);
+                cases.extend((!is_reached).then_some(instruction.ip32()));
+                has_table |= flow == Flow::IndirectJump && fixed_slot(&instruction).is_none();
+                is_reached = flow.falls_through();
+            }
+        }
+        if has_table { cases } else { Vec::new() }
+    }
+
     /// True if `address` is the part of a PLT entry that has its symbol bound.
     pub fn is_lazy_binding(self, address: u32) -> bool {
         self.first_real_instruction(address).code() == Opcode::Pushq_imm32

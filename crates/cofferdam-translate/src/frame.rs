@@ -26,7 +26,7 @@ pub(crate) fn spill_offset(register: Reg) -> i32 {
 
 /// A set of general registers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Regs(u16);
+pub(crate) struct Regs(pub u16);
 
 impl Regs {
     pub fn with(self, register: Reg) -> Self {
@@ -85,7 +85,7 @@ impl Frame {
 }
 
 /// The guest's state during a stretch of translated code, which ends at the next mark.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark {
     /// The offset in the cache at which the stretch starts.
     pub host: u32,

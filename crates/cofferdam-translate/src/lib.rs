@@ -43,7 +43,8 @@
 //! first and last MiB of the slot before they can wrap. Where the flags are in use, the address is added up at
 //! once, which changes none of them.
 //!
-//! The output holds no host address, so it runs in any slot, from any place.
+//! The output holds no host address, so it runs in any slot, from any place. It does hold guest
+//! addresses, which a [`Pack`] relocates.
 #![forbid(unsafe_code)]
 
 mod abi;
@@ -57,7 +58,9 @@ mod emit;
 mod flags;
 mod frame;
 mod loops;
+mod pack;
 mod region;
+mod relocation;
 mod vetted;
 
 pub use abi::{
@@ -66,8 +69,13 @@ pub use abi::{
 pub use code::{Code, Trap, WildAccess};
 pub use cpuid::filter_cpuid;
 pub use frame::{Frame, Mark};
+pub use pack::{Pack, Packer};
+pub use relocation::Relocations;
 
 use std::ops::Range;
+
+/// Differs between any two builds that may translate differently.
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "-", env!("SOURCE_HASH"));
 
 /// What the translator knows of the code around the function that it translates.
 pub trait Surroundings {
@@ -136,6 +144,8 @@ pub struct Translation {
     pub links: Vec<Link>,
     /// The way back from host offsets to guest state, in ascending order.
     pub marks: Vec<Mark>,
+    /// What a [`Packer`] needs in order to move the code.
+    pub relocations: Relocations,
 }
 
 /// Translates what `entry` reaches by direct branches within `extent`, to be placed at offset `at`.

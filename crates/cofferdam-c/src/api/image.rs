@@ -158,6 +158,12 @@ pub fn variable(caller: Caller, image: Handle, name: Text, ptr: Out<CPtr>) -> Re
     ptr.write(found.into())
 }
 
+pub fn prepare(caller: Caller, image: Handle) -> Result {
+    // No deadline interrupts this work.
+    caller.host_only("prepare an image")?;
+    Ok(caller.get::<CImage>(image)?.image.prepare()?)
+}
+
 pub fn counters(caller: Caller, image: Handle, counters: Out<[u64; 6]>) -> Result {
     let image = caller.get::<CImage>(image)?;
     if image.charge.is_none() {

@@ -126,6 +126,7 @@ served! {
     cofferdam_image_own_function(image: Handle, code: Address, signature: Text, function: Out<CFunction>)
         = image::own_function;
     cofferdam_image_variable(image: Handle, name: Text, ptr: Out<CPtr>) = image::variable;
+    cofferdam_image_prepare(image: Handle) = image::prepare;
     cofferdam_image_counters(image: Handle, counters: Out<[u64; 6]>) = image::counters;
 
     cofferdam_domain_new(image: Handle, flags: c_uint, domain: Made) = domain::new;

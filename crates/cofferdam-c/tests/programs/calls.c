@@ -23,6 +23,7 @@ TEST(a_library_crashes_and_works_again) {
     OK(cofferdam_call(domain, &crc32, ARGS(cofferdam_int(0), cofferdam_pointer(text), cofferdam_int(5)), NULL));
 
     cofferdam_counters counters;
+    OK(cofferdam_image_prepare(zlib));
     OK(cofferdam_image_counters(zlib, &counters));
     CHECK(counters.calls == 3 && counters.faults == 1 && counters.rollbacks == 1);
     CHECK(counters.reloads == 0 && counters.domains == 1 && counters.memory > 8 << 20);

@@ -3,6 +3,7 @@
 #[macro_use]
 extern crate testkit;
 
+mod cache;
 mod commands;
 mod compiled;
 mod confinement;

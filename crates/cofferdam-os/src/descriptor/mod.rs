@@ -103,7 +103,7 @@ fn replace_sentinel() {
 
 /// Moves `fd` above 2. A host that has closed a standard stream may still write to that number, or
 /// put a file there.
-pub(crate) fn above_streams(fd: OwnedFd) -> OwnedFd {
+pub fn above_streams(fd: OwnedFd) -> OwnedFd {
     match std::os::fd::AsRawFd::as_raw_fd(&fd) {
         0..=2 => rustix::io::fcntl_dupfd_cloexec(&fd, 3).unwrap_or(fd),
         _ => fd,

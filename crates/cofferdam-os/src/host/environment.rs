@@ -84,3 +84,10 @@ unsafe fn entry(address: usize) -> usize {
     // SAFETY: as the caller promises.
     unsafe { ptr::with_exposed_provenance::<usize>(address).read_volatile() }
 }
+
+/// A variable, unless a less privileged caller chose the environment, as for a set-user-id program.
+pub fn trusted_variable(name: &str) -> Option<std::ffi::OsString> {
+    // SAFETY: it only reads the auxiliary vector.
+    let is_secure = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    std::env::var_os(name).filter(|_| !is_secure)
+}

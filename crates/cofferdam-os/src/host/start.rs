@@ -27,6 +27,12 @@ extern "C" fn construct() {
     IGNORES_BROKEN_PIPES.store(ignored(libc::SIGPIPE), Relaxed);
 }
 
+/// Has `function` run when the process exits, or when it unloads Cofferdam.
+pub fn at_exit(function: extern "C" fn()) {
+    // SAFETY: the function is safe to call, and the C library runs it before its file is unloaded.
+    unsafe { libc::atexit(function) };
+}
+
 /// The address for host calls, if this code is running inside a domain.
 fn host_call_entry() -> Option<usize> {
     // SAFETY: `getauxval` only reads the auxiliary vector, and gives 0 for a missing entry.

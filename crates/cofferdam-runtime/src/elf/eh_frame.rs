@@ -31,6 +31,16 @@ pub(crate) fn function_extent(bytes: &[u8], file_offset: u64) -> Option<Range<u6
     extent.contains(&file_offset).then_some(extent)
 }
 
+/// The file offsets at which the index says that functions start. They too are only hints.
+pub(crate) fn function_starts(bytes: &[u8]) -> Option<Vec<u64>> {
+    let file = View::new(bytes)?;
+    let (index, segments) = (Index::new(file)?, file.loaded().take(16).collect::<Vec<_>>());
+    let offset_of = |&[function, _]: &Row| {
+        segments.iter().find_map(|segment| segment.offset_of(index.resolve(function)))
+    };
+    Some(index.rows.iter().filter_map(offset_of).collect())
+}
+
 type Reader<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 
 /// The rules for unwinding one function, and what gimli needs in order to read them.

@@ -20,7 +20,7 @@ mod view;
 use object::LittleEndian as LE;
 
 pub(crate) use check::check_library;
-pub(crate) use eh_frame::{UnwindEntry, function_extent};
+pub(crate) use eh_frame::{UnwindEntry, function_extent, function_starts};
 pub(crate) use executable::{Executable, Segment};
 pub use stub::{ABSENT_START, ABSENT_STRIDE, Import, stub};
 pub(crate) use symbols::function_symbol;

@@ -1,6 +1,7 @@
 //! The interface that an engine implements.
 
 use std::any::Any;
+use std::ffi::OsStr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -104,6 +105,14 @@ pub(super) trait Backend: Sized {
         thread_cpu_time()
     }
 
+    /// Hears which program or library is about to be loaded.
+    fn name_guest(&mut self, _: &OsStr) {}
+
+    /// Does now whatever the first calls of `roots` would have to do to ready their code.
+    fn prepare(&mut self, _: &mut Self::Context, _: &Roots) -> Result<()> {
+        Ok(())
+    }
+
     /// The time that has gone into readying the code of files to run, since this was last called.
     fn take_preparation_time(&mut self) -> Duration {
         Duration::ZERO
@@ -146,6 +155,15 @@ pub(super) trait Context: Send {
 
     /// Hears that the stack is not the one that the last exit left.
     fn switched_stack(&mut self) {}
+}
+
+/// The code that is to be readied ahead of its first call, along with all that it calls.
+pub enum Roots {
+    /// Every function of the file that was loaded with this bias.
+    File {
+        bias: u64,
+    },
+    Functions(Vec<u64>),
 }
 
 /// What an engine can do. Code outside this module asks this, and never which engine it has.

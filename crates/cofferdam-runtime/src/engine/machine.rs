@@ -1,5 +1,6 @@
 //! A guest process as the layers above see it, whichever engine runs it.
 
+use std::ffi::OsStr;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use super::backend::{Backend, Context};
 use super::dispatch::{AnyBackend, dispatch};
 use super::errors::no_room;
 use super::layout::{TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE};
-use super::{Capabilities, EngineState, Exit};
+use super::{Capabilities, EngineState, Exit, Roots};
 use crate::arch::{Cpu, Registers, Returned};
 use crate::memory::{BadAddress, GuestMemory, Mapping, MemoryManager};
 use crate::report::Module;
@@ -134,6 +135,16 @@ impl Machine {
             it => it.backend.cpu_time(),
             Idle(_) => super::backend::thread_cpu_time()
         )
+    }
+
+    /// Says which program or library is about to be loaded, which names its stored translations.
+    pub fn name_guest(&mut self, name: &OsStr) {
+        dispatch!(self.backend_mut(), it => it.backend.name_guest(name));
+    }
+
+    /// Readies code ahead of its first call.
+    pub fn prepare(&mut self, roots: &Roots) -> Result<()> {
+        dispatch!(self.backend_mut(), it => it.backend.prepare(&mut it.thread, roots))
     }
 
     /// The time that has gone into readying the code of files to run, since this was last called.

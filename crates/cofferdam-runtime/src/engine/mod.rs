@@ -28,6 +28,6 @@ mod sys;
 #[cfg(translate)]
 pub(crate) mod translate;
 
-pub use self::backend::{Capabilities, EngineState};
+pub use self::backend::{Capabilities, EngineState, Roots};
 pub use self::exit::{Exit, Fault};
 pub use self::machine::{Machine, Memory};

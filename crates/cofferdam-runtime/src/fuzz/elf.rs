@@ -26,7 +26,13 @@ pub fn elf(input: &[u8]) {
     if let Some(extent) = function_extent(input, offset) {
         assert!(extent.contains(&offset) && extent.end <= length);
     }
-    let module = Module { range: 0..length, file_offset: 0, path: file.path.clone(), bytes: file };
+    let module = Module {
+        range: 0..length,
+        file_offset: 0,
+        path: file.path.clone(),
+        changed: (0, 0),
+        bytes: file,
+    };
     let crash = Crash {
         kind: ErrorKind::BadRead,
         address: None,

@@ -132,7 +132,13 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         code.filter_map(|mapping| {
             let Backing::Sealed(file) = &mapping.backing else { return None };
             let (range, file_offset) = (mapping.range.clone(), mapping.offset);
-            Some(Module { range, file_offset, path: file.path.clone(), bytes: file.clone() })
+            Some(Module {
+                range,
+                file_offset,
+                path: file.path.clone(),
+                changed: file.changed,
+                bytes: file.clone(),
+            })
         })
         .collect()
     }

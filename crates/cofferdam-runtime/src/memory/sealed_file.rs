@@ -24,12 +24,14 @@ static COPIES: Mutex<Vec<(Identity, Weak<SealedFile>)>> = Mutex::new(Vec::new())
 pub struct SealedFile {
     /// The original's path, for reports.
     pub path: Arc<Path>,
+    /// See [`Module::changed`](crate::report::Module::changed).
+    pub changed: (i64, u64),
     contents: SealedBytes,
 }
 
 impl SealedFile {
     pub fn copy_of(original: BorrowedFd<'_>, path: &Path) -> io::Result<Arc<Self>> {
-        let identity @ (_, _, size, ..) = identity_of(original)?;
+        let identity @ (_, _, size, seconds, nanoseconds) = identity_of(original)?;
         if size > MAX_BYTES {
             return Err(Errno::FBIG.into());
         }
@@ -47,7 +49,8 @@ impl SealedFile {
             }
         }
         let real_path = std::fs::canonicalize(path);
-        let copy = Self::seal(file, real_path.as_deref().unwrap_or(path))?;
+        let (path, changed) = (real_path.as_deref().unwrap_or(path).into(), (seconds, nanoseconds));
+        let copy = Arc::new(Self { path, changed, contents: SealedBytes::new(file)? });
         let own_identity = identity_of(copy.as_fd())?;
         Ok(copy.known_as(identity).known_as(own_identity))
     }
@@ -88,7 +91,7 @@ impl SealedFile {
     }
 
     pub(super) fn around(contents: SealedBytes, path: &Path) -> Arc<Self> {
-        Arc::new(Self { path: path.into(), contents })
+        Arc::new(Self { path: path.into(), changed: (0, 0), contents })
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::threads::Thread;
 use super::{CallControl, Enclosure, Monitor, ThreadId, mappings};
 use crate::arch::Cpu;
-use crate::engine::Memory;
+use crate::engine::{Memory, Roots};
 use crate::memory::Denied;
 use crate::report::Module;
 use crate::{Engine, Error, Result};
@@ -41,6 +41,16 @@ impl Monitor {
 
     pub fn modules(&mut self) -> Arc<[Module]> {
         self.process.machine_mut().modules()
+    }
+
+    /// Says which library is about to be loaded.
+    pub fn name_guest(&mut self, name: &std::ffi::OsStr) {
+        self.process.machine_mut().name_guest(name);
+    }
+
+    /// Readies code ahead of its first call. The guest must be awake.
+    pub fn prepare_code(&mut self, roots: &Roots) -> Result<()> {
+        self.process.machine_mut().prepare(roots)
     }
 
     /// The lowest address that the guest can name: that of the trampoline to which calls return.

@@ -101,6 +101,7 @@ impl Monitor {
     ) -> Result<()> {
         let Parts { machine, group, .. } = self.process.parts();
         account_cpu_time(machine, group);
+        machine.name_guest(path.as_os_str());
         let (id, name) = (group.id(), path.file_name().unwrap_or_default());
         group.threads.start_over(id, ThreadName::new(name.as_bytes()));
         let launch = Launch { binary, args, loader_env: vec![loader::library_path(policy)] };

@@ -47,6 +47,8 @@ pub struct Module {
     /// The offset that is mapped at the start of `range`.
     pub file_offset: u64,
     pub path: Arc<Path>,
+    /// When the file was last changed, in seconds and nanoseconds. Zero if the host made it.
+    pub changed: (i64, u64),
     /// The whole file, sealed.
     pub bytes: Arc<dyn AsRef<[u8]> + Send + Sync>,
 }

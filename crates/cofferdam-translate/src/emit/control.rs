@@ -16,6 +16,7 @@ use crate::code::fixed_slot;
 use crate::flags::{self, Origin};
 use crate::frame::{R11, RCX, RSP, Reg, Regs, Stretch, spill_offset};
 use crate::region::number;
+use crate::relocation::Relocation;
 use crate::{Cells, Frame, Reason};
 
 pub(super) const RET: u8 = 0xc3;
@@ -34,7 +35,8 @@ const RCX_AT_CALL: Place = Place::Private(-16);
 #[derive(Default)]
 pub(super) struct Cold {
     pieces: Vec<(Label, u32, Piece)>,
-    stubs: FxHashMap<u32, Label>,
+    /// By target, and whether that is a guess at another file's function.
+    stubs: FxHashMap<(u32, bool), Label>,
     /// The label of the next `ret` to be written, if a landing is waiting for one.
     next_ret: Option<Label>,
 }
@@ -42,6 +44,8 @@ pub(super) struct Cold {
 enum Piece {
     /// Leaves for a guest address that has no translation here.
     Stub,
+    /// Likewise, for a guess at a function of another file, which moves apart from this one.
+    GuessStub { guess: u32 },
     /// Changes frame on the way to a guest address.
     Edge { from: Frame, to: Frame, destination: Destination },
     /// The table has nothing for the address in `target`.
@@ -155,7 +159,7 @@ impl Emitter<'_> {
         let target =
             if reason == Reason::Trap { instruction.ip32() } else { instruction.next_ip32() };
         self.conform(Frame::STANDARD);
-        self.asm.store_constant(Width::Dword, TARGET, target);
+        self.asm.store_address(Width::Dword, TARGET, target);
         self.asm.store_constant(
             Width::Dword,
             Place::Cell(offset_of!(Cells, reason)),
@@ -172,7 +176,7 @@ impl Emitter<'_> {
         } else if let Some(block) = self.surroundings.block(target) {
             (Destination::Host(block.host), block.frame)
         } else {
-            (self.stub(target), Frame::STANDARD)
+            (self.stub(target, false), Frame::STANDARD)
         }
     }
 
@@ -183,14 +187,17 @@ impl Emitter<'_> {
         }
         match self.surroundings.block(target) {
             Some(block) if block.frame == Frame::STANDARD => Destination::Host(block.host),
-            _ => self.stub(target),
+            _ => self.stub(target, false),
         }
     }
 
-    fn stub(&mut self, target: u32) -> Destination {
-        let known = self.cold.stubs.get(&target).copied();
-        let stub = known.unwrap_or_else(|| self.defer(target, Piece::Stub));
-        self.cold.stubs.insert(target, stub);
+    fn stub(&mut self, target: u32, is_guess: bool) -> Destination {
+        let known = self.cold.stubs.get(&(target, is_guess)).copied();
+        let stub = known.unwrap_or_else(|| match is_guess {
+            true => self.defer(self.node().address(), Piece::GuessStub { guess: target }),
+            false => self.defer(target, Piece::Stub),
+        });
+        self.cold.stubs.insert((target, is_guess), stub);
         match self.surroundings.is_linkable(target) {
             true => Destination::Link(stub, target),
             false => Destination::Label(stub),
@@ -205,9 +212,9 @@ impl Emitter<'_> {
         let address = self.instruction().next_ip32();
         self.probe();
         if i32::try_from(address).is_ok() {
-            self.asm.store_constant(Width::Qword, self.stack(-8), address);
+            self.asm.store_address(Width::Qword, self.stack(-8), address);
         } else {
-            self.asm.store_constant(Width::Dword, self.stack(-8), address);
+            self.asm.store_address(Width::Dword, self.stack(-8), address);
             self.asm.store_constant(Width::Dword, self.stack(-4), 0);
         }
         self.frame.delta -= 8;
@@ -224,6 +231,11 @@ impl Emitter<'_> {
             self.asm.store(Width::Qword, saved, RCX);
             self.asm.load(Width::Dword, RCX, self.stack(0));
             self.asm.lea(Width::Dword, RCX, Place::Sum(RCX, expected.wrapping_neg() as i32));
+            // Only an address this low has a shorter encoding, and no code lies there.
+            match expected > 128 {
+                true => self.asm.relocate(0, Relocation::Negated),
+                false => self.asm.pin(),
+            }
             self.asm.branch(JRCXZ, Destination::Label(matches));
             self.asm.load(Width::Qword, RCX, saved);
             self.write_ret();
@@ -232,6 +244,7 @@ impl Emitter<'_> {
         } else {
             let ret = *self.cold.next_ret.get_or_insert_with(|| self.asm.label());
             self.asm.compare(self.stack(0), expected);
+            self.asm.relocate(0, Relocation::Address);
             self.asm.branch(IF_NOT_EQUAL, Destination::Label(ret));
         }
         self.frame = Frame { delta: 8, holder: R11, probed: true };
@@ -278,13 +291,17 @@ impl Emitter<'_> {
         // A fault here finds the return address pushed already.
         self.mark_at(self.node().address(), Stretch::Inside).frame.delta = landing.map_or(0, |_| 8);
         self.asm.compare(Place::GuestAt(slot), guess);
+        let is_foreign = self.code.from(guess).is_empty();
+        self.asm.relocate(4, Relocation::Address);
+        self.asm.relocate(0, if is_foreign { Relocation::Guess } else { Relocation::Address });
         self.asm.branch(IF_NOT_EQUAL, Destination::Label(wrong));
-        self.callee(guess)
+        if is_foreign { self.stub(guess, true) } else { self.callee(guess) }
     }
 
     fn load_slot(&mut self, slot: u32) -> Reg {
         let target = self.borrow_low();
         self.asm.load(Width::Dword, target, Place::GuestAt(slot));
+        self.asm.relocate(0, Relocation::Address);
         target
     }
 
@@ -357,6 +374,13 @@ impl Emitter<'_> {
         label
     }
 
+    fn write_stub(&mut self, target: u32, relocation: Relocation) {
+        let link = Place::Cell(offset_of!(Cells, link));
+        self.asm.store_constant(Width::Dword, TARGET, target);
+        self.asm.relocate(0, relocation);
+        self.asm.jump_through(if self.surroundings.is_linkable(target) { link } else { LOOK_UP });
+    }
+
     pub(super) fn write_cold_code(&mut self) {
         if self.cold.next_ret.is_some() {
             self.mark(Stretch::Inside);
@@ -367,14 +391,12 @@ impl Emitter<'_> {
             self.frame = Frame::STANDARD;
             match piece {
                 Piece::Stub => {
-                    let link = Place::Cell(offset_of!(Cells, link));
                     self.mark_at(guest, Stretch::Start);
-                    self.asm.store_constant(Width::Dword, TARGET, guest);
-                    self.asm.jump_through(if self.surroundings.is_linkable(guest) {
-                        link
-                    } else {
-                        LOOK_UP
-                    });
+                    self.write_stub(guest, Relocation::Address);
+                }
+                Piece::GuessStub { guess } => {
+                    self.mark_at(guest, Stretch::Inside);
+                    self.write_stub(guess, Relocation::Guess);
                 }
                 Piece::Edge { from, to, destination } => {
                     self.frame = from;
@@ -391,6 +413,7 @@ impl Emitter<'_> {
                     self.mark_at(guest, Stretch::Inside);
                     self.asm.store(Width::Qword, landing.map_or(RCX_AT_JUMP, |_| RCX_AT_CALL), RCX);
                     self.asm.load(Width::Dword, RCX, Place::GuestAt(slot));
+                    self.asm.relocate(0, Relocation::Address);
                     self.go_slowly(RCX, landing);
                 }
             }

@@ -106,7 +106,8 @@ impl<'a> Emitter<'a> {
         let entry = blocks[0].1.host;
         let original_bytes = self.region.nodes.iter().map(|node| node.instruction.len()).sum();
         let (bytes, links, span) = (assembly.bytes, assembly.links, self.region.span());
-        Translation { bytes, original_bytes, span, entry, blocks, links, marks }
+        let relocations = assembly.relocations;
+        Translation { bytes, original_bytes, span, entry, blocks, links, marks, relocations }
     }
 
     fn node(&self) -> &'a Node {

@@ -9,6 +9,7 @@ use crate::assembler::{ADDRESS_32, GS, Place, Unencodable, Width};
 use crate::code::MAX_INSTRUCTION_BYTES;
 use crate::frame::{RSP, Reg, Stretch};
 use crate::region::number;
+use crate::relocation::Relocation;
 use crate::{Cells, Frame};
 
 impl Emitter<'_> {
@@ -99,7 +100,14 @@ impl Emitter<'_> {
                     address as u32,
                 ),
             };
-            return self.asm.instruction(&constant.map_err(|_| Unencodable)?);
+            let constant = constant.map_err(|_| Unencodable)?;
+            self.asm.instruction(&constant)?;
+            match constant.code() {
+                Opcode::Mov_r32_imm32 => self.asm.relocate(0, Relocation::Address),
+                _ => self.asm.pin(),
+            }
+            self.asm.rely_on_positive(address as u32);
+            return Ok(());
         }
         if number(base) == Some(RSP) {
             let displacement = lea.memory_displacement32() as i32;
@@ -143,6 +151,9 @@ impl Emitter<'_> {
             let copy = self.borrow_spare();
             self.asm.load(Width::Dword, copy, Place::Register(self.frame.holder));
             base = Some(copy);
+        }
+        if instruction.is_ip_rel_memory_operand() {
+            self.asm.relocate_next_displacement();
         }
         instruction.set_segment_prefix(Register::GS);
         instruction.set_memory_base(base.map_or(Register::None, dword));

@@ -23,7 +23,7 @@ impl Emitter<'_> {
         match self.node().flow {
             Flow::Call(_) | Flow::IndirectCall => {
                 self.mark(Stretch::Start);
-                self.asm.store_constant(Width::Dword, WORD, self.instruction().next_ip32());
+                self.asm.store_address(Width::Dword, WORD, self.instruction().next_ip32());
                 self.asm.store_constant(
                     Width::Dword,
                     Place::Cell(offset_of!(Cells, return_address) + 4),
@@ -35,7 +35,7 @@ impl Emitter<'_> {
                 self.mark(Stretch::Start);
                 self.take_top_word();
                 let target = Place::Cell(offset_of!(Cells, target));
-                self.asm.store_constant(Width::Dword, target, self.node().address());
+                self.asm.store_address(Width::Dword, target, self.node().address());
                 self.shadow(0, offset_of!(Cells, check_return));
             }
             _ => {}

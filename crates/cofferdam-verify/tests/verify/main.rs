@@ -4,6 +4,7 @@
 
 mod decoding;
 mod libraries;
+mod packs;
 mod rules;
 
 use std::mem::offset_of;
@@ -22,7 +23,13 @@ fn layout() -> Layout {
         writable: [cell!(displaced)..cell!(thread_pointer), cell!(target)..cell!(exit)],
         slot: cell!(slot),
         table: cell!(table),
-        routines: vec![cell!(exit), cell!(link), cell!(look_up)],
+        routines: vec![
+            cell!(exit),
+            cell!(link),
+            cell!(look_up),
+            cell!(note_return),
+            cell!(check_return),
+        ],
         claim_x87: cell!(claim_x87),
         stack_guard: 256 << 10,
     }

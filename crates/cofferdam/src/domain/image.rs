@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cofferdam_os::fork::Mutex;
+use cofferdam_runtime::engine::Roots;
 use cofferdam_runtime::loader;
 use cofferdam_runtime::monitor::Enclosure;
 
@@ -80,6 +81,34 @@ impl Image {
         Domain::thaw(Checkpoint::of_load(&self.library, state), load_lease)
     }
 
+    /// Translates the library now, with what it calls in others, so that first calls need not.
+    ///
+    /// This takes time in proportion to the library's size, and the result goes to the cache on
+    /// disk. What is reached only through pointers into other libraries is still translated when it
+    /// first runs. The other engines have nothing to prepare.
+    pub fn prepare(&self) -> Result<()> {
+        self.prepare_from(|finder| Ok(Roots::File { bias: finder.lifecycle.runtime().own_bias }))
+    }
+
+    /// Like [`prepare`](Self::prepare), for just the host's functions at these addresses.
+    pub(crate) fn prepare_own(&self, addresses: &[usize]) -> Result<()> {
+        self.prepare_from(|finder| {
+            let found = addresses.iter().map(|&address| finder.own_function_address(address));
+            found.collect::<Result<_>>().map(Roots::Functions)
+        })
+    }
+
+    fn prepare_from(&self, roots: impl FnOnce(&mut Domain) -> Result<Roots>) -> Result<()> {
+        if self.engine() != Engine::Translate {
+            return Ok(());
+        }
+        self.with_finder(|finder| {
+            finder.make_ready()?;
+            finder.monitor.wake()?;
+            roots(finder).and_then(|roots| finder.monitor.prepare_code(&roots))
+        })
+    }
+
     /// Finds a function in the library or in one that it links, for use in any of its domains.
     ///
     /// `name@VERSION` chooses a version. A wrong signature can crash the guest, but not the host.
@@ -132,6 +161,10 @@ impl Image {
     }
 
     fn find(&self, look_up: impl FnOnce(&mut Domain) -> Result<u64>) -> Result<(u64, Epoch)> {
+        self.with_finder(|finder| look_up(finder).map(|it| finder.lifecycle.state().in_image(it)))
+    }
+
+    fn with_finder<T>(&self, work: impl FnOnce(&mut Domain) -> Result<T>) -> Result<T> {
         // A look-up from a callback is the host's own work, which no deadline interrupts.
         let _apart = Enclosure::none();
         let idle = self.finder.lock().take().filter(|finder| !finder.is_outdated());
@@ -139,7 +172,7 @@ impl Image {
         let idle = idle.and_then(|mut finder| finder.rollback().ok().and(Some(finder)));
         let mut finder = idle.map_or_else(|| self.spawn_uncounted(), Ok)?;
         finder.set_timeout(loader::time_to_load(&self.library.policy));
-        let found = look_up(&mut finder).map(|address| finder.lifecycle.state().in_image(address));
+        let found = work(&mut finder);
         // A finder with a load of its own is dropped, so that the next spawn can have that load.
         if !finder.monitor.has_real_addresses() && finder.rollback().is_ok() {
             finder.monitor.release_process();

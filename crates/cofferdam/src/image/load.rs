@@ -42,6 +42,7 @@ pub(super) fn library(
     monitor: &mut Monitor,
     reloads: u32,
 ) -> Result<CheckpointState> {
+    monitor.name_guest(&library.name);
     let now = || Arc::new(HostState::now(&library.policy));
     let host = monitor.load_record().map_or_else(now, |first| first.host.get_or_init(now).clone());
     let runtime = match &library.host_file {

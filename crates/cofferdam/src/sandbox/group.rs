@@ -97,6 +97,16 @@ impl Group {
         template.map_or_else(|| Settings::of(self, adjust.as_ref()), |it| Ok(it.settings.clone()))
     }
 
+    /// Makes an instance if there is none, and translates the members.
+    pub fn prepare(&'static self) -> Result<()> {
+        if self.recipe.lock().template.is_none() {
+            drop(self.lease()?);
+        }
+        let entries: Vec<_> = self.members.iter().map(|member| member.entry as usize).collect();
+        let template = self.recipe.lock().template.clone();
+        template.map_or(Ok(()), |template| template.image.prepare_own(&entries))
+    }
+
     /// Takes an instance, and waits if all are in use. The instance is not recycled afterwards,
     /// since its next call makes any rollback that is due.
     #[inline(always)]

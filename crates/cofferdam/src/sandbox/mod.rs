@@ -61,6 +61,18 @@ pub fn configure(
     Ok(())
 }
 
+/// Does now what the first call of a sandboxed function, or into a named domain, would have to:
+/// loads the image, runs `init`, and [translates](crate::Image::prepare) the functions.
+///
+/// `name` is as for [`configure`], which undoes this.
+pub fn prepare(name: &str) -> Result<()> {
+    if crate::guest::is_guest() {
+        let message = "a guest cannot prepare a domain: call `prepare` in the host";
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    group::Group::named(name)?.prepare()
+}
+
 /// Like [`configure`], for every sandboxed function, those of other crates included.
 pub fn configure_all(adjust: impl Fn(Policy) -> Policy + Send + Sync + 'static) {
     template::adjust_all(Arc::new(adjust));

@@ -120,7 +120,7 @@ fn conflict(option: &str, first: &Declaration, second: &Declaration) -> Error {
 
 pub(super) struct Template {
     pub settings: Arc<Settings>,
-    image: Arc<Image>,
+    pub image: Arc<Image>,
     checkpoint: Checkpoint,
 }
 

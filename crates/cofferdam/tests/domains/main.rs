@@ -28,3 +28,5 @@ mod reports;
 mod returns;
 mod runtimes;
 mod support;
+#[cfg(target_arch = "x86_64")]
+mod translations;

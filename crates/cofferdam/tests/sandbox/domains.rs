@@ -26,6 +26,20 @@ fn start_at_ten() {
 }
 
 #[test]
+fn a_prepared_domain_has_run_init_and_no_call() {
+    #[sandbox(persistent, init = start_at_ten)]
+    fn prepared_count() -> Result<u32> {
+        count(false)
+    }
+    start();
+    cofferdam::sandbox::prepare("prepared_count").unwrap();
+    assert_eq!(prepared_count().unwrap(), 11);
+    cofferdam::sandbox::prepare("prepared_count").unwrap();
+    assert_eq!(prepared_count().unwrap(), 12);
+    fails(cofferdam::sandbox::prepare("unheard_of"), InvalidInput, "no sandbox is called");
+}
+
+#[test]
 fn an_unfinished_line_is_not_lost_to_the_rollback() {
     #[sandbox]
     fn say(word: &str) -> Result<()> {

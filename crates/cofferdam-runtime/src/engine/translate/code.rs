@@ -1,26 +1,32 @@
 //! Which cache holds the translation of which guest code, and when a translation is out of date.
 //!
-//! Code that is mapped straight from sealed files is *fixed*. Once an image is frozen, its fixed
-//! code goes into one cache that all of its domains share, and that depends on nothing that a
-//! guest can change. All other code (a JIT's, or a library that one domain loads later) goes into a
-//! cache of the domain's *own*. A change to a page that it came from puts it in doubt: nothing enters
-//! it until its sources have been compared, and what differs has been forgotten.
+//! Code that is mapped straight from sealed files goes into a [`FileCache`], which all domains of
+//! an image share, and which depends on nothing that a guest can change. The files that the image
+//! had when it was frozen are *fixed*. Those that a domain loads afterwards are *late*: only the
+//! table of a domain that has one mapped leads to its code.
+//!
+//! All other code, such as a JIT's, goes into a cache of the domain's *own*. A change to a page
+//! that it came from puts it in doubt: nothing enters it until its sources have been compared, and
+//! what differs has been forgotten.
 
-use std::ops::Range;
+use std::ffi::OsStr;
 use std::sync::Arc;
 
 use cofferdam_os::fork::Mutex;
 use cofferdam_translate::Mark;
 use rustix::io::Errno;
 
-use super::cache::{Cache, Original};
+use super::file_cache::{FileCache, Request};
+use super::own_cache::{Candidate, OwnCache};
+use super::piece::{Original, code_of, function_around, module_at};
 use super::sources::{Sources, is_among, read_executable};
 use super::sys::code::CodeMemory;
 use super::sys::{GuestThread, TRAMPOLINES};
+use crate::engine::Roots;
 use crate::engine::errors::no_room;
 use crate::memory::{GuestMemory, MemoryManager, PAGE, Rights, Snapshot, page_down};
 use crate::report::Module;
-use crate::{Error, ErrorKind, Result, elf};
+use crate::{Error, ErrorKind, Result};
 
 const LONGEST_INSTRUCTION: u64 = 15;
 
@@ -29,15 +35,15 @@ pub(super) struct SharedCode {
     modules: Arc<[Module]>,
     /// Where branch targets are guessed from, so that no domain can influence another's code.
     snapshot: Arc<Snapshot>,
-    cache: Mutex<Arc<Cache>>,
+    cache: Mutex<Arc<FileCache>>,
 }
 
 impl SharedCode {
     /// The current cache, or a new one if that is `full` or is a fork's parent's.
-    fn cache(&self, full: Option<&Arc<Cache>>) -> Result<Arc<Cache>> {
+    fn cache(&self, full: Option<&Arc<FileCache>>) -> Result<Arc<FileCache>> {
         let mut cache = self.cache.lock();
         if !cache.memory.is_ours() || full.is_some_and(|full| Arc::ptr_eq(full, &cache)) {
-            *cache = Arc::new(Cache::new(None)?);
+            *cache = cache.successor()?;
         }
         Ok(cache.clone())
     }
@@ -45,7 +51,7 @@ impl SharedCode {
 
 /// The translations that one domain runs. A method that takes the thread may attach it to other code.
 pub(super) struct Code {
-    fixed: Arc<Cache>,
+    fixed: Arc<FileCache>,
     /// Where `fixed` comes from. If `None`, it is this domain's alone, and covers all of `modules`.
     shared: Option<Arc<SharedCode>>,
     /// Every executable mapping of a sealed file.
@@ -57,7 +63,7 @@ pub(super) struct Code {
 /// A domain's own cache. Its look-up table replaces the fixed cache's, and takes on that one's
 /// entries as they are missed.
 struct Own {
-    cache: Cache,
+    cache: OwnCache,
     sources: Sources,
     is_in_doubt: bool,
 }
@@ -83,7 +89,7 @@ enum Unwatched {
 }
 
 impl Code {
-    pub fn new(fixed: Arc<Cache>) -> Self {
+    pub fn new(fixed: Arc<FileCache>) -> Self {
         Self { fixed, shared: None, modules: Arc::default(), own: None, unwatched: Unwatched::No }
     }
 
@@ -104,7 +110,7 @@ impl Code {
     pub fn share(&self, snapshot: &Arc<Snapshot>) -> Result<Arc<SharedCode>> {
         let cache = match &self.shared {
             Some(shared) if shared.modules.len() == self.modules.len() => return Ok(shared.clone()),
-            Some(_) => Arc::new(Cache::new(None)?),
+            Some(_) => self.fixed.successor()?,
             None => self.fixed.clone(),
         };
         let (modules, snapshot) = (self.modules.clone(), snapshot.clone());
@@ -153,7 +159,7 @@ impl Code {
         if memory.code_changes.layout {
             let modules = memory.modules();
             if !self.fixed_modules().iter().all(|old| is_among(old, &modules)) {
-                self.set_fixed(Arc::new(Cache::new(None)?), memory, thread);
+                self.set_fixed(self.fixed.successor()?, memory, thread);
                 self.shared = None;
             }
             self.modules = modules;
@@ -193,17 +199,18 @@ impl Code {
         }
         for _ in 0..2 {
             if let Some(module) = module_at(self.fixed_modules(), address) {
-                let Some(entry) = self.fixed_entry(module, address, publish, memory, thread)?
-                else {
+                let Some(entry) = self.fixed_entry(module, address, publish, memory)? else {
                     self.replace_fixed(memory, thread)?;
                     continue;
                 };
                 if let Some(own) = &self.own
                     && publish
-                    && !own.cache.publish_beneath(address, entry)?
+                    && !own.cache.publish_beneath(address, entry, true)?
                 {
                     self.drop_own(memory, thread);
                 }
+                return Ok(Some((self.fixed.memory.clone(), entry)));
+            } else if let Some(entry) = self.late_entry(address, publish, memory, thread)? {
                 return Ok(Some((self.fixed.memory.clone(), entry)));
             } else if let Some(found) =
                 self.own_entry(address, publish, unwatched, memory, thread)?
@@ -214,6 +221,19 @@ impl Code {
             }
         }
         Err(Error::new(ErrorKind::System, "the code cache is full"))
+    }
+
+    /// Translates what `roots` may run of the fixed code, until the cache is full, and stores it.
+    pub fn prepare(&self, roots: &Roots, memory: &MemoryManager) -> Result<()> {
+        let modules = self.fixed_modules();
+        let entry = |module: &Module, address| self.fixed_entry(module, address, false, memory);
+        super::prepare::translate_ahead(roots, modules, &self.fixed, entry)?;
+        self.fixed.save();
+        Ok(())
+    }
+
+    pub fn name_guest(&self, name: &OsStr) {
+        self.fixed.store.name_guest(name);
     }
 
     pub fn is_from_file(&self, address: u32) -> bool {
@@ -239,7 +259,6 @@ impl Code {
         address: u32,
         publish: bool,
         memory: &MemoryManager,
-        thread: &GuestThread,
     ) -> Result<Option<u32>> {
         let modules = self.fixed_modules();
         let likely_target = |slot: u32| {
@@ -251,19 +270,42 @@ impl Code {
             };
             (!code_of(module_at(modules, target)?).is_lazy_binding(target)).then_some(target)
         };
-        let is_linkable = |target| module_at(modules, target).is_some();
-        let (code, extent) = (code_of(module), function_around(module, address));
-        let original = Original {
-            code,
-            module: Some(module),
-            extent,
-            unit: 0..u64::MAX,
-            is_linkable: &is_linkable,
+        let request = Request {
+            module,
+            fixed: Some(modules),
             likely_target: &likely_target,
             room: room_for(modules, memory),
-            checks_returns: thread.has_shadow(),
         };
-        self.fixed.entry(address, publish, Some(&original))
+        self.fixed.entry(address, publish, &request)
+    }
+
+    /// The entry of code from a late file, if the shared cache will have it.
+    fn late_entry(
+        &mut self,
+        address: u32,
+        publish: bool,
+        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
+    ) -> Result<Option<u32>> {
+        let module = module_at(&self.modules, address).filter(|it| self.fixed.store.may_share(it));
+        let Some(module) = module else { return Ok(None) };
+        // A guess would come from this domain's memory, which must not shape another's code.
+        let (range, room) = (module.range.clone(), room_for(&self.modules, memory));
+        let request = Request { module, fixed: None, likely_target: &|_| None, room };
+        let Some(entry) = self.fixed.entry(address, false, &request)? else { return Ok(None) };
+        if self.own.is_none() {
+            self.ready_own(Unwatched::No, memory, thread)?;
+        }
+        if let Some(own) = &self.own
+            && publish
+            && !own.cache.publish_beneath(address, entry, false)?
+        {
+            self.drop_own(memory, thread);
+            return self.late_entry(address, publish, memory, thread);
+        }
+        // A change to the mapping withdraws its entries, and forgets the returns into it.
+        memory.watch(range).map_err(cannot_watch)?;
+        Ok(Some(entry))
     }
 
     fn own_entry(
@@ -294,20 +336,24 @@ impl Code {
                 (code, page as u32..(page + PAGE - 1) as u32)
             }
         };
-        let fixed = self.shared.as_ref().map_or(&self.modules, |shared| &shared.modules);
-        let is_linkable =
-            |target| module_at(fixed, target).is_none() && !TRAMPOLINES.contains(&target);
+        let is_linkable = |target| match module_at(&self.modules, target) {
+            Some(other) => module.is_some_and(|module| module.range == other.range),
+            None => !TRAMPOLINES.contains(&target),
+        };
         let original = Original {
             code,
             module,
             extent,
-            unit: module.map_or(page..page + PAGE, |module| module.range.clone()),
             is_linkable: &is_linkable,
             likely_target: &|_| None,
-            room: room_for(&self.modules, memory).min(memory.memory_limit.saturating_mul(2)),
             checks_returns: thread.has_shadow(),
         };
-        let Some(entry) = cache.entry(address, publish, Some(&original))? else { return Ok(None) };
+        let candidate = Candidate {
+            original,
+            unit: module.map_or(page..page + PAGE, |module| module.range.clone()),
+            room: room_for(&self.modules, memory).min(memory.memory_limit.saturating_mul(2)),
+        };
+        let Some(entry) = cache.entry(address, publish, Some(&candidate))? else { return Ok(None) };
         let watched = match module {
             Some(module) => sources.add_module(memory, module),
             None if unwatched == Unwatched::Next => Ok(()),
@@ -326,7 +372,7 @@ impl Code {
         thread: &mut GuestThread,
     ) -> Result<()> {
         let Some(own) = &mut self.own else {
-            let (cache, sources) = (Cache::new(Some(&self.fixed))?, Sources::default());
+            let (cache, sources) = (OwnCache::new(&self.fixed.memory)?, Sources::default());
             self.own = Some(Own { cache, sources, is_in_doubt: false });
             self.attach(thread);
             return Ok(());
@@ -353,7 +399,7 @@ impl Code {
     ) -> Result<()> {
         let fixed = match &self.shared {
             Some(shared) => shared.cache(Some(&self.fixed))?,
-            None => Arc::new(Cache::new(None)?),
+            None => self.fixed.successor()?,
         };
         self.set_fixed(fixed, memory, thread);
         Ok(())
@@ -361,7 +407,7 @@ impl Code {
 
     fn set_fixed(
         &mut self,
-        fixed: Arc<Cache>,
+        fixed: Arc<FileCache>,
         memory: &mut MemoryManager,
         thread: &mut GuestThread,
     ) {
@@ -385,8 +431,7 @@ impl Code {
     }
 
     fn attach(&self, thread: &mut GuestThread) {
-        let top = self.own.as_ref().map_or(&*self.fixed, |own| &own.cache);
-        thread.attach(&top.memory);
+        thread.attach(self.own.as_ref().map_or(&self.fixed.memory, |own| &own.cache.memory));
     }
 }
 
@@ -400,26 +445,4 @@ fn room_for(modules: &[Module], memory: &MemoryManager) -> u64 {
 
 fn cannot_watch(cause: Errno) -> Error {
     no_room("watch code", cause)
-}
-
-fn module_at(modules: &[Module], address: u32) -> Option<&Module> {
-    let next = modules.partition_point(|module| module.range.end <= address.into());
-    modules.get(next).filter(|module| module.range.start <= address.into())
-}
-
-fn code_of(module: &Module) -> cofferdam_translate::Code<'_> {
-    let bytes = (*module.bytes).as_ref().get(module.file_offset as usize..).unwrap_or_default();
-    let length = bytes.len().min((module.range.end - module.range.start) as usize);
-    cofferdam_translate::Code { start: module.range.start as u32, bytes: &bytes[..length] }
-}
-
-/// The function that holds `address`, by the file's unwind tables, or else the whole mapping.
-fn function_around(module: &Module, address: u32) -> Range<u32> {
-    let offset = module.file_offset + (u64::from(address) - module.range.start);
-    let function = elf::function_extent((*module.bytes).as_ref(), offset).unwrap_or(0..u64::MAX);
-    let address_of = |offset: u64| {
-        let address = module.range.start.saturating_add(offset.saturating_sub(module.file_offset));
-        address.min(module.range.end - 1) as u32
-    };
-    address_of(function.start)..address_of(function.end)
 }

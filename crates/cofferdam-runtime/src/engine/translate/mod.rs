@@ -1,31 +1,38 @@
 //! The translate engine: guest code is rewritten as it is reached, and only rewritten code runs.
 
-mod cache;
 mod code;
 mod emulate;
 mod faults;
+mod file_cache;
+mod own_cache;
 mod parking;
 mod perf_map;
+mod piece;
+mod prepare;
 mod returns;
 mod slot_cache;
 mod sources;
+mod store;
 pub(crate) mod sys;
+mod unit;
 
+use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cofferdam_os::cpu;
 use cofferdam_translate::Frame;
 
-use self::cache::Cache;
 use self::code::{Code, SharedCode};
+use self::file_cache::FileCache;
 pub(super) use self::parking::Idle;
 use self::slot_cache::{Residency, Spares};
 pub(super) use self::slot_cache::{SLOT_CACHE, Thawed};
+use self::store::Store;
 use self::sys::{GuestThread, Left, Slot, TRAMPOLINES};
 use super::backend::{Backend, Context};
 use super::errors::no_room;
-use super::{Capabilities, EngineState, Exit, Fault};
+use super::{Capabilities, EngineState, Exit, Fault, Roots};
 use crate::arch::{Registers, Returned};
 use crate::memory::{MemoryManager, Snapshot};
 use crate::report::Module;
@@ -73,7 +80,7 @@ impl Backend for TranslateBackend {
         })?;
         let code = match shared {
             Some(shared) => Code::shared(&shared.code)?,
-            None => Code::new(Arc::new(Cache::new(None)?)),
+            None => Code::new(FileCache::new(Arc::new(Store::new(policy, features)))?),
         };
         let (slot, mut thread) = Slot::new(features, code.memory())
             .map_err(|cause| no_room("reserve a domain", cause))?;
@@ -206,6 +213,15 @@ impl Backend for TranslateBackend {
 
     fn trust_return_address(&mut self, thread: &mut GuestThread) {
         returns::trust(&self.memory, thread);
+    }
+
+    fn name_guest(&mut self, name: &OsStr) {
+        self.code.name_guest(name);
+    }
+
+    fn prepare(&mut self, thread: &mut GuestThread, roots: &Roots) -> Result<()> {
+        self.code.catch_up(&mut self.memory, thread)?;
+        self.code.prepare(roots, &self.memory)
     }
 
     fn take_preparation_time(&mut self) -> Duration {

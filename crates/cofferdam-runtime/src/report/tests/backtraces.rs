@@ -65,6 +65,7 @@ fn module(line: &str) -> Option<Module> {
         range: hex(start)..hex(end),
         file_offset: hex(offset),
         path: path.into(),
+        changed: (0, 0),
         bytes: Arc::new(std::fs::read(path).unwrap()),
     })
 }

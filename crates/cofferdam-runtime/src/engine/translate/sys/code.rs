@@ -5,6 +5,7 @@
 
 use std::io;
 use std::mem::{ManuallyDrop, offset_of};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -17,6 +18,8 @@ use rustix::mm::ProtFlags;
 
 /// The most code that one cache holds.
 pub(crate) const CODE_BYTES: usize = 128 << 20;
+
+const POPULATE_BYTES: usize = 64 << 10;
 
 /// One word for each guest address. Only the pages with entries in them exist.
 const TABLE_BYTES: usize = size_of::<usize>() << 32;
@@ -36,7 +39,7 @@ pub struct CodeMemory {
 #[derive(Debug)]
 struct Contents {
     verifier: Verifier,
-    /// The guest addresses that the table sends to this code.
+    /// The guest addresses that a withdrawal takes out of the table.
     published: Vec<u32>,
 }
 
@@ -115,9 +118,25 @@ impl CodeMemory {
         let verifier = &mut self.contents.lock().verifier;
         let to = self.writer(verifier.end(), bytes.len());
         verifier.append(bytes)?;
+        self.populate(verifier.end() as usize - bytes.len()..verifier.end() as usize);
         // SAFETY: the range is inside the view, to which no reference exists.
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(())
+    }
+
+    /// Brings in the pages that new code needs, many at a time, which is cheaper than their faults.
+    fn populate(&self, new: Range<usize>) {
+        let [start, end] = [new.start, new.end].map(|at| at.next_multiple_of(POPULATE_BYTES));
+        if start < end && self.beneath.is_none() {
+            self.writable.populate_for_writing(start..end);
+        }
+    }
+
+    /// Copies out the code at `offset`.
+    pub fn read(&self, offset: u32, into: &mut [u8]) {
+        let (from, _no_patch) = (self.writer(offset, into.len()), self.contents.lock());
+        // SAFETY: the range is inside the view, and only the lock's holder writes there.
+        unsafe { from.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
     }
 
     /// Points the branch whose displacement is at `site` to `target`. Other threads may be running it.
@@ -142,10 +161,16 @@ impl CodeMemory {
         Ok(())
     }
 
-    /// Sends look-ups of `guest` to `offset` in the code beneath, for good.
-    pub fn publish_beneath(&self, guest: u32, offset: u32) -> Result<(), Refusal> {
+    /// Sends look-ups of `guest` to `offset` in the code beneath: for good, if it `is_lasting`.
+    pub fn publish_beneath(
+        &self,
+        guest: u32,
+        offset: u32,
+        is_lasting: bool,
+    ) -> Result<(), Refusal> {
         let beneath = self.beneath().expect("only a domain's own cache is asked");
         beneath.check_entry(offset)?;
+        self.contents.lock().published.extend((!is_lasting).then_some(guest));
         self.word(guest).store(beneath.address(offset), Ordering::Release);
         Ok(())
     }

@@ -204,6 +204,9 @@ impl<M: GuestMemory> Request<'_, M> {
         {
             return Err(self.deny_entry(dentry, is_regular));
         }
+        if file_type == FileType::Symlink && self.files.grants.leads_to_cache(&dentry.path) {
+            return Err(self.unsupported("changing a link that leads to the cache", Errno::BUSY));
+        }
         self.note_change_of_entry(dentry);
         Ok(())
     }

@@ -79,6 +79,8 @@ pub struct Grants {
     /// In the order of preference: writable first, then outermost first.
     grants: Vec<Grant>,
     hidden: Vec<PathBuf>,
+    /// The spellings of the cache on disk, which are among `hidden`.
+    cache: Vec<PathBuf>,
     /// These directories and their ancestors are passages.
     passages: Vec<PathBuf>,
     /// The host's root as it was at first, so that links still lead to grants after a `chroot`.
@@ -88,6 +90,7 @@ pub struct Grants {
     pub role: Role,
     pub program: Option<PathBuf>,
     pub network: bool,
+    is_private: bool,
     pub recorder: Option<crate::Recorder>,
 }
 
@@ -126,6 +129,10 @@ impl Grants {
                 format!("cannot hide {path:?}: name a path with no `..` after a missing part");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
+        // A guest that could write the cache would choose the code of other guests.
+        let cache = if grants.is_empty() { Vec::new() } else { crate::disk::known_paths() };
+        grants.retain(|grant| !cache.iter().any(|cache| grant.path.starts_with(cache)));
+        hidden.extend(cache.iter().cloned());
         hidden.sort();
         hidden.dedup();
         grants.retain(|grant| !hidden.contains(&grant.path));
@@ -135,6 +142,8 @@ impl Grants {
         let mut grants = Self {
             grants,
             hidden,
+            cache,
+            is_private: policy.is_private,
             passages,
             host_root,
             first_directory: std::env::current_dir().unwrap_or_else(|_| "/".into()).into(),
@@ -162,7 +171,7 @@ impl Grants {
     }
 
     pub fn distribution(&self) -> Distribution<'_> {
-        Distribution(&self.host_root)
+        Distribution { root: &self.host_root, uses_disk: !self.is_private }
     }
 
     /// The route to a canonical path through a grant. An empty `/tmp` hides the grants above it.
@@ -203,6 +212,11 @@ impl Grants {
     /// True if the path is hidden, unless a grant below the hidden one covers it.
     pub fn hides(&self, path: &Path) -> bool {
         self.hidden.iter().any(|hidden| path.starts_with(hidden))
+    }
+
+    /// True if a link at this path would decide where the cache on disk is.
+    pub fn leads_to_cache(&self, path: &Path) -> bool {
+        self.cache.iter().any(|cache| cache.starts_with(path))
     }
 
     pub fn hidden_within(&self, directory: &Path) -> impl Iterator<Item = &PathBuf> {

@@ -17,7 +17,8 @@ use memchr::memmem;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, Stat};
 
-use super::PathHandle;
+use super::{Distribution, PathHandle};
+use crate::disk::{DiskCache, digest};
 
 const STATUS: &str = "var/lib/dpkg/status";
 const INFO: &str = "var/lib/dpkg/info";
@@ -39,24 +40,57 @@ pub(in crate::monitor) fn take_indexing_time() -> Duration {
 /// A file's device, inode and size, and the time of its last change.
 type Version = (u64, u64, i64, [i64; 2]);
 
+/// The two halves of a path's hash, and a package's number.
+type Owner = [u32; 3];
+
 pub(super) struct Index {
     of_status: Version,
     packages: Vec<Vec<u8>>,
     /// The hash of each path and its package's number, sorted. A file's sum confirms its path.
-    owners: Vec<(u64, u32)>,
+    owners: Vec<Owner>,
     /// For each file checked, by the hash of its path: its version, and true if it was unchanged.
     verdicts: Mutex<FxHashMap<u64, (Version, bool)>>,
 }
 
 impl Index {
-    pub fn current(root: &OwnedFd) -> Option<Arc<Self>> {
+    pub fn current(Distribution { root, uses_disk }: Distribution<'_>) -> Option<Arc<Self>> {
         let of_status = version(&rustix::fs::statat(root, STATUS, AtFlags::empty()).ok()?);
         let known = LATEST.lock().clone().filter(|index| index.of_status == of_status);
         known.or_else(|| {
             let start = Instant::now();
-            let index = Arc::new(Self::build(root, of_status)?);
+            let index = Arc::new(match DiskCache::current().filter(|_| uses_disk) {
+                Some(disk) => Self::stored_or_built(&disk, root, of_status)?,
+                None => Self::build(root, of_status)?,
+            });
             INDEXING_TIME.set(start.elapsed());
             Some(LATEST.lock().insert(index).clone())
+        })
+    }
+
+    /// A stored index is its owners, its packages' names with a NUL after each, and then the
+    /// number of owners.
+    fn stored_or_built(disk: &DiskCache, root: &OwnedFd, of_status: Version) -> Option<Self> {
+        // The sample shows a change of the hash function.
+        let name = digest(&[b"dpkg", bytemuck::bytes_of(&hash(INFO.as_bytes()))]);
+        let version = digest(&[format!("{of_status:?}").as_bytes()]);
+        let parse = |mut owners: Vec<Owner>| {
+            let [count, ..] = owners.pop()?;
+            let names: &[u8] = bytemuck::cast_slice(owners.get(count as usize..)?);
+            let packages = names.split(|&byte| byte == 0).map(Vec::from).collect();
+            owners.truncate(count as usize);
+            Some(Self { of_status, packages, owners, verdicts: Mutex::default() })
+        };
+        disk.read(name, || version).and_then(parse).or_else(|| {
+            let index = Self::build(root, of_status)?;
+            if disk.is_writable() {
+                let mut bytes =
+                    [bytemuck::cast_slice(&index.owners), &*index.packages.join(&0)].concat();
+                bytes.resize(bytes.len().next_multiple_of(size_of::<Owner>()), 0);
+                bytes.extend(bytemuck::bytes_of(&[index.owners.len() as u32, 0, 0]));
+                _ = disk.write(name, version, &bytes);
+                disk.trim();
+            }
+            Some(index)
         })
     }
 
@@ -69,12 +103,13 @@ impl Index {
             };
             let (list, mut start) = (read_info(root, package, "list")?, 0);
             for end in memchr::memchr_iter(b'\n', &list) {
-                owners.push((hash(&list[start..end]), packages.len() as u32));
+                let hash = hash(&list[start..end]);
+                owners.push([(hash >> 32) as u32, hash as u32, packages.len() as u32]);
                 start = end + 1;
             }
             packages.push(package.to_vec());
         }
-        owners.sort_unstable();
+        owners.sort_unstable_by_key(hash_of);
         Some(Self { of_status, packages, owners, verdicts: Mutex::default() })
     }
 
@@ -118,9 +153,10 @@ impl Index {
         [path].into_iter().chain(path.strip_prefix(b"/usr").filter(is_merged)).flat_map(
             move |name| {
                 let wanted = hash(name);
-                let first = self.owners.partition_point(|owner| owner.0 < wanted);
-                let owners = self.owners[first..].iter().take_while(move |owner| owner.0 == wanted);
-                owners.map(move |owner| (name, &*self.packages[owner.1 as usize]))
+                let first = self.owners.partition_point(|owner| hash_of(owner) < wanted);
+                let owners =
+                    self.owners[first..].iter().take_while(move |it| hash_of(it) == wanted);
+                owners.filter_map(move |it| Some((name, &**self.packages.get(it[2] as usize)?)))
             },
         )
     }
@@ -142,6 +178,10 @@ fn expected_sum(root: &OwnedFd, path: &[u8], package: &[u8]) -> Option<Vec<u8>> 
 
 fn version(status: &Stat) -> Version {
     (status.st_dev, status.st_ino, status.st_size, [status.st_ctime, status.st_ctime_nsec as i64])
+}
+
+fn hash_of(&[high, low, _]: &Owner) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
 }
 
 fn hash(path: &[u8]) -> u64 {

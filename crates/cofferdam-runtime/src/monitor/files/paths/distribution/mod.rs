@@ -67,7 +67,11 @@ pub fn is_dispensable(path: &Path) -> bool {
 
 /// The distribution, as it lies beneath the host's root.
 #[derive(Clone, Copy)]
-pub struct Distribution<'a>(pub &'a OwnedFd);
+pub struct Distribution<'a> {
+    pub root: &'a OwnedFd,
+    /// The index of packages may be kept in the cache on disk.
+    pub uses_disk: bool,
+}
 
 impl Distribution<'_> {
     /// True if `found`, which is at this canonical path, is the distribution's, and open to all.
@@ -91,15 +95,16 @@ impl Distribution<'_> {
 
     /// True if a package has something of this name, whatever has become of it.
     pub fn names(self, path: &Path) -> bool {
-        dpkg::Index::current(self.0).is_some_and(|index| index.lists(path))
+        dpkg::Index::current(self).is_some_and(|index| index.lists(path))
     }
 
     fn has_path(self, path: &Path) -> bool {
-        PathHandle::new(self.0, &relative(path)).is_ok_and(|found| self.has(path, &found))
+        PathHandle::new(self.root, &relative(path)).is_ok_and(|found| self.has(path, &found))
     }
 
     fn is_open_to_all(self, directory: &Path) -> bool {
-        let status = rustix::fs::statat(self.0, &*relative(directory), AtFlags::SYMLINK_NOFOLLOW);
+        let status =
+            rustix::fs::statat(self.root, &*relative(directory), AtFlags::SYMLINK_NOFOLLOW);
         status.is_ok_and(|status| status.st_mode & libc::S_IXOTH != 0)
     }
 
@@ -112,7 +117,8 @@ impl Distribution<'_> {
     }
 
     fn holds_no_file(self, directory: &Path, depth: u32) -> bool {
-        let listing = beneath::open(self.0, &relative(directory), OFlags::DIRECTORY, Mode::empty());
+        let listing =
+            beneath::open(self.root, &relative(directory), OFlags::DIRECTORY, Mode::empty());
         let is_bare = |name: &[u8]| {
             matches!(name, b"." | b"..")
                 || (depth > 0
@@ -129,7 +135,7 @@ impl Distribution<'_> {
     fn has_file(self, path: &Path, found: &PathHandle) -> bool {
         let open = || {
             let file =
-                beneath::open(self.0, &relative(path), OFlags::RDONLY, Mode::empty()).ok()?;
+                beneath::open(self.root, &relative(path), OFlags::RDONLY, Mode::empty()).ok()?;
             (beneath::identity(&rustix::fs::fstat(&file).ok()?) == found.identity).then_some(file)
         };
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -144,7 +150,7 @@ impl Distribution<'_> {
         {
             return true;
         }
-        dpkg::Index::current(self.0)
-            .is_some_and(|index| index.is_unchanged(self.0, path, found, open))
+        dpkg::Index::current(self)
+            .is_some_and(|index| index.is_unchanged(self.root, path, found, open))
     }
 }

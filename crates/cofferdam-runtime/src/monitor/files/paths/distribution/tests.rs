@@ -54,7 +54,8 @@ fn only_what_a_package_installed_and_nobody_has_changed_is_public() {
     set_mode(&root.path().join("usr/share/shut"), 0o750);
 
     let handle = OwnedFd::from(fs::File::open(root.path()).unwrap());
-    let has = |path: &str| Distribution(&handle).has_path(Path::new(path));
+    let has =
+        |path: &str| Distribution { root: &handle, uses_disk: false }.has_path(Path::new(path));
     for (path, _, is_public) in files {
         assert_eq!(has(path), is_public, "{path}");
     }
