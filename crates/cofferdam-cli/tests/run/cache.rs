@@ -82,7 +82,8 @@ fn damaged_misplaced_and_unverifiable_files_are_replaced() {
     let home = Home::new();
     home.computes();
     let good: Vec<_> = home.files().into_keys().map(|it| (fs::read(&it).unwrap(), it)).collect();
-    let damages: [&dyn Fn(&mut Vec<u8>); 5] = [
+    type Damage<'a> = &'a dyn Fn(&mut Vec<u8>);
+    let damages: [Damage<'_>; 5] = [
         &|bytes| bytes.clear(),
         &|bytes| bytes.truncate(bytes.len() / 2),
         &|bytes| bytes.iter_mut().skip(200).step_by(101).for_each(|byte| *byte ^= 1),
