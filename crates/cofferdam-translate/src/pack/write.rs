@@ -10,7 +10,7 @@ use crate::assembler::pad;
 use crate::relocation::Relocation;
 use crate::{TABLE_ENTRY_BYTES, Translation};
 
-/// Makes a [`Pack`]. Each field holds the rows of the [`Section`] of its name.
+/// Makes a [`Pack`]. Each field holds the rows of the `Section` of its name.
 pub struct Packer<'a> {
     mapping: Range<u32>,
     origin: Origin,
