@@ -136,6 +136,10 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     #[inline]
     pub(super) fn revert(&mut self, index: usize, saved: &[u8]) -> Result<(), Errno> {
         let page = self.working.entries()[index].page;
+        // Comparing costs as much as copying, and only tells whether the page is still in use.
+        if self.kernel.is_some() && self.working.is_fresh(index) && self.space.write(page, saved) {
+            return Ok(());
+        }
         let has_changed = match self.space.revert(page, saved) {
             Some(has_changed) => has_changed,
             None => {

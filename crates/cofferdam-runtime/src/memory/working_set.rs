@@ -7,6 +7,9 @@ use std::ops::Range;
 
 use super::PAGE;
 
+/// For this many rollbacks after a page was found changed, it is taken to have changed again.
+const FRESH_FOR: u32 = 4;
+
 /// How many rollbacks may find a page unchanged before it is given up.
 const LEAST_PATIENCE: u32 = 4;
 const MOST_PATIENCE: u32 = 256;
@@ -64,6 +67,11 @@ impl WorkingSet {
 
     pub fn bytes_in(&self, range: &Range<u64>) -> u64 {
         self.span(range).len() as u64 * PAGE
+    }
+
+    #[inline]
+    pub fn is_fresh(&self, index: usize) -> bool {
+        self.clock.wrapping_sub(self.entries[index].changed_at) < FRESH_FOR
     }
 
     #[inline]
@@ -127,7 +135,7 @@ impl WorkingSet {
     #[cold]
     pub fn take_stale(&mut self) -> Vec<Range<u64>> {
         let (clock, patience) = (self.clock, self.patience);
-        let is_stale = |entry: &Entry| clock.wrapping_sub(entry.changed_at) > patience;
+        let is_stale = |entry: &Entry| clock.wrapping_sub(entry.changed_at) >= FRESH_FOR + patience;
         let count = self.entries.iter().filter(|entry| is_stale(entry)).count();
         if clock.is_multiple_of(MOST_PATIENCE) {
             self.patience = LEAST_PATIENCE.max(patience - patience / 4);

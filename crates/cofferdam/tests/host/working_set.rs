@@ -120,7 +120,7 @@ fn small_jobs_give_back_what_a_large_one_kept() {
         guest.settle();
         let before = resident();
         guest.job(16 * MIB, 16 * MIB);
-        (0..12).for_each(|_| guest.job(64 << 10, 64));
+        (0..16).for_each(|_| guest.job(64 << 10, 64));
         assert!(resident() < before + 4 * MIB, "{} more bytes", resident() - before);
         guest.assert_zeros(guest.buffer, 16 * MIB);
     });
