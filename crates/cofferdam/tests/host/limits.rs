@@ -62,7 +62,12 @@ fn a_limit_on_the_size_of_files_is_named_and_does_not_kill_the_host() {
             let before = set_limit(libc::RLIMIT_FSIZE, kib << 10);
             let error = Tenant::open(tenant::library()).err();
             set_limit(libc::RLIMIT_FSIZE, before);
-            assert!(error.as_ref().unwrap().to_string().contains("ulimit -f"), "{error:?}");
+            // The keys engine has no file of code or of memory, so its largest is the C library.
+            if engine() == Engine::Keys && kib == 16 << 10 {
+                assert!(error.is_none(), "{error:?}");
+            } else {
+                assert!(error.as_ref().unwrap().to_string().contains("ulimit -f"), "{error:?}");
+            }
         }
     });
 }
