@@ -16,7 +16,7 @@ use crate::monitor::files::procfs::Generated;
 #[derive(Clone)]
 pub struct Description {
     pub object: Object,
-    /// The access mode and status flags that the guest sees. The host's own are never changed.
+    /// The access mode and status flags that the guest sees. Those of a shared host descriptor never change.
     pub flags: OFlags,
     /// The position, where [`Host::has_private_offset`].
     pub offset: u64,

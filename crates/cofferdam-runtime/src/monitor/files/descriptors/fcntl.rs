@@ -6,7 +6,7 @@ use rustix::fs::{OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::pipe::PipeFlags;
 
-use super::description::{Description, Kind};
+use super::description::{Description, Host, Kind};
 use super::table::FdEntry;
 use crate::memory::GuestMemory;
 use crate::monitor::files::events::signals;
@@ -129,20 +129,30 @@ impl<M: GuestMemory> Request<'_, M> {
     fn set_status_flags(&mut self, fd: i32, wanted: OFlags) -> Reply {
         const HOST_FLAGS: OFlags = OFlags::DIRECT.union(OFlags::NOATIME);
         let open = self.table().usable(fd)?;
-        if (open.flags ^ wanted).intersects(HOST_FLAGS) {
+        // The monitor can append by itself, but cannot keep the kernel from appending.
+        let ends_appending = |host: &&Host| {
+            host.has_private_offset()
+                && (open.flags - wanted).contains(OFlags::APPEND)
+                && rustix::fs::fcntl_getfl(&host.fd).is_ok_and(|it| it.contains(OFlags::APPEND))
+        };
+        let changed = match open.host().filter(ends_appending) {
+            Some(_) => HOST_FLAGS | OFlags::APPEND,
+            None => HOST_FLAGS,
+        };
+        if (open.flags ^ wanted).intersects(changed) {
             let Some(host) =
                 open.host().filter(|it| !it.is_given() && Arc::strong_count(&it.fd) == 1)
             else {
                 return Err(self
                     .unsupported(
-                        "changing O_DIRECT or O_NOATIME on a shared descriptor",
+                        "changing O_APPEND, O_DIRECT or O_NOATIME on a shared descriptor",
                         Errno::INVAL,
                     )
                     .into());
             };
             rustix::fs::fcntl_setfl(
                 &host.fd,
-                (rustix::fs::fcntl_getfl(&host.fd)? - HOST_FLAGS) | (wanted & HOST_FLAGS),
+                (rustix::fs::fcntl_getfl(&host.fd)? - changed) | (wanted & changed),
             )?;
         }
         self.set_asynchronous(fd, wanted.contains(OFlags::ASYNC))?;

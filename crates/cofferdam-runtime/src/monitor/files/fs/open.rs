@@ -26,13 +26,13 @@ use crate::policy::Use;
 
 /// The flags that the host's descriptor gets too. The monitor applies the others.
 const PASSED_ON: OFlags = OFlags::RWMODE
+    .union(OFlags::APPEND)
     .union(OFlags::SYNC)
     .union(OFlags::TMPFILE)
     .union(OFlags::DIRECT)
     .union(OFlags::NOATIME);
 /// The flags that `F_GETFL` reports.
 const REMEMBERED: OFlags = PASSED_ON
-    .union(OFlags::APPEND)
     .union(OFlags::NONBLOCK)
     .union(OFlags::NOFOLLOW)
     .union(OFlags::PATH)
@@ -195,8 +195,7 @@ impl<M: GuestMemory> Request<'_, M> {
             if gains_writing {
                 self.check_not_set_id(rustix::fs::fstat(&host.fd)?.st_mode)?;
             }
-            let given = if host.is_given() { OFlags::APPEND } else { OFlags::empty() };
-            let passed = flags & (PASSED_ON | OFlags::TRUNC | OFlags::PATH | given);
+            let passed = flags & (PASSED_ON | OFlags::TRUNC | OFlags::PATH);
             let fd = Arc::new(reopen_by_link(host, &link, passed - OFlags::TRUNC)?);
             if passed.contains(OFlags::TRUNC) && host.kind == Kind::File {
                 rustix::fs::ftruncate(reopen_by_link(host, &link, OFlags::WRONLY)?, 0)?;

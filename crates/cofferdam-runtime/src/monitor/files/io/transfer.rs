@@ -195,6 +195,8 @@ impl<M: GuestMemory> Request<'_, M> {
                 limit => &bytes[..bytes.len().min(limit.saturating_sub(start()?) as usize)],
             };
         let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
+        // Before Linux 6.7, overlayfs ignores that flag and writes at the offset.
+        let offset = if appends && offset.is_some() { Some(end()?) } else { offset };
         let count = without_signals(|| {
             rustix::io::pwritev2(
                 &host.fd,
