@@ -31,6 +31,8 @@ pub static FATAL_ADDRESSES: Hooks<fn(usize) -> bool> = Hooks::new();
 
 /// The hooks of an engine that needs every signal handler to be entered through a stub.
 pub struct Wrapper {
+    /// The engine's own signal, which must stay unblocked like those in [`HANDLED`].
+    pub signal: c_int,
     /// Puts the stub in front of an action's handler. Async-signal-safe.
     pub wrap: fn(&mut sigaction),
     /// The handler behind a stub's address. Any other address is returned unchanged.

@@ -8,7 +8,7 @@ use std::{mem, ptr};
 
 pub use self::stack::{StackPosition, stack_left};
 use crate::fork;
-use crate::signals::{HANDLED, INTERRUPT, INTERRUPT_TAG};
+use crate::signals::{HANDLED, INTERRUPT, INTERRUPT_TAG, WRAPPERS};
 
 thread_local! {
     static PREPARED: Cell<bool> = const { Cell::new(false) };
@@ -26,11 +26,12 @@ pub fn prepare() {
 
 /// Unblocks our signals on this thread.
 #[cold]
-pub(crate) fn unblock() {
+pub fn unblock() {
+    let ours = HANDLED.into_iter().chain(WRAPPERS.iter().map(|wrapper| wrapper.signal));
     // SAFETY: the set is initialised before use.
     unsafe {
         let mut set = mem::zeroed();
-        HANDLED.into_iter().for_each(|signal| _ = libc::sigaddset(&mut set, signal));
+        ours.for_each(|signal| _ = libc::sigaddset(&mut set, signal));
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
     }
     // The first thread's bounds come from /proc, which a `chroot` may take away.

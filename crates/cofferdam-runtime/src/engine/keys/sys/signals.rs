@@ -10,6 +10,7 @@ use super::{arena, gate, wrap};
 pub(super) fn add_hooks() {
     static CLAIM: Claim = claim;
     static WRAPPER: Wrapper = Wrapper {
+        signal: libc::SIGSYS,
         wrap: wrap::wrap,
         unwrap: wrap::unwrapped,
         wrap_installed: || wrap::wrap_handlers().map(drop),
