@@ -93,8 +93,17 @@ def misplaced_unsafe() -> Iterator[str]:
             yield f"{path} allows unsafe code outside a `sys` module"
 
 
+def cells_that_a_fork_can_break() -> Iterator[str]:
+    for file in sorted(ROOT.glob("crates/*/src/**/*.rs")):
+        path = file.relative_to(ROOT)
+        exempt = {"fork", "tests", "cofferdam-bench", "cofferdam-testkit", "cofferdam-cli"}
+        uses_std = re.search(r"std::sync::(\{[^;]*)?\b(Once|OnceLock|LazyLock)\b", code_of(file))
+        if uses_std and not exempt.intersection(path.with_suffix("").parts):
+            yield f"{path} has a lazy cell that can hang a forked child: use cofferdam_os::fork's"
+
+
 def main() -> None:
-    faults = [*wrong_dependencies(), *misplaced_unsafe()]
+    faults = [*wrong_dependencies(), *misplaced_unsafe(), *cells_that_a_fork_can_break()]
     drawing = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     for crate, order in MODULES.items():
         faults += wrong_imports(crate, order)

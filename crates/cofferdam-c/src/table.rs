@@ -9,10 +9,10 @@
 //! cache line, and a forked child cannot hang on a lock whose holder is gone.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{OnceLock, PoisonError, RwLock, TryLockError, TryLockResult};
+use std::sync::{PoisonError, RwLock, TryLockError, TryLockResult};
 
 use bytemuck::{Pod, Zeroable};
-use cofferdam::embed::Mutex;
+use cofferdam::embed::{Mutex, OnceLock};
 
 use crate::status::{Failure, Result, Status};
 

@@ -3,8 +3,8 @@
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-/// Enough for each engine, and for vaults, to add one hook to a list.
-const CAPACITY: usize = 4;
+/// More than the layers above ever add to one list.
+const CAPACITY: usize = 8;
 
 /// A list of hooks that only grows. Reading takes no lock, so signal and fork handlers can read it.
 pub struct Hooks<T: 'static>([AtomicPtr<T>; CAPACITY]);

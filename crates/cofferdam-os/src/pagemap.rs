@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
@@ -14,7 +14,7 @@ use rustix::mm::ProtFlags;
 use rustix::process::{Pid, getpid};
 
 use crate::descriptor::Descriptor;
-use crate::fork::{self, ForkHook, Mutex};
+use crate::fork::{self, ForkHook, Mutex, OnceLock};
 use crate::pages::{Pages, Source};
 use crate::{sealed, thread};
 
@@ -36,11 +36,7 @@ impl Pagemap {
     /// `None` if the host has no `/proc`, may not read it, or has locked all of its memory.
     pub fn get() -> Option<&'static Self> {
         static PAGEMAP: OnceLock<Option<Pagemap>> = OnceLock::new();
-        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-        let pagemap = PAGEMAP.get().unwrap_or_else(|| {
-            let _no_fork = ONE_AT_A_TIME.lock();
-            PAGEMAP.get_or_init(|| Self::new().ok().filter(Self::works))
-        });
+        let pagemap = PAGEMAP.get_or_init(|| Self::new().ok().filter(Self::works));
         pagemap.as_ref().filter(|it| !it.is_defeated() && FILE.lock().is_some())
     }
 
@@ -58,8 +54,7 @@ impl Pagemap {
             .or_else(|_| Pages::new(PAGE, ProtFlags::empty(), Source::Zeros))?;
         // SAFETY: the page is new.
         unsafe { private.replace(0..PAGE, WRITABLE, Source::Private(page.as_fd(), 0)) }?;
-        // SAFETY: the hook takes its lock only in `in_child`.
-        unsafe { fork::HOOKS.add(&REOPEN) };
+        fork::add_hook(&REOPEN);
         Ok(Self { shared, private })
     }
 

@@ -11,7 +11,7 @@
 //! | keep its own state with a domain, and manage or scan the guest's pages | [`DomainExt`] |
 //! | let its code in a guest ask the host for a service | [`host_call`], [`DomainExt::on_host_call`] |
 //! | show or clear the cache on disk | [`DiskCache`] |
-//! | keep global tables that survive `fork` | [`Mutex`] |
+//! | keep global tables that survive `fork` | [`Mutex`], [`OnceLock`] |
 //! | tell a callback from a coroutine that runs while the callback waits | [`StackMark`] |
 //!
 //! ```
@@ -39,6 +39,7 @@
 use std::ops::DerefMut;
 
 pub use cofferdam_options::{Interface, Key, Value};
+pub use cofferdam_os::fork::OnceLock;
 use cofferdam_os::{fork, thread};
 pub use cofferdam_runtime::disk::DiskCache;
 pub use cofferdam_runtime::monitor::host_call::REFUSED;

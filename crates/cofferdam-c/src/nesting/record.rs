@@ -3,9 +3,9 @@
 use std::ffi::c_uint;
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cofferdam::embed::{DomainExt, PolicyExt};
+use cofferdam::embed::{DomainExt, OnceLock, PolicyExt};
 use cofferdam::{Access, Domain, Lease};
 
 use super::account::{Account, Charge};

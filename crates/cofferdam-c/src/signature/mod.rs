@@ -4,11 +4,10 @@ mod parse;
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::OnceLock;
 
 use cofferdam::Ptr;
 use cofferdam::dynamic::Prototype;
-use cofferdam::embed::Mutex;
+use cofferdam::embed::{Mutex, OnceLock};
 
 use crate::caller::Caller;
 use crate::status::{Result, Status, invalid};

@@ -3,7 +3,8 @@
 pub mod copy;
 
 use std::arch::x86_64::{__cpuid_count, _xgetbv};
-use std::sync::OnceLock;
+
+use crate::fork::OnceLock;
 
 /// The `xsave` components that a guest may have: x87, SSE, AVX and AVX-512.
 pub const XSAVE_COMPONENTS: u32 = 0b1110_0111;

@@ -11,16 +11,16 @@ use std::cell::Cell;
 use std::fmt;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::{
     AtomicI32, AtomicU32, AtomicU64,
     Ordering::{Relaxed, SeqCst},
 };
-use std::sync::{Arc, LazyLock, OnceLock};
 
 use rustix::fs::{MemfdFlags, OFlags};
 use rustix::io::{Errno, Result};
 
-use crate::fork::{self, Mutex};
+use crate::fork::{self, LazyLock, Mutex, OnceLock};
 
 /// The sentinel's number, if there is one, and its device and inode.
 static SENTINEL: AtomicI32 = AtomicI32::new(-1);

@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use rustix::mm::ProtFlags;
 use rustix::param::linux_execfn;
 
+use crate::fork::OnceLock;
 use crate::pages::{Pages, Source};
 
 /// The link to the executable, which still leads to it once it has been replaced.
@@ -113,7 +113,7 @@ pub fn keep_own_files() {
         }
         holds_us.then_some(())
     });
-    let _ = KEPT.set(kept);
+    KEPT.get_or_init(|| kept);
 }
 
 /// The file of the object with this bias, as it was when the host started, if it has been kept.

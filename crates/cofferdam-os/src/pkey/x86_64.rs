@@ -1,13 +1,13 @@
 //! PKRU, in the CPU and in a signal's frame.
 
 use std::arch::asm;
-use std::sync::OnceLock;
 
 use libc::{siginfo_t, ucontext_t};
 use rustix::mm::ProtFlags;
 
 use super::{Key, KeyRights};
 use crate::cpu::cpuid;
+use crate::fork::OnceLock;
 
 /// PKRU's number among the components of `xsave`.
 pub const XSAVE_COMPONENT: u32 = 9;

@@ -76,6 +76,8 @@ impl AnyBackend {
     }
 
     fn start(engine: Engine, policy: &Policy, state: Option<&Arc<EngineState>>) -> Result<Self> {
+        #[cfg(target_arch = "x86_64")]
+        cofferdam_os::fork::add_hook(&super::decoder::FINISH_TABLES);
         match engine {
             #[cfg(translate)]
             Engine::Translate => Instance::new(policy, state).map(Self::Translate),

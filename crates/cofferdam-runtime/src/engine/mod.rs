@@ -14,6 +14,8 @@
 compile_error!("Cofferdam needs an engine: enable `process`, or on x86-64 `translate` or `keys`");
 
 mod backend;
+#[cfg(target_arch = "x86_64")]
+mod decoder;
 mod dispatch;
 mod errors;
 mod exit;

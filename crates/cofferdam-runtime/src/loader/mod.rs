@@ -16,10 +16,10 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_os::fork::Mutex;
+use cofferdam_os::fork::{Mutex, OnceLock};
 use rustc_hash::FxHashMap;
 
 use self::stack::InitialStack;

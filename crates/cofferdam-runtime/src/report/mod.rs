@@ -10,9 +10,9 @@ mod text;
 mod unwind;
 
 use std::fmt::{self, Formatter};
-use std::sync::OnceLock;
 
 use cofferdam_os::error::{self, Facts, Frame, Report};
+use cofferdam_os::fork::OnceLock;
 
 pub(crate) use self::abort::kind_of_abort;
 pub(crate) use self::crash::Crash;
@@ -49,7 +49,11 @@ impl Report for LazyReport {
         match self.crash.kind {
             // A call that ends only in a refusal has returned.
             ErrorKind::Refused => &[],
-            _ => self.backtrace.get_or_init(|| unwind::backtrace(&self.crash)),
+            _ => self.backtrace.get().unwrap_or_else(|| {
+                // Unwinding is too slow for forks to wait for, so racing threads each do it.
+                let frames = unwind::backtrace(&self.crash);
+                self.backtrace.get_or_init(|| frames)
+            }),
         }
     }
 

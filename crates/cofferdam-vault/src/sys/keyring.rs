@@ -5,9 +5,9 @@
 
 use std::hash::Hasher;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cofferdam_os::fork;
+use cofferdam_os::fork::{self, OnceLock};
 use cofferdam_os::pkey::Key;
 use cofferdam_os::scrub::wipe;
 use ring::aead::{self, AES_256_GCM, Aad, LessSafeKey, Tag, UnboundKey};

@@ -100,10 +100,9 @@ fn add_hooks() {
     };
     static FATAL: fn(usize) -> bool = registry::report_fault;
     static RECLAIM: fn() -> bool = resident::yield_locked_memory;
-    // SAFETY: the fork hooks take their fork-aware lock as the list asks. `report_fault` only tries
-    // a lock, sleeps and writes, and changes no context.
+    cofferdam_os::fork::add_hook(&FORK);
+    // SAFETY: `report_fault` only tries a lock, sleeps and writes, and changes no context.
     unsafe {
-        cofferdam_os::fork::HOOKS.add(&FORK);
         cofferdam_os::signals::FATAL_ADDRESSES.add(&FATAL);
         cofferdam_os::locked::RECLAIMERS.add(&RECLAIM);
     }

@@ -4,10 +4,9 @@
 //! the generation, so incrementing it revokes every seal at once. The table is under the keyring's
 //! protection key, or else is read-only, so no stray write can turn a generation back.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use cofferdam_os::fork::Mutex;
+use cofferdam_os::fork::{Mutex, OnceLock};
 use cofferdam_os::pkey::Key;
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;

@@ -12,10 +12,10 @@ mod stats;
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, OnceLock};
 
-use cofferdam_os::fork::Mutex;
+use cofferdam_os::fork::{Mutex, OnceLock};
 use cofferdam_runtime::monitor::{Enclosure, Monitor, Role};
 use cofferdam_runtime::policy::Settings;
 use rustc_hash::FxHashMap;

@@ -1,9 +1,8 @@
 //! What the source says about each sandboxed function.
 
-use std::sync::OnceLock;
 use std::time::Duration;
 
-use cofferdam_os::fork::Mutex;
+use cofferdam_os::fork::{Mutex, OnceLock};
 
 use super::group::Group;
 use super::inside::{self, Outbox};

@@ -3,10 +3,11 @@
 use std::any::Any;
 use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe, PanicHookInfo};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll, Wake};
 use std::thread::{self, Thread};
 
+use cofferdam_os::fork::OnceLock;
 use cofferdam_runtime::monitor::host_call::PANIC;
 
 use super::declaration::Declaration;

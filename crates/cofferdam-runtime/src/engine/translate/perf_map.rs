@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::sync::LazyLock;
 
+use cofferdam_os::fork::LazyLock;
 use rustix::process::{geteuid, getuid};
 
 use crate::report::Module;

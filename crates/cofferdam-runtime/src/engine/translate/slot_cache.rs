@@ -8,10 +8,10 @@
 //! another that has the same checkpoint.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
 
-use cofferdam_os::fork::{self, Mutex};
+use cofferdam_os::fork::{self, LazyLock, Mutex};
 
 use super::TranslateBackend;
 use super::parking::{CacheHandle, Evicted, Idle, WeakCacheHandle};

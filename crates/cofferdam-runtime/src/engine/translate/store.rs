@@ -6,9 +6,9 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use cofferdam_os::cpu::Features;
+use cofferdam_os::fork::OnceLock;
 use cofferdam_translate::Pack;
 use rustix::time::{ClockId, clock_gettime};
 

@@ -3,10 +3,11 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use cofferdam_os::descriptor::Descriptor;
+use cofferdam_os::fork::OnceLock;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 

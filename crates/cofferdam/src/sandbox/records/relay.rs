@@ -1,10 +1,9 @@
 //! Giving a guest's records to the host's logger and subscriber, as text that can forge no line.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
 
 use cofferdam_os::error::Escaped;
-use cofferdam_os::fork::Mutex;
+use cofferdam_os::fork::{Mutex, OnceLock};
 use tracing::callsite::{self, Callsite, Identifier};
 use tracing::field::{FieldSet, Value};
 use tracing::level_filters::LevelFilter;

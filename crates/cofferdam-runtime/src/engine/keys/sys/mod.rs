@@ -22,10 +22,9 @@ mod trampolines;
 mod wrap;
 
 use std::io;
-use std::sync::OnceLock;
 
 use cofferdam_os::cpu::{self, Features};
-use cofferdam_os::fork::Mutex;
+use cofferdam_os::fork::{Mutex, OnceLock};
 use cofferdam_os::pkey::{self, Key, KeyRights};
 
 pub(crate) use self::arena::Reservation;

@@ -10,11 +10,10 @@ use std::arch::asm;
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{io, ptr};
 
-use cofferdam_os::fork;
+use cofferdam_os::fork::{self, OnceLock};
 use cofferdam_os::pages::{Pages, Source};
 use cofferdam_os::pkey::{Key, KeyRights};
 use rustix::mm::{Advice, ProtFlags};
@@ -103,12 +102,8 @@ fn prepare(support: &Support) -> io::Result<*mut Thread> {
         (*thread).id = cofferdam_os::thread::id() as usize;
         TABLE.load(Ordering::Acquire).add((*thread).id).write(thread);
         use_signal_stack(thread)?;
-
-        let mut signals = std::mem::zeroed();
-        libc::sigaddset(&mut signals, libc::SIGSYS);
-        libc::pthread_sigmask(libc::SIG_UNBLOCK, &signals, ptr::null_mut());
     }
-    cofferdam_os::thread::prepare();
+    cofferdam_os::thread::unblock();
     unregister_rseq()?;
     dispatch_below(support.arena_end)?;
     CURRENT.set((thread, fork::generation()));

@@ -9,8 +9,8 @@
 use std::io::{self, Write};
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::OnceLock;
 
+use cofferdam_os::fork::OnceLock;
 use cofferdam_os::sealed::{SealedBytes, check_file_size, memory_file};
 
 use super::thread::Terms;

@@ -9,9 +9,9 @@
 
 use std::mem::offset_of;
 use std::os::fd::RawFd;
-use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
+use cofferdam_os::fork::OnceLock;
 use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, SECCOMP_RET_USER_NOTIF};
 
 use super::{MAILBOX_ADDRESS, Step, TRAMPOLINES, cpu};

@@ -35,8 +35,7 @@ pub(super) struct Lifeline {
 impl Lifeline {
     /// Returns the host's end, and the child's.
     pub fn new() -> Result<(Self, OwnedFd)> {
-        // SAFETY: the hook locks nothing before or after the fork, only later in the child.
-        unsafe { fork::HOOKS.add(&CLOSE_IN_CHILD) };
+        fork::add_hook(&CLOSE_IN_CHILD);
         let mut lifelines = LIFELINES.lock();
         let (ours, theirs) = socket_pair()?;
         let number = lifelines.last_key_value().map_or(0, |(last, _)| last + 1);

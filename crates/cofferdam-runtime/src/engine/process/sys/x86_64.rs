@@ -6,9 +6,9 @@
 use std::arch::global_asm;
 use std::arch::x86_64::_xgetbv;
 use std::mem::offset_of;
-use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
+use cofferdam_os::fork::OnceLock;
 
 use super::mailbox::{self, Command, FRAME_OFFSET, Layout, Mailbox, Report};
 use super::{Access, MAILBOX_ADDRESS, Signal, Stub, TRAMPOLINE_STRIDE, TRAMPOLINES};

@@ -1,11 +1,13 @@
-//! The fork handlers, a count of forks, and a mutex that a child never inherits locked.
+//! The fork handlers, a count of forks, and locks that a child never inherits held.
+
+mod locks;
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
-use std::sync::{self, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+pub use self::locks::{Guard, LazyLock, Mutex, OnceLock};
 use crate::hooks::Hooks;
 
 /// A higher layer's fork handlers. Add them before making any state that needs them.
@@ -18,20 +20,24 @@ pub struct ForkHook {
     pub in_child: fn(),
 }
 
-/// A hook must not lock a [`Mutex`] in `before` or `after`, except through
-/// [`Mutex::lock_while_forking`].
-pub static HOOKS: Hooks<ForkHook> = Hooks::new();
+static HOOKS: Hooks<ForkHook> = Hooks::new();
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// Read-locked by a thread that holds any [`Mutex`], and write-locked across a fork.
+/// Read-locked by a thread that holds any of this module's locks, and write-locked across a fork.
 static NO_FORK: RwLock<()> = RwLock::new(());
 
 thread_local! {
     /// The write guard, during a fork. With no destructor, it works in a thread that is ending.
     static FORKING: Cell<Option<ManuallyDrop<RwLockWriteGuard<'static, ()>>>> = const { Cell::new(None) };
     static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Adds `hook`, unless it has been added already.
+pub fn add_hook(hook: &'static ForkHook) {
+    // SAFETY: fork hooks are plain functions, which run outside any signal handler of ours.
+    unsafe { HOOKS.add(hook) };
 }
 
 /// The number of forks between the first process and this one.
@@ -53,6 +59,7 @@ pub(crate) fn watch() {
         if LOCKS_HELD.get() == 0 {
             let regions = crate::shared::copy_regions();
             let guard = NO_FORK.write().unwrap_or_else(PoisonError::into_inner);
+            LOCKS_HELD.set(1);
             crate::shared::before_fork(regions);
             HOOKS.iter().for_each(|hook| (hook.before)());
             FORKING.set(Some(ManuallyDrop::new(guard)));
@@ -68,6 +75,7 @@ pub(crate) fn watch() {
                     crate::pkey::after_fork_in_child();
                 }
             }
+            LOCKS_HELD.set(0);
             drop(ManuallyDrop::into_inner(guard));
             if in_child {
                 HOOKS.iter().for_each(|hook| (hook.in_child)());
@@ -96,56 +104,22 @@ pub(crate) fn watch() {
     unsafe { libc::pthread_once(ONCE.as_ptr(), register) };
 }
 
-/// A mutex that a fork waits for. Hold it briefly, and never while running a guest or user code.
-#[derive(Debug, Default)]
-pub struct Mutex<T>(sync::Mutex<T>);
-
-pub struct Guard<'a, T> {
-    value: sync::MutexGuard<'a, T>,
-    _no_fork: Option<RwLockReadGuard<'static, ()>>,
+/// Makes forks wait until it is dropped. Nested ones must be dropped in reverse order, since only
+/// the outermost holds the lock.
+struct NoFork {
+    _guard: Option<RwLockReadGuard<'static, ()>>,
 }
 
-impl<T> Mutex<T> {
-    /// An unlocked mutex.
-    pub const fn new(value: T) -> Self {
-        Self(sync::Mutex::new(value))
-    }
-
-    /// Nested guards must be dropped in reverse order, since only the outermost holds off forks.
-    pub fn lock(&self) -> Guard<'_, T> {
+impl NoFork {
+    fn new() -> Self {
         watch();
         // A second read lock would wait for a fork that waits for the first.
         let is_first = LOCKS_HELD.replace(LOCKS_HELD.get() + 1) == 0;
-        let _no_fork = is_first.then(|| NO_FORK.read().unwrap_or_else(PoisonError::into_inner));
-        Guard { value: self.lock_while_forking(), _no_fork }
-    }
-
-    /// Never waits, since a signal handler may have interrupted the lock's holder.
-    pub fn try_lock_in_handler(&self) -> Option<sync::MutexGuard<'_, T>> {
-        self.0.try_lock().ok()
-    }
-
-    /// For fork handlers, where [`lock`](Self::lock) would wait for the fork itself.
-    pub fn lock_while_forking(&self) -> sync::MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        Self { _guard: is_first.then(|| NO_FORK.read().unwrap_or_else(PoisonError::into_inner)) }
     }
 }
 
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.value
-    }
-}
-
-impl<T> DerefMut for Guard<'_, T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.value
-    }
-}
-
-impl<T> Drop for Guard<'_, T> {
+impl Drop for NoFork {
     fn drop(&mut self) {
         LOCKS_HELD.set(LOCKS_HELD.get() - 1);
     }
