@@ -3,6 +3,7 @@
 Replace `ctypes.CDLL` with `cofferdam.CDLL`, and a crash or a hang becomes an exception.
 """
 
+from ._counters import Counters
 from ._errors import (
     BadPointer,
     Error,
@@ -20,7 +21,19 @@ from ._errors import (
     Unsupported,
 )
 from ._function import Function
-from ._library import CDLL, cdll, checkpoint, engine, grant, new, prepare, refusals, rollback, share
+from ._library import (
+    CDLL,
+    cdll,
+    checkpoint,
+    counters,
+    engine,
+    grant,
+    new,
+    prepare,
+    refusals,
+    rollback,
+    share,
+)
 from ._native import Region, reinstall_signal_handlers
 from ._native import __version__ as __version__
 from ._vault import Vault
@@ -28,6 +41,7 @@ from ._vault import Vault
 __all__ = [
     "CDLL",
     "BadPointer",
+    "Counters",
     "Error",
     "Exited",
     "Fault",
@@ -46,6 +60,7 @@ __all__ = [
     "Vault",
     "cdll",
     "checkpoint",
+    "counters",
     "engine",
     "grant",
     "new",

@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 from . import _declarations, _host, _native, _views
+from ._counters import Counters
 from ._errors import InvalidInput, MissingSymbol, Unavailable, Unsupported
 from ._function import Function
 from ._layout import USE_ERRNO
@@ -236,6 +237,11 @@ def new(lib: CDLL, ctype: type[T]) -> T:
 def refusals(lib: CDLL) -> list[str]:
     """What the library has lately been refused, with the option that allows each."""
     return _sandbox(lib).refusals()
+
+
+def counters(lib: CDLL) -> Counters:
+    """The library's calls, failures, rollbacks, refusals, time and memory."""
+    return _sandbox(lib).counters()
 
 
 def engine(lib: CDLL) -> str:

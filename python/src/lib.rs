@@ -23,6 +23,7 @@ mod block;
 mod callback;
 mod cookies;
 mod copies;
+mod counters;
 mod error;
 mod function;
 mod gather;

@@ -107,6 +107,10 @@ impl Sandbox {
         })
     }
 
+    fn counters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        crate::counters::to_python(py, self.0.image.counters())
+    }
+
     fn refusals(&self, py: Python<'_>) -> Result<Vec<String>> {
         self.0.session(py, &[], |session| Ok(error::describe(session.domain().refusals())))
     }

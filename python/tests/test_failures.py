@@ -170,3 +170,12 @@ def test_bad_options(name, options, error, words):
     with pytest.raises(error, match=words) as caught:
         cofferdam.CDLL(name, **options)
     assert isinstance(caught.value, cofferdam.Error)
+
+
+def test_counters_tell_failures_by_kind(lib):
+    lib.count()
+    with pytest.raises(cofferdam.Fault):
+        lib.crash(ctypes.create_string_buffer(4))
+    counters = cofferdam.counters(lib)
+    assert (counters.calls, counters.faults, counters.failures) == (2, 1, {"bad_write": 1})
+    assert counters.rollbacks == 1 and counters.refusals == 0 and counters.seconds > 0

@@ -10,6 +10,7 @@
 //! | make errors of its own | [`Error::new`](crate::Error::new), [`panic_message`] |
 //! | keep its own state with a domain, and manage or scan the guest's pages | [`DomainExt`] |
 //! | let its code in a guest ask the host for a service | [`host_call`], [`DomainExt::on_host_call`] |
+//! | give counters and refusals for domains that it manages | [`Meter`] |
 //! | show or clear the cache on disk | [`DiskCache`] |
 //! | keep global tables that survive `fork` | [`Mutex`], [`OnceLock`] |
 //! | tell a callback from a coroutine that runs while the callback waits | [`StackMark`] |
@@ -46,6 +47,7 @@ pub use cofferdam_runtime::monitor::host_call::REFUSED;
 pub use cofferdam_runtime::policy::PolicyExt;
 
 pub use crate::domain::{DomainExt, panic_message};
+pub use crate::image::Meter;
 pub use crate::sys::guest::host_call;
 use crate::{Region, Result};
 

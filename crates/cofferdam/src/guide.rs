@@ -8,6 +8,6 @@ macro_rules! pages {
 }
 
 pages! {
-    alternatives architecture bindgen c cli compatibility debugging engines hosts linux performance
-    policy python rust sandbox security servers vaults verifier
+    alternatives architecture bindgen c cli compatibility debugging engines hosts linux monitoring
+    performance policy python rust sandbox security servers vaults verifier
 }

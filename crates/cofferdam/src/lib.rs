@@ -39,6 +39,8 @@ pub mod guest;
 pub mod guide;
 #[cfg(feature = "domains")]
 mod image;
+#[cfg(feature = "metrics")]
+mod metrics;
 #[cfg(feature = "domains")]
 mod pool;
 #[cfg(feature = "domains")]
@@ -81,10 +83,12 @@ pub use cofferdam_runtime::{Engine, Needs, OverBudget, Policy, Recorder};
 #[cfg(feature = "vault")]
 pub use cofferdam_vault::{Seal, Sealed, ShadowStack, Technique, Vault, VaultBuilder, VaultStack};
 
+#[cfg(feature = "metrics")]
+pub use self::metrics::record_metrics;
 #[cfg(feature = "domains")]
 pub use domain::{Canceller, Checkpoint, Domain, Image};
 #[cfg(feature = "domains")]
-pub use image::Counters;
+pub use image::{Counters, Failures};
 #[cfg(feature = "domains")]
 pub use pool::{Lease, Pool};
 #[cfg(feature = "domains")]

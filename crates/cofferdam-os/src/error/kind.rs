@@ -81,6 +81,43 @@ impl ErrorKind {
     pub fn ends_call(self) -> bool {
         self as u8 <= Self::Callback as u8
     }
+
+    /// The kind as an identifier, such as `bad_read`, for labels and other languages.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::BadRead => "bad_read",
+            Self::BadWrite => "bad_write",
+            Self::BadJump => "bad_jump",
+            Self::IllegalInstruction => "illegal_instruction",
+            Self::DivisionByZero => "division_by_zero",
+            Self::StackOverflow => "stack_overflow",
+            Self::StackSmashed => "stack_smashed",
+            Self::HeapCorruption => "heap_corruption",
+            Self::Abort => "abort",
+            Self::AssertionFailed => "assertion_failed",
+            Self::UncaughtException => "uncaught_exception",
+            Self::Exited => "exited",
+            Self::Killed => "killed",
+            Self::Timeout => "timeout",
+            Self::Cancelled => "cancelled",
+            Self::Deadlock => "deadlock",
+            Self::OutOfMemory => "out_of_memory",
+            Self::Panic => "panic",
+            Self::Failed => "failed",
+            Self::BadReply => "bad_reply",
+            Self::Refused => "refused",
+            Self::Callback => "callback",
+            Self::NotFound => "not_found",
+            Self::BadFile => "bad_file",
+            Self::MissingSymbol => "missing_symbol",
+            Self::BadPointer => "bad_pointer",
+            Self::InvalidInput => "invalid_input",
+            Self::Unsupported => "unsupported",
+            Self::Unavailable => "unavailable",
+            Self::System => "system",
+            Self::Tampered => "tampered",
+        }
+    }
 }
 
 impl fmt::Display for ErrorKind {

@@ -15,6 +15,8 @@ pub(super) struct Record {
     /// The missing grants, and then the refusals that are only listed.
     refusals: Vec<Refusal>,
     missing_grants: usize,
+    /// How many requests have been refused. No rollback resets this.
+    total_refused: u64,
     rejected: Vec<(PathBuf, String)>,
     stderr: Vec<u8>,
     /// The guest has been refused memory in this call.
@@ -24,6 +26,7 @@ pub(super) struct Record {
 impl Record {
     /// Lists a refusal that the guest can be trusted to cope with, or to report.
     pub fn refuse(&mut self, refusal: Refusal) {
+        self.total_refused += 1;
         if !self.missing_grants().contains(&refusal) {
             keep_latest(&mut self.refusals, self.missing_grants, refusal);
         }
@@ -47,6 +50,11 @@ impl Record {
 
     /// Notes a refusal that could change the answer, and so fails the call.
     pub fn miss_grant(&mut self, refusal: Refusal) {
+        self.total_refused += 1;
+        self.list_missing_grant(refusal);
+    }
+
+    fn list_missing_grant(&mut self, refusal: Refusal) {
         if self.missing_grants < MAX_ENTRIES && !self.missing_grants().contains(&refusal) {
             self.refusals.retain(|earlier| *earlier != refusal);
             self.refusals.insert(self.missing_grants, refusal);
@@ -62,6 +70,11 @@ impl Record {
     /// The missing grants, and then the last 16 other refusals, oldest first.
     pub fn refusals(&self) -> &[Refusal] {
         &self.refusals
+    }
+
+    #[inline(always)]
+    pub fn total_refused(&self) -> u64 {
+        self.total_refused
     }
 
     /// The last 16 files that the loader found and could not use, each with the reason.
@@ -90,7 +103,7 @@ impl Record {
         self.missing_grants = 0;
         self.rejected.clear();
         self.stderr.clear();
-        missing_grants.iter().for_each(|refusal| self.miss_grant(refusal.clone()));
+        missing_grants.iter().for_each(|refusal| self.list_missing_grant(refusal.clone()));
     }
 
     pub fn reject(&mut self, path: PathBuf, reason: String) {

@@ -34,6 +34,12 @@ impl Monitor {
         if self.pass_refusals_up() { &[] } else { self.record.refusals() }
     }
 
+    /// The refusals, and how many there have ever been. These are for the host's counters alone.
+    #[inline(always)]
+    pub fn recorded_refusals(&self) -> (&[Refusal], u64) {
+        (self.record.refusals(), self.record.total_refused())
+    }
+
     /// Ends a call on the slow path, and fails it if a grant has been found missing. If a guest is
     /// calling, the refusal stays in the record, since this guest remembers what it did not find.
     /// `has_streams` says that buffered streams are left, which the next call must flush too.

@@ -44,15 +44,27 @@ impl Domain {
             && !self.callbacks.is_running()
             && self.lifecycle.settings().timeout.is_none()
             && self.monitor.has_fast_path();
+        // A callback's calls are part of the call around them.
+        let is_timed = !self.callbacks.is_running() && self.lifecycle.stopwatch().start();
         let output = if is_fast {
             self.invoke_fast(address, call)
         } else {
             self.invoke(address, call, true)
-        }?;
+        };
+        if is_timed {
+            self.publish_time();
+        }
+        let output = output?;
         if self.lifecycle.settings().is_transient && !self.callbacks.is_running() {
             self.lifecycle.spend();
         }
         Ok(output)
+    }
+
+    #[cold]
+    fn publish_time(&mut self) {
+        let nanoseconds = self.lifecycle.stopwatch().stop();
+        self.lifecycle.stats().nanoseconds.add(nanoseconds);
     }
 
     /// Calls the guest's C library on the host's behalf. This does not count as a call, and does
@@ -73,7 +85,7 @@ impl Domain {
     fn invoke_fast<C: Call>(&mut self, address: u64, mut call: C) -> Result<C::Output> {
         let (top, mut registers) = (self.lifecycle.runtime().stack, Registers::default());
         call.pack(&self.lifecycle.provenance(), top, &mut registers, &mut [])?;
-        self.lifecycle.stats().calls.add_one();
+        self.lifecycle.stats().calls.add(1);
         let returned = self.monitor.call_fast(address, &registers, top - RETURN_ADDRESS_BYTES);
         let returned = match returned {
             Some(returned) => returned,
@@ -91,7 +103,7 @@ impl Domain {
         if self.monitor.needs_slow_path() {
             self.finish_call(self.lifecycle.runtime().stack)?;
         }
-        self.publish_memory();
+        self.publish_figures();
         Ok(returned)
     }
 
@@ -135,7 +147,7 @@ impl Domain {
                 let mut registers = Registers::default();
                 call.pack(&self.lifecycle.provenance(), stack_address, &mut registers, stack)?;
                 if counts {
-                    self.lifecycle.stats().calls.add_one();
+                    self.lifecycle.stats().calls.add(1);
                 }
                 if call.stack_bytes() > 0 {
                     self.monitor
@@ -153,7 +165,7 @@ impl Domain {
                     Ok(returned) => returned,
                     Err(error) => return Err(self.fail(error)),
                 };
-                self.publish_memory();
+                self.publish_figures();
                 if call.returns_in_memory() {
                     self.monitor
                         .memory()
@@ -315,13 +327,14 @@ impl Domain {
         }
         let error = blame_refusal(error);
         tracing::warn!(image = ?library.name, kind = ?error.kind(), %error, "guest call failed");
-        self.lifecycle.stats().faults.add_one();
+        self.lifecycle.stats().failures[error.kind() as usize].add(1);
+        self.publish_figures();
         let is_deliberate = matches!(
             cause,
             ErrorKind::Cancelled | ErrorKind::Callback | ErrorKind::Failed | ErrorKind::Refused
         );
         if cause.ends_call() && !is_deliberate {
-            library.charge_fault();
+            library.charge_fault(self.lifecycle.stats());
         }
         if let Err(error) = self.reset() {
             let image = &self.lifecycle.library().name;

@@ -90,7 +90,7 @@ impl Domain {
         } else {
             self.monitor.roll_back(&self.lifecycle.state().monitor)?;
         }
-        self.lifecycle.stats().rollbacks.add_one();
+        self.lifecycle.stats().rollbacks.add(1);
         self.start_epoch();
         Ok(())
     }
@@ -123,7 +123,7 @@ impl Domain {
     fn start_epoch(&mut self) {
         self.lifecycle.start_epoch();
         self.callbacks.roll_back(&self.lifecycle.checkpoint().callbacks);
-        self.publish_memory();
+        self.publish_figures();
         self.rest();
     }
 

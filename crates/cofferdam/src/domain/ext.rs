@@ -11,7 +11,7 @@ use cofferdam_runtime::memory::{Backing, Denied, Mapping, PAGE, Rights, page_up}
 
 use super::parts::callbacks::{AnyError, Attachment};
 use super::{Domain, Health};
-use crate::image::in_host;
+use crate::image::{Meter, in_host};
 use crate::{Access, Error, ErrorKind, Ptr, Result};
 
 pub trait Sealed {}
@@ -35,6 +35,9 @@ pub trait DomainExt: Sealed {
         &mut self,
         handler: impl Fn(&mut Domain, u64, [u64; 5]) -> Result<u64, AnyError> + Send + Sync + 'static,
     );
+
+    /// Moves the domain, and all that it has counted, from its image's counters to `meter`.
+    fn count_in(&mut self, meter: &Meter);
 
     /// Keeps a pool from reusing the domain, because it has state that no checkpoint can hold.
     fn use_only_once(&mut self);
@@ -101,6 +104,10 @@ impl DomainExt for Domain {
             domain.monitor.set_host_call_result(result);
             Ok(())
         }));
+    }
+
+    fn count_in(&mut self, meter: &Meter) {
+        self.lifecycle.count_in(meter.clone());
     }
 
     fn use_only_once(&mut self) {

@@ -157,7 +157,7 @@ impl Image {
 
     /// Figures for monitoring, over all of the image's domains.
     pub fn counters(&self) -> Counters {
-        self.library.stats.read(self.library.reloads())
+        Counters { reloads: self.library.reloads().into(), ..self.library.meter.counters() }
     }
 
     fn find(&self, look_up: impl FnOnce(&mut Domain) -> Result<u64>) -> Result<(u64, Epoch)> {

@@ -70,12 +70,12 @@ impl Domain {
             grants: Grants::new(checkpoint.library.settings().is_private),
             lifecycle: Lifecycle::new(checkpoint, load_lease),
         };
-        domain.publish_memory();
+        domain.publish_figures();
         domain
     }
 
-    fn counted(self) -> Self {
-        self.lifecycle.library().stats.add(self.lifecycle.stats());
+    fn counted(mut self) -> Self {
+        self.lifecycle.count_in(self.lifecycle.library().meter.clone());
         self
     }
 
@@ -155,18 +155,29 @@ impl Domain {
         }
     }
 
-    /// Updates the figure that [`Image::counters`] reads.
+    /// Updates the figures that only a system call can change.
     #[inline(always)]
-    fn publish_memory(&self) {
-        self.lifecycle.stats().memory.set(self.monitor.memory().charged());
+    fn publish_figures(&self) {
+        let stats = self.lifecycle.stats();
+        stats.memory.set(self.monitor.memory().charged());
+        if stats.refusals.get() != self.monitor.recorded_refusals().1 {
+            self.publish_refusals();
+        }
+    }
+
+    #[cold]
+    fn publish_refusals(&self) {
+        let (latest, count) = self.monitor.recorded_refusals();
+        self.lifecycle.stats().refusals.set(count);
+        self.lifecycle.meter().inspect(|meter| meter.note_refusals(latest));
     }
 }
 
 impl Drop for Domain {
     fn drop(&mut self) {
         self.run_exit_handlers();
-        let Checkpoint { library, state, .. } = self.lifecycle.checkpoint();
-        library.stats.remove(self.lifecycle.stats());
+        self.lifecycle.meter().inspect(|meter| meter.retire(self.lifecycle.stats()));
+        let state = &self.lifecycle.checkpoint().state;
         let is_intact = self.lifecycle.health() != Health::Broken && !self.callbacks.is_running();
         // The slot is kept for the checkpoint's next domain, unless the checkpoint ends here too.
         if is_intact && Arc::strong_count(state) > 1 {

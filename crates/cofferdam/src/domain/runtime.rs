@@ -54,7 +54,7 @@ impl Domain {
         if !is_writing
             || self.lifecycle.health() != Health::Ready
             || self.callbacks.is_running()
-            || self.lifecycle.stats().calls.is_zero()
+            || self.lifecycle.stats().calls.get() == 0
         {
             return;
         }

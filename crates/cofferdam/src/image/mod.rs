@@ -2,13 +2,14 @@
 //! `domain/image.rs`.
 
 mod budget;
+mod counters;
 mod executable;
 mod host_file;
 mod load;
 mod loads;
+mod meter;
 mod runtime;
 mod state;
-mod stats;
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
@@ -21,15 +22,15 @@ use cofferdam_runtime::policy::Settings;
 use rustc_hash::FxHashMap;
 
 use self::budget::Budget;
+pub(crate) use self::counters::DomainStats;
+pub use self::counters::{Counters, Failures};
 use self::host_file::HostFile;
 pub(crate) use self::host_file::{in_guest, in_host};
 pub(crate) use self::loads::LoadLease;
 use self::loads::Loads;
+pub use self::meter::Meter;
 pub(crate) use self::runtime::{Argument, Runtime};
 pub(crate) use self::state::CheckpointState;
-pub use self::stats::Counters;
-pub(crate) use self::stats::DomainStats;
-use self::stats::ImageStats;
 use crate::value::Epoch;
 use crate::{Engine, Policy, Refusal, Result};
 
@@ -39,7 +40,7 @@ pub(crate) struct Library {
     /// The library's file, if the host is running it too.
     pub host_file: Option<Arc<HostFile>>,
     pub policy: Arc<Policy>,
-    pub stats: ImageStats,
+    pub meter: Meter,
     pub budget: Budget,
     /// How many times the fault budget has had the library loaded again.
     reloads: AtomicU32,
@@ -95,10 +96,10 @@ impl Library {
         policy: &Policy,
     ) -> Result<(Arc<Self>, Option<LoadedGuest>)> {
         let library = Arc::new(Self {
+            meter: Meter::new(name.to_string_lossy()),
             name,
             host_file,
             policy: Arc::new(policy.clone()),
-            stats: ImageStats::default(),
             budget: Budget::new(Settings::of(policy).fault_budget),
             reloads: AtomicU32::new(0),
             latest: Mutex::new(None),
@@ -147,8 +148,9 @@ impl Library {
     }
 
     /// Counts a fault against the budget, which may reload the library or refuse further calls.
-    pub fn charge_fault(&self) {
-        self.budget.charge(&self.name, || self.reload());
+    /// `stats` are those of the domain at fault.
+    pub fn charge_fault(&self, stats: &DomainStats) {
+        self.budget.charge(&self.name, || self.reload().map(|()| stats.reloads.add(1)));
     }
 
     /// Loads the library afresh, with a new layout and new canaries.

@@ -4,6 +4,7 @@ mod budget;
 mod callbacks;
 mod checkpoints;
 mod convention;
+mod counters;
 mod data;
 mod deaths;
 mod dynamic;

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use cofferdam_runtime::policy::HostState;
 
+use super::stopwatch::Stopwatch;
 use crate::domain::Checkpoint;
 use crate::domain::set_up::unrepeatable;
-use crate::image::{CheckpointState, DomainStats, Library, LoadLease, Runtime};
+use crate::image::{CheckpointState, DomainStats, Library, LoadLease, Meter, Runtime};
 use crate::value::{Epoch, Provenance};
 use crate::{Error, ErrorKind, Result};
 
@@ -27,6 +28,9 @@ pub struct Lifecycle {
     /// Functions from other loads of the image, and their addresses in this load.
     moved_functions: Vec<((Epoch, u64), u64)>,
     stats: Arc<DomainStats>,
+    stopwatch: Stopwatch,
+    /// Where `stats` are added up. Cofferdam's own domains are counted nowhere.
+    meter: Option<Meter>,
     load_lease: Option<LoadLease>,
 }
 
@@ -70,7 +74,9 @@ impl Lifecycle {
             is_single_use: false,
             has_given_canceller: false,
             moved_functions: Vec::new(),
-            stats: Arc::default(),
+            stats: Arc::new(DomainStats::new()),
+            stopwatch: Stopwatch::new(),
+            meter: None,
             load_lease,
             checkpoint,
         }
@@ -99,6 +105,21 @@ impl Lifecycle {
     #[inline(always)]
     pub fn stats(&self) -> &Arc<DomainStats> {
         &self.stats
+    }
+
+    #[inline(always)]
+    pub fn stopwatch(&mut self) -> &mut Stopwatch {
+        &mut self.stopwatch
+    }
+
+    pub fn meter(&self) -> Option<&Meter> {
+        self.meter.as_ref()
+    }
+
+    /// Moves the domain's figures to `meter`.
+    pub fn count_in(&mut self, meter: Meter) {
+        self.meter.take().inspect(|old| old.remove(&self.stats));
+        self.meter.insert(meter).add(&self.stats);
     }
 
     #[inline(always)]

@@ -6,3 +6,4 @@
 pub(super) mod callbacks;
 pub(super) mod grants;
 pub(super) mod lifecycle;
+pub(super) mod stopwatch;
