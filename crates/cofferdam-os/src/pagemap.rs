@@ -15,11 +15,10 @@ use rustix::process::{Pid, getpid};
 
 use crate::descriptor::Descriptor;
 use crate::fork::{self, ForkHook, Mutex, OnceLock};
-use crate::pages::{Pages, Source};
+use crate::pages::{Pages, Source, WRITABLE};
 use crate::{sealed, thread};
 
 const PAGE: usize = 4096;
-const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// The open `pagemap`, and the process that it describes.
 static FILE: Mutex<Option<(Pid, Arc<Descriptor>)>> = Mutex::new(None);

@@ -12,6 +12,9 @@ use crate::io::checked;
 
 const SPARSE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
+/// The rights of data.
+pub const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
 /// What fills new pages.
 #[derive(Clone, Copy)]
 pub enum Source<'a> {

@@ -33,29 +33,28 @@ impl Rescue {
         unsafe { self.run(libc::memcpy as *const (), to, from, length) != 0 }
     }
 
-    /// Copies only if the bytes differ, and says whether they did. `None` after a fault in the slot.
+    /// Zeroes like `memset`, but returns `false` on a fault in the slot.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy), with the range in this slot.
+    #[inline]
+    pub unsafe fn zero(&self, to: *mut u8, length: usize) -> bool {
+        // SAFETY: passed on to the caller. The null pointer is `memset`'s byte.
+        unsafe { self.run(libc::memset as *const (), to, std::ptr::null(), length) != 0 }
+    }
+
+    /// True if the bytes are equal, and `false` after a fault in the slot.
     ///
     /// # Safety
     /// As for [`copy`](Self::copy).
     #[inline]
-    pub unsafe fn copy_if_different(
-        &self,
-        to: *mut u8,
-        from: *const u8,
-        length: usize,
-    ) -> Option<bool> {
-        unsafe extern "C" fn routine(to: *mut c_void, from: *const c_void, length: usize) -> usize {
+    pub unsafe fn is_equal(&self, one: *mut u8, other: *const u8, length: usize) -> bool {
+        unsafe extern "C" fn routine(one: *const c_void, other: *const c_void, n: usize) -> usize {
             // SAFETY: the ranges are as the caller of the method has promised.
-            unsafe {
-                let differs = libc::memcmp(to, from, length) != 0;
-                if differs {
-                    libc::memcpy(to, from, length);
-                }
-                1 + usize::from(differs)
-            }
+            usize::from(unsafe { libc::memcmp(one, other, n) } == 0)
         }
         // SAFETY: passed on to the caller.
-        unsafe { self.run(routine as *const (), to, from, length) }.checked_sub(1).map(|it| it != 0)
+        unsafe { self.run(routine as *const (), one, other, length) != 0 }
     }
 
     /// Calls a C function of these three arguments. Returns its result, or zero after a fault.

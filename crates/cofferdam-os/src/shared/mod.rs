@@ -11,17 +11,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use rustix::mm::ProtFlags;
-
 use self::copy::fixed_size_file;
 pub(crate) use self::fork::{after_fork, before_fork, copy_regions};
 use crate::fork::Mutex;
-use crate::pages::{Pages, Source};
+use crate::pages::{Pages, Source, WRITABLE};
 
 /// No descriptor can have this number, so every use of it fails.
 const NO_FILE: RawFd = RawFd::MAX;
-
-const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static ALL: Mutex<Vec<Weak<SharedMemory>>> = Mutex::new(Vec::new());
 

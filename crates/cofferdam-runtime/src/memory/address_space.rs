@@ -63,9 +63,21 @@ pub trait AddressSpace {
     #[must_use]
     fn write(&mut self, address: u64, bytes: &[u8]) -> bool;
 
-    /// Makes a page hold `saved`, and says whether it differed. `None` means that it is not writable.
-    fn revert(&mut self, page: u64, saved: &[u8]) -> Option<bool> {
-        revert_by_copying(self, page, saved)
+    /// True unless the bytes at `address`, which lie in one page, can be read and equal `saved`.
+    fn differs(&self, address: u64, saved: &[u8]) -> bool {
+        differs_by_copying(self, address, saved)
+    }
+
+    /// Like [`write`](Self::write), for a rollback's page.
+    #[must_use]
+    fn put_back(&mut self, page: u64, saved: &[u8]) -> bool {
+        self.write(page, saved)
+    }
+
+    /// Fills mapped pages with zeros. Returns `false` if that must be done page by page.
+    #[must_use]
+    fn put_back_zeros(&mut self, _: Range<u64>) -> bool {
+        false
     }
 
     /// Write-protects pages that hold what they were mapped from, and whose copies may be freed.
@@ -79,14 +91,10 @@ pub trait AddressSpace {
     }
 }
 
-/// [`AddressSpace::revert`], for pages that the host cannot reach in place.
-pub fn revert_by_copying<S>(space: &mut S, page: u64, saved: &[u8]) -> Option<bool>
-where
-    S: AddressSpace + ?Sized,
-{
+/// [`AddressSpace::differs`], for pages that the host cannot reach in place.
+pub fn differs_by_copying<S: AddressSpace + ?Sized>(space: &S, address: u64, saved: &[u8]) -> bool {
     let mut contents = Bounce::new(saved.len());
-    let differs = !space.read(page, &mut contents) || *contents != *saved;
-    (!differs || space.write(page, saved)).then_some(differs)
+    !space.read(address, &mut contents) || *contents != *saved
 }
 
 /// A slot in the host's own address space. Any thread can use this, and it keeps the slot reserved.

@@ -6,13 +6,11 @@
 
 use std::ops::Range;
 
+use cofferdam_os::pages::WRITABLE;
 use rustix::io::Errno;
 
-use super::snapshot::ZEROS;
 use super::table::Traits;
 use super::{AddressSpace, Backing, Mapping, MemoryManager, Rights, Snapshot, Table};
-
-const WRITABLE: Rights = Rights::READ.union(Rights::WRITE);
 
 /// Zeroing more of the snapshot's own pages than this costs more than mapping them again.
 const MAX_NEW_BYTES: u64 = 1 << 20;
@@ -68,7 +66,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
                 self.space.protect(part.range.clone(), WRITABLE)?;
             }
             self.working.add(snapshot.parts_from_files(&part.range));
-            self.working.span(&part.range).try_for_each(|index| self.revert(index, &ZEROS))
+            self.revert(self.working.span(&part.range), None)
         })?;
         if new.is_empty() && !old.is_empty() {
             self.space.protect(range.clone(), Rights::empty())?;
@@ -109,9 +107,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
             now = WRITABLE;
             self.space.protect(part.clone(), now)?;
         }
-        for index in span {
-            self.revert(index, snapshot.page(self.working.entries()[index].page))?;
-        }
+        self.revert(span, Some(snapshot))?;
         if now == then { Ok(()) } else { self.space.protect(part, then) }
     }
 

@@ -25,6 +25,7 @@ mod manager;
 mod parked;
 mod ranges;
 mod reclaim;
+mod revert;
 mod rollback;
 mod sealed_file;
 mod snapshot;
@@ -34,7 +35,7 @@ mod watch;
 mod working_set;
 
 pub use access::{BadAddress, GuestMemory};
-pub(crate) use address_space::revert_by_copying;
+pub(crate) use address_space::differs_by_copying;
 pub use address_space::{AddressSpace, HostSlot, MappedIn};
 pub(crate) use bounce::Bounce;
 pub(crate) use manager::cannot_lock;

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cofferdam_os::locked;
+use cofferdam_os::pages::WRITABLE;
 use rustix::io::Errno;
 
 use super::copy_on_write::{CopyOnWrite, NOBODY};
@@ -17,8 +18,6 @@ pub(super) const CHUNK: u64 = 2 << 20;
 
 /// Past the first few pages, a write fault makes this many bytes dirty.
 const GROUP: u64 = 64 << 10;
-
-const WRITABLE: Rights = Rights::READ.union(Rights::WRITE);
 
 impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     /// Lifts the write protection from `range`, which the guest must have the right to write, and
@@ -120,37 +119,12 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
             let span = self.working.span(&mapping.range);
             index = span.end;
             if mapping.rights.contains(WRITABLE) {
-                for index in span {
-                    self.revert(index, snapshot.page(self.working.entries()[index].page))?;
-                }
+                self.revert(span, Some(snapshot))?;
             }
         }
         if self.working.tick() && self.give_up_stale_pages().is_err() {
             self.stop_kernel_tracking();
             self.restore_mappings(snapshot)?;
-        }
-        Ok(())
-    }
-
-    /// Makes the page at `index` in the working set hold `saved`.
-    #[inline]
-    pub(super) fn revert(&mut self, index: usize, saved: &[u8]) -> Result<(), Errno> {
-        let page = self.working.entries()[index].page;
-        // Comparing costs as much as copying, and only tells whether the page is still in use.
-        if self.kernel.is_some() && self.working.is_fresh(index) && self.space.write(page, saved) {
-            return Ok(());
-        }
-        let has_changed = match self.space.revert(page, saved) {
-            Some(has_changed) => has_changed,
-            None => {
-                // A dirty page is read-only only while it is watched as code.
-                self.will_change(&(page..page + PAGE));
-                self.space.protect(page..page + PAGE, WRITABLE)?;
-                self.space.revert(page, saved).ok_or(Errno::FAULT)?
-            }
-        };
-        if has_changed {
-            self.working.note_change(index);
         }
         Ok(())
     }

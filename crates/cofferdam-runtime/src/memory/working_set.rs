@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use super::PAGE;
+use super::snapshot::ZEROS;
+use super::{PAGE, Snapshot};
 
 /// For this many rollbacks after a page was found changed, it is taken to have changed again.
 const FRESH_FOR: u32 = 4;
@@ -24,7 +25,11 @@ const WORTH_GIVING_UP: usize = 32;
 pub(super) struct Entry {
     pub page: u64,
     /// The value of the clock when the page was last found changed.
-    pub changed_at: u32,
+    changed_at: u32,
+    /// One of the page's lines that differed then.
+    pub changed_line: u8,
+    /// True if the snapshot has only zeros here. `None` until that is asked.
+    is_saved_as_zeros: Option<bool>,
 }
 
 pub(super) struct WorkingSet {
@@ -75,8 +80,17 @@ impl WorkingSet {
     }
 
     #[inline]
-    pub fn note_change(&mut self, index: usize) {
-        self.entries[index].changed_at = self.clock;
+    pub fn note_change(&mut self, index: usize, line: u8) {
+        let entry = &mut self.entries[index];
+        (entry.changed_at, entry.changed_line) = (self.clock, line);
+    }
+
+    /// What `snapshot`, which must be the same each time, has for a page. `None` stands for zeros.
+    #[inline]
+    pub fn saved_data<'a>(&mut self, index: usize, snapshot: &'a Snapshot) -> Option<&'a [u8]> {
+        let Entry { page, is_saved_as_zeros, .. } = &mut self.entries[index];
+        let is_zeros = *is_saved_as_zeros.get_or_insert_with(|| snapshot.page(*page) == ZEROS);
+        (!is_zeros).then(|| snapshot.page(*page))
     }
 
     /// Adds the pages of `runs`. Returns `false` if it had them all.
@@ -87,7 +101,9 @@ impl WorkingSet {
         if new.is_empty() {
             return false;
         }
-        self.entries.extend(new.iter().map(|&page| Entry { page, changed_at: self.clock }));
+        let changed_at = self.clock;
+        let entry = |&page| Entry { page, changed_at, changed_line: 0, is_saved_as_zeros: None };
+        self.entries.extend(new.iter().map(entry));
         self.entries.sort_by_key(|entry| entry.page);
         self.entries.dedup_by_key(|entry| entry.page);
 

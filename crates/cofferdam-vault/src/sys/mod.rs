@@ -38,16 +38,14 @@ mod stack;
 mod state;
 mod unsafe_api;
 
+use cofferdam_os::pages::WRITABLE;
 use rustix::io::Errno;
-use rustix::mm::ProtFlags;
 
 pub(crate) use self::contents::Contents;
 pub(crate) use self::seals::{Ticket, is_genuine};
 pub(crate) use self::stack::Stack;
 pub(crate) use self::state::Handle;
 use crate::Technique;
-
-const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// The options of one vault, checked and resolved.
 #[derive(Clone, Debug)]

@@ -56,6 +56,10 @@ pub(super) fn library(
     let runtime = runtime.map_err(|error| monitor.cause_of_failed_load(blame_refusal(error)))?;
     monitor.finish_loading();
     runtime.find_fork_handlers(monitor).map_err(|error| library.while_loading(error))?;
+    // A private domain gives freed blocks back at once, since they may hold secrets.
+    if !library.settings().is_private {
+        runtime.warm_heap(monitor).map_err(|error| library.while_loading(error))?;
+    }
     let saved = runtime.flush(monitor, runtime.stack).and_then(|has_streams| {
         monitor.finish_call(has_streams)?;
         monitor.save(runtime.stack)

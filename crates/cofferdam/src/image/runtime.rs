@@ -17,6 +17,10 @@ use crate::{Error, ErrorKind, Result};
 /// descriptors than this by default.
 const MAX_STREAMS: usize = 4096;
 
+/// Blocks of up to this size come from the heap. A larger one still gets a mapping of its own, and
+/// so still faults once it is freed.
+const WARM_HEAP: u64 = 768 << 10;
+
 // Bits of `Stream::flags`.
 const UNBUFFERED: u32 = 1 << 1;
 const READ_ONLY: u32 = 1 << 3;
@@ -95,6 +99,19 @@ impl Runtime {
 
     pub fn call(&self, monitor: &mut Monitor, import: Import, args: &[Argument]) -> Result<u64> {
         Self::call_below(monitor, self.stack, self.import(import), args)
+    }
+
+    /// Leaves `malloc` as it is in a process that has been running for a while. It learns from its
+    /// first large block to keep such blocks in its heap, and a rollback would make it forget that.
+    pub(super) fn warm_heap(&self, monitor: &mut Monitor) -> Result<()> {
+        if monitor.memory().room() < 32 * WARM_HEAP {
+            return Ok(());
+        }
+        // The first block is mapped and unmapped, and the second grows the heap.
+        (0..2).try_for_each(|_| {
+            let block = self.call(monitor, Import::Malloc, &[Argument::Word(WARM_HEAP)])?;
+            self.call(monitor, Import::Free, &[Argument::Word(block)]).map(drop)
+        })
     }
 
     /// Has the monitor find the list of `pthread_atfork` handlers.

@@ -237,8 +237,13 @@ impl AddressSpace for KeyedSlot {
     }
 
     #[inline]
-    fn revert(&mut self, page: u64, saved: &[u8]) -> Option<bool> {
-        self.raw.revert(page, saved)
+    fn differs(&self, address: u64, saved: &[u8]) -> bool {
+        !self.raw.is_equal(address, saved)
+    }
+
+    #[inline]
+    fn put_back_zeros(&mut self, range: Range<u64>) -> bool {
+        self.raw.zero(range.start, (range.end - range.start) as usize)
     }
 
     fn host_slot(&self) -> Option<Arc<dyn HostSlot>> {

@@ -26,8 +26,8 @@ use crate::Policy;
 use crate::engine::errors::system_or_lock;
 use crate::engine::layout::USABLE;
 use crate::memory::{
-    AddressSpace, Backing, Headroom, MappedIn, Mapping, Ranges, Rights, Table, gaps,
-    revert_by_copying,
+    AddressSpace, Backing, Headroom, MappedIn, Mapping, Ranges, Rights, Table, differs_by_copying,
+    gaps,
 };
 
 pub(in crate::engine) struct Slot {
@@ -296,6 +296,19 @@ impl Slot {
         self.is_own(piece) && !piece.backing.is_lost()
     }
 
+    /// True if all of `range` is writable, lies in the memory file, and can be reached by a window.
+    #[inline]
+    fn is_writable_in_place(&self, range: &Range<u64>) -> bool {
+        let mut next = range.start;
+        while next < range.end {
+            let is_fit =
+                |it: &&Mapping| self.has_window_on(it) && it.rights.contains(Rights::WRITE);
+            let Some(piece) = self.pieces.at(next).filter(is_fit) else { return false };
+            next = piece.range.end;
+        }
+        self.take_back().is_ok()
+    }
+
     /// The pieces of `range`, gaps included.
     fn covering(&self, range: &Range<u64>) -> Vec<Mapping> {
         filled(&self.pieces, range).all().to_vec()
@@ -494,12 +507,21 @@ impl AddressSpace for Box<Slot> {
         Ok(())
     }
 
-    fn revert(&mut self, page: u64, saved: &[u8]) -> Option<bool> {
-        self.take_back().ok()?;
-        let piece = self.pieces.at(page).filter(|piece| self.has_window_on(piece));
-        let in_place = piece.filter(|piece| piece.rights.contains(Rights::WRITE));
-        let differs = in_place.and_then(|_| self.windows.revert(self.mailbox.file(), page, saved));
-        differs.or_else(|| revert_by_copying(self, page, saved))
+    fn differs(&self, address: u64, saved: &[u8]) -> bool {
+        let is_in_place = self.is_writable_in_place(&(address..address + saved.len() as u64));
+        let differs =
+            is_in_place.then(|| self.windows.differs(self.mailbox.file(), address, saved));
+        differs.flatten().unwrap_or_else(|| differs_by_copying(self, address, saved))
+    }
+
+    fn put_back(&mut self, page: u64, saved: &[u8]) -> bool {
+        self.is_writable_in_place(&(page..page + saved.len() as u64))
+            && self.windows.put_back(self.mailbox.file(), page, saved)
+            || self.write(page, saved)
+    }
+
+    fn put_back_zeros(&mut self, range: Range<u64>) -> bool {
+        self.is_writable_in_place(&range) && self.windows.put_back_zeros(self.mailbox.file(), range)
     }
 
     #[inline(never)]

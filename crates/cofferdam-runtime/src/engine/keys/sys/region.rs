@@ -6,15 +6,13 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use cofferdam_os::fork::{self, Mutex};
-use cofferdam_os::pages::{Pages, Source};
+use cofferdam_os::pages::{Pages, Source, WRITABLE};
 use cofferdam_os::pkey::Key;
 use cofferdam_os::shared::SharedMemory;
 use rustix::io::Result;
 use rustix::mm::ProtFlags;
 
 use super::pages::{KeyedPages, Owner};
-
-const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// The Regions that some slot has a grant to, by guest address.
 static MAPPED: Mutex<BTreeMap<usize, Mapped>> = Mutex::new(BTreeMap::new());

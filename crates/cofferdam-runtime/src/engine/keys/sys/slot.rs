@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::{io, ptr};
 
 use cofferdam_os::cpu::copy::Rescue;
-use cofferdam_os::pages::Source;
+use cofferdam_os::pages::{Source, WRITABLE};
 use cofferdam_os::pkey::{self, HoldError, Key, KeyRights, RightsGuard, XSAVE_COMPONENT};
 use cofferdam_os::shared::SharedMemory;
 use rustix::io::Errno;
@@ -24,8 +24,6 @@ use super::region::Grant;
 use super::{Reservation, Support, thread, trampolines};
 use crate::arch::{Cpu, reg};
 use crate::engine::sys::{Caught, GUEST_FLAGS, set_gs};
-
-const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// What the landing page holds: `rax`, `rcx`, `rdx`, and a frame for `iretq`.
 type Landing = [u64; 8];
@@ -357,13 +355,23 @@ impl Slot {
         })
     }
 
-    /// Like `write`, but says whether the bytes differed, and writes only if they did.
+    #[must_use]
     #[inline]
-    pub fn revert(&mut self, address: u64, saved: &[u8]) -> Option<bool> {
-        let (to, rescue) = self.pointer(address, saved.len())?;
-        let _reach = self.reach();
-        // SAFETY: one range is guest memory, where no slice can be, and `self` is not shared.
-        unsafe { rescue.copy_if_different(to, saved.as_ptr(), saved.len()) }
+    pub fn zero(&mut self, address: u64, length: usize) -> bool {
+        self.pointer(address, length).is_some_and(|(to, rescue)| {
+            let _reach = self.reach();
+            // SAFETY: the range is guest memory, where no slice can be, and `self` is not shared.
+            unsafe { rescue.zero(to, length) }
+        })
+    }
+
+    #[inline]
+    pub fn is_equal(&self, address: u64, bytes: &[u8]) -> bool {
+        self.pointer(address, bytes.len()).is_some_and(|(at, rescue)| {
+            let _reach = self.reach();
+            // SAFETY: one range is guest memory, where no slice can be, and `Slot` is not `Sync`.
+            unsafe { rescue.is_equal(at, bytes.as_ptr(), bytes.len()) }
+        })
     }
 
     /// Opens the slot to this thread. Copies do so themselves, but a run of them can share the cost.

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{io, ptr};
 
 use cofferdam_os::fork::{self, OnceLock};
-use cofferdam_os::pages::{Pages, Source};
+use cofferdam_os::pages::{Pages, Source, WRITABLE};
 use cofferdam_os::pkey::{Key, KeyRights};
 use rustix::mm::{Advice, ProtFlags};
 
@@ -23,7 +23,6 @@ use super::gate::{self, Context};
 
 const PAGE: usize = 4096;
 const SIGNAL_STACK: Range<usize> = PAGE..PAGE + (256 << 10);
-const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// The most that `kernel.pid_max` can be.
 const THREAD_IDS: usize = 1 << 22;

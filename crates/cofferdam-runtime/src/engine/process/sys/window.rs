@@ -59,18 +59,37 @@ impl Windows {
         true
     }
 
-    /// Makes the bytes at `offset` equal `saved`, and says whether they differed.
+    /// Compares the bytes at `offset` with `saved`.
     #[inline]
-    pub fn revert(&self, file: impl AsFd, offset: u64, saved: &[u8]) -> Option<bool> {
-        let to = self.for_rollbacks().pointer(file, offset, saved.len())?;
+    pub fn differs(&self, file: impl AsFd, offset: u64, saved: &[u8]) -> Option<bool> {
+        let at = self.for_rollbacks().pointer(file, offset, saved.len())?;
+        // SAFETY: the window is mapped.
+        Some(unsafe { libc::memcmp(at.cast(), saved.as_ptr().cast(), saved.len()) } != 0)
+    }
+
+    /// Like [`write`](Self::write), through the views that rollbacks use.
+    #[inline]
+    pub fn put_back(&self, file: impl AsFd, offset: u64, saved: &[u8]) -> bool {
+        let Some(to) = self.for_rollbacks().pointer(file, offset, saved.len()) else {
+            return false;
+        };
         // SAFETY: the window is mapped, and no slice points into it.
-        unsafe {
-            let differs = libc::memcmp(to.cast(), saved.as_ptr().cast(), saved.len()) != 0;
-            if differs {
-                to.copy_from_nonoverlapping(saved.as_ptr(), saved.len());
-            }
-            Some(differs)
+        unsafe { to.copy_from_nonoverlapping(saved.as_ptr(), saved.len()) };
+        true
+    }
+
+    /// Zeroes `range`. It may have done a part, if it returns `false`.
+    pub fn put_back_zeros(&self, file: impl AsFd, mut range: Range<u64>) -> bool {
+        while !range.is_empty() {
+            let Some((to, room)) = self.for_rollbacks().at(&file, range.start) else {
+                return false;
+            };
+            let length = room.min((range.end - range.start) as usize);
+            // SAFETY: the bytes lie in the window, and no slice points into it.
+            unsafe { to.write_bytes(0, length) };
+            range.start += length as u64;
         }
+        true
     }
 
     /// Zeroes the pages of `range` that are in memory and hold something. Returns the runs of the

@@ -190,10 +190,17 @@ impl AddressSpace for Slot {
     }
 
     #[inline]
-    fn revert(&mut self, page: u64, saved: &[u8]) -> Option<bool> {
-        let to = self.pointer(page, saved.len());
-        // SAFETY: one range is in the slot, where no slice can be, and `self` is borrowed mutably.
-        unsafe { self.rescue().copy_if_different(to, saved.as_ptr(), saved.len()) }
+    fn differs(&self, address: u64, saved: &[u8]) -> bool {
+        let at = self.pointer(address, saved.len());
+        // SAFETY: one range is in the slot, where no slice can be, and `Slot` is not `Sync`.
+        !unsafe { self.rescue().is_equal(at, saved.as_ptr(), saved.len()) }
+    }
+
+    #[inline]
+    fn put_back_zeros(&mut self, range: Range<u64>) -> bool {
+        let length = (range.end - range.start) as usize;
+        // SAFETY: the range is in the slot, where no slice can be, and `self` is borrowed mutably.
+        unsafe { self.rescue().zero(self.pointer(range.start, length), length) }
     }
 
     fn host_slot(&self) -> Option<Arc<dyn HostSlot>> {
