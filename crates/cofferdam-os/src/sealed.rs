@@ -1,4 +1,4 @@
-//! SealedBytes files in memory: immutable bytes that the host reads and that slots map.
+//! Sealed files in memory: immutable bytes that the host reads and that slots map.
 
 use std::fs::File;
 use std::io;
@@ -43,6 +43,16 @@ impl SealedBytes {
     /// Seals a [`memory_file`].
     pub fn new(file: File) -> io::Result<Self> {
         rustix::fs::fcntl_add_seals(&file, SEALS)?;
+        Self::around(file)
+    }
+
+    /// Takes a file that has no seals, and that only root can change. The caller must know that a
+    /// write into it would end this process anyway, as one into a running program's code does.
+    pub fn installed(file: File) -> io::Result<Self> {
+        Self::around(above_streams(file.into()).into())
+    }
+
+    fn around(file: File) -> io::Result<Self> {
         let (length, extents) = (file.metadata()?.len() as usize, written_parts(file.as_fd())?);
         rustix::fs::seek(&file, SeekFrom::Start(0))?;
         let view = Pages::new(length.max(1), ProtFlags::READ, Source::Private(file.as_fd(), 0))?;
@@ -74,7 +84,8 @@ impl SealedBytes {
 
 #[inline]
 fn bytes(view: &Pages, length: usize) -> &[u8] {
-    // SAFETY: the view is read-only, and the seals keep the file from changing or shrinking.
+    // SAFETY: the view is read-only, and the seals keep the file from changing or shrinking. An
+    // installed file changes only if root writes into running code, which no program survives.
     unsafe { std::slice::from_raw_parts(view.pointer(0..length), length) }
 }
 

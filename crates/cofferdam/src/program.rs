@@ -62,6 +62,9 @@ impl Program {
     /// [refusal](ErrorKind::Refused) that could have changed its work. The policy's timeout covers
     /// the whole run, and its [descriptors](Policy::descriptor) give the standard streams.
     pub fn run(self, policy: &Policy) -> Result<Outcome> {
+        if self.role == Role::Owner {
+            cofferdam_runtime::memory::installed::note_owner(policy);
+        }
         let command = script::resolve(self.args)?;
         let binary = Binary::open(&command.binary)?;
         let policy = Inherited::now(policy).add_to(policy);

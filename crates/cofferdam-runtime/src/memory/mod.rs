@@ -20,6 +20,7 @@ mod address_space;
 mod bounce;
 mod copy_on_write;
 mod in_place;
+pub mod installed;
 mod manager;
 #[cfg(translate)]
 mod parked;

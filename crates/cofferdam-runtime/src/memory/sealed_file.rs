@@ -12,6 +12,8 @@ use cofferdam_os::fork::Mutex;
 use cofferdam_os::sealed::{SealedBytes, check_file_size, memory_file};
 use rustix::io::Errno;
 
+use super::installed;
+
 const MAX_BYTES: u64 = 2 << 30;
 
 /// Device, inode, size, and the time of the last change.
@@ -38,19 +40,14 @@ impl SealedFile {
         if let Some(copy) = known_copy(identity) {
             return Ok(copy);
         }
-        check_file_size(size)?;
-        let (file, mut copied) = (memory_file("library")?, 0);
-        while copied < size {
-            let left = (size - copied) as usize;
-            match rustix::fs::sendfile(&file, original, Some(&mut copied), left) {
-                Ok(0) => break,
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-        }
         let real_path = std::fs::canonicalize(path);
-        let (path, changed) = (real_path.as_deref().unwrap_or(path).into(), (seconds, nanoseconds));
-        let copy = Arc::new(Self { path, changed, contents: SealedBytes::new(file)? });
+        let path: Arc<Path> = real_path.as_deref().unwrap_or(path).into();
+        let is_same = |file: &File| identity_of(file.as_fd()).is_ok_and(|it| it == identity);
+        let contents = match installed::open(&path).filter(is_same) {
+            Some(file) => SealedBytes::installed(file)?,
+            None => SealedBytes::new(copy(original, size)?)?,
+        };
+        let copy = Arc::new(Self { path, changed: (seconds, nanoseconds), contents });
         let own_identity = identity_of(copy.as_fd())?;
         Ok(copy.known_as(identity).known_as(own_identity))
     }
@@ -97,6 +94,20 @@ impl SealedFile {
     pub fn bytes(&self) -> &[u8] {
         self.contents.bytes()
     }
+}
+
+fn copy(original: BorrowedFd<'_>, size: u64) -> io::Result<File> {
+    check_file_size(size)?;
+    let (file, mut copied) = (memory_file("library")?, 0);
+    while copied < size {
+        let left = (size - copied) as usize;
+        match rustix::fs::sendfile(&file, original, Some(&mut copied), left) {
+            Ok(0) => break,
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+    Ok(file)
 }
 
 fn identity_of(file: BorrowedFd<'_>) -> io::Result<Identity> {

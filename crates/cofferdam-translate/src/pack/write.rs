@@ -133,9 +133,13 @@ impl<'a> Packer<'a> {
             let state = self.states.number(State::of_frame(block.frame));
             self.blocks.push([address.wrapping_sub(start), moved(block.host), state]);
         }
-        for mark in &translation.marks {
-            let guest = (mark.guest != 0).then(|| mark.guest.wrapping_sub(start));
-            self.marks.push(moved(mark.host), guest, self.states.number(State::of(mark)));
+        // Most marks have the state of the one before, and hashing it is most of their cost.
+        for alike in translation.marks.chunk_by(|one, next| State::of(one) == State::of(next)) {
+            let state = self.states.number(State::of(&alike[0]));
+            for mark in alike {
+                let guest = (mark.guest != 0).then(|| mark.guest.wrapping_sub(start));
+                self.marks.push(moved(mark.host), guest, state);
+            }
         }
         Some(())
     }
