@@ -85,6 +85,10 @@ pub fn mount_namespaces() {
     require("mount namespaces", output.status.success());
 }
 
+pub fn swap() {
+    require("swap", fs::read_to_string("/proc/swaps").is_ok_and(|it| it.lines().count() > 1));
+}
+
 pub fn core_dumps() {
     let pattern = fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap();
     let is_met = !pattern.contains(['|', '/', '@']) && getrlimit(Resource::Core).maximum.is_none();

@@ -168,6 +168,18 @@ fn a_cache_that_cannot_be_written_only_costs_time() {
 }
 
 #[test]
+fn a_full_disk_only_costs_time() {
+    needs::mount_namespaces();
+    let home = Home::new();
+    let script = r#"mount -t tmpfs -o size=64k,mode=700 none "$HOME" && "$@" && "$@" &&
+        ! ls "$HOME/.cache/cofferdam" | grep 'cofferdam\.'"#;
+    let mut unshare = home.0.command("unshare");
+    unshare.args(["--map-root-user", "--mount", "sh", "-c", script, "sh", COFFERDAM, "run"]);
+    fs::create_dir(home.0.at("small")).unwrap();
+    finish(unshare.args(SUM).env("HOME", home.0.at("small"))).prints("42\n42\n");
+}
+
+#[test]
 fn a_cache_that_others_may_write_is_not_used() {
     let home = Home::new();
     fs::create_dir_all(home.0.at(CACHE)).unwrap();

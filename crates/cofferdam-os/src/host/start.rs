@@ -34,7 +34,7 @@ pub fn at_exit(function: extern "C" fn()) {
 }
 
 /// The address for host calls, if this code is running inside a domain.
-fn host_call_entry() -> Option<usize> {
+pub fn host_call_entry() -> Option<usize> {
     // SAFETY: `getauxval` only reads the auxiliary vector, and gives 0 for a missing entry.
     Some(unsafe { libc::getauxval(AT_HOST_CALL) } as usize).filter(|&address| address != 0)
 }

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use super::ranges::overlap;
 use super::reclaim::{Reclaimer, Scope, WORTH_RECLAIMING};
 use super::working_set::Entry;
-use super::{AddressSpace, HostSlot, MemoryManager, PAGE, page_down};
+use super::{AddressSpace, HostSlot, Mapping, MemoryManager, PAGE, page_down};
 
 /// In place of a thread's serial number: no thread has written since the last rollback.
 pub(super) const NOBODY: u64 = 0;
@@ -160,10 +160,13 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         };
         // Pages that the kernel joins into a huge one could be written with no fault.
         kernel.slot.forbid_huge_pages(range.clone())?;
-        for mapping in self.table.overlapping(range).iter().filter(|mapping| mapping.is_data()) {
-            let part = overlap(&mapping.range, range);
+        let joins = |one: &Mapping, next: &Mapping| {
+            one.is_data() && next.is_data() && one.range.end == next.range.start
+        };
+        for run in self.table.overlapping(range).chunk_by(joins).filter(|run| run[0].is_data()) {
+            let part = overlap(&(run[0].range.start..run[run.len() - 1].range.end), range);
             self.splits.cut(&part);
-            self.space.protect(part, mapping.rights)?;
+            self.space.protect(part, run[0].rights)?;
         }
         Ok(())
     }

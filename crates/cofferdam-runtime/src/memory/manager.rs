@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use super::copy_on_write::{CopyOnWrite, NOBODY};
 use super::in_place::Contents;
+use super::installed::LateFiles;
 use super::ranges::{Ranges, overlap};
 use super::reclaim::Scope;
 use super::snapshot::ZEROS;
@@ -63,6 +64,7 @@ pub struct MemoryManager<S: ?Sized = dyn AddressSpace> {
     pub(super) watched: Ranges,
     /// Pages that were watched until something was about to change them.
     pub(super) disturbed: Ranges,
+    pub(super) late_files: LateFiles,
     pub(super) splits: Splits,
     pub(super) regions: Arc<[Mapping]>,
     /// The generation in which the Regions were mapped. A forked child has its own copies of them.
@@ -101,6 +103,7 @@ impl<S: AddressSpace> MemoryManager<S> {
             remapped: Ranges::default(),
             watched: Ranges::default(),
             disturbed: Ranges::default(),
+            late_files: LateFiles::default(),
             splits: Splits::new(space.mapped_in()),
             regions: Arc::default(),
             fork_generation: fork::generation(),
@@ -163,7 +166,10 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
 
     /// Replaces whatever is in the mapping's range.
     pub fn map(&mut self, mapping: Mapping) -> Result<(), Denied> {
-        let range = mapping.range.clone();
+        let (range, room) = (mapping.range.clone(), self.room());
+        if let (Backing::Sealed(file), Some(_)) = (&mapping.backing, &self.snapshot) {
+            self.late_files.keep(file, room);
+        }
         // Where the kernel tracks writes, only new pages can be huge ones.
         let is_fresh = self.table.overlapping(&range).is_empty() && self.kernel.is_none();
         self.change(&range, vec![mapping], Some(Contents::Zeroed), |space, new| {

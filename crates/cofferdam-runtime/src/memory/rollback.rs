@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use cofferdam_os::descriptor::NoHostCode;
 use cofferdam_os::locked;
 use cofferdam_os::pages::WRITABLE;
 use rustix::io::Errno;
@@ -78,7 +79,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         (self.kernel, self.writer) = (slot.and_then(CopyOnWrite::new), NOBODY);
         self.snapshot = Some(snapshot.clone());
         if is_new {
-            // A new slot holds inaccessible zeros already.
+            let _scope = NoHostCode::enter();
             self.table = snapshot.table.clone();
             self.place_pieces(&snapshot, &self.usable())?;
         }
@@ -193,7 +194,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         Ok(())
     }
 
-    /// Maps the snapshot's part of `range`.
+    /// Maps the snapshot's part of `range`. Its gaps must hold inaccessible zeros already.
     fn place_pieces(&mut self, snapshot: &Snapshot, range: &Range<u64>) -> Result<(), Errno> {
         for piece in snapshot.contents.parts(range) {
             self.splits.cut(&piece.range);

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use cofferdam_os::host::start::AT_HOST_CALL;
+use cofferdam_os::host::start::host_call_entry;
 use cofferdam_runtime::monitor::host_call::REFUSED;
 
 const UNKNOWN: usize = 0;
@@ -32,8 +32,7 @@ fn trampoline() -> usize {
 
 #[cold]
 fn find_trampoline() -> usize {
-    // SAFETY: `getauxval` only reads the auxiliary vector, and gives 0 for an entry that is not there.
-    let trampoline = (unsafe { libc::getauxval(AT_HOST_CALL) } as usize).max(IN_THE_HOST);
+    let trampoline = host_call_entry().unwrap_or(IN_THE_HOST);
     TRAMPOLINE.store(trampoline, Relaxed);
     trampoline
 }

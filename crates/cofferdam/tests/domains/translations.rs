@@ -68,6 +68,16 @@ fn a_library_that_is_loaded_late_is_translated_once_for_all_calls_and_domains() 
 }
 
 #[test]
+fn an_installed_library_that_is_loaded_late_is_copied_once() {
+    child::passes(|| {
+        let mut guest = Guest::of(&open(late()));
+        checksum_late(&mut guest, 0);
+        testkit::seccomp::forbid(&[libc::SYS_sendfile], libc::EPERM);
+        checksum_late(&mut guest, 0);
+    });
+}
+
+#[test]
 fn a_late_library_that_one_domain_changes_stays_the_same_for_others() {
     let image = open(late());
     let (mut patcher, mut other) = (Guest::of(&image), Guest::of(&image));

@@ -101,6 +101,51 @@ fn a_large_job_takes_no_page_faults_once_it_has_run_before() {
 }
 
 #[test]
+fn a_job_with_blocks_of_some_hundred_kib_changes_no_mapping() {
+    needs::engine(IN_THE_HOST);
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), PAGE);
+        guest.settle();
+        seccomp::forbid(&[libc::SYS_mprotect, libc::SYS_pkey_mprotect], libc::EPERM);
+        (0..3).for_each(|_| guest.job(PAGE, 512 << 10));
+    });
+}
+
+#[test]
+fn a_page_is_put_back_wherever_each_call_has_written_it() {
+    let mut guest = Guest::new(testkit::policy(), 2 * PAGE);
+    let page = guest.buffer.next_multiple_of(PAGE);
+    for offset in (0..PAGE).step_by(61).chain([PAGE - 1, 0, 0, PAGE - 1]) {
+        guest.fill(page + offset, 1);
+        guest.domain.rollback().unwrap();
+        guest.assert_zeros(page, PAGE);
+    }
+}
+
+#[test]
+fn pages_that_were_swapped_out_are_rolled_back() {
+    needs::engine(IN_THE_HOST);
+    needs::swap();
+    child::passes(|| {
+        let mut guest = Guest::new(testkit::policy(), 4 * MIB);
+        guest.settle();
+        // The kernel finds these pages in the first round, and they are known in the second.
+        for _ in 0..2 {
+            guest.fill(guest.buffer, 4 * MIB);
+            for Mapping { range, line, .. } in testkit::over_read::mappings() {
+                if line.contains(" rw-p ") && (4 << 20..=16 << 20).contains(&range.len()) {
+                    // SAFETY: the advice changes no contents.
+                    unsafe { libc::madvise(range.start as _, range.len(), libc::MADV_PAGEOUT) };
+                }
+            }
+            assert_ne!(Process::this().status("VmSwap").unwrap(), "0 kB");
+            guest.domain.rollback().unwrap();
+            guest.assert_zeros(guest.buffer, 4 * MIB);
+        }
+    });
+}
+
+#[test]
 fn first_writes_change_no_protection() {
     needs::engine(IN_THE_HOST);
     child::passes(|| {

@@ -65,7 +65,10 @@ fn it_has_none_of_the_hosts_mappings_descriptors_or_environment() {
         let read = |name| std::fs::read_to_string(format!("/proc/{}/{name}", process.0));
         let maps = read("maps").unwrap();
         let is_ours = |line: &str| ["memfd:cofferdam", "[v"].iter().any(|it| line.contains(it));
-        assert!(maps.lines().all(|line| is_ours(line) || line.contains(" r--p ")), "{maps}");
+        // The guest's own C library is mapped from the installed files, below 4 GiB.
+        let is_guests = |line: &str| line.find('-') == Some(8) && line.contains(" r-xp ");
+        let is_fit = |line| is_ours(line) || is_guests(line) || line.contains(" r--p ");
+        assert!(maps.lines().all(is_fit), "{maps}");
         assert_eq!(read("environ").unwrap_or_default(), "");
         for entry in std::fs::read_dir(format!("/proc/{}/fd", process.0)).unwrap() {
             let file = entry.unwrap().path().read_link().unwrap().display().to_string();
