@@ -106,12 +106,14 @@ pub(crate) fn watch() {
 
 /// Makes forks wait until it is dropped. Nested ones must be dropped in reverse order, since only
 /// the outermost holds the lock.
-struct NoFork {
+///
+/// `dl_iterate_phdr` and `setlocale` need one too: glibc does not reset their locks in a child.
+pub(crate) struct NoFork {
     _guard: Option<RwLockReadGuard<'static, ()>>,
 }
 
 impl NoFork {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         watch();
         // A second read lock would wait for a fork that waits for the first.
         let is_first = LOCKS_HELD.replace(LOCKS_HELD.get() + 1) == 0;

@@ -6,6 +6,8 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
+use crate::fork::NoFork;
+
 unsafe extern "C" {
     static mut environ: *const *const c_char;
     /// glibc adds one to this at each `setlocale` that sets something.
@@ -15,6 +17,7 @@ unsafe extern "C" {
 
 /// The name of the locale that the host has set for a category.
 pub fn locale(category: c_int) -> Option<CString> {
+    let _no_fork = NoFork::new();
     // SAFETY: a null name only asks. The answer is null, or lasts until the locale next changes.
     unsafe {
         let name = libc::setlocale(category, ptr::null());

@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
+use crate::fork::NoFork;
+
 const DT_STRTAB: usize = 5;
 const DT_RPATH: usize = 15;
 const DT_RUNPATH: usize = 29;
@@ -18,6 +20,7 @@ pub fn run_path() -> Option<(u32, Vec<u8>)> {
         1
     }
     let mut found: Option<(u32, Vec<u8>)> = None;
+    let _no_fork = NoFork::new();
     // SAFETY: `first` is given the pointer that it expects.
     unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut found).cast()) };
     found

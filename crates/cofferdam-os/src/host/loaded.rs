@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::mm::ProtFlags;
 use rustix::param::linux_execfn;
 
-use crate::fork::OnceLock;
+use crate::fork::{NoFork, OnceLock};
 use crate::pages::{Pages, Source};
 
 /// The link to the executable, which still leads to it once it has been replaced.
@@ -87,6 +87,7 @@ pub fn find<T>(mut ask: impl FnMut(&Object<'_>) -> Option<T>) -> Option<T> {
         found = ask(&Object { name, bias, is_executable, headers });
         found.is_some()
     };
+    let _no_fork = NoFork::new();
     // SAFETY: `each` is given the pointer that it expects.
     unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
     found
