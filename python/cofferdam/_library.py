@@ -30,6 +30,7 @@ class Recipe:
     engine: str | None
     timeout: float | str | None
     memory: int | str | None
+    max_processes: int | None
     read: list[str]
     write: list[str]
     hide: list[str]
@@ -68,6 +69,7 @@ class CDLL:
         engine: "auto", "translate", "keys" or "process".
         timeout: For each call: seconds, a `timedelta`, or text such as "500ms".
         memory: Bytes, or text such as "256M".
+        max_processes: How many processes it may have. With the default of 1 it can start none.
         read: Files and directories that it may read. It needs no grant for the distribution's own.
         write: Those that it may also create, change and remove.
         hide: Those that read as missing, instead of raising `Refused`.
@@ -98,6 +100,7 @@ class CDLL:
         engine: str | None = None,
         timeout: float | str | timedelta | None = None,
         memory: int | str | None = None,
+        max_processes: int | None = None,
         read: Path | Iterable[Path] | None = None,
         write: Path | Iterable[Path] | None = None,
         hide: Path | Iterable[Path] | None = None,
@@ -123,6 +126,7 @@ class CDLL:
             engine=engine,
             timeout=timeout.total_seconds() if isinstance(timeout, timedelta) else timeout,
             memory=memory,
+            max_processes=max_processes,
             read=_paths(read),
             write=_paths(write),
             hide=_paths(hide),

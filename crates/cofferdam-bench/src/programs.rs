@@ -61,7 +61,16 @@ pub const ROWS: &[Row] = &[
         baseline: "native",
         prepare: |on| both(on, "/usr/bin/luajit", ["-e", LUAJIT_TWICE]),
     },
+    Row {
+        name: "shell-loop",
+        baseline: "native",
+        prepare: |on| both(on, "/bin/sh", ["-c", SHELL_LOOP]),
+    },
+    Row { name: "fork", baseline: "native", prepare: |on| both(on, "/bin/sh", ["-c", FORK_LOOP]) },
 ];
+
+const SHELL_LOOP: &str = "i=0; while [ $i -lt 500 ]; do /bin/true; i=$((i + 1)); done";
+const FORK_LOOP: &str = "i=0; while [ $i -lt 2000 ]; do (:); i=$((i + 1)); done";
 
 const PERL_TWICE: &str = concat!(
     "use Time::HiRes 'time'; for (1, 2) { $start = time; eval <<'END'; die $@ if $@ }\n",

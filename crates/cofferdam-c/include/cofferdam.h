@@ -240,6 +240,8 @@ cofferdam_status cofferdam_policy_stack(cofferdam_policy *policy, uint64_t bytes
 cofferdam_status cofferdam_policy_max_mappings(cofferdam_policy *policy, size_t count);
 cofferdam_status cofferdam_policy_max_descriptors(cofferdam_policy *policy, size_t count);
 cofferdam_status cofferdam_policy_max_threads(cofferdam_policy *policy, size_t count);
+/* The first process is included. The default is 1, so the guest can start none. */
+cofferdam_status cofferdam_policy_max_processes(cofferdam_policy *policy, size_t count);
 
 typedef enum cofferdam_over_budget {
     COFFERDAM_RELOAD = 1, /* load the image again, with a new layout */

@@ -94,15 +94,21 @@ impl Run {
         ending: &Result<Outcome, (u8, cofferdam::Error)>,
         to: Option<Destination>,
     ) -> Ending {
-        let (status, error, refusals) = match ending {
-            Ok(outcome) => (outcome.status as u8, None, &*outcome.refusals),
-            Err((status, error)) => (*status, Some(error), error.refusals()),
+        let (status, error, refusals, children) = match ending {
+            Ok(it) => (it.status as u8, None, &*it.refusals, &*it.child_reports),
+            Err((status, it)) => (*status, Some(it), it.refusals(), it.child_reports()),
         };
         let json = || {
             let (error, refusals) =
                 (error.map(output::error_json), output::refusals_json(refusals));
-            output::json_line(&json!({ "status": status, "error": error, "refusals": refusals }))
+            let children = Vec::from_iter(children.iter().map(|child| output::error_json(child)));
+            output::json_line(
+                &json!({ "status": status, "error": error, "refusals": refusals, "children": children }),
+            )
         };
+        if self.json != Some(None) && !error.is_some_and(status::needs_report) {
+            children.iter().for_each(|child| say(format_args!("{child}")));
+        }
         let refused = |refusal| say(format_args!("refused {refusal}"));
         match (&self.json, error) {
             // The program may have left a line unfinished.

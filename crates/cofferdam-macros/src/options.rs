@@ -143,7 +143,14 @@ fn setting(meta: &ParseNestedMeta<'_>, kind: Kind) -> Result<Vec<LitStr>> {
         Kind::Size => "\"256M\"",
         _ => "\"..\"",
     };
-    let texts = if kind.is_list() { strings(meta, example)? } else { vec![value(meta, example)?] };
+    let texts = match kind {
+        Kind::Count => {
+            let count: LitInt = value(meta, "4")?;
+            vec![LitStr::new(count.base10_digits(), count.span())]
+        }
+        _ if kind.is_list() => strings(meta, example)?,
+        _ => vec![value(meta, example)?],
+    };
     for text in &texts {
         kind.parse(text.value()).map_err(|why| match kind.choices().join(", ") {
             names if names.is_empty() => Error::new(text.span(), why),

@@ -145,6 +145,9 @@ table! {
     MaxThreads "max_threads": Count = "256", Limit("it may have fewer threads"),
         [rust, c, file],
         "Limit the number of its threads, the first included";
+    MaxProcesses "max_processes": Count, Custom,
+        [rust, c, file, python, attribute, shell = "max-processes"],
+        "Limit the number of its processes, the first included: 128 for a program, 1 for a library";
     FaultBudget "fault_budget": Budget, Custom,
         [rust, c, file],
         "Reload it, or refuse calls, once it has crashed too often";

@@ -9,5 +9,5 @@ macro_rules! pages {
 
 pages! {
     alternatives architecture bindgen c cli compatibility debugging engines hosts linux monitoring
-    performance policy python rust sandbox security servers vaults verifier
+    performance policy processes python rust sandbox security servers vaults verifier
 }

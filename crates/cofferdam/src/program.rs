@@ -14,8 +14,7 @@ use crate::{Error, ErrorKind, Policy, Refusal, Result};
 /// An unmodified program or `#!` script, to be run in a domain on the calling thread.
 ///
 /// The program and the libraries that it links need no grant, and nor do files that it makes in
-/// `/tmp` and removes again. It may replace itself with a program that it can read, but cannot
-/// start a process.
+/// `/tmp` and removes again. It may start processes, and run any program that it can read.
 ///
 /// ```
 /// # use cofferdam::{Policy, Program};
@@ -82,7 +81,8 @@ impl Program {
         let ending = blame_refusal(ending);
         match (ending.kind(), ending.exit_status()) {
             (ErrorKind::Exited, Some(status)) => {
-                Ok(Outcome { status, refusals: ending.refusals().to_vec() })
+                let child_reports = ending.child_reports().to_vec();
+                Ok(Outcome { status, refusals: ending.refusals().to_vec(), child_reports })
             }
             _ => Err(ending),
         }
@@ -97,6 +97,8 @@ pub struct Outcome {
     pub status: i32,
     /// What the program was recently refused and could do without, oldest first.
     pub refusals: Vec<Refusal>,
+    /// The reports of its child processes that crashed, or were ended with it: the first 16.
+    pub child_reports: Vec<Arc<Error>>,
 }
 
 fn run_to_end(monitor: &mut Monitor) -> Error {
@@ -115,8 +117,18 @@ impl Signaller {
     ///
     /// A signal handler may call this.
     pub fn send(&self, signal: i32) {
+        self.post(signal, false);
+    }
+
+    /// Like [`send`](Self::send), for each of the program's processes that is in the foreground, as
+    /// a terminal does at Ctrl-C.
+    pub fn send_to_foreground(&self, signal: i32) {
+        self.post(signal, true);
+    }
+
+    fn post(&self, signal: i32, is_from_terminal: bool) {
         if (1..=64).contains(&signal) {
-            self.0.send(1 << (signal - 1));
+            self.0.send(1 << (signal - 1), is_from_terminal);
         }
     }
 }

@@ -114,6 +114,7 @@ served! {
     cofferdam_policy_max_descriptors(policy: Handle, count: usize)
         = policy::limit[Policy::max_descriptors];
     cofferdam_policy_max_threads(policy: Handle, count: usize) = policy::limit[Policy::max_threads];
+    cofferdam_policy_max_processes(policy: Handle, count: usize) = policy::limit[Policy::max_processes];
     cofferdam_policy_fault_budget(policy: Handle, faults: usize, seconds: f64, then: c_uint)
         = policy::fault_budget;
     cofferdam_isolate_set_policy(policy: Handle) = isolate::set_policy;

@@ -45,7 +45,7 @@ const NEEDS: [Need; 7] = [
     },
     Need {
         what: "start processes",
-        advice: NO_GRANT,
+        advice: "allow it with --max-processes",
         functions: "fork vfork system popen daemon posix_spawn posix_spawnp execl execlp execv \
                     execve execvp",
     },

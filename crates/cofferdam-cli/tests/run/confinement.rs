@@ -85,11 +85,3 @@ fn the_network_needs_the_loud_flag() {
     listener.set_nonblocking(true).unwrap();
     assert!(listener.accept().is_err(), "the refused run connected too");
 }
-
-#[test]
-fn no_grant_starts_a_process() {
-    let script = "print defined(fork) ? 'forked' : $!";
-    let ran = run("--dangerously-allow-all", &["perl", "-e", script]);
-    ran.fails(125, "refused starting a process");
-    assert_eq!(ran.stdout, "Operation not permitted");
-}

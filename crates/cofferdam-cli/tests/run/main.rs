@@ -13,6 +13,7 @@ mod harness;
 mod interpreters;
 mod limits;
 mod policies;
+mod processes;
 mod reports;
 mod scripts;
 mod signals;

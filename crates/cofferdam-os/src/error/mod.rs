@@ -128,6 +128,11 @@ impl Error {
         self.facts().missing_grants
     }
 
+    /// The reports of the guest's child processes that crashed, or outlasted a program: the first 16.
+    pub fn child_reports(&self) -> &[std::sync::Arc<Self>] {
+        self.facts().child_reports
+    }
+
     fn facts(&self) -> Facts<'_> {
         self.0.report.as_ref().map(|report| report.facts()).unwrap_or_default()
     }

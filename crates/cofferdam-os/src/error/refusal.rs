@@ -50,9 +50,13 @@ impl fmt::Display for Refusal {
                 let grant = words.option("dangerously_allow_all_files_and_network");
                 write!(f, "using the network: allow it with {grant}")
             }
-            Self::Process => f.write_str(
-                "starting a process: no grant allows it, so start that process from outside the domain",
-            ),
+            Self::Process => {
+                write!(
+                    f,
+                    "starting a process: allow it with {}",
+                    words.setting("max_processes", "16")
+                )
+            }
             Self::Limit(name) => write!(f, "passing a limit: raise {}", words.option(name)),
             Self::Unsupported(what) => write!(f, "{}: no grant allows it", Escaped::text(what)),
         }

@@ -1,8 +1,9 @@
 //! The link from an error to a guest's crash report. A trait, so that vaults need no unwinder.
 
 use std::fmt::{self, Formatter};
+use std::sync::Arc;
 
-use super::{Frame, Refusal};
+use super::{Error, Frame, Refusal};
 
 /// The state that a guest left, and the work that explains it.
 pub trait Report: Send + Sync {
@@ -18,7 +19,7 @@ pub trait Report: Send + Sync {
     fn write_details(&self, f: &mut Formatter<'_>) -> fmt::Result;
 }
 
-/// What the accessors of [`Error`](super::Error) return.
+/// What the accessors of [`Error`] return.
 #[derive(Default)]
 pub struct Facts<'a> {
     pub detail: Option<&'a str>,
@@ -28,4 +29,5 @@ pub struct Facts<'a> {
     pub stderr: &'a [u8],
     pub refusals: &'a [Refusal],
     pub missing_grants: &'a [Refusal],
+    pub child_reports: &'a [Arc<Error>],
 }

@@ -58,6 +58,16 @@ pub(super) trait Backend: Sized {
         snapshot: &Arc<Snapshot>,
     ) -> Result<Self::Shared>;
 
+    /// What lets another process of the same domain run this one's translations, if it has any.
+    fn lend_code(&mut self, _: &mut Self::Context) -> Result<Option<Self::Shared>> {
+        Ok(None)
+    }
+
+    /// True if the backend is running the translations that were lent as `shared`.
+    fn has_code(&self, _shared: &Self::Shared) -> bool {
+        true
+    }
+
     /// Readies the backend for another checkpoint, before that one's snapshot is mapped.
     fn adopt_checkpoint(&mut self, _: &Arc<EngineState>) -> Result<()> {
         Ok(())
@@ -235,6 +245,28 @@ impl EngineState {
     }
 }
 
+/// What one process's engine has made of its code, for others that will map the same files at the
+/// same addresses.
+pub struct Translations {
+    pub(super) engine: Engine,
+    shared: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Translations {
+    fn shared<B: Backend>(&self) -> Option<&B::Shared> {
+        self.shared.as_ref()?.downcast_ref()
+    }
+}
+
+/// What a new slot starts from.
+#[derive(Clone, Copy)]
+pub(super) enum Origin<'a> {
+    Nothing,
+    Checkpoint(&'a Arc<EngineState>),
+    /// Nothing is mapped, but some code has been translated.
+    Code(&'a Translations),
+}
+
 /// A backend with its thread's context. The steps that are the same for every engine are here.
 pub(super) struct Instance<B: Backend> {
     pub backend: B,
@@ -242,14 +274,30 @@ pub(super) struct Instance<B: Backend> {
 }
 
 impl<B: Backend> Instance<B> {
-    /// A new slot that holds `state`, or else nothing.
-    pub fn new(policy: &Policy, state: Option<&Arc<EngineState>>) -> Result<Self> {
+    pub fn new(policy: &Policy, origin: Origin<'_>) -> Result<Self> {
         B::CAPABILITIES.check(policy)?;
-        check_headroom(if state.is_some() { "map a domain" } else { "load a library" })?;
-        let (backend, thread) = B::new(policy, state.and_then(|state| state.shared::<B>()))?;
+        let (action, shared) = match origin {
+            Origin::Nothing => ("load a library", None),
+            Origin::Checkpoint(state) => ("map a domain", state.shared::<B>()),
+            Origin::Code(translations) => ("start a process", translations.shared::<B>()),
+        };
+        check_headroom(action)?;
+        let (backend, thread) = B::new(policy, shared)?;
         let mut instance = Self { backend, thread };
-        state.map_or(Ok(()), |state| instance.restore(state))?;
+        if let Origin::Checkpoint(state) = origin {
+            instance.restore(state)?;
+        }
         Ok(instance)
+    }
+
+    pub fn translations(&mut self) -> Result<Translations> {
+        let shared = self.backend.lend_code(&mut self.thread)?.map(|it| Box::new(it) as _);
+        Ok(Translations { engine: B::CAPABILITIES.engine, shared })
+    }
+
+    pub fn has(&self, translations: &Translations) -> bool {
+        translations.engine == B::CAPABILITIES.engine
+            && translations.shared::<B>().is_none_or(|shared| self.backend.has_code(shared))
     }
 
     pub fn capabilities(&self) -> Capabilities {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::EngineState;
-use super::backend::{Backend, Instance};
+use super::backend::{Backend, Instance, Origin, Translations};
 #[cfg(keys)]
 use super::keys::KeysBackend;
 #[cfg(process)]
 use super::process::ProcessBackend;
 #[cfg(translate)]
-use super::translate::{Idle, SLOT_CACHE, Thawed, TranslateBackend};
-use crate::memory::{BadAddress, GuestMemory, Rights};
+use super::translate::{Idle, SLOT_CACHE, Thawed, TranslateBackend, inherit_shadow};
+use crate::memory::{BadAddress, GuestMemory, Outline, Rights};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
 
 /// An enum and not a trait object, so that calls are inlined. A tag of its own is quicker to test
@@ -55,10 +55,12 @@ impl AnyBackend {
     /// not promised against hostile code.
     pub fn new(policy: &Policy) -> Result<Self> {
         match policy.engine {
-            Engine::Auto if policy.is_private => Self::start(Engine::Process, policy, None),
-            Engine::Auto => Self::start(Engine::Translate, policy, None)
-                .or_else(|why| Self::fall_back(why, policy, None)),
-            engine => Self::start(engine, policy, None),
+            Engine::Auto if policy.is_private => {
+                Self::start(Engine::Process, policy, Origin::Nothing)
+            }
+            Engine::Auto => Self::start(Engine::Translate, policy, Origin::Nothing)
+                .or_else(|why| Self::fall_back(why, policy, Origin::Nothing)),
+            engine => Self::start(engine, policy, Origin::Nothing),
         }
     }
 
@@ -69,33 +71,42 @@ impl AnyBackend {
             Engine::Translate => match SLOT_CACHE.thaw(state, policy) {
                 Ok(Thawed::InSlot(instance)) => Ok(Self::Translate(instance)),
                 Ok(Thawed::Idle(idle)) => Ok(Self::Idle(idle)),
-                Err(why) => Self::fall_back(why, policy, Some(state)),
+                Err(why) => Self::fall_back(why, policy, Origin::Checkpoint(state)),
             },
-            engine => Self::start(engine, policy, Some(state)),
+            engine => Self::start(engine, policy, Origin::Checkpoint(state)),
         }
     }
 
-    fn start(engine: Engine, policy: &Policy, state: Option<&Arc<EngineState>>) -> Result<Self> {
+    /// An empty slot, under the engine that made `translations`.
+    pub fn with_translations(policy: &Policy, translations: &Translations) -> Result<Self> {
+        let origin = Origin::Code(translations);
+        Self::start(translations.engine, policy, origin).or_else(|why| match translations.engine {
+            Engine::Translate => Self::fall_back(why, policy, origin),
+            _ => Err(why),
+        })
+    }
+
+    fn start(engine: Engine, policy: &Policy, origin: Origin<'_>) -> Result<Self> {
         #[cfg(target_arch = "x86_64")]
         cofferdam_os::fork::add_hook(&super::decoder::FINISH_TABLES);
         match engine {
             #[cfg(translate)]
-            Engine::Translate => Instance::new(policy, state).map(Self::Translate),
+            Engine::Translate => Instance::new(policy, origin).map(Self::Translate),
             #[cfg(keys)]
-            Engine::Keys => Instance::new(policy, state).map(Self::Keys),
+            Engine::Keys => Instance::new(policy, origin).map(Self::Keys),
             #[cfg(process)]
-            Engine::Process => Instance::new(policy, state).map(Self::Process),
+            Engine::Process => Instance::new(policy, origin).map(Self::Process),
             _ => Err(not_built(engine)),
         }
     }
 
     /// Uses the process engine where translate has failed, if the policy allows. Guests have the
     /// same addresses under both, so a checkpoint of one serves the other.
-    fn fall_back(why: Error, policy: &Policy, state: Option<&Arc<EngineState>>) -> Result<Self> {
+    fn fall_back(why: Error, policy: &Policy, origin: Origin<'_>) -> Result<Self> {
         if !may_fall_back(policy) {
             return Err(why);
         }
-        Self::start(Engine::Process, policy, state).inspect(|_| log_fallback(&why))
+        Self::start(Engine::Process, policy, origin).inspect(|_| log_fallback(&why))
     }
 }
 
@@ -120,6 +131,15 @@ impl AnyBackend {
             && let Self::Translate(instance) = std::mem::replace(self, Self::Idle(husk))
         {
             SLOT_CACHE.keep_spare(instance, state);
+        }
+    }
+
+    pub fn inherit_return_addresses(&mut self, parent: &Self, outline: &Outline) -> Result<()> {
+        match (self, parent) {
+            (Self::Translate(child), Self::Translate(parent)) => {
+                inherit_shadow(&mut child.thread, &parent.thread, outline)
+            }
+            _ => Ok(()),
         }
     }
 
@@ -187,6 +207,10 @@ impl AnyBackend {
     }
 
     pub fn rest(&mut self) {}
+
+    pub fn inherit_return_addresses(&mut self, _: &Self, _: &Outline) -> Result<()> {
+        Ok(())
+    }
 
     pub fn retire(&mut self, _: &EngineState) {}
 }

@@ -9,9 +9,9 @@ use super::backend::{Backend, Context};
 use super::dispatch::{AnyBackend, dispatch};
 use super::errors::no_room;
 use super::layout::{TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE};
-use super::{Capabilities, EngineState, Exit, Roots};
+use super::{Capabilities, EngineState, Exit, Roots, Translations};
 use crate::arch::{Cpu, Registers, Returned};
-use crate::memory::{BadAddress, GuestMemory, Mapping, MemoryManager};
+use crate::memory::{BadAddress, GuestMemory, Mapping, MemoryManager, Outline};
 use crate::report::Module;
 use crate::{Error, Policy, Result};
 
@@ -44,6 +44,31 @@ impl Machine {
     /// A machine that starts from a checkpoint. It may be resting.
     pub fn thaw(state: &Arc<EngineState>, policy: &Arc<Policy>) -> Result<Self> {
         AnyBackend::thaw(state, policy).map(|backend| Self { memory: Memory { backend } })
+    }
+
+    /// A machine with nothing mapped, for another process of a domain.
+    pub fn with_translations(policy: &Policy, translations: &Translations) -> Result<Self> {
+        let backend = AnyBackend::with_translations(policy, translations)?;
+        Ok(Self { memory: Memory { backend } })
+    }
+
+    /// The translations of the files that are mapped now.
+    pub fn translations(&mut self) -> Result<Translations> {
+        dispatch!(self.backend_mut(), it => it.translations())
+    }
+
+    /// True if the machine could have been made [with](Self::with_translations) these.
+    pub fn has(&self, translations: &Translations) -> bool {
+        dispatch!(self.backend(), it => it.has(translations))
+    }
+
+    /// Lets the child of a `fork` return from its parent's calls, if returns are checked.
+    pub(crate) fn inherit_return_addresses(
+        &mut self,
+        parent: &Self,
+        outline: &Outline,
+    ) -> Result<()> {
+        self.backend_mut().inherit_return_addresses(parent.backend(), outline)
     }
 
     #[inline(always)]

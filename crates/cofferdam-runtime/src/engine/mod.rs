@@ -30,6 +30,6 @@ mod sys;
 #[cfg(translate)]
 pub(crate) mod translate;
 
-pub use self::backend::{Capabilities, EngineState, Roots};
+pub use self::backend::{Capabilities, EngineState, Roots, Translations};
 pub use self::exit::{Exit, Fault};
 pub use self::machine::{Machine, Memory};

@@ -46,6 +46,7 @@ pub fn elf(input: &[u8]) {
         stderr: input[..16].to_vec(),
         refusals: Vec::new(),
         missing_grants: 0,
+        children: Vec::new(),
     };
     let report = format!("{:#}", Error::from(crash));
     assert!(!report.contains(|c: char| c.is_control() && !matches!(c, '\n' | '\t')));

@@ -71,6 +71,10 @@ impl Binary {
         Ok(Self { file, elf })
     }
 
+    pub fn file(&self) -> &Arc<SealedFile> {
+        &self.file
+    }
+
     /// The pages that the segments need, unrelocated.
     fn span(&self) -> Range<u64> {
         let ends = self.elf.segments.iter().map(|segment| segment.address + segment.memory_size);
@@ -125,6 +129,19 @@ pub struct Launch<'a> {
     pub args: &'a [OsString],
     /// Variables for the dynamic loader, which the program does not get to see.
     pub loader_env: Vec<OsString>,
+    /// The environment's entries, in place of the policy's.
+    pub env: Option<&'a [OsString]>,
+    /// Those of an earlier run, whose layout is to be repeated.
+    pub slides: Option<Slides>,
+}
+
+/// The random numbers that place the program, the heap and the stack.
+pub type Slides = [u64; 3];
+
+impl<'a> Launch<'a> {
+    pub fn new(binary: &'a Binary, args: &'a [OsString], loader_env: Vec<OsString>) -> Self {
+        Self { binary, args, loader_env, env: None, slides: None }
+    }
 }
 
 /// What an image's first load took from outside, so that later loads lay out the same bytes in the
@@ -134,7 +151,7 @@ pub struct Inputs {
     /// The dynamic loader and the files that it opened, by the names that were asked for.
     files: Mutex<FxHashMap<Vec<u8>, Arc<SealedFile>>>,
     /// The random slides, and the dynamic loader's variables.
-    choices: OnceLock<([u64; 3], Vec<OsString>)>,
+    choices: OnceLock<(Slides, Vec<OsString>)>,
 }
 
 impl Inputs {
@@ -165,6 +182,7 @@ pub struct Layout {
 /// The state in which a loaded program is entered.
 pub struct Loaded {
     pub layout: Layout,
+    pub slides: Slides,
     /// By how much the program was moved.
     pub bias: u64,
     pub entry: u64,
@@ -208,8 +226,8 @@ pub fn load(
             format!("a stack of {} bytes will not do: choose 64 KiB to 2 GiB", policy.stack);
         return Err(Error::new(ErrorKind::InvalidInput, message));
     }
-    let fresh = (random()?, launch.loader_env.clone());
-    let (slides, loader_env): ([u64; 3], _) = match inputs {
+    let fresh = (launch.slides.map_or_else(random, Ok)?, launch.loader_env.clone());
+    let (slides, loader_env) = match inputs {
         Some(inputs) => inputs.choices.get_or_init(|| fresh).clone(),
         None => fresh,
     };
@@ -243,7 +261,7 @@ pub fn load(
         addresses: loader.span().start + bias..loader.span().end + bias,
         entry: loader.elf.entry + bias,
     });
-    Ok(Loaded { layout, bias, entry, dynamic_loader, stack: initial })
+    Ok(Loaded { layout, slides, bias, entry, dynamic_loader, stack: initial })
 }
 
 /// The timeout for loading a library, and for finding a symbol in it.

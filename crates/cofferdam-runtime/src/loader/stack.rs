@@ -35,7 +35,7 @@ impl InitialStack {
         random: [u64; 2],
     ) -> Result<Self> {
         let elf = &launch.binary.elf;
-        let env = environment(policy)?;
+        let env = launch.env.map_or_else(|| environment(policy), |env| Ok(env.to_vec()))?;
         let hidden = if loader_bias.is_some() { &launch.loader_env[..] } else { &[] };
         // `tidy` needs an even number of them, and a repeat changes nothing.
         let hidden: Vec<_> = hidden.iter().cycle().take(hidden.len().next_multiple_of(2)).collect();

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use cofferdam_os::pagemap::Pagemap;
 use rustix::io::Errno;
 
 use super::{Bounce, Mapping, Rights};
@@ -83,6 +84,16 @@ pub trait AddressSpace {
     /// Write-protects pages that hold what they were mapped from, and whose copies may be freed.
     fn make_clean(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Errno> {
         self.protect(range, rights)
+    }
+
+    /// The pages of private mappings that have been written since they were mapped, and perhaps
+    /// some more, in ascending order. `None` if the kernel does not tell.
+    fn copied_pages(&self, range: Range<u64>) -> Option<Vec<Range<u64>>> {
+        let (base, mut runs) = (self.host_slot()?.base(), Vec::new());
+        let found =
+            |run: Range<usize>| runs.push((run.start - base) as u64..(run.end - base) as u64);
+        let range = base + range.start as usize..base + range.end as usize;
+        Pagemap::get()?.scan([range], found).ok().and(Some(runs))
     }
 
     /// The slot, if it consists of the host's own private mappings.

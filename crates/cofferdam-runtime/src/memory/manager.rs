@@ -72,6 +72,8 @@ pub struct MemoryManager<S: ?Sized = dyn AddressSpace> {
     pub(super) charged: u64,
     /// The other bytes that the host holds for the guest, which count toward the limit too.
     pub held: u64,
+    /// The bytes that the domain's other processes have, which count too.
+    pub(crate) elsewhere: u64,
     pub(crate) code_changes: CodeChanges,
     /// The kernel has had no room for some change.
     pub(crate) ran_short: bool,
@@ -109,6 +111,7 @@ impl<S: AddressSpace> MemoryManager<S> {
             fork_generation: fork::generation(),
             charged: 0,
             held: 0,
+            elsewhere: 0,
             code_changes: CodeChanges::default(),
             ran_short: false,
             could_not_lock: false,
@@ -258,6 +261,12 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         self.change(&range, parts, None, |_, _| Ok(()))
     }
 
+    pub fn set_kept_from_children(&mut self, range: Range<u64>, kept: bool) -> Result<(), Denied> {
+        let mut parts = self.mapped_parts(&range)?;
+        parts.iter_mut().for_each(|part| part.traits.is_kept_from_children = kept);
+        self.change(&range, parts, None, |_, _| Ok(()))
+    }
+
     /// Adds a Region, changes the rights to it or, given no rights, takes it away.
     pub fn grant(&mut self, region: Mapping) -> Result<(), Denied> {
         let range = region.range.clone();
@@ -334,7 +343,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         }
         let charge = |mappings: &[Mapping]| mappings.iter().map(Mapping::charge).sum::<u64>();
         let charged = self.charged + charge(&new) - charge(&old);
-        if charged > self.charged.max(self.memory_limit.min(1 << 32).saturating_sub(self.held)) {
+        if charged > self.charged + self.room().saturating_sub(self.held) {
             return Err(Denied::MemoryLimit);
         }
         // At the limit, only a change that splits nothing is sure to add no mapping.
@@ -383,7 +392,7 @@ impl<S: AddressSpace + ?Sized> GuestMemory for MemoryManager<S> {
     }
 
     fn room(&self) -> u64 {
-        self.memory_limit.min(1 << 32).saturating_sub(self.charged)
+        self.memory_limit.min(1 << 32).saturating_sub(self.charged + self.elsewhere)
     }
 
     #[inline]

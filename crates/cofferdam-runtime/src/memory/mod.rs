@@ -32,6 +32,7 @@ mod sealed_file;
 mod snapshot;
 mod splits;
 mod table;
+mod transplant;
 mod watch;
 mod working_set;
 
@@ -51,6 +52,7 @@ pub(crate) use splits::Headroom;
 #[cfg(translate)]
 pub(crate) use splits::MAX_MAP_COUNT;
 pub use table::{Backing, Mapping, Rights, Table};
+pub(crate) use transplant::{Outline, SavedMemory, pieces};
 
 /// The guest's page size.
 pub const PAGE: u64 = 4096;

@@ -75,7 +75,9 @@ pub struct Traits {
     pub is_locked: bool,
     /// The pages are kept out of core dumps (`MADV_DONTDUMP`).
     pub is_undumped: bool,
-    /// Anonymous `MAP_SHARED` memory. No other process maps it, but `madvise` treats it as shared.
+    /// The child of a `fork` has nothing mapped there (`MADV_DONTFORK`).
+    pub is_kept_from_children: bool,
+    /// `MAP_SHARED` memory. If it is anonymous, no other process maps it until a `fork`.
     pub was_mapped_shared: bool,
 }
 
@@ -150,6 +152,13 @@ impl Mapping {
             }
             _ => Err(BadAddress(address)),
         }
+    }
+
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        (&self.range, self.rights, self.pristine) == (&other.range, other.rights, other.pristine)
+            && self.traits == other.traits
+            && self.backing.is(&other.backing)
+            && (matches!(self.backing, Backing::Zeros) || self.offset == other.offset)
     }
 
     fn continues(&self, before: &Self) -> bool {

@@ -129,6 +129,7 @@ impl Monitor {
 
     /// Releases the robust mutexes in shared memory, for a guest that has ended.
     pub fn abandon_shared_mutexes(&mut self) {
+        self.drop_family();
         self.process.abandon_shared_mutexes();
     }
 

@@ -33,10 +33,26 @@ impl Monitor {
     /// Makes the error for an ending, from the guest's state at this moment.
     #[cold]
     pub(super) fn report(&mut self, ending: Ending) -> Error {
+        // A child that has ended has nothing to do with it.
+        if self.process.group().kin.has_ended()
+            && let Err(error) = self.return_to_first()
+        {
+            return error;
+        }
+        self.describe(ending).into()
+    }
+
+    /// Like [`report`](Self::report), without what concerns the whole domain.
+    pub(super) fn report_of_child(&mut self, ending: Ending) -> Error {
+        let (refusals, missing_grants, children) = Default::default();
+        Crash { refusals, missing_grants, children, ..self.describe(ending) }.into()
+    }
+
+    fn describe(&mut self, ending: Ending) -> Crash {
         // A crash that follows a refused allocation is most likely its result.
         let is_starved = self.record.is_starved();
         let or_starved = |kind| if is_starved { ErrorKind::OutOfMemory } else { kind };
-        Error::from(match ending {
+        match ending {
             Ending::Fault(Fault { kind, address, signal, detail, .. }) => {
                 let (machine, layout) = (self.process.machine(), &self.process.group().layout);
                 let overflowed = matches!(kind, ErrorKind::BadRead | ErrorKind::BadWrite)
@@ -66,7 +82,7 @@ impl Monitor {
                 Crash { detail: why.map(Into::into), ..self.crash(ErrorKind::Deadlock) }
             }
             Ending::Refused => self.crash(ErrorKind::Refused),
-        })
+        }
     }
 
     /// The error for an ending that the host has decided on.
@@ -100,6 +116,7 @@ impl Monitor {
             stderr: self.record.stderr().to_vec(),
             missing_grants: self.record.missing_grants().len().min(refusals.len()),
             refusals,
+            children: self.record.child_reports().to_vec(),
         }
     }
 }

@@ -5,6 +5,7 @@
 //!           │           ├─ Files        descriptors and paths
 //!           │           ├─ ThreadGroup  each Thread; signal actions, timers, limits
 //!           │           └─ Life         what each copy of a checkpoint must renew
+//!           ├─ Family                   the processes that are waiting for their turns
 //!           ├─ Scheduler                whose turn it is
 //!           ├─ CallControl              deadline, cancellation, heartbeat
 //!           └─ Record                   refusals and standard error, for reports
@@ -24,6 +25,7 @@ mod access;
 mod control;
 mod ending;
 mod exec;
+mod family;
 mod files;
 pub mod host_call;
 mod life;
@@ -43,6 +45,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use self::control::{CallControl, Deadline, Enclosure, Heartbeat, alarm};
+use self::family::Family;
 use self::files::Files;
 pub use self::files::LoadRecord;
 pub use self::life::FORK_MARKER;
@@ -52,11 +55,14 @@ pub use self::refusals::ForGuest;
 pub use self::run::Stop;
 use self::scheduler::Scheduler;
 pub use self::threads::{Role, ThreadId};
-use crate::{Engine, Policy, Refusal, Result, loader};
+use crate::{Engine, Error, ErrorKind, Policy, Refusal, Result, loader};
 
 pub struct Monitor {
-    /// The guest's only process. The parts below would serve a whole table of them.
+    /// The process whose turn it is. While the host has control, that is the first.
     process: Process,
+    family: Option<Box<Family>>,
+    /// The first process's.
+    role: Role,
     scheduler: Scheduler,
     control: CallControl,
     record: Record,
@@ -100,13 +106,28 @@ impl Monitor {
     }
 
     fn around(process: Process, policy: Arc<Policy>) -> Self {
-        let control = CallControl::new(process.group().role());
-        Self { process, scheduler: Scheduler::new(), control, record: Record::default(), policy }
+        let (role, scheduler, record) =
+            (process.group().role(), Scheduler::new(), Record::default());
+        Self {
+            process,
+            family: None,
+            role,
+            scheduler,
+            control: CallControl::new(role),
+            record,
+            policy,
+        }
     }
 
     /// Takes a checkpoint of a guest that is between calls, with its stack pointer at `sp`.
     pub fn save(&mut self, sp: u64) -> Result<MonitorState> {
         self.notice_fork()?;
+        if let Some(id) = self.family.as_mut().and_then(|family| family.any_child()) {
+            let message =
+                format!("cannot checkpoint while the guest has a child, {id}: wait for it first");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        self.drop_family();
         let process = self.process.save(sp, self.policy.is_private)?;
         Ok(MonitorState { process, missing_grants: self.record.missing_grants().to_vec() })
     }
@@ -114,6 +135,7 @@ impl Monitor {
     /// Switches to another checkpoint.
     pub fn restore(&mut self, saved: &MonitorState) -> Result<()> {
         self.notice_fork()?;
+        self.drop_family();
         self.process.restore(&saved.process)?;
         self.record.reset(&saved.missing_grants);
         self.create_alarm_if_needed();
@@ -133,6 +155,7 @@ impl Monitor {
     pub fn roll_back(&mut self, saved: &MonitorState) -> Result<()> {
         self.notice_fork()?;
         if self.process.needs_reset(&saved.process) {
+            self.drop_family();
             self.record.reset(&saved.missing_grants);
         }
         self.process.roll_back(&saved.process)
@@ -140,6 +163,9 @@ impl Monitor {
 
     /// Ends this guest, and leaves its slot for the next one that starts from `saved`.
     pub fn retire(&mut self, saved: &MonitorState) {
+        if !self.process.life().has_host_forked() {
+            self.drop_family();
+        }
         self.process.retire(&saved.process);
     }
 
@@ -151,6 +177,7 @@ impl Monitor {
 
     #[cold]
     fn adopt_after_fork(&mut self) -> Result<()> {
+        self.disown_family()?;
         self.process.adopt_after_fork()?;
         self.control.adopt_after_fork();
         Ok(())

@@ -1,10 +1,12 @@
 //! One guest process, and how it is saved and rolled back.
 
+use std::mem::swap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::Role;
-use super::files::Files;
+use super::exec::Linking;
+use super::files::{Files, OwnFiles};
 use super::life::{CanarySearch, Life, LifeState};
 use super::signals::Faults;
 use super::threads::{ThreadGroup, robust};
@@ -24,6 +26,20 @@ pub(super) struct Process {
     is_dirty: bool,
     /// The dynamic loader's addresses, while it may open libraries without a grant.
     dynamic_loader: Option<Range<u64>>,
+    pub linking: Option<Arc<Linking>>,
+}
+
+/// A process that is waiting for its turn. Its machine is with its address space, and the rest of a
+/// [`Process`] is the whole domain's.
+pub(super) struct Suspended {
+    pub files: OwnFiles,
+    pub group: ThreadGroup,
+    faults: Faults,
+    dynamic_loader: Option<Range<u64>>,
+    linking: Option<Arc<Linking>>,
+    pub is_starved: bool,
+    /// Until its first turn, the address at which it is to find its id.
+    pub new_id_address: Option<u64>,
 }
 
 /// A process in a checkpoint.
@@ -58,7 +74,38 @@ impl Process {
 
     fn assemble(machine: Machine, files: Files, group: ThreadGroup, life: Life) -> Self {
         let faults = Faults::default();
-        Self { machine, files, group, faults, life, is_dirty: false, dynamic_loader: None }
+        Self {
+            machine,
+            files,
+            group,
+            faults,
+            life,
+            is_dirty: false,
+            dynamic_loader: None,
+            linking: None,
+        }
+    }
+
+    /// Completes a child, whose threads and signals are `group`.
+    pub fn fork(&mut self, mut group: ThreadGroup, id_address: u64, policy: &Policy) -> Suspended {
+        Suspended {
+            files: self.files.fork(group.id(), policy.max_descriptors),
+            group,
+            faults: Faults::default(),
+            dynamic_loader: self.dynamic_loader.clone(),
+            linking: self.linking.clone(),
+            is_starved: false,
+            new_id_address: Some(id_address),
+        }
+    }
+
+    /// Trades places with another process, but for the machine.
+    pub fn exchange(&mut self, other: &mut Suspended) {
+        self.files.exchange(&mut other.files);
+        swap(&mut self.group, &mut other.group);
+        swap(&mut self.faults, &mut other.faults);
+        swap(&mut self.dynamic_loader, &mut other.dynamic_loader);
+        swap(&mut self.linking, &mut other.linking);
     }
 
     #[inline(always)]
@@ -171,7 +218,8 @@ impl Process {
 
     fn reset(&mut self, saved: &ProcessState) {
         self.files.roll_back(&saved.files);
-        self.machine.memory.held = 0;
+        let memory = &mut *self.machine.memory;
+        (memory.held, memory.elsewhere) = (0, 0);
         self.group.clone_from(&saved.group);
         self.group.forget_id();
         self.life.start(&saved.life);
@@ -187,10 +235,8 @@ impl Process {
 
     /// Releases the robust mutexes in shared memory, for which other processes may be waiting.
     pub fn abandon_shared_mutexes(&mut self) {
-        let memory = &mut self.machine.memory;
-        if self.life.shares_memory() && memory.table().all().iter().any(|it| it.backing.is_shared())
-        {
-            robust::abandon_all(memory, &mut self.group.threads);
+        if self.life.shares_memory() || self.group.kin.has_company {
+            robust::abandon_shared(&mut self.machine.memory, &mut self.group.threads);
         }
     }
 

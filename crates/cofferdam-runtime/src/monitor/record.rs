@@ -2,10 +2,11 @@
 
 use std::borrow::Cow;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use crate::Refusal;
+use crate::{Error, Refusal};
 
 const MAX_ENTRIES: usize = 16;
 const MAX_STDERR: usize = 4096;
@@ -19,6 +20,7 @@ pub(super) struct Record {
     total_refused: u64,
     rejected: Vec<(PathBuf, String)>,
     stderr: Vec<u8>,
+    child_reports: Vec<Arc<Error>>,
     /// The guest has been refused memory in this call.
     is_starved: bool,
 }
@@ -42,9 +44,9 @@ impl Record {
         Err(errno.into())
     }
 
-    /// Fails an attempt to start a process, and with it the call.
-    pub fn refuse_process<T, E: From<Errno>>(&mut self) -> Result<T, E> {
-        self.miss_grant(Refusal::Process);
+    /// Fails a request, and with it the call.
+    pub fn refuse_outright<T, E: From<Errno>>(&mut self, refusal: Refusal) -> Result<T, E> {
+        self.miss_grant(refusal);
         Err(Errno::PERM.into())
     }
 
@@ -87,6 +89,18 @@ impl Record {
         &self.stderr
     }
 
+    /// The first 16 reports of children.
+    pub fn child_reports(&self) -> &[Arc<Error>] {
+        &self.child_reports
+    }
+
+    pub fn report_child(&mut self, report: Error) {
+        if self.child_reports.len() < MAX_ENTRIES {
+            tracing::warn!(%report, "a guest's child has ended badly");
+            self.child_reports.push(Arc::new(report));
+        }
+    }
+
     pub fn is_starved(&self) -> bool {
         self.is_starved
     }
@@ -104,6 +118,7 @@ impl Record {
         self.rejected.clear();
         self.stderr.clear();
         missing_grants.iter().for_each(|refusal| self.list_missing_grant(refusal.clone()));
+        self.child_reports.clear();
     }
 
     pub fn reject(&mut self, path: PathBuf, reason: String) {

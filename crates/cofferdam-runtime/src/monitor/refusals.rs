@@ -40,6 +40,10 @@ impl Monitor {
         (self.record.refusals(), self.record.total_refused())
     }
 
+    pub fn child_reports(&self) -> &[std::sync::Arc<crate::Error>] {
+        self.record.child_reports()
+    }
+
     /// Ends a call on the slow path, and fails it if a grant has been found missing. If a guest is
     /// calling, the refusal stays in the record, since this guest remembers what it did not find.
     /// `has_streams` says that buffered streams are left, which the next call must flush too.

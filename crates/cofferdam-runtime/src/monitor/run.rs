@@ -6,11 +6,11 @@ use super::process::Parts;
 use super::syscall::Syscall;
 use super::threads::{RunState, ThreadId};
 use super::time::timers;
-use super::{Deadline, Monitor, Role, signals};
-use crate::Result;
+use super::{Deadline, Monitor, Role, host_call, signals};
 use crate::arch::{Registers, Returned};
 use crate::engine::{Exit, Fault, Machine};
 use crate::memory::GuestMemory;
+use crate::{Error, Refusal, Result};
 
 /// Why the guest needs the host.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,12 +86,17 @@ impl Monitor {
         let stop = match run(self.process.machine_mut()) {
             Exit::Returned if self.thread() == caller => Ok(Stop::Returned),
             Exit::Callback(index) => Ok(Stop::Callback(index)),
-            exit => self
-                .serve_until_stop(exit, caller)
-                .map_err(|error| self.process.faults_mut().first_cause(error)),
+            exit => self.serve_until_stop(exit, caller).map_err(|error| self.give_up(error)),
         };
         self.control.disarm();
         stop
+    }
+
+    #[cold]
+    fn give_up(&mut self, error: Error) -> Error {
+        // A failure leaves only memory that is about to be rolled back.
+        let _ = self.return_to_first();
+        self.process.faults_mut().first_cause(error)
     }
 
     #[inline(never)]
@@ -104,7 +109,23 @@ impl Monitor {
     fn serve_until_stop(&mut self, mut exit: Exit, caller: ThreadId) -> Result<Stop> {
         let _no_host_code = cofferdam_os::descriptor::NoHostCode::enter();
         loop {
+            let is_first = self.process.group().kin.is_first();
             match exit {
+                Exit::Returned if self.is_linking_unattended() => self.start_linked_program()?,
+                Exit::Callback(Machine::HOST_CALL) if !is_first => match self.take_host_call() {
+                    Ok(_) if self.control.is_about_to_end(self.process.machine_mut()) => {}
+                    Ok(_) => {
+                        self.set_host_call_result(host_call::REFUSED);
+                        exit = self.process.machine_mut().answer();
+                        continue;
+                    }
+                    Err(error) => self.fail_process(error)?,
+                },
+                Exit::Returned | Exit::Callback(_) if !is_first => {
+                    let what = "returning to the host from a child process, or calling it back";
+                    self.record.miss_grant(Refusal::Unsupported(what.into()));
+                    self.end_process(Ending::Killed(libc::SIGKILL))?;
+                }
                 Exit::Returned if self.thread() == caller => return Ok(Stop::Returned),
                 // Another thread's callback has made a call, which must finish first.
                 Exit::Returned => self.process.parts().group.threads.set_state(RunState::Returned),
@@ -112,7 +133,7 @@ impl Monitor {
                 Exit::Syscall => self.system_call()?,
                 Exit::Paused => self.control.excuse_preparation(self.process.machine_mut()),
                 Exit::Fault(fault) => self.fault(*fault)?,
-                Exit::Failed(error) => return Err(error),
+                Exit::Failed(error) => self.fail_process(error)?,
             }
             self.wipe_if_private();
             let goes_on = self.schedule(caller)?;
@@ -141,12 +162,12 @@ impl Monitor {
         Ok(())
     }
 
-    /// Starts the guest's handler for a fault, or else ends the call.
+    /// Starts the guest's handler for a fault, or else ends the process.
     fn fault(&mut self, fault: Fault) -> Result<()> {
         let group = self.process.group();
         let is_library = group.role() == Role::Library;
         if !group.handles(fault.signal) || self.process.faults_mut().is_futile() {
-            return Err(self.report(Ending::Fault(fault)));
+            return self.end_process(Ending::Fault(fault));
         }
         let report = is_library.then(|| self.report(Ending::Fault(fault.clone())));
         let Parts { machine, group, faults, .. } = self.process.parts();
@@ -154,7 +175,7 @@ impl Monitor {
             faults.note_handling(report, machine.cpu());
         }
         let started = signals::start_fault_handler(machine, group, &fault);
-        started.map_err(|_| self.report(Ending::Fault(fault)))
+        started.or_else(|_| self.end_process(Ending::Fault(fault)))
     }
 
     /// A guest with several threads or a running timer must be interrupted, even with no deadline.
@@ -168,7 +189,7 @@ impl Monitor {
     pub(super) fn arm(&mut self) {
         if self.control.has_alarm() {
             let (group, files) = (self.process.group(), self.process.files());
-            let takes_turns = group.threads.len() > 1 || files.signalling_descriptors().is_some();
+            let takes_turns = group.takes_turns() || files.signalling_descriptors().is_some();
             let turn_ends = self.scheduler.plan_turn(takes_turns);
             let timer = group.timers.next_due(false).min(group.timers.next_due(true));
             self.control.arm(turn_ends.min(timer));
@@ -195,7 +216,7 @@ impl Monitor {
         }
         let Parts { machine, group, .. } = self.process.parts();
         timers::catch_up(machine, group, now);
-        group.raise_from_outside(requests.signals);
+        self.raise_from_outside(&requests);
         self.scheduler.note_time(now);
         self.arm();
         Ok(())

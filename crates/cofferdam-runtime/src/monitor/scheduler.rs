@@ -1,14 +1,14 @@
-//! Chooses the guest thread to run, and sleeps when none can.
+//! Chooses the process and the thread to run, and sleeps when none can.
 
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::time::Timespec;
 
 use super::alarm::{self, NEVER, Time};
 use super::ending::Ending;
-use super::process::Parts;
+use super::process::{Parts, Suspended};
 use super::syscall::Wait;
 use super::threads::{RunState, Thread, ThreadGroup, ThreadId};
 use super::time::usage;
@@ -21,12 +21,31 @@ const TURN: Duration = Duration::from_millis(5);
 /// The turn of the running thread. The threads themselves belong to their process.
 pub(super) struct Scheduler {
     turn_ends: Time,
-    must_yield: bool,
+    due: Due,
+}
+
+/// Who gets a turn before the running thread goes on.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Due {
+    #[default]
+    Nobody,
+    /// The next thread of the current process.
+    Thread,
+    /// The next process, or failing that the next thread.
+    Process,
+}
+
+enum Choice {
+    /// The running thread is one that can run.
+    Thread,
+    /// Another process has become the current one, and has yet to choose a thread.
+    Process,
+    None,
 }
 
 impl Scheduler {
     pub fn new() -> Self {
-        Self { turn_ends: NEVER, must_yield: false }
+        Self { turn_ends: NEVER, due: Due::Nobody }
     }
 
     /// Returns when the turn ends, and starts one if needed. An unlimited turn never ends.
@@ -41,13 +60,13 @@ impl Scheduler {
 
     pub fn note_time(&mut self, now: Time) {
         if now >= self.turn_ends {
-            (self.turn_ends, self.must_yield) = (NEVER, true);
+            (self.turn_ends, self.due) = (NEVER, Due::Process);
         }
     }
 
     /// Lets the other threads run before the running one goes on.
     pub fn yield_now(&mut self) {
-        self.must_yield = true;
+        self.due = Due::Process;
     }
 }
 
@@ -64,9 +83,16 @@ impl Monitor {
                 files.exchange_signals(group);
                 self.arm();
             }
-            if self.process.group().signals.is_stopped() || !self.choose_thread(caller)? {
-                self.sleep()?;
-                continue;
+            if self.is_aftermath_over() {
+                return Err(self.end_aftermath());
+            }
+            match self.choose_thread(caller)? {
+                Choice::Thread => {}
+                Choice::Process => continue,
+                Choice::None => {
+                    self.sleep()?;
+                    continue;
+                }
             }
             match self.process.parts().group.threads.take_state() {
                 RunState::Returned => return Ok(false),
@@ -75,8 +101,9 @@ impl Monitor {
             }
             let Parts { machine, group, .. } = self.process.parts();
             if group.threads.running().is_ready() {
-                signals::deliver_all(machine, group).map_err(|ending| self.report(ending))?;
-                if !self.process.group().signals.is_stopped() {
+                if let Err(ending) = signals::deliver_all(machine, group) {
+                    self.end_process(ending)?;
+                } else if !group.signals.is_stopped() {
                     self.rearm_if_asked();
                     return Ok(true);
                 }
@@ -92,39 +119,77 @@ impl Monitor {
         }
     }
 
-    /// Switches threads unless the running one may go on. Returns false if none can run.
-    fn choose_thread(&mut self, caller: ThreadId) -> Result<bool> {
-        let Parts { machine, group, .. } = self.process.parts();
-        if !std::mem::take(&mut self.scheduler.must_yield) && group.threads.running().is_ready() {
-            return Ok(true);
+    /// Switches threads, and then processes, unless the running thread may go on.
+    fn choose_thread(&mut self, caller: ThreadId) -> Result<Choice> {
+        let due = std::mem::take(&mut self.scheduler.due);
+        let group = self.process.group();
+        if due == Due::Nobody && group.threads.running().is_ready() && !group.signals.is_stopped() {
+            return Ok(Choice::Thread);
         }
-        if group.role() == Role::Library && group.threads.find(caller).is_none() {
+        if group.role() == Role::Library && group.threads.iter().all(|it| !it.is(caller)) {
             return Err(self.report(Ending::Exited(0)));
         }
+        let has_company = group.kin.has_company;
+        if (due != Due::Process || !has_company) && self.switch_thread(caller) {
+            return Ok(Choice::Thread);
+        }
+        if !has_company {
+            return Ok(Choice::None);
+        }
         let now = Instant::now();
-        let next = group.threads.next_where(|thread| can_run(group, thread, caller, now));
+        let has_work = |process: &Suspended| {
+            let signalling = process.files.signalling_descriptors();
+            !process.group.kin.has_ended()
+                && (process.has_news()
+                    || next_thread(&process.group, caller, now).is_some()
+                    || signalling.is_some_and(|wait| wait_for([&wait], Some(now)) != Ok(0)))
+        };
+        if self.switch_process(has_work)? {
+            // The change itself must not use up the new process's turn.
+            self.scheduler = Scheduler { turn_ends: NEVER, due: Due::Thread };
+            self.arm();
+            return Ok(Choice::Process);
+        }
+        Ok(if due == Due::Process && self.switch_thread(caller) {
+            Choice::Thread
+        } else {
+            Choice::None
+        })
+    }
+
+    /// Switches to the next thread of the current process that can run, if there is one.
+    fn switch_thread(&mut self, caller: ThreadId) -> bool {
+        let Parts { machine, group, .. } = self.process.parts();
+        let next = next_thread(group, caller, Instant::now());
         if let Some(next) = next.filter(|&next| next != group.threads.running_id()) {
             usage::account_cpu_time(machine, group);
             group.threads.switch_to(next, machine);
         }
-        Ok(next.is_some())
+        next.is_some()
     }
 
     fn sleep(&mut self) -> Result<()> {
-        let group = self.process.group();
-        let waits = group.threads.iter().filter_map(Thread::wait);
-        let for_signals = self.process.files().signalling_descriptors();
-        let waits = waits.filter(|_| !group.signals.is_stopped()).chain(&for_signals);
-        let until = waits.clone().filter_map(|wait| wait.until).min();
+        let others = self.family.iter().flat_map(|family| family.others());
+        let signalling = others.clone().map(|process| process.files.signalling_descriptors());
+        let signalling = signalling.chain([self.process.files().signalling_descriptors()]);
+        let signalling = Vec::from_iter(signalling.flatten());
+        let groups = others.map(|process| &process.group).chain([self.process.group()]);
+        let awake = groups.clone().filter(|group| !group.signals.is_stopped());
+        let waits = awake.flat_map(|group| group.threads.iter().filter_map(Thread::wait));
+        let waits = Vec::from_iter(waits.chain(&signalling));
+        let until = waits.iter().filter_map(|wait| wait.until).min();
         // Neither turns nor CPU time pass during the sleep.
-        let timer = group.timers.next_due(false);
+        let timer = groups.map(|group| group.timers.next_due(false)).min().unwrap_or(NEVER);
         // A program may be waiting for a signal from outside.
-        let can_be_woken = group.role() != Role::Library || until.is_some() || timer != NEVER;
-        if !can_be_woken && waits.clone().all(|wait| wait.futex.is_some()) {
-            drop(waits);
+        let can_be_woken = self.role != Role::Library || until.is_some() || timer != NEVER;
+        if !can_be_woken && waits.iter().all(|wait| wait.futex.is_some() || wait.is_for_child) {
             return Err(self.report(Ending::Deadlock(None)));
         }
-        self.control.arm(timer);
+        let end = self.aftermath().unwrap_or(NEVER);
+        if end != NEVER && !will_end_by(&waits, until, end) {
+            return Err(self.end_aftermath());
+        }
+        self.control.arm(timer.min(end));
         let woken = wait_for(waits, until);
         self.scheduler.turn_ends = NEVER;
         self.arm();
@@ -133,6 +198,19 @@ impl Monitor {
             Err(errno) => Err(Error::system("wait for the guest's descriptors", errno)),
         }
     }
+}
+
+/// True if one of the waits, the first of which lasts `until` then, is likely to be over by `end`.
+/// Output mostly drains, while input may never come.
+fn will_end_by(waits: &[&Wait], until: Option<Instant>, end: Time) -> bool {
+    let mut descriptors = waits.iter().flat_map(|wait| &wait.descriptors);
+    until.is_some_and(|until| alarm::after(until.saturating_duration_since(Instant::now())) < end)
+        || descriptors.any(|(_, events)| events.contains(PollFlags::OUT))
+}
+
+fn next_thread(group: &ThreadGroup, caller: ThreadId, now: Instant) -> Option<ThreadId> {
+    let is_stopped = group.signals.is_stopped();
+    group.threads.next_where(|thread| !is_stopped && can_run(group, thread, caller, now))
 }
 
 fn can_run(group: &ThreadGroup, thread: &Thread, caller: ThreadId, now: Instant) -> bool {

@@ -115,6 +115,8 @@ pub struct Policy {
     pub(crate) max_mappings: usize,
     pub(crate) max_descriptors: usize,
     pub(crate) max_threads: usize,
+    /// The default is not the same for a library as for a program.
+    pub(crate) max_processes: Option<usize>,
     pub(crate) fault_budget: Option<FaultBudget>,
     pub(crate) reads_host_memory: bool,
     pub(crate) strict_inspection: bool,
@@ -143,6 +145,7 @@ impl Default for Policy {
             max_mappings: 4096,
             max_descriptors: 256,
             max_threads: 256,
+            max_processes: None,
             fault_budget: None,
             reads_host_memory: false,
             strict_inspection: false,
@@ -323,6 +326,15 @@ impl Policy {
     /// Limits the number of the guest's threads, the first included. The default is 256.
     pub fn max_threads(mut self, count: usize) -> Self {
         self.max_threads = count;
+        self
+    }
+
+    /// Limits the number of the guest's processes, the first included. The default is 128 for a
+    /// program, and 1 for a library, which so cannot start any.
+    ///
+    /// Children have the guest's grants, and share its deadline and its memory limit.
+    pub fn max_processes(mut self, count: usize) -> Self {
+        self.max_processes = Some(count);
         self
     }
 

@@ -59,6 +59,11 @@ fn check_custom(inner: &Policy, outer: &Policy, key: Key) -> Result<(), String> 
             let could_leak = outer.is_private && inner.is_louder_than(outer);
             require(!could_leak, "it is private, and has no output")
         }
+        // Only libraries nest, and they have one process by default.
+        Key::MaxProcesses => {
+            let [inner, outer] = [inner, outer].map(|it| it.max_processes.unwrap_or(1));
+            require(inner <= outer.max(1), "it may have fewer processes")
+        }
         Key::AllowSwap => {
             require(!(inner.allows_swap && outer.locks_writes()), "its memory stays out of swap")
         }

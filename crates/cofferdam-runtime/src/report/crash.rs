@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use cofferdam_os::error::{ErrorKind, Refusal};
+use cofferdam_os::error::{Error, ErrorKind, Refusal};
 
 use crate::arch::reg;
 use crate::elf::View;
@@ -32,6 +32,7 @@ pub(crate) struct Crash {
     pub(crate) refusals: Vec<Refusal>,
     /// How many of the refusals, from the first, could have changed the answer.
     pub(crate) missing_grants: usize,
+    pub(crate) children: Vec<Arc<Error>>,
 }
 
 impl Crash {

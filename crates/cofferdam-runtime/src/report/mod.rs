@@ -42,6 +42,7 @@ impl Report for LazyReport {
             stderr: &crash.stderr,
             refusals: &crash.refusals,
             missing_grants: &crash.refusals[..crash.missing_grants],
+            child_reports: &crash.children,
         }
     }
 

@@ -36,6 +36,10 @@ pub(super) fn details(f: &mut Formatter<'_>, report: &LazyReport) -> fmt::Result
     let crash = &report.crash;
     backtrace(f, report.backtrace())?;
     stderr(f, &crash.stderr)?;
+    if !crash.children.is_empty() {
+        f.write_str("\nchildren:")?;
+        crash.children.iter().try_for_each(|child| write!(f, "\n  {child}"))?;
+    }
     let headline_has_every_refusal = crash.refusals.len() == crash.missing_grants.min(1);
     if headline_has_every_refusal {
         return Ok(());

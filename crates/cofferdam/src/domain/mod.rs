@@ -124,6 +124,12 @@ impl Domain {
         self.monitor.refusals()
     }
 
+    /// The reports of the guest's child processes that have crashed since the last rollback: the
+    /// first 16. Such a crash is for the guest to deal with, and fails no call.
+    pub fn child_reports(&self) -> &[std::sync::Arc<crate::Error>] {
+        self.monitor.child_reports()
+    }
+
     /// Must precede anything that changes the guest. It starts a transient domain's next request.
     #[inline(always)]
     pub(crate) fn make_ready(&mut self) -> Result<()> {

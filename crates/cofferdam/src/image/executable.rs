@@ -21,7 +21,7 @@ pub(super) fn start(monitor: &mut Monitor, file: &HostFile, policy: &Policy) -> 
         return Err(unsupported("it is statically linked: link the C library dynamically"));
     }
     let args = [file.copy.path.as_os_str().into()];
-    let launch = Launch { binary: &binary, args: &args, loader_env: loader_env(policy) };
+    let launch = Launch::new(&binary, &args, loader_env(policy));
     let bias = monitor.load(&launch, policy)?;
     let slots = View::new(file.copy.bytes()).map(|view| view.slots_of(START)).unwrap_or_default();
     run_to_main(monitor, &slots.iter().map(|slot| slot + bias).collect::<Vec<_>>())?;

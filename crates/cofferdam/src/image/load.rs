@@ -151,7 +151,8 @@ fn start_stub(monitor: &mut Monitor, library: &Library, policy: &Policy) -> Resu
         Binary::new(stub.map_err(|cause| Error::system("make the stub program", cause))?)
     })?;
     let loader_env = loader_env(policy);
-    let launch = Launch { binary: &binary, args: &["cofferdam".into()], loader_env };
+    let args = ["cofferdam".into()];
+    let launch = Launch::new(&binary, &args, loader_env);
     let bias = monitor.load(&launch, policy)?;
     let mut imports = [0; Import::ALL.len()];
     for (address, import) in imports.iter_mut().zip(Import::ALL) {

@@ -3,6 +3,7 @@
 mod budget;
 mod callbacks;
 mod checkpoints;
+mod children;
 mod convention;
 mod counters;
 mod data;

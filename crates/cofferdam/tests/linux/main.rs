@@ -91,3 +91,8 @@ fn sockets() {
 fn threads() {
     holds_everywhere("linux/threads.c", policy());
 }
+
+#[test]
+fn processes() {
+    holds_everywhere("linux/processes.c", policy().max_processes(8));
+}

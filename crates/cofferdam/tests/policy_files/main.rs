@@ -15,7 +15,11 @@ fn sample() -> &'static str {
 
 fn meaning_of_sample(directory: &Path) -> Policy {
     let drafts = Path::new(&std::env::var_os("HOME").unwrap()).join("fonts/drafts");
-    meaning_of_released(directory).hide(drafts).preset(Preset::Fonts).preset(Preset::Certificates)
+    meaning_of_released(directory)
+        .max_processes(1)
+        .hide(drafts)
+        .preset(Preset::Fonts)
+        .preset(Preset::Certificates)
 }
 
 fn meaning_of_released(directory: &Path) -> Policy {

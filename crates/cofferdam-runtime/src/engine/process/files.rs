@@ -43,10 +43,7 @@ pub(super) fn fill_holes(
     (from, offset): (BorrowedFd<'_>, u64),
     (to, range): (BorrowedFd<'_>, Range<u64>),
 ) -> Result<()> {
-    let find = |what| match rustix::fs::seek(to, what) {
-        Err(Errno::NXIO) => Ok(range.end),
-        found => found.map(|at| at.min(range.end)),
-    };
+    let find = |what| seek_below(to, what, range.end);
     let mut start = find(SeekFrom::Hole(range.start))?;
     while start < range.end {
         let end = find(SeekFrom::Data(start))?;
@@ -54,6 +51,28 @@ pub(super) fn fill_holes(
         start = find(SeekFrom::Hole(end))?;
     }
     Ok(())
+}
+
+/// Adds to `runs` those parts of `range` that are not holes.
+pub(super) fn find_data(
+    file: BorrowedFd<'_>,
+    range: Range<u64>,
+    runs: &mut Vec<Range<u64>>,
+) -> Result<()> {
+    let mut start = seek_below(file, SeekFrom::Data(range.start), range.end)?;
+    while start < range.end {
+        let end = seek_below(file, SeekFrom::Hole(start), range.end)?;
+        runs.push(start..end);
+        start = seek_below(file, SeekFrom::Data(end), range.end)?;
+    }
+    Ok(())
+}
+
+fn seek_below(file: BorrowedFd<'_>, what: SeekFrom, end: u64) -> Result<u64> {
+    match rustix::fs::seek(file, what) {
+        Err(Errno::NXIO) => Ok(end),
+        found => found.map(|at| at.min(end)),
+    }
 }
 
 /// Reads as through a mapping: the rest of the last page is zeros. Returns `false` beyond that page.

@@ -16,7 +16,9 @@ use cofferdam_os::pages::LockedPages;
 use rustix::io::Errno;
 
 use super::child::Child;
-use super::files::{copy_sparsely, fill_holes, punch, read_as_mapped, write_all, write_as_mapped};
+use super::files::{
+    copy_sparsely, fill_holes, find_data, punch, read_as_mapped, write_all, write_as_mapped,
+};
 use super::idle::Idle;
 use super::kept::Kept;
 use super::mirror::Mirror;
@@ -489,6 +491,15 @@ impl AddressSpace for Box<Slot> {
         self.has_secrets |= is_locked;
         self.unlock(&range)?;
         if is_locked { self.lock(&range) } else { Ok(()) }
+    }
+
+    fn copied_pages(&self, range: Range<u64>) -> Option<Vec<Range<u64>>> {
+        self.take_back().ok()?;
+        let (file, mut runs) = (self.file().ok()?, Vec::new());
+        for piece in self.pieces.parts(&range).into_iter().filter(|piece| self.is_own(piece)) {
+            find_data(file, piece.range, &mut runs).ok()?;
+        }
+        Some(runs)
     }
 
     fn set_undumped(&mut self, _: Range<u64>, is_undumped: bool) -> Result<(), Errno> {

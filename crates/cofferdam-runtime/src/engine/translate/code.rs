@@ -30,11 +30,12 @@ use crate::{Error, ErrorKind, Result};
 
 const LONGEST_INSTRUCTION: u64 = 15;
 
-/// The fixed code of a frozen image.
+/// The fixed code of a frozen image, or of a process that has lent it to others.
 pub(super) struct SharedCode {
     modules: Arc<[Module]>,
     /// Where branch targets are guessed from, so that no domain can influence another's code.
-    snapshot: Arc<Snapshot>,
+    /// `None` if all who run the code are in one domain.
+    snapshot: Option<Arc<Snapshot>>,
     cache: Mutex<Arc<FileCache>>,
 }
 
@@ -54,6 +55,8 @@ pub(super) struct Code {
     fixed: Arc<FileCache>,
     /// Where `fixed` comes from. If `None`, it is this domain's alone, and covers all of `modules`.
     shared: Option<Arc<SharedCode>>,
+    /// Some of the shared code's files have yet to be mapped.
+    is_early: bool,
     /// Every executable mapping of a sealed file.
     modules: Arc<[Module]>,
     own: Option<Own>,
@@ -90,12 +93,35 @@ enum Unwatched {
 
 impl Code {
     pub fn new(fixed: Arc<FileCache>) -> Self {
-        Self { fixed, shared: None, modules: Arc::default(), own: None, unwatched: Unwatched::No }
+        let (shared, is_early, modules, own) = Default::default();
+        Self { fixed, shared, is_early, modules, own, unwatched: Unwatched::No }
     }
 
-    pub fn shared(shared: &Arc<SharedCode>) -> Result<Self> {
-        let modules = shared.modules.clone();
-        Ok(Self { shared: Some(shared.clone()), modules, ..Self::new(shared.cache(None)?) })
+    pub fn shared(shared: &Arc<SharedCode>, is_early: bool) -> Result<Self> {
+        let modules = if is_early { Arc::default() } else { shared.modules.clone() };
+        Ok(Self {
+            shared: Some(shared.clone()),
+            is_early,
+            modules,
+            ..Self::new(shared.cache(None)?)
+        })
+    }
+
+    /// The fixed code, for the domain's other processes. Files that are mapped after this are late.
+    pub fn lend(
+        &mut self,
+        memory: &mut MemoryManager,
+        thread: &mut GuestThread,
+    ) -> Result<Arc<SharedCode>> {
+        memory.code_changes.layout |= std::mem::take(&mut self.is_early);
+        self.catch_up(memory, thread)?;
+        let (modules, cache) = (self.modules.clone(), Mutex::new(self.fixed.clone()));
+        let new = || Arc::new(SharedCode { modules, snapshot: None, cache });
+        Ok(self.shared.get_or_insert_with(new).clone())
+    }
+
+    pub fn is_from(&self, shared: &Arc<SharedCode>) -> bool {
+        self.shared.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, shared))
     }
 
     pub fn memory(&self) -> &Arc<CodeMemory> {
@@ -109,11 +135,15 @@ impl Code {
     /// The fixed code of a checkpoint whose memory is `snapshot`.
     pub fn share(&self, snapshot: &Arc<Snapshot>) -> Result<Arc<SharedCode>> {
         let cache = match &self.shared {
-            Some(shared) if shared.modules.len() == self.modules.len() => return Ok(shared.clone()),
+            Some(shared)
+                if shared.snapshot.is_some() && shared.modules.len() == self.modules.len() =>
+            {
+                return Ok(shared.clone());
+            }
             Some(_) => self.fixed.successor()?,
             None => self.fixed.clone(),
         };
-        let (modules, snapshot) = (self.modules.clone(), snapshot.clone());
+        let (modules, snapshot) = (self.modules.clone(), Some(snapshot.clone()));
         Ok(Arc::new(SharedCode { modules, snapshot, cache: Mutex::new(cache) }))
     }
 
@@ -129,7 +159,7 @@ impl Code {
         if !Arc::ptr_eq(&self.modules, &shared.modules) {
             self.modules = shared.modules.clone();
         }
-        if !self.shared.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, shared)) {
+        if !self.is_from(shared) {
             self.set_fixed(shared.cache(None)?, memory, thread);
             self.shared = Some(shared.clone());
         }
@@ -158,7 +188,15 @@ impl Code {
     ) -> Result<()> {
         if memory.code_changes.layout {
             let modules = memory.modules();
-            if !self.fixed_modules().iter().all(|old| is_among(old, &modules)) {
+            let may_yet_come = |module: &Module| {
+                let mut there = memory.table().overlapping(&module.range).iter();
+                self.is_early && !there.any(|mapping| mapping.rights.contains(Rights::EXEC))
+            };
+            let mut missing = self.fixed_modules().iter().filter(|it| !is_among(it, &modules));
+            let (is_complete, is_valid) =
+                (missing.clone().next().is_none(), missing.all(may_yet_come));
+            self.is_early &= is_valid && !is_complete;
+            if !is_valid {
                 self.set_fixed(self.fixed.successor()?, memory, thread);
                 self.shared = None;
             }
@@ -262,9 +300,9 @@ impl Code {
     ) -> Result<Option<u32>> {
         let modules = self.fixed_modules();
         let likely_target = |slot: u32| {
-            let target = match &self.shared {
-                Some(shared) => {
-                    u32::from_le_bytes(shared.snapshot.bytes(slot.into(), 4)?.try_into().ok()?)
+            let target = match self.shared.as_ref().and_then(|shared| shared.snapshot.as_ref()) {
+                Some(snapshot) => {
+                    u32::from_le_bytes(snapshot.bytes(slot.into(), 4)?.try_into().ok()?)
                 }
                 None => memory.read_value(slot.into()).ok()?,
             };

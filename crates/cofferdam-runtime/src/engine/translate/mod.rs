@@ -26,6 +26,7 @@ use cofferdam_translate::Frame;
 use self::code::{Code, SharedCode};
 use self::file_cache::FileCache;
 pub(super) use self::parking::Idle;
+pub(super) use self::returns::inherit_shadow;
 use self::slot_cache::{Residency, Spares};
 pub(super) use self::slot_cache::{SLOT_CACHE, Thawed};
 use self::store::Store;
@@ -53,9 +54,11 @@ pub(super) struct TranslateBackend {
     unreported: Duration,
 }
 
-/// What the domains of one checkpoint share.
+/// What the domains of one checkpoint share, or some processes of one domain.
 pub(super) struct Shared {
     code: Arc<SharedCode>,
+    /// It is for a process that has yet to map the code's files.
+    is_lent: bool,
     spares: Spares,
 }
 
@@ -79,7 +82,7 @@ impl Backend for TranslateBackend {
             Error::new(ErrorKind::Unsupported, message)
         })?;
         let code = match shared {
-            Some(shared) => Code::shared(&shared.code)?,
+            Some(shared) => Code::shared(&shared.code, shared.is_lent)?,
             None => Code::new(FileCache::new(Arc::new(Store::new(policy, features)))?),
         };
         let (slot, mut thread) = Slot::new(features, code.memory())
@@ -152,7 +155,16 @@ impl Backend for TranslateBackend {
 
     fn share(&mut self, thread: &mut GuestThread, snapshot: &Arc<Snapshot>) -> Result<Shared> {
         self.code.catch_up(&mut self.memory, thread)?;
-        Ok(Shared { code: self.code.share(snapshot)?, spares: Spares::default() })
+        Ok(Shared { code: self.code.share(snapshot)?, is_lent: false, spares: Spares::default() })
+    }
+
+    fn lend_code(&mut self, thread: &mut GuestThread) -> Result<Option<Shared>> {
+        let code = self.code.lend(&mut self.memory, thread)?;
+        Ok(Some(Shared { code, is_lent: true, spares: Spares::default() }))
+    }
+
+    fn has_code(&self, shared: &Shared) -> bool {
+        self.code.is_from(&shared.code)
     }
 
     fn adopt_checkpoint(&mut self, state: &Arc<EngineState>) -> Result<()> {

@@ -21,7 +21,7 @@ use rustix::io::Errno;
 use super::TranslateBackend;
 use super::slot_cache::{InSlot, Residency, SLOT_CACHE};
 use crate::arch::Cpu;
-use crate::engine::backend::{Backend, Context, Instance};
+use crate::engine::backend::{Backend, Context, Instance, Origin};
 use crate::engine::errors::no_room;
 use crate::engine::layout::USABLE;
 use crate::engine::{Capabilities, EngineState};
@@ -121,7 +121,7 @@ impl Idle {
         let (state, policy) = (entry.state.clone(), entry.policy.clone());
         drop(entry);
         allows(&policy).then(|| {
-            let mut instance = Instance::<B>::new(&policy, Some(&state))?;
+            let mut instance = Instance::<B>::new(&policy, Origin::Checkpoint(&state))?;
             parked.unpark(&mut instance)?;
             if has_forked {
                 instance.after_host_fork()?;

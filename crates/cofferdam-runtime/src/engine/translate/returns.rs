@@ -5,7 +5,7 @@ use crate::ErrorKind;
 use crate::arch::reg;
 use crate::engine::Fault;
 use crate::engine::backend::Context;
-use crate::memory::{GuestMemory, MemoryManager};
+use crate::memory::{GuestMemory, MemoryManager, Outline};
 
 /// What Linux reports when a hardware shadow stack disagrees.
 const SEGV_CPERR: i32 = 10;
@@ -16,6 +16,21 @@ pub(super) fn trust(memory: &MemoryManager, thread: &mut GuestThread) {
     if let Ok(word) = memory.read_value(sp.into()) {
         thread.note_return(sp, word);
     }
+}
+
+/// Gives the child of a `fork` its parent's return addresses. They lie only in written pages.
+pub(in crate::engine) fn inherit_shadow(
+    child: &mut GuestThread,
+    parent: &GuestThread,
+    outline: &Outline,
+) -> crate::Result<()> {
+    if parent.has_shadow() {
+        super::renew_shadow(child)?;
+        for sp in outline.written().flat_map(|run| run.step_by(8)).map(|sp| sp as u32) {
+            parent.noted_return(sp).into_iter().for_each(|address| child.note_return(sp, address));
+        }
+    }
+    Ok(())
 }
 
 /// Checks the word on top of the stack, and notes it again if the guest may return through it.

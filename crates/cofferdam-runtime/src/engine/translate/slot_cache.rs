@@ -16,7 +16,7 @@ use cofferdam_os::fork::{self, LazyLock, Mutex};
 use super::TranslateBackend;
 use super::parking::{CacheHandle, Evicted, Idle, WeakCacheHandle};
 use crate::engine::EngineState;
-use crate::engine::backend::Instance;
+use crate::engine::backend::{Instance, Origin};
 use crate::memory::{Headroom, MAX_MAP_COUNT};
 use crate::{Policy, Result};
 
@@ -112,7 +112,7 @@ impl SlotCache {
             Some(permit) => Residency::Permitted(permit),
             None => return Ok(Thawed::Idle(Idle::new(state, policy))),
         };
-        let mut instance = InSlot::new(policy, Some(state))?;
+        let mut instance = InSlot::new(policy, Origin::Checkpoint(state))?;
         instance.backend.residency = residency;
         Ok(Thawed::InSlot(instance))
     }
@@ -154,7 +154,7 @@ impl SlotCache {
         {
             return Ok(instance);
         }
-        InSlot::new(policy, Some(state)).map(Box::new)
+        InSlot::new(policy, Origin::Checkpoint(state)).map(Box::new)
     }
 
     /// Makes a domain that has borrowed a slot a candidate for eviction.

@@ -86,8 +86,8 @@ pub struct Alarm {
     cancelled: AtomicBool,
     /// A cancellation outlasts the call that meets it.
     lasting: AtomicBool,
-    /// Signals for the guest from outside, a bit each.
-    signals: AtomicU64,
+    /// Signals for the guest from outside, a bit each: for its first process, and from a terminal.
+    signals: [AtomicU64; 2],
     /// The timer that interrupts the guest while it runs with no watchdog.
     ticker: Mutex<Option<std::io::Result<Ticker>>>,
 }
@@ -169,11 +169,12 @@ impl Alarm {
     }
 
     /// Takes what has been asked: whether to cancel, and which signals to send.
-    pub fn take_requests(&self) -> (bool, u64) {
+    pub fn take_requests(&self) -> (bool, [u64; 2]) {
         self.attention.store(false, SeqCst);
         let lasting = self.lasting.load(SeqCst);
         self.attention.fetch_or(lasting, SeqCst);
-        (self.cancelled.swap(false, SeqCst) | lasting, self.signals.swap(0, SeqCst))
+        let signals = self.signals.each_ref().map(|set| set.swap(0, SeqCst));
+        (self.cancelled.swap(false, SeqCst) | lasting, signals)
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -195,8 +196,8 @@ impl Alarm {
         self.cancelled.store(false, SeqCst);
     }
 
-    pub fn send(&self, signals: u64) {
-        self.signals.fetch_or(signals, SeqCst);
+    pub fn send(&self, signals: u64, is_from_terminal: bool) {
+        self.signals[usize::from(is_from_terminal)].fetch_or(signals, SeqCst);
         self.call_attention();
     }
 

@@ -41,6 +41,8 @@ pub(super) struct Requests {
     pub is_cancelled: bool,
     /// A bit for each signal.
     pub signals: u64,
+    /// The same, for every process in the terminal's foreground.
+    pub terminal_signals: u64,
 }
 
 impl CallControl {
@@ -128,9 +130,9 @@ impl CallControl {
             return Ok(None);
         };
         alarm.check_enforced()?;
-        let (is_cancelled, signals) = alarm.take_requests();
+        let (is_cancelled, [signals, terminal_signals]) = alarm.take_requests();
         let is_cancelled = is_cancelled || enclosing::any_alarm(alarm, Alarm::is_cancelled);
-        Ok(Some(Requests { is_cancelled, signals }))
+        Ok(Some(Requests { is_cancelled, signals, terminal_signals }))
     }
 
     /// True if the call is sure to end before the guest runs again. Long handlers poll this.

@@ -4,6 +4,7 @@
 //!  Files ─┬─ Grants    fixed when the image is loaded, and shared by all of its domains
 //!         ├─ State     descriptors, offsets, working directory, umask: shared with the
 //!         │            checkpoint until the guest first changes one of them
+//!         ├─ OwnFiles  the fields that are swapped when another process has its turn
 //!         ├─ Locks     the domain's own, and never in a checkpoint
 //!         └─ Scratch   likewise
 //! ```
@@ -26,6 +27,7 @@ mod fs;
 mod io;
 mod load_record;
 mod net;
+mod own;
 mod paths;
 mod procfs;
 mod request;
@@ -45,8 +47,10 @@ use self::descriptors::description::{Description, Device, Host, Kind, Object, Or
 pub(super) use self::descriptors::held::HeldFile;
 use self::descriptors::locks::Locks;
 use self::descriptors::table::{DescriptionId, FdTable};
+pub(super) use self::fs::exec::Runnable;
 use self::fs::umask::OwnMask;
 pub use self::load_record::LoadRecord;
+pub(super) use self::own::OwnFiles;
 pub(super) use self::paths::distribution::{is_system_library, take_indexing_time};
 use self::paths::grants::{Grants, Reach};
 use self::paths::routes::Entered;
@@ -79,6 +83,9 @@ pub struct Files {
     /// An `epoll` instance for the descriptors that have `O_ASYNC`.
     asynchronous: Option<Arc<Descriptor>>,
     has_signalfd: bool,
+    /// How many files all processes together may have open.
+    max_open: usize,
+    foreground: Option<u32>,
     /// How many `inotify` watches the guest has added, and not removed.
     watches: u32,
     /// The generated file that was read last, and its text.
@@ -167,6 +174,8 @@ impl Files {
             in_flight: Vec::new(),
             asynchronous: None,
             has_signalfd: false,
+            max_open: usize::MAX,
+            foreground: None,
             watches: 0,
             last_generated: None,
             taken_over: Vec::new(),
@@ -187,7 +196,9 @@ impl Files {
         }
         if self.memory_files.iter().any(|file| file.strong_count() > 0) {
             return refuse(
-                "the guest has a file from memfd_create: close and unmap it first".into(),
+                "the guest has a file from memfd_create, or memory that it shared with a child: \
+                 close and unmap it first"
+                    .into(),
             );
         }
         if let Some(path) = self.locks.any_held() {

@@ -58,7 +58,7 @@ impl<M: GuestMemory> Request<'_, M> {
     /// The lowest free descriptor from `from` up. Ask before doing what could not be undone.
     pub fn free_number(&mut self, from: usize) -> Result<usize, Errno> {
         let number = self.table().lowest_free(from);
-        if number >= self.descriptor_limit() {
+        if number >= self.descriptor_limit() || self.table().open_files() >= self.files.max_open {
             self.record.refuse(Refusal::Limit("max_descriptors"));
             return Err(Errno::MFILE);
         }
@@ -77,8 +77,8 @@ impl<M: GuestMemory> Request<'_, M> {
         let first = self.free_number(0)?;
         let second = self.free_number(first + 1)?;
         self.memory.write_value(address, &[first as i32, second as i32])?;
-        for description in pair {
-            self.install(description, flags)?;
+        for (number, description) in [first, second].into_iter().zip(pair) {
+            self.table_mut().install(number, description, flags & libc::O_CLOEXEC != 0);
         }
         Ok(0)
     }
@@ -118,6 +118,10 @@ impl<M: GuestMemory> Request<'_, M> {
             Ok(target) => Ok(target),
             Err(WalkError::Unseen(path, dentry)) => match dentry.map(|dentry| *dentry) {
                 Some(dentry) if is_guests_search && is_system_library(&dentry.path) => {
+                    Ok(Target::Dentry(dentry))
+                }
+                // The loader is given the host's search path, and checks that its directories exist.
+                Some(dentry) if is_guests_search && is_searched(&dentry) => {
                     Ok(Target::Dentry(dentry))
                 }
                 Some(dentry) if self.takes_temporary(&dentry, intent) => self.temporary(dentry),
@@ -223,6 +227,15 @@ impl<M: GuestMemory> Request<'_, M> {
             },
         })
     }
+}
+
+/// True for a directory in the host's `LD_LIBRARY_PATH` that the policy does not hide.
+fn is_searched(dentry: &Dentry) -> bool {
+    let search_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    dentry.reach == Reach::Ungranted
+        && dentry.file_type() == Some(FileType::Directory)
+        && std::env::split_paths(&search_path)
+            .any(|it| it.canonicalize().is_ok_and(|it| it == dentry.path))
 }
 
 /// Lets the scheduler look at deadlines and other threads, and then goes on with the call.

@@ -63,9 +63,12 @@ impl MemoryCall<'_> {
             libc::MADV_DONTDUMP | libc::MADV_DODUMP => {
                 memory.set_undumped(range, advice == libc::MADV_DONTDUMP)
             }
-            // Hints, which change no contents, and advice about forks.
+            libc::MADV_DONTFORK | libc::MADV_DOFORK => {
+                memory.set_kept_from_children(range, advice == libc::MADV_DONTFORK)
+            }
+            // Hints, which change no contents.
             libc::MADV_NORMAL..=libc::MADV_WILLNEED
-            | libc::MADV_DONTFORK..=libc::MADV_NOHUGEPAGE
+            | libc::MADV_MERGEABLE..=libc::MADV_NOHUGEPAGE
             | libc::MADV_COLD
             | libc::MADV_PAGEOUT => Ok(()),
             _ => self.record.unsupported("that advice of madvise", Errno::INVAL),

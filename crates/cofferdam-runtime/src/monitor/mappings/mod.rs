@@ -1,6 +1,7 @@
 //! `mmap` and the other calls that change mappings. They act on the slot alone.
 
 mod advice;
+mod sharing;
 
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use cofferdam_os::descriptor::Descriptor;
 use rustix::io::Errno;
 
+pub(super) use self::sharing::share_anonymous_memory;
 use super::files::{Files, Mappable, is_system_library};
 use super::syscall::Reply;
 use super::threads::ThreadGroup;
@@ -71,6 +73,21 @@ pub(super) fn find_room(
     start.map(|start| start..start + length).ok_or(Denied::Full)
 }
 
+/// Records a denial for reports, and returns the guest's error.
+pub(super) fn note_denial(record: &mut Record, denied: Denied) -> Errno {
+    record.refuse(match denied {
+        Denied::MemoryLimit => Refusal::Limit("memory"),
+        Denied::MappingLimit => Refusal::Limit("max_mappings"),
+        Denied::HostsReserve => Refusal::Unsupported(
+            "the last mappings that vm.max_map_count allows, which are the host's".into(),
+        ),
+        Denied::Full => Refusal::Unsupported("more than a domain's 4 GiB".into()),
+        Denied::System(errno) => return errno,
+    });
+    record.set_starved(true);
+    Errno::NOMEM
+}
+
 /// The parts of the monitor that the memory calls borrow.
 pub(super) struct MemoryCall<'a> {
     pub machine: &'a mut Machine,
@@ -92,27 +109,12 @@ impl MemoryCall<'_> {
             self.machine.memory.held = self.files.measure();
             result = change(self);
         }
-        result.map_err(|denied| self.note(denied).into())
+        result.map_err(|denied| note_denial(self.record, denied).into())
     }
 
     /// Runs a call that maps nothing, and whose result is zero.
     pub fn uncharged(&mut self, change: impl FnOnce(&mut Self) -> Result<(), Denied>) -> Reply {
-        change(self).map(|()| 0).map_err(|denied| self.note(denied).into())
-    }
-
-    /// Records a denial for reports, and returns the guest's error.
-    fn note(&mut self, denied: Denied) -> Errno {
-        self.record.refuse(match denied {
-            Denied::MemoryLimit => Refusal::Limit("memory"),
-            Denied::MappingLimit => Refusal::Limit("max_mappings"),
-            Denied::HostsReserve => Refusal::Unsupported(
-                "the last mappings that vm.max_map_count allows, which are the host's".into(),
-            ),
-            Denied::Full => Refusal::Unsupported("more than a domain's 4 GiB".into()),
-            Denied::System(errno) => return errno,
-        });
-        self.record.set_starved(true);
-        Errno::NOMEM
+        change(self).map(|()| 0).map_err(|denied| note_denial(self.record, denied).into())
     }
 
     /// Checks `RLIMIT_AS` and `RLIMIT_DATA`, for this many more bytes of mappings.

@@ -1,14 +1,12 @@
-//! The system calls that send, block, await and handle signals.
+//! The system calls that block, await and handle signals.
 
 use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process, test_kill_process_group};
 
 pub use super::frame::{sigaltstack, sigreturn};
-use super::{Cause, Faults, ThreadSignals, UNSTOPPABLE, bit, valid};
+use super::{Faults, ThreadSignals, UNSTOPPABLE, bit, valid};
 use crate::memory::GuestMemory;
-use crate::monitor::record::Record;
 use crate::monitor::syscall::{Reply, Syscall, Wait, put, read_timespec};
-use crate::monitor::threads::{MADE_UP_IDS, ThreadGroup};
+use crate::monitor::threads::ThreadGroup;
 use crate::monitor::time::clocks::has_passed;
 
 /// Checks the size that a call gives for its `sigset_t`.
@@ -80,51 +78,5 @@ pub fn sigtimedwait(
             let mask = Some(group.threads.running_mut().signals.blocked & !set);
             Err(Wait { mask, until, ..Wait::default() }.into())
         }
-    }
-}
-
-/// `info` is the address of a `siginfo_t`. Signal 0 only asks whether the target exists.
-pub fn send(
-    memory: &impl GuestMemory,
-    group: &mut ThreadGroup,
-    record: &mut Record,
-    (process, thread): (i32, Option<u32>),
-    signal: u64,
-    info: Option<u64>,
-) -> Reply {
-    let signal = (signal as i32 != 0).then(|| valid(signal)).transpose()?;
-    let own_group = -(cofferdam_os::thread::group_and_session()[0] as i32);
-    if process != own_group && !group.is_called(process as u64) {
-        return send_outside(record, process, signal.is_some());
-    }
-    if thread.is_some_and(|id| group.thread_called(id).is_none()) {
-        return Err(Errno::SRCH.into());
-    }
-    let Some(signal) = signal else { return Ok(0) };
-    let code = if thread.is_some() { libc::SI_TKILL } else { libc::SI_USER };
-    let mut cause = Cause::from_process(signal, code, group.id());
-    if let Some(address) = info {
-        let [_, code, detail, value]: [u64; 4] = memory.read_value(address)?;
-        cause = Cause { code: code as i32, detail, value, ..cause };
-    }
-    group.raise(cause, thread)?;
-    Ok(0)
-}
-
-/// Sends nothing, but says truly whether the process exists, since lock files rely on that.
-fn send_outside(record: &mut Record, process: i32, has_signal: bool) -> Reply {
-    let id = process.unsigned_abs();
-    let found = match i32::try_from(id).ok().and_then(Pid::from_raw) {
-        // The id may be another domain's, which the kernel knows nothing of.
-        _ if MADE_UP_IDS.contains(&id) || process == -1 => Err(Errno::PERM),
-        Some(id) if process > 0 => test_kill_process(id),
-        Some(id) => test_kill_process_group(id),
-        None => Err(Errno::SRCH),
-    };
-    match found {
-        Ok(()) | Err(Errno::PERM) if has_signal => {
-            record.unsupported("signalling another process", Errno::PERM)
-        }
-        found => Ok(found.map(|()| 0)?),
     }
 }

@@ -5,7 +5,7 @@ use super::{DEFAULT, STOPPING, UNSTOPPABLE, bit, members};
 use crate::engine::{Fault, Machine};
 use crate::monitor::Role;
 use crate::monitor::ending::Ending;
-use crate::monitor::threads::ThreadGroup;
+use crate::monitor::threads::{MADE_UP_IDS, ThreadGroup};
 
 /// Acts on the running thread's signals. Each handler's frame goes on top of the last.
 pub fn deliver_all(machine: &mut Machine, group: &mut ThreadGroup) -> Result<(), Ending> {
@@ -13,8 +13,10 @@ pub fn deliver_all(machine: &mut Machine, group: &mut ThreadGroup) -> Result<(),
         let thread = group.threads.running();
         let blocked = thread.signals.blocked;
         match members(group.pending_for(thread) & !blocked).next() {
-            Some(signal) => deliver(machine, group, signal, blocked)?,
-            None => return Ok(()),
+            Some(signal) if !group.signals.is_stopped() => {
+                deliver(machine, group, signal, blocked)?
+            }
+            _ => return Ok(()),
         }
     }
 }
@@ -32,16 +34,19 @@ pub fn deliver(
     } else if group.signals.ignores(signal) {
         Ok(())
     } else if STOPPING & bit(signal) != 0 {
-        stop(group, signal)
+        stop(group, cause)
     } else {
         Err(Ending::Killed(signal))
     }
 }
 
-fn stop(group: &mut ThreadGroup, signal: i32) -> Result<(), Ending> {
+fn stop(group: &mut ThreadGroup, cause: Cause) -> Result<(), Ending> {
+    // A child that has stopped its parent must be able to continue it.
+    let is_from_child = MADE_UP_IDS.contains(&(cause.detail as u32));
     match group.role() {
-        Role::Owner => cofferdam_os::thread::raise(signal),
-        Role::Program => group.signals.is_stopped = true,
+        Role::Owner if !is_from_child => cofferdam_os::thread::raise(cause.signal),
+        Role::Owner | Role::Program => group.signals.stopped_by = Some(cause.signal),
+        Role::Library if group.kin.has_company => group.signals.stopped_by = Some(cause.signal),
         Role::Library => {
             let detail = "it stopped itself with a signal, and nothing can continue a library";
             return Err(Ending::Deadlock(Some(detail)));

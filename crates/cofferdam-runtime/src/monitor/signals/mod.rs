@@ -29,6 +29,12 @@ const HARMLESS: u64 =
 const STOPPING: u64 =
     bit(libc::SIGSTOP) | bit(libc::SIGTSTP) | bit(libc::SIGTTIN) | bit(libc::SIGTTOU);
 
+/// True if a process that this signal ends has crashed, and was not just told to stop.
+pub(super) fn is_crash(signal: i32) -> bool {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP].contains(&signal)
+}
+
 const FIRST_REAL_TIME: i32 = 32;
 
 const DEFAULT: u64 = libc::SIG_DFL as u64;
@@ -92,6 +98,10 @@ impl ThreadSignals {
         self.blocked
     }
 
+    pub fn for_child(&self) -> Self {
+        Self { pending: Pending::default(), ..*self }
+    }
+
     pub fn after_exec(self) -> Self {
         Self { alternate_stack: AlternateStack::default(), ..self }
     }
@@ -103,14 +113,14 @@ pub(super) struct Signals {
     actions: Arc<[Action; 64]>,
     /// The signals that wait for whichever thread does not block them.
     pending: Pending,
-    /// No thread runs until `SIGCONT` comes.
-    is_stopped: bool,
+    /// The signal that has stopped every thread until `SIGCONT` comes.
+    stopped_by: Option<i32>,
 }
 
 impl Signals {
     pub fn ignoring(set: u64) -> Self {
-        let (pending, is_stopped) = Default::default();
-        let mut signals = Self { actions: Arc::new([Action::zeroed(); 64]), pending, is_stopped };
+        let (pending, stopped_by) = Default::default();
+        let mut signals = Self { actions: Arc::new([Action::zeroed(); 64]), pending, stopped_by };
         for signal in (1..=64).filter(|&signal| set & bit(signal) != 0) {
             signals.action_mut(signal).handler = IGNORE;
         }
@@ -134,7 +144,32 @@ impl Signals {
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.is_stopped
+        self.stopped_by.is_some()
+    }
+
+    pub fn stopped_by(&self) -> Option<i32> {
+        self.stopped_by
+    }
+
+    pub fn is_being_killed(&self) -> bool {
+        self.pending.set & bit(libc::SIGKILL) != 0
+    }
+
+    pub fn for_child(&self) -> Self {
+        Self { actions: self.actions.clone(), pending: Pending::default(), stopped_by: None }
+    }
+
+    pub fn is_set_to_ignore(&self, signal: i32) -> bool {
+        self.action(signal).handler == IGNORE
+    }
+
+    /// True if children that end are to leave nothing to wait for.
+    pub fn reaps_children(&self) -> bool {
+        self.is_set_to_ignore(libc::SIGCHLD) || self.action(libc::SIGCHLD).has(libc::SA_NOCLDWAIT)
+    }
+
+    pub fn wants_stops_of_children(&self) -> bool {
+        !self.action(libc::SIGCHLD).has(libc::SA_NOCLDSTOP)
     }
 
     /// True if the handler of `signal` has `SA_RESTART`.
@@ -178,7 +213,7 @@ impl ThreadGroup {
         let signal = cause.signal;
         match signal {
             libc::SIGCONT | libc::SIGKILL => {
-                self.signals.is_stopped = false;
+                self.signals.stopped_by = None;
                 self.discard_signals(STOPPING);
             }
             _ if STOPPING & bit(signal) != 0 => self.discard_signals(bit(libc::SIGCONT)),
@@ -250,10 +285,11 @@ impl ThreadGroup {
         })
     }
 
-    /// True if the host's thread may block in the kernel: no other guest thread is ready, and no
+    /// True if the host's thread may block in the kernel: no other guest thread may be ready, and no
     /// signal is due. The watchdog interrupts such a wait.
     pub fn may_wait_in_kernel(&self) -> bool {
-        self.threads.iter().filter(|thread| thread.is_ready()).count() == 1
+        !self.kin.has_company
+            && self.threads.iter().filter(|thread| thread.is_ready()).count() == 1
             && self.interrupting_signal(self.threads.running(), None).is_none()
     }
 

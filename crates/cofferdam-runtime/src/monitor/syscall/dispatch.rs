@@ -17,21 +17,30 @@ impl Monitor {
     pub(in crate::monitor) fn attempt(&mut self, mut call: Syscall) -> Result<()> {
         self.process.note_side_effect();
         let is_loading = self.process.dynamic_loader().is_some();
-        let Self { process, scheduler, control, record, policy } = self;
+        let Self { process, family, scheduler, control, record, policy, .. } = self;
         let Parts { machine, files, group, faults } = process.parts();
         faults.note_call(call.number);
+        if let Some(family) = family.as_ref().filter(|_| group.kin.has_company) {
+            machine.memory.elsewhere = family.spaces.bytes_elsewhere();
+        }
         let kernel = Kernel {
             machine,
             files,
             group,
             faults,
+            family,
             scheduler,
             control,
             record,
             policy,
             is_loading,
         };
-        match table::serve(kernel, &mut call) {
+        let reply = match table::serve(kernel, &mut call) {
+            Err(Stall::Fork(fork)) => self.fork(fork, &mut call)?,
+            reply => reply,
+        };
+        let (Parts { machine, group, .. }, record) = (self.process.parts(), &self.record);
+        match reply {
             Ok(value) => finish(machine.cpu_mut(), Ok(value)),
             // The loader would go on searching, and blame the file for what the host lacks.
             Err(Stall::Failed(errno @ (Errno::MFILE | Errno::NFILE | Errno::FBIG)))
@@ -49,9 +58,9 @@ impl Monitor {
                 let call = Syscall { has_waited: true, ..call };
                 group.threads.set_state(RunState::Blocked(Box::new(BlockedCall { call, wait })));
             }
-            Err(Stall::NoResult) => {}
+            Err(Stall::NoResult | Stall::Fork(_)) => {}
             Err(Stall::Exec(successor)) => self.replace_program(*successor)?,
-            Err(Stall::End(ending)) => return Err(self.report(ending)),
+            Err(Stall::End(ending)) => self.end_process(ending)?,
         }
         Ok(())
     }
@@ -88,7 +97,7 @@ impl Monitor {
             }
             group.threads.set_state(RunState::Ready);
         }
-        signals::deliver(machine, group, signal, mask).map_err(|ending| self.report(ending))
+        signals::deliver(machine, group, signal, mask).or_else(|ending| self.end_process(ending))
     }
 }
 

@@ -15,7 +15,9 @@ use rustix::io::Errno;
 
 use super::ending::Ending;
 use super::exec::Successor;
+use super::family::Fork;
 use super::files::HeldFile;
+use super::threads::futex;
 use crate::memory::{BadAddress, GuestMemory};
 
 /// One request. A call that must wait is made again, with this same value, when the wait is over.
@@ -35,6 +37,8 @@ pub(super) struct Syscall {
     pub opened: Option<Arc<Descriptor>>,
     /// The files that the descriptor arguments led to, when the call began to wait.
     pub held: Vec<HeldFile>,
+    /// The process that an earlier attempt of `vfork` started.
+    pub child: Option<u32>,
     /// When the call's relative timeout ends.
     deadline: Option<Option<Instant>>,
 }
@@ -50,6 +54,7 @@ impl Syscall {
             messages: 0,
             opened: None,
             held: Vec::new(),
+            child: None,
             deadline: None,
         }
     }
@@ -71,6 +76,7 @@ pub(super) enum Stall {
     Wait(Wait),
     /// The handler has ended the thread, or has set all of its registers.
     NoResult,
+    Fork(Fork),
     Exec(Box<Successor>),
     End(Ending),
 }
@@ -82,6 +88,10 @@ pub(super) struct Wait {
     pub until: Option<Instant>,
     /// The address of a futex, and the bits that a wake must match.
     pub futex: Option<(u64, u32)>,
+    /// Where that futex is, if other processes can reach it.
+    pub futex_place: Option<futex::Place>,
+    /// The wait ends when a child ends, stops, continues or runs another program.
+    pub is_for_child: bool,
     /// The signal mask while waiting, as `ppoll` sets it.
     pub mask: Option<u64>,
     /// `SA_RESTART` applies, as it does to `read` and not to `poll`.
@@ -93,6 +103,10 @@ pub(super) struct Wait {
 }
 
 impl Wait {
+    pub fn for_child() -> Self {
+        Self { is_for_child: true, restartable: true, ..Self::default() }
+    }
+
     /// Lets the scheduler look at deadlines and other threads, and then goes on with the call.
     pub fn a_moment() -> Self {
         Self { until: Some(Instant::now()), restartable: true, ..Self::default() }

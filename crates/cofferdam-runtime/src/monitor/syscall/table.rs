@@ -15,14 +15,14 @@
 
 use rustix::fs::{fdatasync, fsync, syncfs};
 use rustix::io::Errno;
-use rustix::process::{Pid, getppid};
 
-use super::{Reply, Syscall, Wait, put};
+use super::{Reply, Stall, Syscall, Wait, put};
 use crate::Policy;
 use crate::arch::linux::*;
 use crate::engine::Machine;
 use crate::memory::GuestMemory;
 use crate::monitor::ending::Ending;
+use crate::monitor::family::{self, Family, Fork, kill, wait};
 use crate::monitor::files::arguments::Subject::Descriptor;
 use crate::monitor::files::arguments::Timeout::{Milliseconds, Timespec, Timeval};
 use crate::monitor::files::arguments::*;
@@ -43,6 +43,8 @@ pub(super) struct Kernel<'a> {
     pub files: &'a mut Files,
     pub group: &'a mut ThreadGroup,
     pub faults: &'a mut Faults,
+    /// Made at the first need.
+    pub family: &'a mut Option<Box<Family>>,
     pub scheduler: &'a mut Scheduler,
     pub control: &'a mut CallControl,
     pub record: &'a mut Record,
@@ -136,18 +138,22 @@ system_calls! {
     }
 
     // Processes and threads
-    let Kernel { machine, files, group, record, policy, is_loading, .. } = k;
+    let Kernel { machine, files, group, family, record, policy, .. } = k;
     {
-        SYS_fork | SYS_vfork lacks "new processes" => record.refuse_process(),
-        SYS_clone lacks "new processes"
+        SYS_fork => Err(Stall::Fork(Fork::plain())),
+        SYS_vfork => Err(Stall::Fork(Fork::borrowing())),
+        SYS_clone lacks "namespaces, and sharing other than a thread's or that of `vfork`"
             => threads::calls::clone(machine, group, record, policy, call.args),
         SYS_execve lacks "replacing a library" => {
             let memory = &mut machine.memory;
-            exec::execve(Request { files, call, group, memory, record }, is_loading)
+            exec::execve(Request { files, call, group, memory, record }, AT_FDCWD, [a, b, c], 0)
+        },
+        SYS_execveat => {
+            let request = Request { files, call, group, memory: &mut machine.memory, record };
+            exec::execve(request, a as i32, [b, c, d], e as i32)
         },
         SYS_exit => threads::calls::exit(&mut machine.memory, &mut group.threads, a as i32),
         SYS_exit_group => Err(Ending::Exited(a as i32).into()),
-        SYS_wait4 | SYS_waitid => Err(Errno::CHILD.into()),
         SYS_set_tid_address => threads::calls::set_tid_address(&mut group.threads, a),
         SYS_set_robust_list => robust::set_list(&mut group.threads, a, b),
         SYS_get_robust_list => match a as u32 {
@@ -155,7 +161,7 @@ system_calls! {
             _ => not_offered(record, call),
         },
         SYS_futex lacks "priority inheritance and `FUTEX_WAKE_OP` between processes"
-            => futex::futex(machine, group, record, call),
+            => futex::futex(machine, group, family.as_deref_mut(), record, call),
         SYS_arch_prctl => system::arch_prctl(machine, record, call),
         SYS_prctl lacks "rare options"
             => system::prctl(&mut machine.memory, group, record, a as i32, b),
@@ -182,14 +188,26 @@ system_calls! {
         SYS_pause => Err(Wait::default().into()),
     }
     let mut send = |to, signal, info| {
-        signals::calls::send(&k.machine.memory, k.group, k.record, to, signal, info)
+        let family = k.family.get_or_insert_default();
+        kill::send(&k.machine.memory, family, k.group, k.record, to, signal, info)
     };
     {
-        SYS_kill lacks "signalling other processes" => send((a as i32, None), b, None),
+        SYS_kill lacks "signalling outside the domain" => send((a as i32, None), b, None),
         SYS_rt_sigqueueinfo => send((a as i32, None), b, Some(c)),
         SYS_tkill => send((a as i32, Some(a as u32)), b, None),
         SYS_tgkill => send((a as i32, Some(b as u32)), c, None),
         SYS_rt_tgsigqueueinfo => send((a as i32, Some(b as u32)), c, Some(d)),
+    }
+
+    // Children, process groups and sessions
+    let (family, group, record) = (k.family.get_or_insert_default(), k.group, k.record); {
+        SYS_wait4 => wait::wait4(&mut k.machine.memory, family, group, call.args),
+        SYS_waitid => wait::waitid(&mut k.machine.memory, family, group, call.args),
+        SYS_getpgrp => Ok(group.kin.group_and_session()[0].into()),
+        SYS_getpgid => Ok(family::groups::group_and_session(family, group, record, a)?[0].into()),
+        SYS_getsid => Ok(family::groups::group_and_session(family, group, record, a)?[1].into()),
+        SYS_setpgid => family::groups::setpgid(family, group, record, a, b as i32),
+        SYS_setsid => family::groups::setsid(family, group, record),
     }
 
     // Time, resources and limits
@@ -252,12 +270,7 @@ system_calls! {
     {
         SYS_getpid => Ok(group.id().into()),
         SYS_gettid => Ok(group.running_tid().into()),
-        SYS_getppid => Ok(Pid::as_raw(getppid()) as u64),
-        SYS_getpgrp => identity::getpgid(group, record, 0),
-        SYS_getpgid => identity::getpgid(group, record, a),
-        SYS_setpgid => identity::setpgid(group, record, a, b as i32),
-        SYS_getsid => identity::getsid(group, record, a),
-        SYS_setsid => identity::setsid(group.role(), record),
+        SYS_getppid => Ok(group.kin.parent().into()),
         SYS_getuid => Ok(users()[0].into()),
         SYS_geteuid => Ok(users()[1].into()),
         SYS_getgid => Ok(groups()[0].into()),
@@ -280,7 +293,7 @@ system_calls! {
         SYS_uname => put(memory, a, &system::uname()),
         // These calls have a row only so that the manual names them.
         SYS_capget | SYS_capset | SYS_personality | SYS_shmget | SYS_semget | SYS_msgget
-            | SYS_openat2 | SYS_io_setup | SYS_io_uring_setup lacks "everything"
+            | SYS_pidfd_open | SYS_openat2 | SYS_io_setup | SYS_io_uring_setup lacks "everything"
             => not_offered(record, call),
     }
 

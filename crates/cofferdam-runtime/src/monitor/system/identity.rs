@@ -1,50 +1,11 @@
-//! The ids of the process, its group and session, its user and its groups.
+//! The ids of the user and the groups.
 
-use cofferdam_os::thread::group_and_session;
 use rustix::io::Errno;
-use rustix::process::{self, Pid};
+use rustix::process;
 
 use crate::memory::GuestMemory;
-use crate::monitor::Role;
 use crate::monitor::record::Record;
 use crate::monitor::syscall::{Reply, put};
-use crate::monitor::threads::ThreadGroup;
-
-/// Fails unless `id` means the guest's own process.
-fn check_own(group: &mut ThreadGroup, record: &mut Record, id: u64) -> Result<(), Errno> {
-    match group.is_called(id) {
-        true => Ok(()),
-        false => record.unsupported("another process's group or session", Errno::PERM),
-    }
-}
-
-pub fn getpgid(group: &mut ThreadGroup, record: &mut Record, id: u64) -> Reply {
-    check_own(group, record, id)?;
-    Ok(group_and_session()[0])
-}
-
-pub fn getsid(group: &mut ThreadGroup, record: &mut Record, id: u64) -> Reply {
-    check_own(group, record, id)?;
-    Ok(group_and_session()[1])
-}
-
-pub fn setpgid(group: &mut ThreadGroup, record: &mut Record, id: u64, wanted: i32) -> Reply {
-    check_own(group, record, id)?;
-    let wanted = if wanted == 0 { group.id() as i32 } else { wanted };
-    match group.role() {
-        _ if wanted < 0 => Err(Errno::INVAL.into()),
-        _ if wanted as u64 == group_and_session()[0] => Ok(0),
-        Role::Owner => Ok(process::setpgid(None, Pid::from_raw(wanted)).map(|()| 0)?),
-        _ => record.unsupported("changing the host's process group", Errno::PERM),
-    }
-}
-
-pub fn setsid(role: Role, record: &mut Record) -> Reply {
-    match role {
-        Role::Owner => Ok(Pid::as_raw(Some(process::setsid()?)) as u64),
-        _ => record.unsupported("changing the host's session", Errno::PERM),
-    }
-}
 
 /// The host's real and effective user ids.
 pub fn users() -> [u32; 2] {

@@ -64,6 +64,12 @@ impl Limits {
         self.0[resource as usize][0]
     }
 
+    /// Checks `RLIMIT_NPROC` for one more thread or process. Linux does not hold root to it.
+    pub fn admit_task(&self, present: usize) -> Result<(), Errno> {
+        let is_over = present as u64 >= self.of(libc::RLIMIT_NPROC);
+        if is_over && !rustix::process::getuid().is_root() { Err(Errno::AGAIN) } else { Ok(()) }
+    }
+
     pub fn all(&self) -> &[[u64; 2]; 16] {
         &self.0
     }

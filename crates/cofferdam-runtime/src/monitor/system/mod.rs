@@ -76,6 +76,13 @@ pub(super) fn prctl(
             process::set_dumpable_behavior(DumpableBehavior::try_from(value as i32)?)?;
             Ok(0)
         }
+        libc::PR_GET_PDEATHSIG if !group.kin.is_first() => {
+            put(memory, value, &group.kin.death_signal)
+        }
+        libc::PR_SET_PDEATHSIG if !group.kin.is_first() => {
+            group.kin.death_signal = if value == 0 { 0 } else { super::signals::valid(value)? };
+            Ok(0)
+        }
         libc::PR_GET_PDEATHSIG => {
             put(memory, value, &process::parent_process_death_signal()?.map_or(0, Signal::as_raw))
         }

@@ -7,6 +7,7 @@ use crate::arch::{linux, reg};
 use crate::engine::{Machine, Memory};
 use crate::memory::GuestMemory;
 use crate::monitor::ending::Ending;
+use crate::monitor::family::Fork;
 use crate::monitor::record::Record;
 use crate::monitor::signals::ThreadSignals;
 use crate::monitor::syscall::{Reply, Stall};
@@ -33,7 +34,7 @@ pub fn clone(
     let [flags, stack, parent_id, child_id, tls] = linux::clone_arguments(arguments);
     let (has, threads) = (|flag: i32| flags & flag as u64 != 0, &mut group.threads);
     if !has(libc::CLONE_THREAD) {
-        return record.refuse_process();
+        return Err(Stall::Fork(Fork { flags: flags as i32, stack, parent_id, child_id, tls }));
     }
     if flags as i32 & !OPTIONAL != SHARED {
         return record.unsupported("a thread that shares less than others do", Errno::INVAL);
@@ -46,11 +47,7 @@ pub fn clone(
         record.refuse(Refusal::Limit("max_threads"));
         return Err(Errno::AGAIN.into());
     }
-    // Linux does not hold root to this limit.
-    let is_root = rustix::process::getuid().is_root();
-    if !is_root && threads.len() as u64 >= group.limits.of(libc::RLIMIT_NPROC) {
-        return Err(Errno::AGAIN.into());
-    }
+    group.limits.admit_task(threads.len())?;
     let id = loop {
         let id = fresh_id();
         if threads.find(id).is_none() {

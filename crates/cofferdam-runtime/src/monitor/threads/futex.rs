@@ -13,6 +13,7 @@ use super::{RunState, Thread, ThreadGroup, Threads};
 use crate::arch::reg;
 use crate::engine::{Machine, Memory};
 use crate::memory::GuestMemory;
+use crate::monitor::family::Family;
 use crate::monitor::record::Record;
 use crate::monitor::syscall::{Reply, Stall, Syscall, Wait, read_timespec};
 use crate::monitor::time::clocks::{has_passed, instant_of};
@@ -31,6 +32,7 @@ fn command(call: &Syscall) -> i32 {
 pub fn futex(
     machine: &mut Machine,
     group: &mut ThreadGroup,
+    family: Option<&mut Family>,
     record: &mut Record,
     call: &mut Syscall,
 ) -> Reply {
@@ -48,7 +50,18 @@ pub fn futex(
     match command {
         FUTEX_WAIT | FUTEX_WAIT_BITSET => wait(machine, group, call, word, bits),
         FUTEX_WAKE | FUTEX_WAKE_BITSET => {
-            Ok(group.threads.wake_everywhere(address, word, value, bits))
+            let (mut woken, count) = (0, value.max(1));
+            if let Some(family) = family.filter(|_| word.is_some())
+                && let Some(place) = Place::of(&machine.memory, address)
+            {
+                for process in family.others_mut() {
+                    woken += process.threads.wake_at(place, count - woken, bits);
+                }
+            }
+            Ok(match count - woken {
+                0 => woken.into(),
+                left => u64::from(woken) + group.threads.wake_everywhere(address, word, left, bits),
+            })
         }
         FUTEX_CMP_REQUEUE if machine.memory.read_value::<u32>(address)? != last => {
             Err(Errno::AGAIN.into())
@@ -86,6 +99,23 @@ pub(super) fn shared_word(memory: &Memory, address: u64) -> Result<Option<Shared
     let file = mapping.source().file().filter(|_| mapping.backing.is_shared());
     let offset = mapping.offset + (address - mapping.range.start);
     file.map(|file| SharedWord::new(file, offset)).transpose()
+}
+
+/// Where a futex in a shared mapping is, whichever address a process has it at.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    device: u64,
+    inode: u64,
+    offset: u64,
+}
+
+impl Place {
+    fn of(memory: &Memory, address: u64) -> Option<Self> {
+        let mapping = memory.table().at(address)?;
+        let status = rustix::fs::fstat(mapping.source().file()?).ok()?;
+        let offset = mapping.offset + (address - mapping.range.start);
+        Some(Self { device: status.st_dev, inode: status.st_ino, offset })
+    }
 }
 
 /// When the call's timeout ends.
@@ -131,7 +161,9 @@ fn wait(
     let wait = match shared {
         None => Wait { until, ..Wait::default() },
         // While other threads need their turns, the word can only be polled.
-        Some(_) if group.threads.len() > 1 || !group.may_wait_in_kernel() => Wait::a_little(),
+        Some(_) if group.threads.len() > 1 || !group.may_wait_in_kernel() => {
+            Wait { futex_place: Place::of(&machine.memory, address), ..Wait::a_little() }
+        }
         Some(word) => match word.wait(value as u32, bits, until) {
             Err(Errno::INTR | Errno::TIMEDOUT) => Wait::a_moment(),
             woken => return Ok(woken.map(|()| 0)?),
@@ -238,6 +270,13 @@ impl Threads {
             woken += 1;
         }
         woken
+    }
+
+    /// Like [`wake`](Self::wake), for a futex that another of the domain's processes has named.
+    fn wake_at(&mut self, place: Place, count: u32, bits: u32) -> u32 {
+        let mut waits = self.iter().filter_map(Thread::wait);
+        let futex = waits.find(|wait| wait.futex_place == Some(place)).and_then(|wait| wait.futex);
+        futex.map_or(0, |(address, _)| self.wake(address, count, bits) as u32)
     }
 
     fn waiters(&mut self, address: u64, bits: u32) -> impl Iterator<Item = &mut Thread> {

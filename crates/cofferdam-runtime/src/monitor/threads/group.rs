@@ -5,8 +5,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::{Thread, ThreadId, Threads};
 use crate::Policy;
+use crate::arch::Cpu;
 use crate::loader::Layout;
 use crate::memory::GuestMemory;
+use crate::monitor::family::Kin;
 use crate::monitor::signals::{Signals, ThreadSignals, bit};
 use crate::monitor::system::Limits;
 use crate::monitor::time::timers::Timers;
@@ -19,7 +21,7 @@ pub const MADE_UP_IDS: Range<u32> = 1 << 22..1 << 28;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Library,
-    /// A whole program, in a host that has other work.
+    /// A whole program in a host that has other work, or any guest's child.
     Program,
     /// A whole program that has the host's process to itself, as under `cofferdam run`.
     Owner,
@@ -35,6 +37,7 @@ pub(in crate::monitor) struct ThreadGroup {
     pub timers: Timers,
     pub limits: Limits,
     pub usage: Usage,
+    pub kin: Kin,
     role: Role,
     /// The process id. A library's is chosen when first asked for, and anew for each life, which
     /// tells random generators to reseed.
@@ -60,8 +63,25 @@ impl ThreadGroup {
             timers: Timers::default(),
             limits: Limits::new(policy),
             usage: Usage::default(),
+            kin: Kin::default(),
             role,
             id,
+            must_rearm: false,
+        }
+    }
+
+    /// A child, whose one thread starts with the registers `cpu`.
+    pub fn fork(&self, id: u32, kin: Kin, cpu: Box<Cpu>) -> Self {
+        Self {
+            layout: Layout::default(),
+            threads: self.threads.for_child(id, cpu),
+            signals: self.signals.for_child(),
+            timers: Timers::default(),
+            limits: self.limits.clone(),
+            usage: Usage::default(),
+            kin,
+            role: Role::Program,
+            id: Some(id),
             must_rearm: false,
         }
     }
@@ -117,7 +137,11 @@ impl ThreadGroup {
 
     /// True if something may fall due while one thread computes.
     pub fn needs_alarm(&self) -> bool {
-        self.threads.len() > 1 || self.timers.any_is_running()
+        self.takes_turns() || self.timers.any_is_running()
+    }
+
+    pub fn takes_turns(&self) -> bool {
+        self.threads.len() > 1 || self.kin.has_company
     }
 
     /// Has the scheduler set the alarm again before the guest runs.

@@ -5,7 +5,7 @@ pub(super) mod futex;
 mod group;
 pub(super) mod robust;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use self::group::Role;
 pub(super) use self::group::{MADE_UP_IDS, ThreadGroup, fresh_id};
@@ -80,6 +80,11 @@ impl Thread {
 
     pub fn is_ready(&self) -> bool {
         matches!(self.state, RunState::Ready)
+    }
+
+    /// True if the thread has this id, and has not ended.
+    pub fn is(&self, id: ThreadId) -> bool {
+        self.id == id && !self.is_gone()
     }
 
     fn is_gone(&self) -> bool {
@@ -166,7 +171,7 @@ impl Threads {
     }
 
     pub fn find(&mut self, id: ThreadId) -> Option<&mut Thread> {
-        self.all.iter_mut().find(|thread| thread.id == id && !thread.is_gone())
+        self.all.iter_mut().find(|thread| thread.is(id))
     }
 
     /// Sets the running thread's state.
@@ -183,6 +188,40 @@ impl Threads {
     pub fn next_where(&self, test: impl Fn(&Thread) -> bool) -> Option<ThreadId> {
         let (before, after) = self.all.split_at(self.running + 1);
         after.iter().chain(before).find(|thread| test(thread)).map(Thread::id)
+    }
+
+    /// The one thread of a child, which is yet to be [resumed](Self::resume).
+    fn for_child(&self, id: ThreadId, cpu: Box<Cpu>) -> Self {
+        let Thread { name, signals, .. } = self.running();
+        let signals = signals.for_child();
+        Self::only(Thread { id, name: *name, signals, cpu: Some(cpu), ..Thread::default() })
+    }
+
+    pub fn end_all(&mut self) {
+        self.all.iter_mut().for_each(|thread| thread.state = RunState::Gone);
+    }
+
+    /// Has the threads that are waiting for a child look again.
+    pub fn wake_parents(&mut self) {
+        for thread in &mut self.all {
+            if let RunState::Blocked(blocked) = &mut thread.state
+                && blocked.wait.is_for_child
+            {
+                blocked.wait.until = Some(Instant::now());
+            }
+        }
+    }
+
+    /// Takes the running thread's registers out of the machine, which another process may need.
+    pub fn suspend(&mut self, machine: &Machine) {
+        self.running_mut().cpu = Some(Box::new(machine.cpu().clone()));
+    }
+
+    pub fn resume(&mut self, machine: &mut Machine) {
+        if let Some(cpu) = self.running_mut().cpu.take() {
+            machine.cpu_mut().clone_from(&cpu);
+            machine.switched_stack();
+        }
     }
 
     /// Puts another thread's registers in the machine, and forgets the threads that have ended.

@@ -25,8 +25,11 @@ pub fn get_list(memory: &mut Memory, threads: &Threads, [head, size]: [u64; 2]) 
     put(memory, head, &threads.running().robust_list).and(put(memory, size, &HEAD_BYTES))
 }
 
-pub fn abandon_all(memory: &mut Memory, threads: &mut Threads) {
-    (0..threads.len()).for_each(|index| abandon(memory, threads, index));
+/// Releases every thread's robust mutexes, if other processes could be waiting for any.
+pub fn abandon_shared(memory: &mut Memory, threads: &mut Threads) {
+    if memory.mappings().iter().any(|mapping| mapping.backing.is_shared()) {
+        (0..threads.len()).for_each(|index| abandon(memory, threads, index));
+    }
 }
 
 /// Releases the robust mutexes that thread number `index` holds.

@@ -234,6 +234,14 @@ pub fn limit_cpu_time(machine: &mut Machine, group: &mut ThreadGroup, seconds: [
     Ok(0)
 }
 
+/// Starts the clock on the limit that a child has inherited.
+pub fn inherit_cpu_limit(machine: &mut Machine, group: &mut ThreadGroup) {
+    let seconds = group.limits.all()[libc::RLIMIT_CPU as usize];
+    if seconds[0] != libc::RLIM_INFINITY {
+        _ = limit_cpu_time(machine, group, seconds);
+    }
+}
+
 fn timer<'a>(machine: &mut Machine, group: &'a mut ThreadGroup, index: usize) -> &'a mut Timer {
     hold_back_cpu_timers(machine, group);
     &mut group.timers.all[index]

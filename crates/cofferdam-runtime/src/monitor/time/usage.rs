@@ -23,6 +23,8 @@ pub(in crate::monitor) struct Usage {
     last_reading: Option<(i32, Duration)>,
     /// What the guest's threads have used, those that have ended included.
     of_threads: Duration,
+    /// What the children that the process has waited for have used.
+    pub of_children: Duration,
     measured: Measured,
 }
 
@@ -54,15 +56,13 @@ pub fn memory_figures(memory: &impl GuestMemory) -> [u64; 2] {
 
 pub fn times(machine: &mut Machine, group: &mut ThreadGroup, address: u64) -> Reply {
     let used = ticks(process_cpu_time(machine, group));
-    put(&mut machine.memory, address, &[used, 0, 0, 0])?;
+    put(&mut machine.memory, address, &[used, 0, ticks(group.usage.of_children), 0])?;
     Ok(ticks(read_clock(ClockId::Monotonic)))
 }
 
 /// Charges the running thread for the time since the last reading. Returns all threads' total.
 pub fn account_cpu_time(machine: &mut Machine, group: &mut ThreadGroup) -> Duration {
-    // The process engine's clock is the same from any thread.
-    let clock = if has_own_process(machine) { 0 } else { cofferdam_os::thread::id() };
-    let now = machine.cpu_time();
+    let (clock, now) = read_cpu_clock(machine);
     let spent = match group.usage.last_reading.replace((clock, now)) {
         Some((last, then)) if last == clock => now.saturating_sub(then),
         None if group.role() == Role::Library => now,
@@ -71,6 +71,23 @@ pub fn account_cpu_time(machine: &mut Machine, group: &mut ThreadGroup) -> Durat
     group.threads.running_mut().charge(spent);
     group.usage.of_threads += spent;
     group.usage.of_threads
+}
+
+/// Has the process's time count from now, since the last reading was of another machine or turn.
+pub fn restart_clock(machine: &Machine, group: &mut ThreadGroup) {
+    group.usage.last_reading = Some(read_cpu_clock(machine));
+}
+
+fn read_cpu_clock(machine: &Machine) -> (i32, Duration) {
+    // The process engine's clock is the same from any thread.
+    (if has_own_process(machine) { 0 } else { cofferdam_os::thread::id() }, machine.cpu_time())
+}
+
+/// A `struct rusage` for children. Only their time is known.
+pub fn usage_of_children(cpu_time: Duration) -> [u64; 18] {
+    let mut words = [0; 18];
+    words[..2].copy_from_slice(&timeval(cpu_time));
+    words
 }
 
 pub fn process_cpu_time(machine: &mut Machine, group: &mut ThreadGroup) -> Duration {
@@ -102,7 +119,9 @@ pub fn getrusage(machine: &mut Machine, group: &mut ThreadGroup, who: i32, addre
     let (time, hosts) = match who {
         libc::RUSAGE_SELF => (group.usage.measured.cpu_time, UsageWho::RUSAGE_SELF),
         libc::RUSAGE_THREAD => (group.threads.running().cpu_time(), UsageWho::RUSAGE_THREAD),
-        libc::RUSAGE_CHILDREN => return put(&mut machine.memory, address, &[0u64; 18]),
+        libc::RUSAGE_CHILDREN => {
+            return put(&mut machine.memory, address, &usage_of_children(group.usage.of_children));
+        }
         _ => return Err(Errno::INVAL.into()),
     };
     let hosts = resource::getrusage(hosts).map_err(|_| Errno::IO)?;

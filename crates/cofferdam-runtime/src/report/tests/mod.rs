@@ -20,5 +20,6 @@ fn bare(kind: ErrorKind) -> Crash {
         stderr: Vec::new(),
         refusals: Vec::new(),
         missing_grants: 0,
+        children: Vec::new(),
     }
 }

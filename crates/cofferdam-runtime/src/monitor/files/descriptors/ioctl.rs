@@ -11,6 +11,7 @@ use crate::memory::GuestMemory;
 use crate::monitor::Role;
 use crate::monitor::files::request::Request;
 use crate::monitor::syscall::Reply;
+use crate::monitor::threads::MADE_UP_IDS;
 
 impl<M: GuestMemory> Request<'_, M> {
     pub fn control_device(&mut self, fd: i32, request: u32, argument: u64) -> Reply {
@@ -44,7 +45,7 @@ impl<M: GuestMemory> Request<'_, M> {
         let terminal =
             open.behind()?.filter(|host| rustix::termios::isatty(&host.fd)).ok_or(Errno::NOTTY)?;
         let may_set = match open.host() {
-            _ if number as libc::Ioctl == libc::TIOCSPGRP => self.group.role() == Role::Owner,
+            _ if number as libc::Ioctl == libc::TIOCSPGRP => self.files.grants.role == Role::Owner,
             Some(host) => host.name().is_none_or(|name| name.reach.allows_writing()),
             None => false,
         };
@@ -57,7 +58,21 @@ impl<M: GuestMemory> Request<'_, M> {
         if let Passing::In(size) = request.passing() {
             self.memory.read(argument, &mut state[..size])?;
         }
+        // The kernel knows nothing of the process groups that children make.
+        let group: u32 = bytemuck::pod_read_unaligned(&state[..4]);
+        if number as libc::Ioctl == libc::TIOCSPGRP {
+            rustix::termios::tcgetpgrp(&terminal.fd)?;
+            self.files.foreground = MADE_UP_IDS.contains(&group).then_some(group);
+            if self.files.foreground.is_some() {
+                return Ok(0);
+            }
+        }
         request.make(terminal.fd.as_fd(), &mut state, argument as u32)?;
+        if let (libc::TIOCGPGRP, Some(group)) = (number as libc::Ioctl, self.files.foreground)
+            && terminal.is_given()
+        {
+            state[..4].copy_from_slice(&group.to_ne_bytes());
+        }
         if let Passing::Out(size) = request.passing() {
             self.memory.write(argument, &state[..size])?;
         }

@@ -26,7 +26,7 @@ impl Files {
 
     /// Makes [`held`](Self::held) exact.
     pub fn measure(&mut self) -> u64 {
-        let open = self.state.table.iter().map(|(_, open)| open).chain(&self.in_flight);
+        let open = self.state.table.descriptions().map(|(_, open)| open).chain(&self.in_flight);
         let mut seen = BTreeSet::new();
         let buffers = open.filter_map(Description::host).filter(|host| has_buffer(host));
         let buffers =

@@ -33,9 +33,9 @@ const UNLOCK: i16 = libc::F_UNLCK as i16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Owner {
-    /// POSIX record locks belong to the domain, whichever descriptor of the file took them.
-    Domain((u64, u64)),
-    /// The same, for a guest that has the process to itself.
+    /// POSIX record locks belong to a guest process, whichever descriptor of the file took them.
+    Guest(u32, (u64, u64)),
+    /// The same, for the first process of a guest that has the host's to itself.
     Process((u64, u64)),
     Description(DescriptionId),
     /// `flock` has a lock of its own, apart from the ranges.
@@ -48,6 +48,8 @@ struct Range(i64, i64, i16);
 
 struct Holder {
     owner: Owner,
+    /// The guest process that took the locks.
+    taken_by: u32,
     path: Arc<Path>,
     /// The guest's own descriptor has to serve where the file has no name to open it by.
     file: Arc<Descriptor>,
@@ -57,7 +59,11 @@ struct Holder {
 }
 
 #[derive(Default)]
-pub struct Locks(Vec<Holder>);
+pub struct Locks {
+    holders: Vec<Holder>,
+    /// The current process: its id, or zero for the first.
+    pub owner: u32,
+}
 
 /// `struct flock`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -73,20 +79,30 @@ pub struct GuestLock {
 
 impl Locks {
     pub fn any_held(&self) -> Option<&Path> {
-        self.0.iter().find(|holder| holder.must_release()).map(|holder| &*holder.path)
+        self.holders.iter().find(|holder| holder.must_release()).map(|holder| &*holder.path)
     }
 
     /// An estimate of the kernel's memory for these locks.
     pub fn kernel_bytes(&self) -> u64 {
-        self.0.iter().map(|holder| holder.held.len() as u64 * RANGE_BYTES).sum()
+        self.holders.iter().map(|holder| holder.held.len() as u64 * RANGE_BYTES).sum()
+    }
+
+    /// The guest process that has a record lock from this byte of a file. The kernel cannot say.
+    fn taker(&self, file: (u64, u64), start: i64) -> Option<u32> {
+        let is_it = |holder: &&Holder| {
+            matches!(holder.owner, Owner::Guest(owner, it) if it == file && owner != self.owner)
+                && holder.held.iter().any(|range| range.0 == start)
+        };
+        self.holders.iter().find(is_it).map(|holder| holder.taken_by)
     }
 
     pub fn release_on_close(&mut self, closed: &Description, table: &FdTable) {
-        let Some(host) = closed.host().filter(|_| !self.0.is_empty()) else { return };
+        let Some(host) = closed.host().filter(|_| !self.holders.is_empty()) else { return };
         let status = rustix::fs::fstat(&host.fd).ok();
         let file = status.filter(|_| !closed.flags.contains(OFlags::PATH)).map(|s| identity(&s));
-        self.0.retain(|holder| match holder.owner {
-            Owner::Domain(locked) | Owner::Process(locked) => Some(locked) != file,
+        self.holders.retain(|holder| match holder.owner {
+            Owner::Guest(owner, locked) => (owner, Some(locked)) != (self.owner, file),
+            Owner::Process(locked) => (0, Some(locked)) != (self.owner, file),
             Owner::Description(id) | Owner::WholeFile(id) => table.is_open(id),
         });
     }
@@ -180,7 +196,9 @@ impl<M: GuestMemory> Request<'_, M> {
         let owner = match command {
             libc::F_GETLK | libc::F_SETLK | libc::F_SETLKW => match self.group.role() {
                 Role::Owner => Owner::Process(identity(&status)),
-                Role::Library | Role::Program => Owner::Domain(identity(&status)),
+                Role::Library | Role::Program => {
+                    Owner::Guest(self.files.locks.owner, identity(&status))
+                }
             },
             _ => Owner::Description(self.table().entry(fd)?.id),
         };
@@ -193,7 +211,8 @@ impl<M: GuestMemory> Request<'_, M> {
             lock.kind = other.l_type;
             if lock.kind != UNLOCK {
                 (lock.whence, lock.start, lock.length) = (0, other.l_start, other.l_len);
-                lock.process = other.l_pid.into();
+                let taker = self.files.locks.taker(identity(&status), other.l_start);
+                lock.process = taker.map_or(other.l_pid.into(), i64::from);
             }
             self.memory.write_value(address, &lock)?;
             return Ok(0);
@@ -227,13 +246,14 @@ impl<M: GuestMemory> Request<'_, M> {
             host.is_given() && matches!(owner, Owner::Description(_) | Owner::WholeFile(_));
         // Closing a second descriptor would drop the process's locks.
         let is_direct = is_shared || matches!(owner, Owner::Process(_));
-        let index = self.files.locks.0.iter().position(|holder| holder.owner == owner);
+        let index = self.files.locks.holders.iter().position(|holder| holder.owner == owner);
         let index = index.unwrap_or_else(|| {
             let own = (!is_direct)
                 .then(|| self.open_again(host, matches!(owner, Owner::WholeFile(_))))
                 .flatten();
-            self.files.locks.0.push(Holder {
+            self.files.locks.holders.push(Holder {
                 owner,
+                taken_by: self.group.id(),
                 path: match host.name() {
                     Some(name) => Arc::clone(&name.path),
                     None => Path::new(&format!("/dev/fd/{fd}")).into(),
@@ -242,9 +262,9 @@ impl<M: GuestMemory> Request<'_, M> {
                 file: own.map_or_else(|| Arc::clone(&host.fd), Arc::new),
                 held: Vec::new(),
             });
-            self.files.locks.0.len() - 1
+            self.files.locks.holders.len() - 1
         });
-        let holder = &mut self.files.locks.0[index];
+        let holder = &mut self.files.locks.holders[index];
         if is_direct {
             holder.file = Arc::clone(&host.fd);
         }

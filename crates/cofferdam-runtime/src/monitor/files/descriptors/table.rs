@@ -23,6 +23,10 @@ struct Counted {
     description: Description,
 }
 
+/// The descriptors of a process other than the current one. The table keeps their files open.
+pub struct Numbers(Vec<Option<FdEntry>>);
+
+/// The current process's descriptors, and the open files of all processes.
 #[derive(Clone, Default)]
 pub struct FdTable {
     entries: Vec<Option<FdEntry>>,
@@ -61,6 +65,26 @@ impl FdTable {
 
     pub fn iter(&self) -> impl Iterator<Item = (i32, &Description)> {
         (0..self.end() as i32).filter_map(|fd| Some((fd, self.get(fd).ok()?)))
+    }
+
+    /// Every process's open files.
+    pub fn descriptions(&self) -> impl Iterator<Item = (DescriptionId, &Description)> {
+        self.descriptions.iter().map(|(&id, counted)| (id, &counted.description))
+    }
+
+    pub fn open_files(&self) -> usize {
+        self.descriptions.len()
+    }
+
+    pub fn copy_numbers(&mut self) -> Numbers {
+        for entry in self.entries.iter().flatten() {
+            self.descriptions.entry(entry.id).and_modify(|counted| counted.references += 1);
+        }
+        Numbers(self.entries.clone())
+    }
+
+    pub fn exchange_numbers(&mut self, other: &mut Numbers) {
+        std::mem::swap(&mut self.entries, &mut other.0);
     }
 
     pub fn descriptions_mut(&mut self) -> impl Iterator<Item = &mut Description> {

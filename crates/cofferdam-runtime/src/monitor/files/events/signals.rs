@@ -204,8 +204,12 @@ fn record(cause: Cause) -> [u32; RECORD / 4] {
     let mut words = [0; RECORD / 4];
     (words[0], words[2]) = (cause.signal as u32, cause.code as u32);
     match cause.code {
-        // The timer and its overrun; the descriptor and its events; the sender and its user.
+        // The timer and its overrun; the child, its user and its status; the descriptor and its
+        // events; the sender and its user.
         libc::SI_TIMER => [words[6], words[8]] = detail,
+        1.. if cause.signal == libc::SIGCHLD => {
+            [words[3], words[4], words[10]] = [detail[0], detail[1], value[0]];
+        }
         POLL_IN | POLL_OUT => [words[5], words[7]] = [value[0], detail[0]],
         _ => [words[3], words[4]] = detail,
     }

@@ -80,7 +80,7 @@ impl<M: GuestMemory> Request<'_, M> {
 
     pub fn make_inotify(&mut self, flags: i32) -> Reply {
         only(flags, USUAL_FLAGS)?;
-        let hosts = self.table().iter().filter_map(|(_, open)| open.host());
+        let hosts = self.table().descriptions().filter_map(|(_, open)| open.host());
         if hosts.filter(|host| host.kind == Kind::Inotify).count() >= MAX_INOTIFY_INSTANCES {
             return Err(self.unsupported("over 8 inotify instances", Errno::MFILE).into());
         }

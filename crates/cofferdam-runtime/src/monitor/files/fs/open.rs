@@ -42,7 +42,8 @@ const CHANGES: OFlags = OFlags::RWMODE.union(OFlags::TRUNC);
 impl<M: GuestMemory> Request<'_, M> {
     pub fn open(&mut self, at: At, flags: i32, mode: u32) -> Reply {
         let opened = self.open_as_found(at, flags, mode);
-        match self.files.load_record.clone().filter(|_| self.call.from_loader) {
+        let is_images_loader = self.call.from_loader && self.files.state.successor.is_none();
+        match self.files.load_record.clone().filter(|_| is_images_loader) {
             Some(load_record) => self.record_or_replay(&load_record, opened, at, flags),
             None => opened,
         }

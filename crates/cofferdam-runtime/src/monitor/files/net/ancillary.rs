@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use crate::memory::GuestMemory;
 use crate::monitor::files::descriptors::description::{Description, Host, Kind};
+use crate::monitor::files::descriptors::table::FdEntry;
 use crate::monitor::files::paths::beneath::identity;
 use crate::monitor::files::request::Request;
 use crate::monitor::syscall::{Reply, Stall};
@@ -133,9 +134,11 @@ impl<M: GuestMemory> Request<'_, M> {
     /// A file that the guest still has open shares its position and flags with the new descriptor.
     fn install_received(&mut self, open: Description, flags: i32) -> Reply {
         let file = |open: &Description| open.host().map(|host| std::sync::Arc::as_ptr(&host.fd));
-        let same = self.table().iter().find(|(_, other)| file(other) == file(&open)).map(|it| it.0);
-        let Some(fd) = same else { return self.install(open, flags) };
-        self.duplicate(fd, 0, flags & libc::O_CLOEXEC != 0)
+        let same = self.table().descriptions().find(|(_, other)| file(other) == file(&open));
+        let Some(id) = same.map(|it| it.0) else { return self.install(open, flags) };
+        let (number, close_on_exec) = (self.free_number(0)?, flags & libc::O_CLOEXEC != 0);
+        self.table_mut().alias(number, FdEntry { id, close_on_exec });
+        Ok(number as u64)
     }
 
     /// A file that the guest sent to itself comes back as it was. Any other counts as given.

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::io::Errno;
-use rustix::process::{Pid, getegid, geteuid, getgid, getgroups, getppid, getuid};
+use rustix::process::{getegid, geteuid, getgid, getgroups, getuid};
 
 use super::cpu::read_hosts;
 use crate::memory::{Backing, GuestMemory, Mapping, PAGE, Rights};
@@ -184,13 +184,13 @@ impl<M: GuestMemory> Request<'_, M> {
     fn stat_line(&mut self, id: u32, thread: &Thread) -> Vec<u8> {
         let is_whole = id == self.group.id();
         let ([size, _, resident], layout) = (self.sizes(), &self.group.layout);
-        let [group, session] = cofferdam_os::thread::group_and_session();
+        let [group, session] = self.group.kin.group_and_session().map(u64::from);
         let niceness = rustix::process::getpriority_process(None).unwrap_or(0);
         let started = self.hosts_field("stat", |text| text.rsplit(") ").next()?.split(' ').nth(19));
         // The fields by their numbers in proc(5). The rest are zero.
         let mut fields = [0; STAT_FIELDS + 1];
         for (number, value) in [
-            (4, Pid::as_raw(getppid()) as u64),
+            (4, self.group.kin.parent().into()),
             (5, group),
             (6, session),
             (
@@ -239,7 +239,7 @@ impl<M: GuestMemory> Request<'_, M> {
             ("State", "R (running)".into()),
             ("Tgid", own.to_string()),
             ("Pid", id.to_string()),
-            ("PPid", Pid::as_raw(getppid()).to_string()),
+            ("PPid", process.kin.parent().to_string()),
             ("TracerPid", "0".into()),
             ("Uid", ids(getuid().as_raw(), geteuid().as_raw())),
             ("Gid", ids(getgid().as_raw(), getegid().as_raw())),
