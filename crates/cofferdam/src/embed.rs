@@ -9,6 +9,7 @@
 //! | set a policy's options by [`Key`], and check a nested domain's policy | [`PolicyExt`] |
 //! | make errors of its own | [`Error::new`](crate::Error::new), [`panic_message`] |
 //! | keep its own state with a domain, and manage or scan the guest's pages | [`DomainExt`] |
+//! | grant files one by one, as an interpreter imports them | [`DomainExt::admit_path`] |
 //! | let its code in a guest ask the host for a service | [`host_call`], [`DomainExt::on_host_call`] |
 //! | give counters and refusals for domains that it manages | [`Meter`] |
 //! | show or clear the cache on disk | [`DiskCache`] |

@@ -4,10 +4,11 @@
 //! guest, as in a nested call, refusals are kept from that guest and fail its own call instead.
 
 use std::cell::RefCell;
+use std::path::Path;
 
 use super::Monitor;
 use super::ending::Ending;
-use crate::{Refusal, Result};
+use crate::{Error, Refusal, Result};
 
 thread_local! {
     /// While this thread works for a guest, the grants that were found missing meanwhile.
@@ -54,6 +55,19 @@ impl Monitor {
             return Ok(());
         }
         Err(self.report(Ending::Refused))
+    }
+
+    /// Lets the guest read one file, or pass through a directory, until a rollback undoes that.
+    /// Returns false if the path is hidden or missing.
+    pub fn admit_path(&mut self, path: &Path) -> Result<bool> {
+        let admitted = self.process.parts().files.admit(path);
+        admitted.map_err(|cause| Error::system(&format!("grant reading {path:?}"), cause))
+    }
+
+    /// True if the guest may read a file that exists. If a grant is missing, the call will fail.
+    pub fn demand_file(&mut self, path: &Path) -> bool {
+        self.process.note_side_effect();
+        self.process.files().demand(path, &mut self.record)
     }
 
     /// Adds the grants that were found missing while the host worked for this guest.

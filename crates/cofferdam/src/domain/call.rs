@@ -336,7 +336,9 @@ impl Domain {
         if cause.ends_call() && !is_deliberate {
             library.charge_fault(self.lifecycle.stats());
         }
-        if let Err(error) = self.reset() {
+        if self.lifecycle.settings().defers_rollback {
+            self.lifecycle.spend();
+        } else if let Err(error) = self.reset() {
             let image = &self.lifecycle.library().name;
             tracing::error!(?image, %error, "rollback failed; the domain refuses calls");
         }

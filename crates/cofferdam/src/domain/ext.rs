@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use cofferdam_options::Interface;
@@ -44,6 +45,21 @@ pub trait DomainExt: Sealed {
 
     /// True if the domain is transient and has made its call, so that a rollback is due.
     fn is_spent(&self) -> bool;
+
+    /// Has a failed call leave the domain [spent](Self::is_spent), so that the guest's memory can
+    /// be read for a report. The next use of the domain rolls it back.
+    fn defer_rollbacks(&mut self);
+
+    /// Lets the guest read one more file, or pass through a directory without listing it. This is
+    /// part of the guest's state: a checkpoint keeps it, and a rollback undoes it.
+    ///
+    /// Listing the file's directory fails the call, unless the guest could already pass through
+    /// that. Returns false if the path is missing, or the policy hides it.
+    fn admit_path(&mut self, path: &Path) -> Result<bool>;
+
+    /// For a callback that has found a file for the guest: true if the guest may read it.
+    /// Otherwise the call will fail with [`ErrorKind::Refused`], unless the policy hides the file.
+    fn demand_file(&mut self, path: &Path) -> bool;
 
     /// Runs the guest's exit handlers and destructors, if it may have buffered output. Dropping a
     /// domain does this too. The next use of the domain rolls it back.
@@ -117,6 +133,19 @@ impl DomainExt for Domain {
     #[inline]
     fn is_spent(&self) -> bool {
         self.lifecycle.health() == Health::Spent
+    }
+
+    fn defer_rollbacks(&mut self) {
+        self.lifecycle.settings_mut().defers_rollback = true;
+    }
+
+    fn admit_path(&mut self, path: &Path) -> Result<bool> {
+        self.make_ready()?;
+        self.monitor.admit_path(path)
+    }
+
+    fn demand_file(&mut self, path: &Path) -> bool {
+        self.monitor.demand_file(path)
     }
 
     fn wind_up(&mut self) {

@@ -35,11 +35,13 @@ pub struct Lifecycle {
 }
 
 /// What the user has set. No rollback changes it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct DomainSettings {
     pub timeout: Option<Duration>,
     pub is_transient: bool,
     pub is_pinned: bool,
+    /// A failed call leaves the guest's memory to be read, until the next use rolls it back.
+    pub defers_rollback: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,7 +72,7 @@ impl Lifecycle {
             health: Health::Ready,
             has_changed: false,
             host: checkpoint.state.host.clone(),
-            settings: DomainSettings { timeout, is_transient: false, is_pinned: false },
+            settings: DomainSettings { timeout, ..DomainSettings::default() },
             is_single_use: false,
             has_given_canceller: false,
             moved_functions: Vec::new(),

@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use cofferdam_os::io::check_access;
 use rustix::fs::Access;
@@ -17,6 +18,7 @@ use crate::Refusal;
 use crate::monitor::files::Files;
 use crate::monitor::files::request::{Intent, Request};
 use crate::monitor::record::Record;
+use crate::policy::spellings;
 
 /// Where the host itself may not write, a denial is the native answer and needs no report.
 fn host_may_write(file: &OwnedFd) -> bool {
@@ -56,7 +58,9 @@ impl<M> Request<'_, M> {
     pub fn deny_reading(&mut self, path: &Path, reach: Reach) -> Errno {
         match reach {
             // Python lists its working directory at each import.
-            Reach::Passage => self.record.refuse(Refusal::Read(path.into())),
+            Reach::Passage if !self.files.grants.withholds_listing(path) => {
+                self.record.refuse(Refusal::Read(path.into()));
+            }
             _ => self.report(Refusal::Read, path),
         }
         Errno::ACCESS
@@ -95,6 +99,22 @@ impl<M> Request<'_, M> {
 }
 
 impl Files {
+    /// Lets the guest read one file, or pass through a directory, until a rollback undoes that.
+    /// Returns false if the path is hidden or missing.
+    pub fn admit(&mut self, path: &Path) -> std::io::Result<bool> {
+        Arc::make_mut(&mut self.grants).admit(path)
+    }
+
+    /// True if the guest may read a file that exists. If a grant is missing, the call will fail.
+    pub fn demand(&self, path: &Path, record: &mut Record) -> bool {
+        let [entry, real] = spellings(path);
+        let is_granted = self.grants.granted(&real).is_some();
+        if !(is_granted || self.grants.hides(&entry) || self.grants.hides(&real)) {
+            record.miss_grant(Refusal::Read(real));
+        }
+        is_granted
+    }
+
     /// Names the missing grant, if a descriptor has failed to write for want of one.
     pub fn refuse_late(&self, fd: u64, record: &mut Record) -> Option<Errno> {
         let name =

@@ -51,6 +51,7 @@ impl Reach {
     }
 }
 
+#[derive(Clone)]
 struct Grant {
     path: PathBuf,
     reach: Reach,
@@ -69,12 +70,14 @@ pub struct Route<'a> {
 }
 
 /// Where scratch directories are made.
+#[derive(Clone)]
 pub struct ScratchParent {
     pub directory: Arc<Descriptor>,
     /// The policy asked for an empty `/tmp`. Otherwise scratch is only for a program's new files.
     pub replaces_tmp: bool,
 }
 
+#[derive(Clone)]
 pub struct Grants {
     /// In the order of preference: writable first, then outermost first.
     grants: Vec<Grant>,
@@ -83,6 +86,9 @@ pub struct Grants {
     cache: Vec<PathBuf>,
     /// These directories and their ancestors are passages.
     passages: Vec<PathBuf>,
+    /// Passages that only an admitted file has made. The guest would look there for that file's
+    /// siblings, so listing one is a missing grant.
+    withheld: Vec<PathBuf>,
     /// The host's root as it was at first, so that links still lead to grants after a `chroot`.
     pub host_root: Arc<Descriptor>,
     pub first_directory: Arc<Path>,
@@ -145,6 +151,7 @@ impl Grants {
             cache,
             is_private: policy.is_private,
             passages,
+            withheld: Vec::new(),
             host_root,
             first_directory: std::env::current_dir().unwrap_or_else(|_| "/".into()).into(),
             scratch_parent: None,
@@ -168,6 +175,38 @@ impl Grants {
             grants.passages.push(SHARED_MEMORY.into());
         }
         Ok(grants)
+    }
+
+    /// Adds a grant to read one file, or makes a directory a passage. Returns false, and adds
+    /// nothing, if the path is hidden or missing.
+    pub fn admit(&mut self, path: &Path) -> io::Result<bool> {
+        let [entry, real] = spellings(path);
+        let is_granted = self.granted(&real).is_some();
+        if !real.exists() || (!is_granted && (self.hides(&entry) || self.hides(&real))) {
+            return Ok(false);
+        }
+        let directory = real.parent().filter(|_| !real.is_dir()).unwrap_or(&real);
+        if !is_granted && directory != real {
+            // Files in one directory share its descriptor.
+            let is_sibling = |it: &&Grant| it.single_file && it.path.parent() == Some(directory);
+            let directory = match self.grants.iter().find(is_sibling) {
+                Some(sibling) => Arc::clone(&sibling.directory),
+                None => open_directory(&self.host_root, directory)?,
+            };
+            let (path, reach) = (real.clone(), Reach::Read);
+            self.grants.push(Grant { path, reach, directory, single_file: true });
+        }
+        for passage in entry.parent().into_iter().chain([directory]) {
+            if !self.passages.iter().any(|known| known.starts_with(passage)) {
+                self.passages.push(passage.into());
+                self.withheld.extend((directory != real).then(|| passage.into()));
+            }
+        }
+        Ok(true)
+    }
+
+    pub fn withholds_listing(&self, directory: &Path) -> bool {
+        self.withheld.iter().any(|withheld| withheld == directory)
     }
 
     pub fn distribution(&self) -> Distribution<'_> {
