@@ -1,6 +1,7 @@
-"""Runs native libraries in isolated, recoverable domains inside the process.
+"""Runs functions and native libraries in isolated, recoverable domains inside the process.
 
-Replace `ctypes.CDLL` with `cofferdam.CDLL`, and a crash or a hang becomes an exception.
+Decorate a function with `cofferdam.isolate`, or replace `ctypes.CDLL` with `cofferdam.CDLL`, and a
+crash or a hang becomes an exception.
 """
 
 from ._counters import Counters
@@ -21,6 +22,8 @@ from ._errors import (
     Unsupported,
 )
 from ._function import Function
+from ._isolate.executor import Executor
+from ._isolate.function import isolate
 from ._library import (
     CDLL,
     cdll,
@@ -43,6 +46,7 @@ __all__ = [
     "BadPointer",
     "Counters",
     "Error",
+    "Executor",
     "Exited",
     "Fault",
     "Function",
@@ -63,6 +67,7 @@ __all__ = [
     "counters",
     "engine",
     "grant",
+    "isolate",
     "new",
     "prepare",
     "refusals",

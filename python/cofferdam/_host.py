@@ -15,18 +15,24 @@ _preparing = threading.Lock()
 
 
 def prepare() -> None:
-    """Installs the hooks, once. Each load calls this first."""
+    """Installs the hooks, once. Each load of a library calls this first."""
     global _is_prepared
     if _is_prepared:
         return
     with _preparing:
         if not _is_prepared:
             _hooks.install()
-            _native.set_main_thread(threading.main_thread().ident)
-            os.register_at_fork(after_in_child=_native.after_fork)
             gc.callbacks.append(_after_collection)
-            follow_faulthandler()
+            follow_interpreter()
             _is_prepared = True
+
+
+@functools.cache
+def follow_interpreter() -> None:
+    """Installs the hooks that any domain needs."""
+    _native.set_main_thread(threading.main_thread().ident)
+    os.register_at_fork(after_in_child=_native.after_fork)
+    follow_faulthandler()
 
 
 @functools.cache

@@ -7,52 +7,33 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from . import _declarations, _host, _native, _views
 from ._counters import Counters
 from ._errors import InvalidInput, MissingSymbol, Unavailable, Unsupported
 from ._function import Function
+from ._isolate.function import pool_of
 from ._layout import USE_ERRNO
+from ._options import Options, Path, absolute, checked
 
-Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from ._isolate.pool import Pool
+
+    Isolate = Callable[..., object] | Executor
+
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """All that it takes to load a library again, from any working directory.
-
-    The native half reads a field for each option that the option table gives Python.
-    """
+class Recipe(Options):
+    """All that it takes to load a library again, from any working directory."""
 
     name: str
-    engine: str | None
-    timeout: float | str | None
-    memory: int | str | None
-    max_processes: int | None
-    read: list[str]
-    write: list[str]
-    hide: list[str]
-    presets: list[str]
-    discard_output: bool
-    env: dict[str, str]
     use_errno: bool
-    check_return_addresses: bool
-    policy: str | None
     init: "Callable[[CDLL], object] | None"
-
-
-def _absolute(path: Path) -> str:
-    if not (text := os.fsdecode(path)):
-        raise InvalidInput('a path is empty: write "." for the working directory')
-    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
-
-
-def _paths(paths: Path | Iterable[Path] | None) -> list[str]:
-    if isinstance(paths, str | bytes | os.PathLike):
-        paths = [paths]
-    return [_absolute(path) for path in paths or ()]
 
 
 class CDLL:
@@ -121,23 +102,22 @@ class CDLL:
                 'a domain cannot hold Python itself: name a library, such as "libc.so.6"'
             )
         name = os.fsdecode(name)
-        recipe = Recipe(
-            name=_absolute(name) if "/" in name else name,
+        options = checked(
             engine=engine,
-            timeout=timeout.total_seconds() if isinstance(timeout, timedelta) else timeout,
+            timeout=timeout,
             memory=memory,
             max_processes=max_processes,
-            read=_paths(read),
-            write=_paths(write),
-            hide=_paths(hide),
-            presets=[presets] if isinstance(presets, str) else list(presets or ()),
-            discard_output=bool(discard_output),
-            env={os.fsdecode(key): os.fsdecode(value) for key, value in (env or {}).items()},
-            use_errno=bool(use_errno),
-            check_return_addresses=bool(check_return_addresses),
-            policy=None if policy is None else _absolute(policy),
-            init=init,
+            read=read,
+            write=write,
+            hide=hide,
+            presets=presets,
+            discard_output=discard_output,
+            env=env,
+            check_return_addresses=check_return_addresses,
+            policy=policy,
         )
+        name = absolute(name) if "/" in name else name
+        recipe = Recipe(**vars(options), name=name, use_errno=bool(use_errno), init=init)
         self.__setstate__((recipe, {}))
 
     def __setstate__(self, state: tuple[Recipe, dict[str, bytes | str]]) -> None:
@@ -202,9 +182,18 @@ def _sandbox(lib: CDLL) -> _native.Sandbox:
     return lib._sandbox
 
 
-def prepare(lib: CDLL) -> None:
-    """Translates the library now, so that first calls need not. Its state stays as it is."""
-    _sandbox(lib).prepare()
+def _domains(lib: "CDLL | Isolate") -> "_native.Sandbox | Pool":
+    if isinstance(lib, CDLL):
+        return lib._sandbox
+    return pool_of(lib, "a cofferdam.CDLL, an isolated function or an Executor")
+
+
+def prepare(lib: "CDLL | Isolate") -> None:
+    """Translates a library now, so that first calls need not. Its state stays as it is.
+
+    For an isolated function or an `Executor`, this also starts Python, imports and runs `init`.
+    """
+    _domains(lib).prepare()
 
 
 def checkpoint(lib: CDLL) -> None:
@@ -212,9 +201,9 @@ def checkpoint(lib: CDLL) -> None:
     _sandbox(lib).checkpoint()
 
 
-def rollback(lib: CDLL) -> None:
+def rollback(lib: "CDLL | Isolate") -> None:
     """Puts the library back as it was at its checkpoint. Pointers from since then go stale."""
-    _sandbox(lib).rollback()
+    _domains(lib).rollback()
 
 
 def share(lib: CDLL, buffer: object) -> None:
@@ -238,16 +227,16 @@ def new(lib: CDLL, ctype: type[T]) -> T:
     return instance
 
 
-def refusals(lib: CDLL) -> list[str]:
+def refusals(lib: "CDLL | Isolate") -> list[str]:
     """What the library has lately been refused, with the option that allows each."""
-    return _sandbox(lib).refusals()
+    return _domains(lib).refusals()
 
 
-def counters(lib: CDLL) -> Counters:
+def counters(lib: "CDLL | Isolate") -> Counters:
     """The library's calls, failures, rollbacks, refusals, time and memory."""
-    return _sandbox(lib).counters()
+    return _domains(lib).counters()
 
 
-def engine(lib: CDLL) -> str:
+def engine(lib: "CDLL | Isolate") -> str:
     """The engine that confines the library."""
-    return _sandbox(lib).engine
+    return _domains(lib).engine

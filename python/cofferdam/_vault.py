@@ -7,7 +7,7 @@ from typing import Never, Self
 
 from . import _host, _native
 from ._errors import Unsupported
-from ._library import Path
+from ._options import Path
 
 
 class Vault:

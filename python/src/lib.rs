@@ -15,6 +15,9 @@
 //! Python code can run at any allocation, and a `__del__` may call the library. So a call first
 //! finds all that it needs ([`argument`], [`gather`]), then has the domain to itself and runs no
 //! Python code ([`session`]), and only afterwards builds its result ([`incoming`]).
+//!
+//! `isolate` needs none of that. It has a second CPython in a domain ([`interpreter`]), with which
+//! its Python half exchanges bytes ([`instance`]).
 
 mod access;
 mod arena;
@@ -30,6 +33,8 @@ mod gather;
 mod handle;
 mod immutable;
 mod incoming;
+mod instance;
+mod interpreter;
 mod kept;
 mod layout;
 mod library;
@@ -64,6 +69,8 @@ mod native {
     use crate::function::{Function, Signature};
     #[pymodule_export]
     use crate::handle::is_handle;
+    #[pymodule_export]
+    use crate::instance::{Checkpoint, Image, Instance, limits};
     #[pymodule_export]
     use crate::layout::Layout;
     #[pymodule_export]

@@ -179,8 +179,13 @@ impl Library {
 
 pub fn spawn(image: &Image, checkpoint: Option<&Checkpoint>) -> cofferdam::Result<Domain> {
     let mut domain = checkpoint.map_or_else(|| image.spawn(), Checkpoint::spawn)?;
-    domain.set_heartbeat(HEARTBEAT, run_signal_handlers)?;
+    let_signals_interrupt(&mut domain)?;
     Ok(domain)
+}
+
+/// Has the domain's calls run Python's signal handlers, and end with what those raise.
+pub fn let_signals_interrupt(domain: &mut Domain) -> cofferdam::Result<()> {
+    domain.set_heartbeat(HEARTBEAT, run_signal_handlers)
 }
 
 fn start(image: &Image, saved: &CheckpointState) -> cofferdam::Result<(Domain, State)> {

@@ -22,8 +22,8 @@ use crate::{argument, lock, sys};
 #[pyclass(frozen, module = "cofferdam._native")]
 pub struct Sandbox(pub Arc<Library>);
 
-/// The policy of a `cofferdam._library.Recipe`, which has a field for each of Python's options.
-fn policy_of(recipe: &Bound<'_, PyAny>) -> Result<Policy> {
+/// The policy of a `cofferdam._options.Options`, which has a field for each of Python's options.
+pub fn policy_of(recipe: &Bound<'_, PyAny>) -> Result<Policy> {
     let file: Option<PathBuf> = recipe.getattr("policy")?.extract()?;
     let mut policy = file.map_or_else(|| Ok(Policy::new()), Policy::from_file)?;
     for spec in TABLE.iter().filter(|spec| spec.in_python) {

@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -56,3 +57,35 @@ def script(guest, tmp_path):
         return subprocess.run(command, capture_output=True, text=True, timeout=100)
 
     return run
+
+
+@pytest.fixture
+def isolate():
+    return functools.partial(cofferdam.isolate, engine=ENGINE)
+
+
+@pytest.fixture(scope="session")
+def run():
+    """Calls a function in a transient domain. Tests share it, since starting one takes time."""
+    with cofferdam.Executor(1, engine=ENGINE) as executor:
+        yield lambda function, *args: executor.submit(function, *args).result()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Writes modules into a new directory on the path, and imports the first."""
+    before = set(sys.modules)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(**modules):
+        for name, source in modules.items():
+            file = tmp_path / f"{name.replace('_DOT_', '/')}.py"
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(f"import cofferdam\nENGINE = {ENGINE!r}\n{textwrap.dedent(source)}")
+        importlib.invalidate_caches()
+        return importlib.import_module(next(iter(modules)).replace("_DOT_", "."))
+
+    yield write
+    for name in set(sys.modules) - before:
+        if str(getattr(sys.modules[name], "__file__", "")).startswith(str(tmp_path)):
+            del sys.modules[name]

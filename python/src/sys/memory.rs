@@ -1,6 +1,6 @@
 //! The bytes of Python objects.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 use std::{ptr, slice};
 
 use pyo3::exceptions::PyTypeError;
@@ -121,6 +121,29 @@ impl Memory {
         }
         // SAFETY: as above, and no caller borrows from two of these at once.
         unsafe { slice::from_raw_parts_mut(self.start, self.len) }
+    }
+}
+
+/// A new `bytes` or `bytearray`, which `fill` writes in full. It is not zeroed first, since that
+/// would double the cost of a large reply.
+pub fn filled<'py, E: From<PyErr>>(
+    py: Python<'py>,
+    len: usize,
+    is_writable: bool,
+    fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+) -> Result<Bound<'py, PyAny>, E> {
+    type New = unsafe extern "C" fn(*const c_char, isize) -> *mut ffi::PyObject;
+    type Start = unsafe extern "C" fn(*mut ffi::PyObject) -> *mut c_char;
+    let (new, start): (New, Start) = match is_writable {
+        true => (ffi::PyByteArray_FromStringAndSize, ffi::PyByteArray_AsString),
+        false => (ffi::PyBytes_FromStringAndSize, ffi::PyBytes_AsString),
+    };
+    // SAFETY: given null, each makes an object with `len` bytes for its maker to write, or fails.
+    // No other code has the object until it is returned, and `fill` only writes.
+    unsafe {
+        let object = Bound::from_owned_ptr_or_err(py, new(ptr::null(), len as isize))?;
+        fill(slice::from_raw_parts_mut(start(object.as_ptr()).cast(), len))?;
+        Ok(object)
     }
 }
 

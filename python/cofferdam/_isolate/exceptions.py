@@ -1,0 +1,124 @@
+"""Building a guest's exceptions, and the text of their tracebacks."""
+
+import builtins
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from . import named, wire
+from .sources import Sources
+from .untrusted import escaped, expect, line, number
+
+_BUILT_IN: dict[str, type[Exception]] = {
+    name: cls
+    for name, cls in vars(builtins).items()
+    if isinstance(cls, type) and issubclass(cls, Exception)
+}
+
+# Their constructors take certain arguments, and set what their `__str__` relies on.
+_CODECS: tuple[Any, ...] = UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError
+_PARTICULAR = (*_CODECS, ExceptionGroup)
+
+# A traceback draws that many columns.
+_MAX_COLUMN = 1 << 20
+_MAX_CAUSES, _MAX_FRAMES = 16, 100
+
+
+class GuestTraceback(Exception):
+    """The cause of each exception that comes from a guest. Its text is the guest's traceback."""
+
+    __module__ = "cofferdam"
+
+
+def build(
+    allowed: named.Types,
+    sources: Sources,
+    name: object,
+    text: object,
+    chain: object,
+    base_name: object,
+    args: object,
+    attributes: object,
+) -> Exception:
+    base, given = _BUILT_IN[expect(str, base_name)], expect(dict, attributes)
+    cls = base if name == base.__name__ else _find(allowed, expect(str, name))
+    if cls and issubclass(cls, base) and args is not None:
+        error = _as_itself(cls, base, expect(tuple, args), given)
+    else:
+        message = escaped(expect(str, text))
+        if cls is not base:
+            message = f"{line(name)}: {message}".removesuffix(": ")
+        error = next(it for it in base.__mro__ if it not in (*_PARTICULAR, BaseExceptionGroup))(
+            message
+        )
+        if isinstance(error, OSError) and type(given.get("errno")) is int:
+            error.errno = number(given["errno"])
+    BaseException.__setattr__(error, "__cause__", traceback(sources, chain))
+    return error
+
+
+def descendants(cls: type[Any]) -> Iterator[type[Any]]:
+    yield cls
+    for subclass in type.__subclasses__(cls):
+        yield from descendants(subclass)
+
+
+def _find(allowed: named.Types, name: str) -> type[Exception] | None:
+    """The named exception, or the subclass of one, that has this name."""
+    roots = [cls for cls in allowed if issubclass(cls, Exception)]
+    found = (cls for root in roots for cls in descendants(root) if wire.name_of(cls) == name)
+    return next((cls for cls in found if not named.obstacle(cls)), None)
+
+
+def allocate(cls: type[Any], *args: object) -> Any:
+    """An instance from the nearest native `__new__`, with no method of a Python class run."""
+    maker: Any = cls
+    while not isinstance(vars(maker).get("__new__"), types.BuiltinFunctionType):
+        maker = maker.__base__
+    return maker.__new__(cls, *args)
+
+
+def _as_itself(
+    cls: type[Exception], base: Any, args: tuple[Any, ...], attributes: dict[str, Any]
+) -> Exception:
+    error: Exception = allocate(cls, *args) if base is ExceptionGroup else allocate(cls)
+    if base in _CODECS:
+        # Some versions of CPython read outside the text for a position that is outside it.
+        *_, data, start, end, _ = args
+        if not 0 <= expect(int, start) <= len(data) or number(end) < 0:
+            raise ValueError("a codec's error is outside its text")
+        base.__init__(error, *args)
+    BaseException.__setattr__(error, "args", args)
+    for name in wire.EXCEPTION_MEMBERS:
+        if name in attributes and hasattr(base, name):
+            getattr(base, name).__set__(error, _member(base, name, attributes.pop(name)))
+    if (notes := attributes.pop("__notes__", None)) is not None:
+        BaseException.__setattr__(error, "__notes__", [escaped(expect(str, it)) for it in notes])
+    named.set_attributes(error, attributes)
+    return error
+
+
+def _member(base: type[Exception], name: str, value: object) -> object:
+    if not issubclass(base, SyntaxError):
+        return value
+    if name.endswith(("lineno", "offset")):
+        return min(number(value), _MAX_COLUMN) if name.endswith("offset") else number(value)
+    return expect(str, value) if name == "text" else value
+
+
+def traceback(sources: Sources, chain: object) -> GuestTraceback:
+    """`chain` has a title and frames for an exception, and for each that led to it."""
+    parts = []
+    for title, frames in reversed(expect(list, chain)[:_MAX_CAUSES]):
+        shown = format_frames(sources, expect(list, frames)[-_MAX_FRAMES:])
+        parts.append(f"{shown}{escaped(expect(str, title))}")
+    return GuestTraceback("\n" + "\n\nThat led to:\n\n".join(parts))
+
+
+def format_frames(sources: Sources, frames: Iterable[tuple[object, object, object]]) -> str:
+    lines = ["Traceback in the domain (most recent call last):\n"]
+    for file, position, function in frames:
+        lines.append(f'  File "{line(file)}", line {number(position)}, in {line(function)}\n')
+        if source := sources.line(expect(str, file), number(position)):
+            lines.append(f"    {source[:200]}\n")
+    return "".join(lines)

@@ -1,0 +1,68 @@
+"""`Executor`, in the place of `ProcessPoolExecutor`."""
+
+import asyncio
+import concurrent.futures
+import os
+import time
+
+import pytest
+from conftest import ENGINE
+
+import cofferdam
+
+pytestmark = pytest.mark.once
+
+
+def test_a_crash_or_a_timeout_fails_only_its_own_job():
+    with cofferdam.Executor(1, timeout=2, engine=ENGINE) as executor:
+        assert isinstance(executor, concurrent.futures.Executor)
+        crash, hang = executor.submit(os.abort), executor.submit(time.sleep, 1000)
+        assert list(executor.map(pow, [2, 3], [5, 2], chunksize=2)) == [32, 9]
+        assert isinstance(crash.exception(), cofferdam.Fault)
+        assert isinstance(hang.exception(), cofferdam.Timeout)
+        assert cofferdam.counters(executor).failures == {"abort": 1, "timeout": 1}
+    assert cofferdam.counters(executor).domains == 0
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        executor.submit(int)
+
+
+def test_jobs_of_main_share_the_globals_that_the_initializer_sets(script):
+    ended = script(
+        f"""
+        model, count = None, 0
+
+        def load(name):
+            global model
+            model = name
+
+        def job():
+            global count
+            count += 1
+            return model, count
+
+        for options in {{}}, dict(persistent=True, max_tasks_per_child=2):
+            with cofferdam.Executor(1, None, load, ["a"], engine={ENGINE!r}, **options) as executor:
+                print([executor.submit(job).result() for _ in range(3)])
+        """
+    )
+    expected = "[('a', 1), ('a', 1), ('a', 1)]\n[('a', 1), ('a', 2), ('a', 1)]\n"
+    assert ended.stdout == expected, ended.stderr
+
+
+def test_ctrl_c_in_its_block_stops_the_jobs():
+    with pytest.raises(KeyboardInterrupt), cofferdam.Executor(1, engine=ENGINE) as executor:
+        running, waiting = executor.submit(time.sleep, 1000), executor.submit(int)
+        while not running.running():
+            time.sleep(0.001)
+        raise KeyboardInterrupt
+    assert running.exception().kind == "cancelled" and waiting.cancelled()
+
+
+def test_an_isolated_function_keeps_its_own_limits(isolate):
+    async def main():
+        with cofferdam.Executor(engine=ENGINE) as executor:
+            sleep = isolate(time.sleep, timeout="50ms")
+            await asyncio.get_running_loop().run_in_executor(executor, sleep, 1000)
+
+    with pytest.raises(cofferdam.Timeout):
+        asyncio.run(main())

@@ -1,0 +1,200 @@
+"""Replies and questions from a guest that has been taken over."""
+
+import dataclasses
+import enum
+import logging
+import pickle
+import random
+import struct
+import sys
+import warnings
+
+import pytest
+from conftest import ENGINE
+
+import cofferdam
+from cofferdam._isolate import reply, wire
+from cofferdam._isolate.guest.encode import Encoder
+from cofferdam._isolate.sources import Sources
+
+pytestmark = pytest.mark.once
+
+
+def encoded(value, named=()):
+    encoder = Encoder({cls: index for index, cls in enumerate(named)})
+    encoder.value(value, 0)
+    return bytes(encoder.out)
+
+
+def tagged(tag, *fields):
+    """An object with any fields at all. `bytes` are taken to be encoded already."""
+    parts = [it if type(it) is bytes else encoded(it) for it in fields]
+    return struct.pack("=BBq", tag, wire.MIXED, len(parts)) + b"".join(parts)
+
+
+def array(description, shape, size):
+    return tagged(wire.STANDARD, "numpy.ndarray", description, shape, False, bytearray(size))
+
+
+def exception(name, args, **attributes):
+    return tagged(wire.EXCEPTION, name, "", [], name, args, attributes)
+
+
+@pytest.fixture(scope="module")
+def forge():
+    """Makes a call whose guest replies with the given bytes."""
+
+    @dataclasses.dataclass
+    class User:
+        name: str
+        is_admin = False
+
+        def greet(self):
+            pass
+
+    @cofferdam.isolate(types=User, max_reply="4M", engine=ENGINE)
+    def forge(data):
+        def write(encoder, value, depth):
+            encoder.out[:] = data
+
+        sys.modules["cofferdam._isolate.guest.encode"].Encoder.value = write
+
+    return forge
+
+
+FORGERIES = {
+    "nothing": b"",
+    "a pickle": pickle.dumps(print),
+    "no such status": b"\x09" + encoded(None),
+    "a raised list": bytes([wire.RAISED]) + encoded([]),
+    **{
+        name: bytes([wire.RETURNED]) + value
+        for name, value in {
+            "a short string": encoded("text")[:-1],
+            "a negative length": struct.pack("=Bq", wire.BYTES, -1),
+            "unmapped bytes": struct.pack("=Bqq", wire.FAR_BYTES, 100, 8),
+            "an address in the host": struct.pack("=Bqq", wire.FAR_BYTES, 100, id(print)),
+            "a negative address": struct.pack("=Bqq", wire.FAR_BYTES, 100, -8),
+            "deep nesting": struct.pack("=BBq", wire.TUPLE, wire.MIXED, 1) * 10_000,
+            "a list as a key": tagged(wire.SET, []),
+            "a function's name": tagged(wire.STANDARD, "os.system", "true"),
+            "a factory": tagged(wire.STANDARD, "collections.defaultdict", "eval", {}),
+            "a path as a zone": tagged(wire.STANDARD, "zoneinfo.ZoneInfo", "../../etc/passwd"),
+            "an array of pointers": array("|O", (1,), 8),
+            "a record of pointers": array({"fields": [("a", "|O", 0)], "size": 8}, (1,), 8),
+            "an array past its bytes": array("<f8", (2,), 8),
+            "an endless empty array": array("|V0", (1 << 40,), 0),
+            "a type that is not named": tagged(wire.NAMED, 1, None, {}),
+            "a missing field": tagged(wire.NAMED, 0, None, {}),
+            "a hidden method": tagged(wire.NAMED, 0, None, {"name": "", "greet": 1}),
+            "a hidden constant": tagged(wire.NAMED, 0, None, {"name": "", "is_admin": True}),
+            "a changed class": tagged(wire.NAMED, 0, None, {"name": "", "__class__": 1}),
+            "an exit": exception("SystemExit", ()),
+            "a position outside the text": exception("UnicodeEncodeError", ("a", "b", -9, -8, "")),
+            "a forged cause": exception("ValueError", (), __cause__=1),
+            "more after the value": encoded(1) + encoded(2),
+        }.items()
+    },
+}
+
+
+@pytest.mark.parametrize("name", FORGERIES)
+def test_a_forged_reply_is_a_fault(forge, name):
+    with pytest.raises(cofferdam.Fault) as caught:
+        forge(FORGERIES[name])
+    assert caught.value.kind == "bad_reply"
+    assert forge(bytes([wire.RETURNED]) + tagged(wire.NAMED, 0, None, {"name": "a"})).name == "a"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        struct.pack("=BBq", wire.LIST, wire.MIXED, 1 << 60),
+        struct.pack("=BBq", wire.LIST, wire.INTS, 1 << 60),
+        struct.pack("=Bqq", wire.FAR_BYTES, 1 << 60, 0),
+        tagged(wire.LIST, *[set()] * 30_000),
+    ],
+    ids=["values", "numbers", "bytes", "sets"],
+)
+def test_a_reply_cannot_take_more_memory_than_its_limit(forge, value):
+    with pytest.raises(cofferdam.InvalidInput, match="max_reply="):
+        forge(bytes([wire.RETURNED]) + value)
+
+
+def test_colliding_keys_cannot_hold_the_host_past_the_timeout():
+    keys = encoded([index * sys.hash_info.modulus for index in range(100_000)])
+    with pytest.raises(cofferdam.Timeout):
+        reply.Decoder(bytes([wire.SET]) + keys[1:], 0, 1 << 30, 0.01, Sources(())).next()
+
+
+def test_damaged_replies_give_only_values_and_errors():
+    import datetime
+    import decimal
+    import pathlib
+
+    import numpy
+
+    named = enum.Flag("Style", "A B"), dataclasses.make_dataclass("Point", ["x"])
+    values = [
+        *({"a": [1, 2.5, None]}, {(1, b"x")}, ["a"] * 9, list(range(9)), 1 << 80, range(3)),
+        *(datetime.datetime.now(datetime.UTC), decimal.Decimal(1), pathlib.Path("a")),
+        *(numpy.ones(2, [("a", "M8[s]"), ("b", "U1", (2,))]), named[0](3), named[1](1)),
+        *(OSError(2, "a", "b"), SyntaxError("a", ("b", 1, 2, "c"))),
+        ExceptionGroup("a", [UnicodeDecodeError("a", b"b", 0, 1, "c")]),
+    ]
+    samples, chance, outcomes = [encoded(it, named) for it in values], random.Random(1), set()
+    for _ in range(20_000):
+        data = bytearray(chance.choice(samples))
+        for _ in range(chance.randint(1, 3)):
+            data[chance.randrange(len(data))] = chance.choice([*range(20), chance.randrange(256)])
+        try:
+            reply.Decoder(bytes(data), 0, 1 << 20, None, Sources(()), named).next()
+            outcomes.add("value")
+        except cofferdam.Error as error:
+            outcomes.add(error.kind)
+    assert outcomes == {"value", "bad_reply", "invalid_input"}
+
+
+def test_a_guest_cannot_have_the_host_show_a_file(run, tmp_path, capsys):
+    (secret := tmp_path / "secret.py").write_text("KEY = 'hunter2'")
+
+    def point_at(path):
+        from cofferdam._isolate.guest.host import ask
+
+        ask(wire.WARN, ["UserWarning"], "look", path, 1, "")
+        raise type("Forged", (ValueError,), {})
+
+    def forge_frame(path):
+        sys.modules["cofferdam._isolate.guest.fields"].summary = lambda _: (
+            *("ValueError", ""),
+            [("title", [(path, 1, "name")])],
+        )
+        raise ValueError
+
+    with warnings.catch_warnings(record=True) as shown, pytest.raises(ValueError):
+        warnings.simplefilter("always")
+        run(point_at, str(secret))
+    with pytest.raises(ValueError) as caught:
+        run(forge_frame, str(secret))
+    text = warnings.formatwarning("", UserWarning, shown[0].filename, 1) + str(
+        caught.value.__cause__
+    )
+    assert text.count(str(secret)) == 2 and "hunter2" not in text
+
+
+def test_a_guest_cannot_flood_the_log_or_make_loggers(run, caplog):
+    def flood():
+        for index in range(100):
+            logging.getLogger(f"made.{index}").error("x" * (256 << 10))
+
+    run(flood)
+    assert len(caplog.records) == 64 and "dropping the rest" in caplog.records[-1].message
+    assert "made.1" not in logging.root.manager.loggerDict
+
+
+def test_a_forged_question_is_a_fault(run):
+    for question in b"", encoded(()), encoded((wire.LOG, 1)), encoded((wire.FIND, None)):
+        with pytest.raises(cofferdam.Fault, match="reply is bad"):
+            run(lambda it: sys._cofferdam_ask(it), question)
+    with pytest.raises(cofferdam.Fault):
+        run(lambda: sys._cofferdam_ask(bytes(5 << 20)))
