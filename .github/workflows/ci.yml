@@ -32,6 +32,10 @@ jobs:
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
           init-shell: none
+      - uses: actions/setup-go@v5
+        with:
+          go-version: stable
+          cache: false
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: rustup component add clippy rustfmt
       - run: .ci/run

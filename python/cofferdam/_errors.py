@@ -2,7 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._native import Report
 
 
 class Error(Exception):
@@ -12,21 +16,43 @@ class Error(Exception):
 
     kind: str = ""
     """Exactly what happened, such as "bad_read" or "heap_corruption"."""
-    report: str = ""
-    """The message, the backtrace, the end of standard error and what was refused."""
     address: int | None = None
     """The library's address that was read, written or jumped to."""
     signal: int | None = None
     """The signal that would have ended a process of its own."""
     status: int | None = None
     """What it passed to `exit`."""
-    backtrace: Sequence[str] = ()
+    core_file: str | None = None
+    """The core file, if there is a `core_directory`. `report` has the command that opens it."""
     stderr: bytes = b""
     refusals: Sequence[str] = ()
     missing_grants: Sequence[str] = ()
     """Those of the refusals that could have changed the library's answer."""
     lost_state: bool = False
     """The rollback has undone earlier calls, which neither `init` nor a checkpoint had kept."""
+    _report: "Report | None" = None
+
+    @cached_property
+    def report(self) -> str:
+        """The message, the backtrace, the end of standard error and what was refused."""
+        return self._report.text() if self._report else ""
+
+    @cached_property
+    def backtrace(self) -> Sequence[str]:
+        """The library's calls in progress, innermost first."""
+        return self._report.backtrace() if self._report else ()
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """A short text that is the same for the same bug on every run."""
+        return self._report.fingerprint() if self._report else None
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Works out the lazy attributes, since their source cannot be pickled."""
+        for name in ("report", "backtrace", "fingerprint"):
+            getattr(self, name)
+        vars(self).pop("_report", None)
+        return super().__reduce__()
 
 
 class Fault(Error):

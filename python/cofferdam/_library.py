@@ -58,6 +58,7 @@ class CDLL:
         discard_output: Keeps what it prints from Python's standard output and error.
         env: Its environment, besides the time zone and the locale, which follow Python's.
         check_return_addresses: Makes an overwritten return address a `Fault`, under "translate".
+        core_directory: Where to write a core file when it crashes or hangs.
         policy: A policy file, which the other options add to.
     """
 
@@ -89,6 +90,7 @@ class CDLL:
         discard_output: bool = False,
         env: Mapping[str, str] | None = None,
         check_return_addresses: bool = False,
+        core_directory: Path | None = None,
         policy: Path | None = None,
     ) -> None:
         if handle is not None:
@@ -114,6 +116,7 @@ class CDLL:
             discard_output=discard_output,
             env=env,
             check_return_addresses=check_return_addresses,
+            core_directory=core_directory,
             policy=policy,
         )
         name = absolute(name) if "/" in name else name

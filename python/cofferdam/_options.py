@@ -25,6 +25,7 @@ class Given(TypedDict, total=False):
     discard_output: bool
     env: Mapping[str, str] | None
     check_return_addresses: bool
+    core_directory: Path | None
     policy: Path | None
 
 
@@ -46,13 +47,14 @@ class Options:
     discard_output: bool
     env: dict[str, str]
     check_return_addresses: bool
+    core_directory: str | None
     policy: str | None
 
 
 def checked(**given: Unpack[Given]) -> Options:
     if unknown := sorted(given.keys() - Given.__annotations__.keys()):
         raise TypeError(f"there is no option {unknown[0]!r}: see help(cofferdam.isolate)")
-    timeout, presets, policy = given.get("timeout"), given.get("presets"), given.get("policy")
+    timeout, presets = given.get("timeout"), given.get("presets")
     env = given.get("env") or {}
     return Options(
         engine=given.get("engine"),
@@ -66,7 +68,8 @@ def checked(**given: Unpack[Given]) -> Options:
         discard_output=bool(given.get("discard_output")),
         env={os.fsdecode(key): os.fsdecode(value) for key, value in env.items()},
         check_return_addresses=bool(given.get("check_return_addresses")),
-        policy=None if policy is None else absolute(policy),
+        core_directory=_path(given.get("core_directory")),
+        policy=_path(given.get("policy")),
     )
 
 
@@ -74,6 +77,10 @@ def absolute(path: Path) -> str:
     if not (text := os.fsdecode(path)):
         raise InvalidInput('a path is empty: write "." for the working directory')
     return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
+
+
+def _path(path: Path | None) -> str | None:
+    return None if path is None else absolute(path)
 
 
 def _paths(paths: Path | Iterable[Path] | None) -> list[str]:

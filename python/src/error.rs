@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
 use crate::imported;
+use crate::report::Report;
 
 mod exceptions {
     pyo3::import_exception!(cofferdam._errors, BadPointer);
@@ -104,7 +105,7 @@ impl From<Failure> for PyErr {
                 error
             }),
             (Cause::Core(error, hint), has_lost_state) => Python::attach(|py| {
-                exception(py, &error, hint, has_lost_state).map_or_else(|e| e, PyErr::from_value)
+                exception(py, error, hint, has_lost_state).map_or_else(|e| e, PyErr::from_value)
             }),
         }
     }
@@ -112,26 +113,25 @@ impl From<Failure> for PyErr {
 
 fn exception<'py>(
     py: Python<'py>,
-    error: &cofferdam::Error,
+    error: cofferdam::Error,
     hint: Option<&str>,
     has_lost_state: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     let details = PyDict::new(py);
-    let frames: Vec<_> = error.backtrace().iter().map(ToString::to_string).collect();
     let notes: Vec<_> = hint.into_iter().chain(has_lost_state.then_some(LOST_STATE)).collect();
     let with_notes =
         |text: String, gap: &str| notes.iter().fold(text, |text, note| text + gap + note);
-    details.set_item("report", with_notes(format!("{error:#}"), "\n"))?;
+    details.set_item("core_file", error.core_file().map(|file| file.path.as_os_str()))?;
     details.set_item("lost_state", has_lost_state)?;
     details.set_item("missing_grants", describe(error.missing_grants()))?;
     details.set_item("address", error.address())?;
     details.set_item("signal", error.signal())?;
     details.set_item("status", error.exit_status())?;
-    details.set_item("backtrace", frames)?;
     details.set_item("stderr", PyBytes::new(py, error.stderr()))?;
     details.set_item("refusals", describe(error.refusals()))?;
     let message = with_notes(error.to_string(), "; ");
     let args = (format!("{:?}", error.kind()), message);
+    details.set_item("_report", Report(error, with_notes(String::new(), "\n")))?;
     imported!(py, "cofferdam._errors", "of_kind").call(args, Some(&details))
 }
 

@@ -42,6 +42,7 @@ mod locate;
 mod pointers;
 mod region;
 mod registry;
+mod report;
 mod sandbox;
 mod search;
 mod session;

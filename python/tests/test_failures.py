@@ -179,3 +179,15 @@ def test_counters_tell_failures_by_kind(lib):
     counters = cofferdam.counters(lib)
     assert (counters.calls, counters.faults, counters.failures) == (2, 1, {"bad_write": 1})
     assert counters.rollbacks == 1 and counters.refusals == 0 and counters.seconds > 0
+
+
+def test_a_crash_has_a_fingerprint_and_a_core_file(load, guest, tmp_path):
+    faults = []
+    for lib in load(guest), load(guest, core_directory=tmp_path):
+        with pytest.raises(cofferdam.Fault) as caught:
+            lib.crash(ctypes.create_string_buffer(4))
+        faults.append(caught.value)
+    plain, dumped = faults
+    assert "report" not in vars(plain)
+    assert plain.fingerprint == dumped.fingerprint and plain.fingerprint in plain.report
+    assert plain.core_file is None and (tmp_path / dumped.core_file).read_bytes()[:4] == b"\x7fELF"

@@ -93,6 +93,7 @@ const char *cofferdam_status_name(int status);
  */
 const char *cofferdam_error(void);                 /* one line */
 const char *cofferdam_error_report(void);          /* that line, its causes, and all of these: */
+const char *cofferdam_error_fingerprint(void);     /* the same for the same bug, or else empty */
 const char *cofferdam_error_stderr(void);          /* the end of the guest's standard error */
 const char *cofferdam_error_frame(size_t index);   /* its backtrace, then NULL */
 const char *cofferdam_error_refusal(size_t index); /* what its policy refused, then NULL */
@@ -106,6 +107,13 @@ typedef struct cofferdam_details {
 } cofferdam_details;
 
 cofferdam_details cofferdam_error_details(void);
+
+/* Keeps the latest failure for later, or for another thread, with no work on its text. Host only. */
+typedef struct cofferdam_failure cofferdam_failure;
+cofferdam_status cofferdam_failure_keep(cofferdam_failure **failure);
+/* Makes it this thread's latest again, and returns its status. */
+cofferdam_status cofferdam_failure_recall(cofferdam_failure *failure);
+cofferdam_status cofferdam_failure_free(cofferdam_failure *failure);
 
 /* ---- Inside a domain ------------------------------------------------------------------------ */
 
@@ -252,8 +260,26 @@ typedef enum cofferdam_over_budget {
 cofferdam_status cofferdam_policy_fault_budget(cofferdam_policy *policy, size_t faults,
                                                double seconds, cofferdam_over_budget then);
 
-/* Sets the policy of later calls to cofferdam_isolate(), in every thread. Host only. */
+/* A crash or a hang writes a core file there, which cofferdam_error_report() names. Host only. */
+cofferdam_status cofferdam_policy_core_directory(cofferdam_policy *policy, const char *path);
+
+/* ---- More for cofferdam_isolate(): host only ------------------------------------------------ */
+
+/* Sets the policy of later calls, in every thread. */
 cofferdam_status cofferdam_isolate_set_policy(const cofferdam_policy *policy);
+/* Loads and translates now, so that the first call of `function` need not. Set the policy first. */
+cofferdam_status cofferdam_isolate_prepare(int (*function)(void *data, size_t size));
+/* The last 16 things that calls in any thread were refused, a line each, as a string to free(). */
+cofferdam_status cofferdam_isolate_refusals(char **text);
+
+/* See docs/monitoring.md. */
+typedef struct cofferdam_metrics {
+    uint64_t calls, faults, rollbacks, reloads, refusals, nanoseconds; /* so far */
+    uint64_t domains, memory;                                          /* now */
+    uint64_t failures[128];                                            /* faults, by their status */
+} cofferdam_metrics;
+
+cofferdam_status cofferdam_isolate_metrics(cofferdam_metrics *metrics);
 
 /* ---- Images --------------------------------------------------------------------------------- */
 
@@ -291,6 +317,8 @@ typedef struct cofferdam_counters {
 } cofferdam_counters;
 
 cofferdam_status cofferdam_image_counters(cofferdam_image *image, cofferdam_counters *counters);
+/* Those, with failures, refusals and time. Host only. */
+cofferdam_status cofferdam_image_metrics(cofferdam_image *image, cofferdam_metrics *metrics);
 
 /* ---- Domains -------------------------------------------------------------------------------- */
 
@@ -322,6 +350,7 @@ cofferdam_status cofferdam_domain_set_flags(cofferdam_domain *domain, unsigned f
 /* These replace the policy's limits. INFINITY means no deadline. */
 cofferdam_status cofferdam_domain_set_timeout(cofferdam_domain *domain, double seconds);
 cofferdam_status cofferdam_domain_set_memory_limit(cofferdam_domain *domain, uint64_t bytes);
+cofferdam_status cofferdam_domain_timeout(cofferdam_domain *domain, double *seconds);
 /* Under the keys engine, keeps it from losing its key to other domains. Host only. */
 cofferdam_status cofferdam_domain_set_pinned(cofferdam_domain *domain, bool pinned);
 

@@ -37,6 +37,7 @@ pub enum Part {
     Frame,
     Refusal,
     Details,
+    Fingerprint,
 }
 
 /// `cofferdam_details`.
@@ -51,8 +52,10 @@ pub struct Details {
 }
 
 impl Part {
-    pub const ALL: [Self; 6] =
-        [Self::Line, Self::Report, Self::Stderr, Self::Frame, Self::Refusal, Self::Details];
+    pub const ALL: [Self; 7] = {
+        use Part::*;
+        [Line, Report, Stderr, Frame, Refusal, Details, Fingerprint]
+    };
 
     pub fn of(self, failure: &Failure, index: usize) -> Option<Vec<u8>> {
         let error = &*failure.error;
@@ -62,6 +65,7 @@ impl Part {
             Self::Stderr => error.stderr().iter().copied().filter(|&byte| byte != 0).collect(),
             Self::Frame => error.backtrace().get(index)?.to_string().into(),
             Self::Refusal => error.refusals().get(index)?.to_string().into(),
+            Self::Fingerprint => error.fingerprint()?.into(),
             Self::Details => {
                 let details = Details {
                     status: failure.status,
@@ -101,6 +105,14 @@ pub fn set(failure: Failure) -> Status {
 
 pub fn set_in_the_host() {
     replace(Location::InTheHost);
+}
+
+pub fn latest() -> Option<Failure> {
+    let copy = |latest: &RefCell<Latest>| match &latest.borrow().failure {
+        Location::Here(failure) => Some(failure.clone()),
+        _ => None,
+    };
+    LATEST.try_with(copy).ok()?
 }
 
 pub fn take() -> Option<Failure> {

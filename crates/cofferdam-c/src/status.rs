@@ -29,7 +29,7 @@ macro_rules! statuses {
                 CStr::from_bytes_until_nul(name.as_bytes()).unwrap_or_default()
             }
 
-            fn of(kind: ErrorKind) -> Self {
+            pub fn of(kind: ErrorKind) -> Self {
                 match kind {
                     $($($(ErrorKind::$kind)|+ => Self::$name,)?)*
                     // Such as a panic, in a guest that is written in Rust.

@@ -75,6 +75,7 @@ fn argument(spec: &Spec) -> Option<Arg> {
         Kind::Engine => arg.value_name("E"),
         Kind::Presets => arg.value_name("NAME").value_delimiter(','),
         Kind::Paths => arg.value_name("PATH").value_hint(ValueHint::AnyPath),
+        Kind::Directory => arg.value_name("DIR").value_hint(ValueHint::DirPath),
         Kind::Variables => arg.value_name("NAME[=VALUE]"),
         // A negative number then gets the parser's advice, and is not taken for an option.
         Kind::Size => arg.value_name("SIZE").allow_hyphen_values(true),

@@ -94,6 +94,8 @@ pub fn error_json(error: &Error) -> Value {
         // As text, since many readers of JSON round large numbers.
         "address": error.address().map(|address| format!("{address:#x}")),
         "signal": error.signal(),
+        "fingerprint": error.fingerprint(),
+        "core_file": error.core_file().map(|file| file.path.to_string_lossy()),
         "backtrace": error.backtrace().iter().map(ToString::to_string).collect::<Vec<_>>(),
         "stderr": String::from_utf8_lossy(error.stderr()),
     })

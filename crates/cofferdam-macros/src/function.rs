@@ -3,18 +3,29 @@
 use proc_macro2::{Group, Ident, Span, TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote};
 use syn::parse::{Parse, ParseStream};
-use syn::{
-    Attribute, Error, FnArg, GenericParam, Pat, Result, ReturnType, Signature, Type, Visibility,
-};
+use syn::{Attribute, Error, FnArg, GenericArgument, GenericParam, ImplItemFn, Pat, PatType};
+use syn::{PathArguments, Result, ReturnType, Signature, Type, TypeParamBound, Visibility};
 
 pub struct Function {
+    pub role: Role,
     pub attributes: Vec<Attribute>,
     pub visibility: Visibility,
     pub signature: Signature,
-    pub body: Group,
+    pub body: TokenStream,
     pub arguments: Vec<Argument>,
-    /// The result's type, with its lifetimes left to inference.
+    /// The result's type, with its lifetimes left to inference, and `()` for a constructor's object.
     pub output: TokenStream,
+}
+
+#[derive(Clone, Copy)]
+pub enum Role {
+    Free,
+    /// Returns `Self`, or wraps that in a `Result` or an `Option`.
+    Constructor {
+        is_wrapped: bool,
+    },
+    /// Takes `self` in this way.
+    Method(Passing),
 }
 
 pub struct Argument {
@@ -22,6 +33,8 @@ pub struct Argument {
     pub passing: Passing,
     /// The parameter's type, less the outermost reference, with its lifetimes left to inference.
     pub referent: TokenStream,
+    /// For a stream, its variant of the run time's `Stream`.
+    pub stream: Option<Ident>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,16 +47,131 @@ pub enum Passing {
 impl Parse for Function {
     fn parse(input: ParseStream<'_>) -> Result<Self> {
         let misplaced = |_| {
-            Error::new(Span::call_site(), "`#[cofferdam::sandbox]` goes on a function with a body")
+            let why = "`#[cofferdam::sandbox]` goes on a function with a body, or an `impl` block";
+            Error::new(Span::call_site(), why)
         };
         let (attributes, visibility) = (input.call(Attribute::parse_outer)?, input.parse()?);
         let signature: Signature = input.parse().map_err(misplaced)?;
-        let body = input.parse().map_err(misplaced)?;
-        check_signature(&signature)?;
-        let arguments = signature.inputs.iter().enumerate().map(argument).collect::<Result<_>>()?;
-        let output = output(&signature.output)?;
-        Ok(Self { attributes, visibility, signature, body, arguments, output })
+        let body = input.parse::<Group>().map_err(misplaced)?.into_token_stream();
+        if let Some(receiver) = signature.receiver() {
+            return refuse(receiver, "to sandbox a method, put the attribute on its `impl` block");
+        }
+        let (arguments, output) = (arguments(&signature)?, output(&signature.output)?);
+        Ok(Self { role: Role::Free, attributes, visibility, signature, body, arguments, output })
     }
+}
+
+impl Function {
+    /// A function in the `impl` block of the type `object`.
+    pub fn member(item: &ImplItemFn, object: &Ident) -> Result<Self> {
+        let ImplItemFn { attrs, vis, sig: signature, .. } = item.clone();
+        if let Some(keyword) = signature.asyncness {
+            return refuse(keyword, "a sandboxed method blocks its caller: remove `async`");
+        }
+        let (role, mut returned) = (role(&signature, object)?, signature.output.clone());
+        if let Role::Constructor { is_wrapped } = role {
+            *object_in(&mut returned, is_wrapped).expect("it has a role") = syn::parse_quote!(());
+        }
+        let (arguments, output) = (arguments(&signature)?, output(&returned)?);
+        let body = TokenStream::new();
+        Ok(Self { role, attributes: attrs, visibility: vis, signature, body, arguments, output })
+    }
+
+    pub fn is_constructor(&self) -> bool {
+        matches!(self.role, Role::Constructor { .. })
+    }
+
+    /// A constructor's result type, with `handle` in place of its object.
+    pub fn output_with(&self, handle: &TokenStream) -> TokenStream {
+        let is_wrapped = matches!(self.role, Role::Constructor { is_wrapped: true });
+        let mut output = self.signature.output.clone();
+        *object_in(&mut output, is_wrapped).expect("it has a role") =
+            Type::Verbatim(handle.clone());
+        object_in(&mut output, false).to_token_stream()
+    }
+}
+
+fn role(signature: &Signature, object: &Ident) -> Result<Role> {
+    if let Some(receiver) = signature.receiver() {
+        return Ok(Role::Method(match (&receiver.reference, receiver.mutability) {
+            _ if receiver.colon_token.is_some() => {
+                return refuse(receiver, "a sandboxed method takes `self`, `&self` or `&mut self`");
+            }
+            (None, _) => Passing::Owned,
+            (_, None) => Passing::Shared,
+            _ => Passing::Mutable,
+        }));
+    }
+    let has_object = |&is_wrapped: &bool| {
+        let mut output = signature.output.clone();
+        let name = object_in(&mut output, is_wrapped).map(|it| bare(it).to_token_stream());
+        name.map(|it| it.to_string()).is_some_and(|it| it == "Self" || *object == it)
+    };
+    let why = "this neither takes `self`, nor returns `Self` or a `Result` or an `Option` of it: \
+               move it to another `impl` block";
+    let is_wrapped = [false, true].into_iter().find(has_object);
+    is_wrapped.map_or_else(
+        || refuse(&signature.ident, why),
+        |is_wrapped| Ok(Role::Constructor { is_wrapped }),
+    )
+}
+
+/// The whole of a result's type, or the first argument of that type.
+fn object_in(output: &mut ReturnType, is_wrapped: bool) -> Option<&mut Type> {
+    let ReturnType::Type(_, whole) = output else { return None };
+    if !is_wrapped {
+        return Some(whole);
+    }
+    **whole = bare(whole).clone();
+    let Type::Path(path) = &mut **whole else { return None };
+    let PathArguments::AngleBracketed(list) = &mut path.path.segments.last_mut()?.arguments else {
+        return None;
+    };
+    match list.args.first_mut()? {
+        GenericArgument::Type(first) => Some(first),
+        _ => None,
+    }
+}
+
+fn arguments(signature: &Signature) -> Result<Vec<Argument>> {
+    check_signature(signature)?;
+    let typed = signature.inputs.iter().filter_map(|input| match input {
+        FnArg::Typed(input) => Some(input),
+        FnArg::Receiver(_) => None,
+    });
+    let arguments: Vec<_> = typed.enumerate().map(argument).collect::<Result<_>>()?;
+    match arguments.iter().find(|it| it.stream.is_some() && signature.asyncness.is_some()) {
+        Some(stream) => {
+            refuse(&stream.referent, "a stream blocks: remove `async`, or pass a slice")
+        }
+        None => Ok(arguments),
+    }
+}
+
+/// Recognises `impl Read` and `impl Write`, and the same with `dyn`.
+fn stream(referent: &Type, passing: Passing) -> Result<Option<Ident>> {
+    let bounds = match bare(referent) {
+        Type::ImplTrait(it) => &it.bounds,
+        Type::TraitObject(it) => &it.bounds,
+        _ => return Ok(None),
+    };
+    let name = |bound: &TypeParamBound| match bound {
+        TypeParamBound::Trait(it) => it.path.segments.last().map(|it| it.ident.to_string()),
+        TypeParamBound::Lifetime(it) if it.ident == "static" => Some("static".into()),
+        _ => None,
+    };
+    let mut names: Vec<_> = bounds.iter().filter_map(name).collect();
+    names.retain(|name| !["Send", "Sync", "Sized", "Unpin"].contains(&&**name));
+    let has = |wanted: &[&str]| names.iter().any(|name| wanted.contains(&&**name));
+    let why = match &names[..] {
+        _ if !has(&["Read", "Write", "BufRead", "Seek"]) => return Ok(None),
+        _ if has(&["static"]) => "a stream lasts only as long as the call: remove `'static`",
+        _ if passing == Passing::Shared => "a stream changes as it is used: take it by `&mut`",
+        [only] if only == "Read" => return Ok(Some(format_ident!("Reader"))),
+        [only] if only == "Write" => return Ok(Some(format_ident!("Writer"))),
+        _ => "a stream is just `Read` or just `Write`: buffer it in the body, or pass a slice",
+    };
+    refuse(bounds, why)
 }
 
 fn check_signature(signature: &Signature) -> Result<()> {
@@ -60,21 +188,15 @@ fn check_signature(signature: &Signature) -> Result<()> {
 }
 
 const GENERIC: &str = "a sandboxed function cannot be generic: sandbox one with concrete types, \
-                       and have it call the generic one";
+                       and have it call the generic one. For a stream, write `impl Read` or `impl Write`";
 
-fn argument((index, input): (usize, &FnArg)) -> Result<Argument> {
-    let FnArg::Typed(input) = input else {
-        let why = "a sandboxed function cannot take `self`: move the body to a free function that \
-                   takes the fields it needs, and call that from the method";
-        return refuse(input, why);
-    };
+fn argument((index, input): (usize, &PatType)) -> Result<Argument> {
     if let Some(condition) = input.attrs.iter().find(|it| it.path().is_ident("cfg")) {
         return refuse(
             condition,
             "an argument cannot be conditional: put the `cfg` on the function",
         );
     }
-    check_type(input.ty.to_token_stream())?;
     let (passing, referent) = match bare(&input.ty) {
         Type::Reference(it) if it.lifetime.as_ref().is_some_and(|it| it.ident == "static") => {
             let why = "the domain's copy lasts only as long as the call: remove `'static`";
@@ -84,12 +206,16 @@ fn argument((index, input): (usize, &FnArg)) -> Result<Argument> {
         Type::Reference(it) => (Passing::Shared, &*it.elem),
         owned => (Passing::Owned, owned),
     };
+    let stream = stream(referent, passing)?;
+    if stream.is_none() {
+        check_type(input.ty.to_token_stream())?;
+    }
     // The name shows in the function's documentation. Its span keeps it apart from the user's.
     let name = match &*input.pat {
         Pat::Ident(pattern) => pattern.ident.clone(),
         _ => format_ident!("argument_{index}", span = Span::mixed_site()),
     };
-    Ok(Argument { name, passing, referent: infer_lifetimes(referent.to_token_stream()) })
+    Ok(Argument { name, passing, referent: infer_lifetimes(referent.to_token_stream()), stream })
 }
 
 fn output(output: &ReturnType) -> Result<TokenStream> {
@@ -129,7 +255,10 @@ fn check_type(tokens: TokenStream) -> Result<()> {
                  that chooses it"
             }
             ("impl", _) => GENERIC,
-            ("Self", _) => "a sandboxed function cannot use `Self`: write the type's name",
+            ("Self", _) => {
+                "only a constructor in a `#[sandbox]` block can return `Self`: to pass a copy, \
+                 write the type's name"
+            }
             _ => continue,
         };
         return refuse(token, why);
@@ -173,6 +302,6 @@ fn infer_lifetimes(tokens: TokenStream) -> TokenStream {
     tokens.into_iter().map(rewrite).collect()
 }
 
-fn refuse<T>(what: impl ToTokens, why: &str) -> Result<T> {
+pub fn refuse<T>(what: impl ToTokens, why: &str) -> Result<T> {
     Err(Error::new_spanned(what, why))
 }

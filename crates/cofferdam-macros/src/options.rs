@@ -13,8 +13,19 @@ const OWN_NAMES: &str =
     "max_reply, persistent, transient, domain, instances, init, calls and policy";
 const MAX_INSTANCES: usize = 65_536;
 
+/// What the attribute is on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Target {
+    Function,
+    Block,
+    /// A function within such a block.
+    Member,
+}
+
 #[derive(Default)]
 pub struct Options {
+    /// The name of a block's handle.
+    pub handle: Option<Ident>,
     /// The fields of the run time's `Options` that differ from the default.
     fields: Vec<(Ident, TokenStream)>,
     /// The policy's options, by name. Each text has been checked, and the run time reads it again.
@@ -22,9 +33,19 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn parse(tokens: TokenStream) -> Result<Self> {
+    pub fn parse(tokens: TokenStream, target: Target) -> Result<Self> {
         let mut options = Self::default();
-        syn::meta::parser(|meta| options.add(&meta)).parse2(tokens)?;
+        let add = |meta: ParseNestedMeta<'_>| target.check(&meta).and_then(|()| options.add(&meta));
+        syn::meta::parser(add).parse2(tokens)?;
+        Ok(options)
+    }
+
+    /// The options of a function in this block: its own timeout, or else the block's.
+    pub fn for_member(&self, own: TokenStream) -> Result<Self> {
+        let mut options = Self::parse(own, Target::Member)?;
+        if options.fields.is_empty() {
+            options.fields.extend(self.fields.iter().find(|(name, _)| name == "timeout").cloned());
+        }
         Ok(options)
     }
 
@@ -65,6 +86,10 @@ impl Options {
                 let is_persistent = text == "persistent";
                 some(quote!(#is_persistent))
             }
+            "handle" => {
+                let earlier = self.handle.replace(value(meta, "SafeDecoder")?);
+                return earlier.map_or(Ok(()), |_| Err(repeated()));
+            }
             "domain" => some(domain(&value(meta, "\"decoder\"")?)?),
             "instances" => some(instances(&value(meta, "4")?)?),
             "calls" => {
@@ -93,6 +118,22 @@ impl Options {
         }
         self.fields.push((Ident::new(&field.to_string(), Span::call_site()), value));
         Ok(())
+    }
+}
+
+impl Target {
+    fn check(self, meta: &ParseNestedMeta<'_>) -> Result<()> {
+        let why = match (self, meta.path.require_ident()?.to_string().as_str()) {
+            (Self::Function, "handle") => "only an `impl` block has a handle: remove this",
+            (Self::Block, "persistent" | "transient" | "domain" | "instances") => {
+                "each object keeps its state in a domain of its own: remove this"
+            }
+            (Self::Member, name) if name != "timeout" => {
+                "a method has only its own `timeout`: put this on the `impl` block"
+            }
+            _ => return Ok(()),
+        };
+        Err(meta.error(why))
     }
 }
 
@@ -140,6 +181,7 @@ fn setting(meta: &ParseNestedMeta<'_>, kind: Kind) -> Result<Vec<LitStr>> {
         Kind::Engine => "\"process\"",
         Kind::Presets => "[\"fonts\"]",
         Kind::Paths => "[\"/usr/share/fonts\"]",
+        Kind::Directory => "\"cores\"",
         Kind::Size => "\"256M\"",
         _ => "\"..\"",
     };

@@ -167,6 +167,9 @@ table! {
         Grant("it may not read the host's memory"),
         [rust, c, file],
         "Under the keys engine, let it read all of the host's ordinary memory";
+    CoreDirectory "core_directory": Directory, Custom,
+        [rust, c, file, python, attribute, shell = "core-directory"],
+        "Write a core file of it to this directory when it crashes or hangs";
     RecordedBy "recorded_by": Object, Custom,
         [rust],
         "Note which of its grants it uses";

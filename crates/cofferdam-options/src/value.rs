@@ -21,6 +21,8 @@ pub enum Kind {
     Presets,
     /// Paths.
     Paths,
+    /// The path of one directory.
+    Directory,
     /// Environment variables, with their values.
     Variables,
     /// Environment variables, whose values are the host's.
@@ -76,7 +78,8 @@ impl Kind {
                 let choices = self.choices();
                 choose(&text, &choices).map(|index| Value::Name(choices[index]))
             }
-            Self::Paths => Ok(Value::Path(raw.into())),
+            Self::Directory if raw.is_empty() => Err("name a directory, such as \".\"".into()),
+            Self::Paths | Self::Directory => Ok(Value::Path(raw.into())),
             Self::Variables => {
                 let mut parts = raw.as_bytes().splitn(2, |&it| it == b'=').map(OsStr::from_bytes);
                 let name = parts.next().unwrap_or_default();

@@ -50,7 +50,12 @@ pub use cofferdam_runtime::policy::PolicyExt;
 pub use crate::domain::{DomainExt, panic_message};
 pub use crate::image::Meter;
 pub use crate::sys::guest::host_call;
-use crate::{Region, Result};
+use crate::{Image, Region, Result};
+
+/// Like [`Image::prepare`], for just the host's function at `address` and what it calls.
+pub fn prepare_function(image: &Image, address: usize) -> Result<()> {
+    image.prepare_own(&[address])
+}
 
 /// Fails in a forked child that could not be given a copy of the Region's contents.
 ///

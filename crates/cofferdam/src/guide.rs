@@ -8,6 +8,6 @@ macro_rules! pages {
 }
 
 pages! {
-    alternatives architecture bindgen c cli compatibility debugging engines hosts linux monitoring
-    performance policy processes python rust sandbox security servers vaults verifier
+    alternatives architecture bindgen c cli compatibility cpp debugging engines go hosts linux
+    monitoring performance policy processes python rust sandbox security servers vaults verifier
 }

@@ -71,12 +71,15 @@ mod value;
 /// copies**, as they were before `main`. A function that cannot return an [`Error`] panics with it.
 ///
 /// The options are `timeout`, `memory`, `stack`, `max_reply`, `persistent`, `transient`, `domain`,
-/// `init`, `instances`, `calls`, `read`, `write`, `hide`, `presets`, `engine` and `policy`.
+/// `init`, `instances`, `calls`, `read`, `write`, `hide`, `presets`, `engine`, `core_directory` and
+/// `policy`. On an `impl` block, the attribute gives each object a domain of its own.
 /// [The guide](guide::sandbox) explains them, and [`sandbox::configure`] changes a policy at run time.
 #[cfg(feature = "sandbox")]
 pub use cofferdam_macros::sandbox;
 #[cfg(feature = "domains")]
 pub use cofferdam_options::Preset;
+#[cfg(feature = "domains")]
+pub use cofferdam_os::error::CoreFile;
 pub use cofferdam_os::{Access, Error, ErrorKind, Frame, Refusal, Result};
 #[cfg(feature = "domains")]
 pub use cofferdam_runtime::{Engine, Needs, OverBudget, Policy, Recorder};

@@ -78,7 +78,7 @@ impl Program {
             Err(error) => error,
         };
         monitor.abandon_shared_mutexes();
-        let ending = blame_refusal(ending);
+        let ending = blame_refusal(monitor.dump_core(ending, false));
         match (ending.kind(), ending.exit_status()) {
             (ErrorKind::Exited, Some(status)) => {
                 let child_reports = ending.child_reports().to_vec();

@@ -110,6 +110,11 @@ pub fn set_timeout(caller: Caller, domain: Handle, seconds: f64) -> Result {
     })
 }
 
+pub fn timeout(caller: Caller, domain: Handle, seconds: Out<f64>) -> Result {
+    let timeout = with(caller, domain, |domain, _| Ok(domain.timeout()))?;
+    seconds.write(timeout.map_or(f64::INFINITY, |timeout| timeout.as_secs_f64()))
+}
+
 pub fn set_memory_limit(caller: Caller, domain: Handle, bytes: u64) -> Result {
     with(caller, domain, |domain, record| {
         record.account.set_limit(bytes);

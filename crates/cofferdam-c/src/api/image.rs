@@ -7,6 +7,7 @@ use cofferdam::embed::DomainExt;
 use cofferdam::embed::{Mutex, PolicyExt};
 use cofferdam::{Counters, Image, Policy};
 
+use super::metrics::Metrics;
 use super::policy;
 use crate::caller::{Caller, shared};
 use crate::nesting::{Charge, Quota};
@@ -172,4 +173,10 @@ pub fn counters(caller: Caller, image: Handle, counters: Out<[u64; 6]>) -> Resul
     let Counters { calls, faults, rollbacks, reloads, domains, memory, .. } =
         image.image.counters();
     counters.write([calls, faults, rollbacks, reloads, domains, memory])
+}
+
+pub fn metrics(caller: Caller, image: Handle, metrics: Out<Metrics>) -> Result {
+    // The count of refusals would tell a guest which paths exist.
+    caller.host_only("read metrics")?;
+    metrics.write(caller.get::<CImage>(image)?.image.counters().into())
 }

@@ -6,12 +6,12 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cofferdam::embed::DomainExt;
-use cofferdam::embed::Mutex;
+use cofferdam::embed::{DomainExt, Meter, Mutex};
 use cofferdam::{Domain, Policy, Ptr};
 
 use super::image::{self, CImage, Source};
-use super::policy;
+use super::metrics::Metrics;
+use super::{lines, policy};
 use crate::caller::Caller;
 use crate::nesting::{CDomain, Flags, Record};
 use crate::status::{Result, Status};
@@ -24,6 +24,9 @@ struct Settings {
 }
 
 static SETTINGS: Mutex<Settings> = Mutex::new(Settings { policy: None, images: Vec::new() });
+
+/// Counts all of the host's isolated calls, whatever their file and policy.
+static METER: Mutex<Option<Meter>> = Mutex::new(None);
 
 /// Counts changes of the policy. It changes only while `SETTINGS` is locked.
 static VERSION: AtomicU64 = AtomicU64::new(0);
@@ -42,6 +45,30 @@ pub fn set_policy(caller: Caller, policy: Handle) -> Result {
         std::mem::replace(&mut *current, settings)
     };
     Ok(())
+}
+
+fn meter() -> Meter {
+    METER.lock().get_or_insert_with(|| Meter::new("cofferdam_isolate")).clone()
+}
+
+pub fn prepare(caller: Caller, function: Address) -> Result {
+    // No deadline interrupts this work.
+    caller.host_only("prepare cofferdam_isolate")?;
+    let address = function.get() as usize;
+    let prepare = |owned: &mut CDomain| {
+        Ok(cofferdam::embed::prepare_function(&owned.record.image.image, address).and(Ok(0))?)
+    };
+    with_domain(caller, address, prepare).map(drop)
+}
+
+pub fn refusals(caller: Caller, text: Out<u64>) -> Result {
+    caller.host_only("read the refusals of cofferdam_isolate")?;
+    caller.give_text(text, lines(&meter().refusals()).as_bytes())
+}
+
+pub fn metrics(caller: Caller, metrics: Out<Metrics>) -> Result {
+    caller.host_only("read metrics")?;
+    metrics.write(meter().counters().into())
 }
 
 #[inline]
@@ -73,8 +100,13 @@ fn with_domain(
     address: usize,
     body: impl FnOnce(&mut CDomain) -> Result<c_int>,
 ) -> Result<c_int> {
-    let spawn =
-        |image: Arc<CImage>| CDomain::new(caller, image.image.spawn()?, &image, Flags::TRANSIENT);
+    let spawn = |image: Arc<CImage>| {
+        let mut domain = image.image.spawn()?;
+        if let Caller::Host = caller {
+            domain.count_in(&meter());
+        }
+        CDomain::new(caller, domain, &image, Flags::TRANSIENT)
+    };
     // A domain whose rollback has failed is not kept.
     let run = |mut owned: CDomain| match body(&mut owned) {
         Err(failure) if failure.status == Status::UNAVAILABLE => (Err(failure), None),

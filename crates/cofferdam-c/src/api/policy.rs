@@ -93,6 +93,11 @@ pub fn text(caller: Caller, policy: Handle, text: Text, key: Key) -> Result {
     set(caller, policy, key, key.spec().kind.parse(text.path()?).map_err(invalid)?)
 }
 
+pub fn core_directory(caller: Caller, policy: Handle, path: Text) -> Result {
+    caller.host_only("choose where core files go")?;
+    text(caller, policy, path, Key::CoreDirectory)
+}
+
 pub fn limit<T>(caller: Caller, policy: Handle, limit: T, set: fn(Policy, T) -> Policy) -> Result {
     change(caller, policy, |policy| set(policy, limit))
 }

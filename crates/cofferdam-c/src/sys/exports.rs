@@ -84,6 +84,10 @@ served! {
     cofferdam_isolate(function: Address, data: SliceMut<u8> [size: usize], result: Option<Out<c_int>>)
         = isolate::isolate;
 
+    cofferdam_failure_keep(failure: Made) = failure::keep;
+    cofferdam_failure_recall(failure: Handle) = failure::recall;
+    cofferdam_failure_free(failure: Handle) = Caller::free::<crate::status::Failure>;
+
     cofferdam_policy_new(policy: Made) = policy::new;
     cofferdam_policy_free(policy: Handle) = Caller::free::<policy::CPolicy>;
     cofferdam_policy_load(policy: Handle, path: Text) = policy::load;
@@ -117,7 +121,11 @@ served! {
     cofferdam_policy_max_processes(policy: Handle, count: usize) = policy::limit[Policy::max_processes];
     cofferdam_policy_fault_budget(policy: Handle, faults: usize, seconds: f64, then: c_uint)
         = policy::fault_budget;
+    cofferdam_policy_core_directory(policy: Handle, path: Text) = policy::core_directory;
     cofferdam_isolate_set_policy(policy: Handle) = isolate::set_policy;
+    cofferdam_isolate_prepare(function: Address) = isolate::prepare;
+    cofferdam_isolate_refusals(text: Allocated) = isolate::refusals;
+    cofferdam_isolate_metrics(metrics: Out<metrics::Metrics>) = isolate::metrics;
 
     cofferdam_image_open(library: Text, policy: Handle, image: Made) = image::open;
     cofferdam_image_containing(function: Address, policy: Handle, image: Made) = image::containing;
@@ -129,6 +137,7 @@ served! {
     cofferdam_image_variable(image: Handle, name: Text, ptr: Out<CPtr>) = image::variable;
     cofferdam_image_prepare(image: Handle) = image::prepare;
     cofferdam_image_counters(image: Handle, counters: Out<[u64; 6]>) = image::counters;
+    cofferdam_image_metrics(image: Handle, metrics: Out<metrics::Metrics>) = image::metrics;
 
     cofferdam_domain_new(image: Handle, flags: c_uint, domain: Made) = domain::new;
     cofferdam_domain_free(domain: Handle) = domain::free;
@@ -136,6 +145,7 @@ served! {
         = data::free_keeping;
     cofferdam_domain_set_flags(domain: Handle, flags: c_uint) = domain::set_flags;
     cofferdam_domain_set_timeout(domain: Handle, seconds: f64) = domain::set_timeout;
+    cofferdam_domain_timeout(domain: Handle, seconds: Out<f64>) = domain::timeout;
     cofferdam_domain_set_memory_limit(domain: Handle, bytes: u64) = domain::set_memory_limit;
     cofferdam_domain_set_pinned(domain: Handle, pinned: u8) = domain::set_pinned;
     cofferdam_domain_engine(domain: Handle, name: Allocated) = domain::engine;
@@ -299,6 +309,11 @@ extern "C" fn cofferdam_error_report() -> *const c_char {
 #[unsafe(no_mangle)]
 extern "C" fn cofferdam_error_stderr() -> *const c_char {
     error_text(Part::Stderr, 0).unwrap_or(c"".as_ptr())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cofferdam_error_fingerprint() -> *const c_char {
+    error_text(Part::Fingerprint, 0).unwrap_or(c"".as_ptr())
 }
 
 #[unsafe(no_mangle)]

@@ -73,4 +73,5 @@ fn cmake_finds_both_libraries() {
     for program in ["nested", "nested_static"] {
         assert!(succeed(&mut command(directory.join(program))).starts_with("HELLO"));
     }
+    assert!(succeed(&mut command(directory.join("checksum"))).starts_with("3610a686\nbad read"));
 }

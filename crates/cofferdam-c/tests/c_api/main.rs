@@ -3,6 +3,7 @@
 #[macro_use]
 extern crate testkit;
 
+mod cpp;
 mod examples;
 mod harness;
 mod header;

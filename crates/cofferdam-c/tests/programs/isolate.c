@@ -166,3 +166,54 @@ TEST(failing_outside_a_domain_aborts) {
     CHECK(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT);
     CHECK(read(ends[0], said, 99) > 0 && strstr(said, "outside a domain: bad header"));
 }
+
+static int try_to_read(void *path, size_t size) {
+    if (!size)
+        crash();
+    return access(path, R_OK);
+}
+
+TEST(it_has_prepare_refusals_and_metrics) {
+    char path[] = "secret", *refusals;
+    fclose(fopen(path, "w"));
+    OK(cofferdam_isolate_prepare(try_to_read));
+    cofferdam_metrics metrics;
+    OK(cofferdam_isolate_metrics(&metrics));
+    CHECK(metrics.calls == 0 && metrics.domains == 1);
+
+    shouts();
+    FAILS(cofferdam_isolate(try_to_read, path, sizeof path, NULL), COFFERDAM_REFUSED, "secret");
+    FAILS(cofferdam_isolate(try_to_read, NULL, 0, NULL), COFFERDAM_BAD_WRITE, "0x8");
+    OK(cofferdam_isolate_metrics(&metrics));
+    CHECK(metrics.calls == 3 && metrics.faults == 2 && metrics.refusals == 1 && metrics.nanoseconds);
+    CHECK(metrics.failures[COFFERDAM_REFUSED] == 1 && metrics.failures[COFFERDAM_BAD_WRITE] == 1);
+    OK(cofferdam_isolate_refusals(&refusals));
+    CHECK(strstr(refusals, "secret") && strstr(refusals, "cofferdam_policy_read"));
+    free(refusals);
+}
+
+TEST(a_failure_can_be_kept_and_recalled) {
+    cofferdam_failure *failure;
+    FAILS(cofferdam_isolate(try_to_read, NULL, 0, NULL), COFFERDAM_BAD_WRITE, "0x8");
+    char *fingerprint = strdup(cofferdam_error_fingerprint());
+    OK(cofferdam_failure_keep(&failure));
+    FAILS(cofferdam_isolate(NULL, NULL, 0, NULL), COFFERDAM_INVALID_INPUT, "NULL");
+    CHECK(strlen(fingerprint) == 16 && !*cofferdam_error_fingerprint());
+    FAILS(cofferdam_failure_recall(failure), COFFERDAM_BAD_WRITE, "0x8");
+    CHECK(strcmp(fingerprint, cofferdam_error_fingerprint()) == 0);
+    OK(cofferdam_failure_free(failure));
+    FAILS(cofferdam_failure_recall(failure), COFFERDAM_BAD_HANDLE, "failure");
+    free(fingerprint);
+}
+
+static int pry(void *data, size_t size) {
+    (void)data, (void)size;
+    cofferdam_metrics metrics;
+    char *refusals;
+    FAILS(cofferdam_isolate_metrics(&metrics), COFFERDAM_DENIED, "only the host");
+    FAILS(cofferdam_isolate_refusals(&refusals), COFFERDAM_DENIED, "only the host");
+    FAILS(cofferdam_policy_core_directory(new_policy(), "/tmp"), COFFERDAM_DENIED, "only the host");
+    return 0;
+}
+
+TEST(a_guest_sees_no_refusals_and_places_no_core_files) { OK(cofferdam_isolate(pry, NULL, 0, NULL)); }

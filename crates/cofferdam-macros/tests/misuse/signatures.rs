@@ -49,4 +49,30 @@ impl Decoder {
     }
 }
 
+#[sandbox]
+fn seeks(_: impl std::io::Read + std::io::Seek) {}
+
+#[sandbox]
+async fn waits(_: impl std::io::Write) {}
+
+#[sandbox]
+impl Decoder {
+    fn version() -> u32 {
+        1
+    }
+}
+
+#[sandbox]
+impl Decoder {
+    fn unmade(&self) {}
+}
+
+#[sandbox(instances = 2)]
+impl Decoder {}
+
+#[sandbox]
+impl Drop for Decoder {
+    fn drop(&mut self) {}
+}
+
 fn main() {}

@@ -1,14 +1,14 @@
 //! One frame of a guest's backtrace.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Escaped;
 
 /// A place in the guest's code.
 ///
-/// A frame displays as `crc32_z+0x5e (libz.so.1)`, or as much of that as is known.
+/// A frame displays as `crc32_z+0x5e (libz.so.1) at crc32.c:771`, or as much of that as is known.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame(Location);
 
@@ -19,9 +19,15 @@ pub struct Location {
     pub library: Option<Arc<Path>>,
     pub function: Option<String>,
     pub offset: u64,
+    pub source: Option<(PathBuf, u32)>,
+    pub is_inlined: bool,
 }
 
 impl Location {
+    pub fn of(frame: &Frame) -> Self {
+        frame.0.clone()
+    }
+
     pub fn into_frame(self) -> Frame {
         Frame(self)
     }
@@ -38,7 +44,8 @@ impl Frame {
         self.0.library.as_deref()
     }
 
-    /// The function's name, demangled. A stripped library names only the functions it exports.
+    /// The function's name, demangled. A stripped library names only the functions it exports,
+    /// unless it has a debug file.
     pub fn function(&self) -> Option<&str> {
         self.0.function.as_deref()
     }
@@ -47,6 +54,21 @@ impl Frame {
     /// library, as `addr2line` takes it, and without a library it is the address itself.
     pub fn offset(&self) -> u64 {
         self.0.offset
+    }
+
+    /// The source file, if there is debug information.
+    pub fn file(&self) -> Option<&Path> {
+        self.0.source.as_ref().map(|(file, _)| &**file)
+    }
+
+    /// The line in that file, from 1.
+    pub fn line(&self) -> Option<u32> {
+        self.0.source.as_ref().map(|&(_, line)| line)
+    }
+
+    /// True if the function was inlined into the next frame's, whose address and offset this has.
+    pub fn is_inlined(&self) -> bool {
+        self.0.is_inlined
     }
 
     fn names(&self) -> (Option<Escaped<'_>>, Option<Escaped<'_>>) {
@@ -61,9 +83,12 @@ impl Frame {
 impl fmt::Display for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.names() {
+            (Some(function), _) if self.is_inlined() => write!(f, "{function} (inlined)"),
             (Some(function), Some(file)) => write!(f, "{function}+{:#x} ({file})", self.0.offset),
             (None, Some(file)) => write!(f, "{file}+{:#x}", self.0.offset),
             (_, None) => write!(f, "{:#x}", self.0.address),
-        }
+        }?;
+        let source = self.0.source.as_ref();
+        source.map_or(Ok(()), |(file, line)| write!(f, " at {}:{line}", Escaped::path(file)))
     }
 }

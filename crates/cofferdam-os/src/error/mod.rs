@@ -17,7 +17,7 @@ pub use escape::Escaped;
 pub use frame::{Frame, Location};
 pub use kind::ErrorKind;
 pub use refusal::Refusal;
-pub use report::{Facts, Report};
+pub use report::{CoreFile, Facts, Report};
 
 const MAX_CAUSES: usize = 32;
 
@@ -32,9 +32,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// bad read of 0x8 in crc32_z+0x5e (libz.so.1.2.13)
 /// ```
 ///
-/// `{:#}` and `{:?}` give the full report, which adds the causes, the guest's backtrace, the end
-/// of its standard error and what its policy refused. All three escape control characters, so they
-/// are safe to print. The accessors return what the guest left, unescaped.
+/// `{:#}` and `{:?}` give the full report, which adds the causes, the fingerprint, the guest's
+/// backtrace, the end of its standard error and what its policy refused. All three escape control
+/// characters, so they are safe to print. The accessors return what the guest left, unescaped.
 pub struct Error(Box<Inner>);
 
 struct Inner {
@@ -45,13 +45,22 @@ struct Inner {
     /// Innermost first.
     context: Vec<String>,
     source: Option<Box<dyn std::error::Error + Send + Sync>>,
+    /// If the policy asks for a core file: that file, or why there is none.
+    core_file: Option<Box<Result<CoreFile, String>>>,
 }
 
 impl Error {
     /// An error that no guest caused, for code that is built on Cofferdam.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let (message, context) = (message.into(), Vec::new());
-        Self(Box::new(Inner { kind, message, report: None, context, source: None }))
+        Self(Box::new(Inner {
+            kind,
+            message,
+            report: None,
+            context,
+            source: None,
+            core_file: None,
+        }))
     }
 
     /// The operating system refused something that was needed in order to `action`.
@@ -106,10 +115,21 @@ impl Error {
 
     /// The guest's calls in progress, innermost first. Empty if no guest was running.
     ///
-    /// The backtrace is worked out on first use, and covers at most 64 frames and 16 KiB of stack.
-    /// A hostile guest can forge it.
+    /// The backtrace is worked out on first use, which reads any debug information. It covers at
+    /// most 16 KiB of stack and 64 frames, besides the inlined ones. A hostile guest can forge it.
     pub fn backtrace(&self) -> &[Frame] {
         self.0.report.as_ref().map_or(&[], |report| report.backtrace())
+    }
+
+    /// Sixteen hexadecimal digits that are the same for the same bug on every run, for grouping
+    /// crashes. `None` if no guest was running.
+    pub fn fingerprint(&self) -> Option<String> {
+        self.0.report.as_ref().map(|report| report.fingerprint())
+    }
+
+    /// The core file of the first crash with this fingerprint, if the policy asks for core files.
+    pub fn core_file(&self) -> Option<&CoreFile> {
+        self.0.core_file.as_deref()?.as_ref().ok()
     }
 
     /// The end of what the guest wrote to its standard error.
@@ -155,6 +175,12 @@ pub fn from_report(kind: ErrorKind, report: impl Report + 'static) -> Error {
     error
 }
 
+/// Notes the error's core file, or why there is none.
+pub fn with_core_file(mut error: Error, file: Result<CoreFile, String>) -> Error {
+    error.0.core_file = Some(Box::new(file));
+    error
+}
+
 /// Changes the kind to `Refused` if the guest gave up after a refusal. A crash keeps its kind.
 pub fn blame_refusal(mut error: Error) -> Error {
     use ErrorKind::{Exited, Failed, Panic, UncaughtException};
@@ -179,7 +205,27 @@ impl fmt::Debug for Error {
         {
             write!(f, "\ncaused by: {}", Escaped::text(&cause.to_string()))?;
         }
-        self.0.report.as_ref().map_or(Ok(()), |report| report.write_details(f))
+        let Some(report) = &self.0.report else { return Ok(()) };
+        write!(f, "\nfingerprint: {}", report.fingerprint())?;
+        match self.0.core_file.as_deref() {
+            Some(Ok(file)) => write!(f, "\ncore file: {file}")?,
+            Some(Err(why)) => write!(f, "\ncore file: {}", Escaped::text(why))?,
+            None => {}
+        }
+        report.write_details(f)
+    }
+}
+
+/// Wraps the error, which `downcast` or `get_ref` gives back.
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::Timeout => std::io::ErrorKind::TimedOut,
+            ErrorKind::OutOfMemory => std::io::ErrorKind::OutOfMemory,
+            ErrorKind::Refused => std::io::ErrorKind::PermissionDenied,
+            _ => std::io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }
 

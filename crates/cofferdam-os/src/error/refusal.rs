@@ -79,7 +79,7 @@ fn path_option(words: Interface, name: &str, path: &Path) -> String {
     words.setting(name, &if words == Interface::Shell { shell_word(path) } else { literal() })
 }
 
-fn shell_word(path: &Path) -> String {
+pub(super) fn shell_word(path: &Path) -> String {
     let text = Escaped::path(path).to_string();
     if !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "/._-+,:@".contains(c)) {
         return text;

@@ -4,6 +4,7 @@
 //! A `String` error gives cause and fix, and completes the sentence "cannot load PATH: ...".
 
 mod check;
+mod debug;
 mod dynamic;
 mod eh_frame;
 mod executable;

@@ -129,6 +129,8 @@ pub fn stub(libraries: &[&[u8]], run_path: Option<(u32, Vec<u8>)>, absent: &[Vec
         (elf::DT_RELA, RELOCATIONS),
         (elf::DT_RELASZ, SYMBOLS - RELOCATIONS),
         (elf::DT_RELAENT, size_of::<Relocation>()),
+        // The loader puts its list of libraries here, for a debugger that reads a core file.
+        (elf::DT_DEBUG, 0),
         (elf::DT_NULL, 0),
     ]);
     let dynamic: Vec<_> = dynamic.into_iter().map(dynamic_entry).collect();

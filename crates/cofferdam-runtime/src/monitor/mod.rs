@@ -23,6 +23,7 @@
 
 mod access;
 mod control;
+mod core_dump;
 mod ending;
 mod exec;
 mod family;

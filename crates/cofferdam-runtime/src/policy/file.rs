@@ -17,7 +17,8 @@ const MAX_BYTES: usize = 4 << 20;
 
 /// Keys that a file of version 1 may also use as the names of variables. Add each new key here, or a
 /// file that has a variable of that name would no longer open.
-const ALSO_VARIABLES: [&str; 4] = ["hide", "presets", "discard_output", "max_processes"];
+const ALSO_VARIABLES: [&str; 5] =
+    ["hide", "presets", "discard_output", "max_processes", "core_directory"];
 
 const BUDGET_KEYS: [&str; 3] = ["faults", "period", "then"];
 
@@ -207,7 +208,7 @@ impl<'a> Setting<'a> {
     fn values(&self, kind: Kind, directory: &Path) -> Checked<Vec<Value>> {
         let parse = |item: &Self, text: &str| kind.parse(text).map_err(|why| item.wrong(why));
         let item = |item: &Self| match kind {
-            Kind::Paths => item.path(directory).map(Value::Path),
+            Kind::Paths | Kind::Directory => item.path(directory).map(Value::Path),
             Kind::VariableNames => parse(item, item.variable_name(item.text()?)?),
             Kind::Size | Kind::Time | Kind::Count => parse(item, &item.numeral()),
             _ => parse(item, item.text()?),

@@ -108,6 +108,7 @@ pub struct Policy {
     pub(crate) scratch: bool,
     pub(crate) network: bool,
     pub(crate) recorder: Option<Recorder>,
+    pub(crate) core_directory: Option<PathBuf>,
     pub(crate) env: BTreeMap<OsString, OsString>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) memory: u64,
@@ -138,6 +139,7 @@ impl Default for Policy {
             scratch: false,
             network: false,
             recorder: None,
+            core_directory: None,
             env: BTreeMap::new(),
             timeout: None,
             memory: u64::MAX,
@@ -282,6 +284,14 @@ impl Policy {
     /// no limit.
     pub fn recorded_by(mut self, recorder: &Recorder) -> Self {
         self.recorder = Some(recorder.clone());
+        self
+    }
+
+    /// Writes a [core file](Error::core_file) of the guest to this directory, which is made if need
+    /// be, when it crashes or hangs. A process writes one for each [fingerprint](Error::fingerprint).
+    pub fn core_directory(mut self, path: impl Into<PathBuf>) -> Self {
+        let path = path.into();
+        self.core_directory = Some(std::path::absolute(&path).unwrap_or(path));
         self
     }
 

@@ -77,7 +77,7 @@ fn check_custom(inner: &Policy, outer: &Policy, key: Key) -> Result<(), String> 
         // `check` looks at paths once all of the options have passed.
         Key::Read | Key::Write | Key::Hide => Ok(()),
         // These give a guest nothing.
-        Key::Private | Key::FaultBudget | Key::RecordedBy => Ok(()),
+        Key::Private | Key::FaultBudget | Key::CoreDirectory | Key::RecordedBy => Ok(()),
         _ => Err(format!("{key:?} has no rule for nesting")),
     }
 }
@@ -106,6 +106,7 @@ pub(super) fn narrow(mut inner: Policy, outer: &Policy) -> Result<Policy, String
     inner.allows_swap &= !outer.locks_writes();
     inner.fault_budget = inner.fault_budget.or(outer.fault_budget);
     inner.recorder.clone_from(&outer.recorder);
+    inner.core_directory.clone_from(&outer.core_directory);
 
     check_options(&inner, outer)?;
     // These come before `check` looks at the paths, which could tell the guest what exists.

@@ -57,6 +57,7 @@ impl PolicyExt for Policy {
             (Key::CheckReturnAddresses, On) => self.check_return_addresses(),
             (Key::StrictInspection, On) => self.strict_inspection(),
             (Key::ReadHostMemory, On) => self.dangerously_allow_reading_host_memory(),
+            (Key::CoreDirectory, Path(path)) => self.core_directory(path),
             (key, value) => return Err(format!("{key:?} cannot be set to {value:?}")),
         })
     }
@@ -81,7 +82,7 @@ impl PolicyExt for Policy {
             Key::StrictInspection => flag(self.strict_inspection),
             Key::ReadHostMemory => flag(self.reads_host_memory),
             Key::Read | Key::Write | Key::Hide | Key::Presets | Key::Env | Key::PassEnv => None,
-            Key::Descriptor | Key::FaultBudget | Key::RecordedBy => None,
+            Key::Descriptor | Key::FaultBudget | Key::CoreDirectory | Key::RecordedBy => None,
         }
     }
 

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use cofferdam_os::error::{Escaped, Frame, Location};
 
-use super::Module;
 use super::demangle::demangle;
+use super::{Module, debug_files};
 use crate::elf::function_symbol;
 
 /// Names the frame at `address`. `instruction` lies inside the instruction in progress, at or
@@ -22,7 +22,30 @@ pub(crate) fn symbolize(address: u64, instruction: u64, module: Option<&Module>)
         }
         None => (None, module.and_then(|module| module.offset_of(address)).unwrap_or(address)),
     };
-    Location { address, library, function, offset }.into_frame()
+    Location { address, library, function, offset, source: None, is_inlined: false }.into_frame()
+}
+
+/// The functions that are inlined at `instruction`, innermost first, and then `frame` itself, with
+/// all that the module's debug information says of them.
+pub(super) fn with_source(frame: &Frame, instruction: u64, module: Option<&Module>) -> Vec<Frame> {
+    let described = module.and_then(|module| {
+        let (_, unrelocated) = module.locate(instruction)?;
+        let scopes = debug_files::of(module)?.scopes_at(unrelocated);
+        let (outermost, inlined) = scopes.split_last()?;
+        let mut own = Location { source: outermost.source.clone(), ..Location::of(frame) };
+        if own.function.is_none() && outermost.function.is_some() {
+            own.function.clone_from(&outermost.function);
+            own.offset = own.offset.wrapping_sub(outermost.start);
+        }
+        let inlined = inlined.iter().cloned().map(|scope| Location {
+            function: scope.function,
+            source: scope.source,
+            is_inlined: true,
+            ..own.clone()
+        });
+        Some(inlined.chain([own.clone()]).map(Location::into_frame).collect())
+    });
+    described.unwrap_or_else(|| vec![frame.clone()])
 }
 
 /// True if the frame is in the C, C++ or Rust runtime, which is seldom where the bug is.
@@ -61,6 +84,6 @@ pub(super) fn write_briefly(f: &mut fmt::Formatter<'_>, frame: &Frame) -> fmt::R
     }
 }
 
-fn file_name(frame: &Frame) -> Option<&OsStr> {
+pub(super) fn file_name(frame: &Frame) -> Option<&OsStr> {
     frame.library().map(|path| path.file_name().unwrap_or(path.as_os_str()))
 }

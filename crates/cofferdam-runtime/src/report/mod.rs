@@ -1,8 +1,13 @@
-//! Explaining how a guest ended. Unwinding and looking up names wait until somebody asks.
+//! Explaining how a guest ended. Each step waits until somebody asks: the first line and the
+//! fingerprint need unwinding and symbols, and only the backtrace needs debug information.
 
 mod abort;
+pub(crate) mod core_file;
 mod crash;
+mod debug_files;
 mod demangle;
+mod dwarf;
+mod fingerprint;
 mod frames;
 #[cfg(test)]
 mod tests;
@@ -22,12 +27,34 @@ use crate::{Error, ErrorKind};
 
 struct LazyReport {
     crash: Crash,
+    /// The frames on the stack, by their symbols, each with an address in its current instruction.
+    frames: OnceLock<(Vec<Frame>, Vec<u64>)>,
+    /// The same with source lines, and with the functions that are inlined into them.
     backtrace: OnceLock<Vec<Frame>>,
+}
+
+impl LazyReport {
+    fn frames(&self) -> &(Vec<Frame>, Vec<u64>) {
+        lazily(&self.frames, || match self.crash.kind {
+            // A call that ends only in a refusal has returned.
+            ErrorKind::Refused => Default::default(),
+            _ => unwind::backtrace(&self.crash),
+        })
+    }
+}
+
+/// This work is too slow for forks to wait for, so racing threads each do it.
+fn lazily<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
+    cell.get().unwrap_or_else(|| {
+        let value = make();
+        cell.get_or_init(|| value)
+    })
 }
 
 impl From<Crash> for Error {
     fn from(crash: Crash) -> Self {
-        error::from_report(crash.kind, LazyReport { crash, backtrace: OnceLock::new() })
+        let (frames, backtrace) = (OnceLock::new(), OnceLock::new());
+        error::from_report(crash.kind, LazyReport { crash, frames, backtrace })
     }
 }
 
@@ -47,15 +74,15 @@ impl Report for LazyReport {
     }
 
     fn backtrace(&self) -> &[Frame] {
-        match self.crash.kind {
-            // A call that ends only in a refusal has returned.
-            ErrorKind::Refused => &[],
-            _ => self.backtrace.get().unwrap_or_else(|| {
-                // Unwinding is too slow for forks to wait for, so racing threads each do it.
-                let frames = unwind::backtrace(&self.crash);
-                self.backtrace.get_or_init(|| frames)
-            }),
-        }
+        let (frames, instructions) = self.frames();
+        let expand = |(frame, &at)| frames::with_source(frame, at, self.crash.module_at(at));
+        lazily::<Vec<_>>(&self.backtrace, || {
+            frames.iter().zip(instructions).flat_map(expand).collect()
+        })
+    }
+
+    fn fingerprint(&self) -> String {
+        fingerprint::of(&self.crash, &self.frames().0)
     }
 
     fn write_headline(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -53,7 +53,7 @@ fn ending(f: &mut Formatter<'_>, report: &LazyReport) -> fmt::Result {
     let crash = &report.crash;
     event(f, crash)?;
     if !matches!(crash.kind, ErrorKind::Exited | ErrorKind::Panic | ErrorKind::Failed) {
-        place(f, crash, report.backtrace())?;
+        place(f, crash, &report.frames().0)?;
     }
     match abort::abort_message(&crash.stderr) {
         Some((kind, words)) if kind == crash.kind => {
@@ -131,7 +131,7 @@ fn backtrace(f: &mut Formatter<'_>, frames: &[Frame]) -> fmt::Result {
         }
         next += length * count;
     }
-    if frames.len() == MAX_FRAMES {
+    if frames.iter().filter(|frame| !frame.is_inlined()).count() == MAX_FRAMES {
         write!(f, "\n      ... stopped at {MAX_FRAMES} frames")?;
     }
     Ok(())

@@ -18,10 +18,11 @@ pub(super) const MAX_FRAMES: usize = 64;
 /// A DWARF expression can loop. Those for the PLT and for signal frames take under a dozen steps.
 const MAX_EXPRESSION_STEPS: u32 = 256;
 
-pub(super) fn backtrace(crash: &Crash) -> Vec<Frame> {
+/// The frames, and an address inside the instruction that each has in progress.
+pub(super) fn backtrace(crash: &Crash) -> (Vec<Frame>, Vec<u64>) {
     let walk =
         std::iter::successors(Some(FrameRegisters::innermost(crash)), FrameRegisters::caller);
-    walk.take(MAX_FRAMES).filter_map(|frame| frame.symbolize()).collect()
+    walk.take(MAX_FRAMES).filter_map(|it| it.symbolize().zip(it.instruction())).unzip()
 }
 
 /// The registers of one frame.

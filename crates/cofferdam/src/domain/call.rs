@@ -317,9 +317,9 @@ impl Domain {
         let library = self.lifecycle.library();
         let error = library.explain(error, self.lifecycle.runtime());
         // A callback that answers a crash with an error of its own must not hide it from the budget.
-        let cause = match self.lifecycle.health() {
-            Health::Doomed(first) => first,
-            _ => error.kind(),
+        let (cause, error) = match self.lifecycle.health() {
+            Health::Doomed(first) => (first, error),
+            _ => (error.kind(), self.monitor.dump_core(error, self.grants.has_vault_copy())),
         };
         if self.callbacks.is_running() {
             self.lifecycle.doom(cause);

@@ -3,7 +3,7 @@
 use cofferdam_runtime::elf::Import;
 
 use super::Domain;
-use crate::value::Typed;
+use crate::value::{Epoch, Typed};
 use crate::{Error, ErrorKind, Ptr, Result, Signature};
 
 impl Domain {
@@ -47,6 +47,26 @@ impl Domain {
     /// An error with the guest's present backtrace, for a panic that may yet end the call.
     pub(crate) fn panic_report(&mut self, message: u64, length: u64) -> Error {
         self.monitor.ended_by_guest(ErrorKind::Panic, message, length)
+    }
+
+    /// Changes at each rollback.
+    pub(crate) fn epoch(&self) -> Epoch {
+        self.lifecycle.epoch()
+    }
+
+    /// Takes a new domain's set-up out of its counters, since no user has made that call.
+    pub(crate) fn discount_set_up(&mut self) {
+        let stats = self.lifecycle.stats();
+        [&stats.calls, &stats.rollbacks, &stats.nanoseconds].iter().for_each(|it| it.set(0));
+    }
+
+    /// Counts the latest failure under the kind that its caller is given.
+    pub(crate) fn recount_failure(&mut self, counted: ErrorKind, given: ErrorKind) {
+        let failures = &self.lifecycle.stats().failures;
+        if counted != given {
+            failures[counted as usize].set(failures[counted as usize].get().saturating_sub(1));
+            failures[given as usize].add(1);
+        }
     }
 
     /// Lets the host reach a private domain's memory for good. No user has a handle to the domain.

@@ -95,6 +95,11 @@ impl Domain {
         self.lifecycle.settings_mut().timeout = timeout;
     }
 
+    /// The deadline of each call: the policy's, unless [`set_timeout`](Self::set_timeout) has replaced it.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.lifecycle.settings().timeout
+    }
+
     /// Sets the limit on memory, in place of the policy's.
     pub fn set_memory_limit(&mut self, bytes: u64) {
         self.monitor.memory_mut().memory_limit = bytes;

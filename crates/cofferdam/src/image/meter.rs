@@ -7,7 +7,7 @@ use cofferdam_os::fork::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{Counters, DomainStats};
-use crate::Refusal;
+use crate::{ErrorKind, Refusal};
 
 const MAX_REFUSALS: usize = 16;
 
@@ -99,6 +99,14 @@ impl Meter {
         if readings.live.remove(&Arc::as_ptr(domain).addr()).is_some() {
             readings.dropped.add(&Counters { domains: 0, memory: 0, ..domain.read() });
         }
+    }
+
+    /// Counts a failure that was found once its domain had been given back.
+    #[cold]
+    pub(crate) fn count_failure(&self, kind: ErrorKind) {
+        let stats = DomainStats::new();
+        stats.failures[kind as usize].add(1);
+        self.0.readings.lock().dropped.add(&Counters { domains: 0, ..stats.read() });
     }
 
     pub(crate) fn note_refusals(&self, refusals: &[Refusal]) {

@@ -167,7 +167,8 @@ impl Library {
     fn load(&self, reloads: u32) -> Result<Option<LoadedGuest>> {
         let mut monitor = Monitor::new(&self.policy, Role::Library, None)?;
         let load_record = monitor.has_real_addresses().then(|| monitor.record_load());
-        let state = Arc::new(load::library(self, &mut monitor, reloads)?);
+        let state = load::library(self, &mut monitor, reloads);
+        let state = Arc::new(state.map_err(|error| monitor.dump_core(error, false))?);
         self.first_load.get_or_init(|| {
             let modules = monitor.memory().modules();
             let mut files: Vec<_> = modules.iter().map(|it| it.path.to_path_buf()).collect();

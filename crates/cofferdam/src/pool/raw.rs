@@ -164,6 +164,11 @@ impl<O: Owner> RawPool<O> {
         Ok(permit)
     }
 
+    /// Takes an idle item out of the pool for good, if there is one.
+    pub fn take_idle(&self, owner: &O) -> Option<O::Item> {
+        self.take_slowly(owner)?.into_item()
+    }
+
     /// Takes a permit if that needs no waiting. The permit has an item.
     pub fn try_acquire(&self, owner: &O) -> Result<Option<Permit<O>>> {
         let mut permit = self.take_fast(owner).or_else(|| self.take_slowly(owner));
@@ -327,6 +332,11 @@ impl<O: Owner> Permit<O> {
     #[inline(always)]
     fn is_filled(&self) -> bool {
         self.item.as_ref().is_some_and(|item| self.owner.is_current(item))
+    }
+
+    /// Keeps the item, if it is current. The pool may then make another.
+    pub fn into_item(mut self) -> Option<O::Item> {
+        self.item.take().filter(|item| self.owner.is_current(item)).map(|item| *item)
     }
 
     /// Makes an item, unless the permit has one that is current.

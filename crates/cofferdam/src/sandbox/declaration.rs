@@ -44,6 +44,8 @@ pub struct Declaration {
     pub(super) path: &'static str,
     pub(super) entry: extern "C" fn(Inbox, u64) -> Outbox,
     pub(super) options: Options,
+    /// For all that belongs to an `impl` block, the block's own declaration, which has its options.
+    pub(super) block: Option<&'static Self>,
     group: OnceLock<&'static Group>,
     earlier: OnceLock<Option<&'static Self>>,
 }
@@ -56,8 +58,9 @@ impl Declaration {
         path: &'static str,
         entry: extern "C" fn(Inbox, u64) -> Outbox,
         options: Options,
+        block: Option<&'static Self>,
     ) -> Self {
-        Self { path, entry, options, group: OnceLock::new(), earlier: OnceLock::new() }
+        Self { path, entry, options, block, group: OnceLock::new(), earlier: OnceLock::new() }
     }
 
     /// Adds the function to the list. The attribute gives each function a constructor that calls this.
@@ -105,7 +108,7 @@ impl Declaration {
 
     fn shares_domain_with(&self, other: &Self) -> bool {
         let domain = self.options.domain;
-        std::ptr::eq(self, other)
+        std::ptr::eq(self.block.unwrap_or(self), other.block.unwrap_or(other))
             || (domain.is_some() && domain == other.options.domain && self.krate() == other.krate())
     }
 }

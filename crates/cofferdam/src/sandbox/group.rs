@@ -9,6 +9,7 @@ use super::deadlock;
 use super::declaration::Declaration;
 use super::instance::Instance;
 use super::template::{Adjust, Settings, Template};
+use crate::image::Meter;
 use crate::pool::{Executor, Owner, Permit, RawPool};
 use crate::{Canceller, Error, ErrorKind, Result};
 use cofferdam_os::fork::Mutex;
@@ -20,10 +21,11 @@ const MIN_TRANSIENT_INSTANCES: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Group {
-    /// The function's path, or the crate's name and the domain's.
+    /// The function's path or the type's, or the crate's name and the domain's.
     pub name: String,
     pub members: Vec<&'static Declaration>,
     pub is_persistent: bool,
+    pub meter: Meter,
     instances: usize,
     /// Its capacity is 1 until an instance exists, so that only one caller loads the image and
     /// runs `init`.
@@ -43,13 +45,17 @@ impl Group {
     pub fn new(members: Vec<&'static Declaration>) -> Self {
         let (first, options) = (members[0], || members.iter().map(|member| &member.options));
         let domain = first.options.domain;
-        let is_persistent = options().find_map(|it| it.persistent).unwrap_or(domain.is_some());
+        let keeps_state = domain.is_some() || first.block.is_some();
+        let is_persistent = options().find_map(|it| it.persistent).unwrap_or(keeps_state);
         let instances = options().find_map(|it| it.instances).unwrap_or_else(|| {
             let cpus = || std::thread::available_parallelism().map_or(1, usize::from);
             if is_persistent { 1 } else { MIN_TRANSIENT_INSTANCES.max(2 * cpus()) }
         });
+        let path = first.block.unwrap_or(first).path;
+        let name = domain.map_or(path.into(), |name| format!("{}::{name}", first.krate()));
         Self {
-            name: domain.map_or(first.path.into(), |name| format!("{}::{name}", first.krate())),
+            meter: Meter::new(&name),
+            name,
             is_persistent,
             instances,
             pool: RawPool::new(instances, Executor::new("cofferdam-call", IDLE_TIMEOUT))
@@ -105,6 +111,14 @@ impl Group {
         let entries: Vec<_> = self.members.iter().map(|member| member.entry as usize).collect();
         let template = self.recipe.lock().template.clone();
         template.map_or(Ok(()), |template| template.image.prepare_own(&entries))
+    }
+
+    /// An instance that no pool has, for an object.
+    pub fn own_instance(&'static self) -> Result<Instance> {
+        // The pool has one caller load the image, while the others wait.
+        let is_loaded = self.recipe.lock().template.is_some();
+        let idle = if is_loaded { self.pool.take_idle(&self) } else { self.lease()?.into_item() };
+        idle.map_or_else(|| self.make(), Ok)
     }
 
     /// Takes an instance, and waits if all are in use. The instance is not recycled afterwards,

@@ -1,6 +1,7 @@
 //! One domain of a group, and the host's half of a call in it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::buffer::RegionGrant;
 use super::declaration::Declaration;
@@ -9,8 +10,11 @@ use super::inside::{Outbox, order};
 use super::records;
 use super::request::{ALIGN, Request};
 use super::service::Services;
+use super::stream::{Stream, Streams};
+use super::sys;
 use super::template::Settings;
 use super::wire::{Parcel, Spare};
+use crate::domain::DomainExt;
 use crate::{Access, Checkpoint, Domain, Error, ErrorKind, Ptr, Result};
 
 /// Arguments up to this size need no allocation in the guest.
@@ -51,6 +55,7 @@ impl Instance {
         edition: u64,
     ) -> Self {
         let services = Services::open(&mut domain, group, settings);
+        domain.count_in(&group.meter);
         domain.disclose();
         domain.set_transient(!group.is_persistent);
         let (settings, is_persistent) = (settings.clone(), group.is_persistent);
@@ -75,7 +80,18 @@ impl Instance {
             Ok(StandingInbox(inbox))
         });
         let pending = self.services.clear();
-        checkpoint.map_err(|error| pending.explain(error).context("while setting up its domain"))
+        let explain = |error| pending.explain(error).context("while setting up its domain");
+        checkpoint.map_err(explain).inspect(|_| self.domain.discount_set_up())
+    }
+
+    /// True if the guest has sent a bad reply, and will be rolled back before its next call.
+    pub fn is_blamed(&self) -> bool {
+        self.services.is_blamed()
+    }
+
+    #[inline(always)]
+    pub fn timeout_of(&self, function: &Declaration) -> Option<Duration> {
+        self.settings.timeout.or(function.options.timeout)
     }
 
     #[inline(always)]
@@ -85,7 +101,33 @@ impl Instance {
         request: &Request<'_>,
         orders: u64,
     ) -> Result<Reply> {
-        self.domain.set_timeout(self.settings.timeout.or(function.options.timeout));
+        self.call_within(self.timeout_of(function), function, request, orders)
+    }
+
+    /// Makes a call from the host, in which the guest can use `streams`.
+    pub fn call_with_streams(
+        &mut self,
+        function: &Declaration,
+        request: &Request<'_>,
+        streams: &mut [Stream<'_>],
+    ) -> Result<Reply> {
+        if streams.is_empty() {
+            return self.call(function, request, order::FROM_HOST);
+        }
+        let (services, mut streams) =
+            (self.services.clone(), Streams { all: streams, chunk: vec![] });
+        sys::lent::lend(&services, &mut streams, || self.call(function, request, order::FROM_HOST))
+    }
+
+    #[inline(always)]
+    pub fn call_within(
+        &mut self,
+        timeout: Option<Duration>,
+        function: &Declaration,
+        request: &Request<'_>,
+        orders: u64,
+    ) -> Result<Reply> {
+        self.domain.set_timeout(timeout);
         if !(request.is_empty() && self.grants.is_empty() && self.services.is_clear()) {
             return self.call_with(function, request, orders);
         }
@@ -169,7 +211,9 @@ impl Instance {
                 if self.domain.make_ready().is_err() {
                     self.edition = None;
                 }
-                return Err(pending.explain(error));
+                let (counted, error) = (error.kind(), pending.explain(error));
+                self.domain.recount_failure(counted, error.kind());
+                return Err(error);
             }
         };
         let (limit, mut bytes) = (self.settings.max_reply, Spare::Incoming.take());

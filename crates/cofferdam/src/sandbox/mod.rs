@@ -3,7 +3,7 @@
 //! ```text
 //!  host                                        │ guest
 //!  arguments ─▶ Request ─▶ Group ─▶ Instance ──┼─▶ inside::serve ─▶ the body
-//!                          pool     services ◀─┼── parcels, records, panics, nested calls
+//!                          pool     services ◀─┼── parcels, records, panics, nested calls, streams
 //!  result ◀─ wire::Decoder ◀─ Reply ◀──────────┼── wire::Encoder
 //! ```
 #![allow(missing_docs, reason = "most of what is `pub` is only for the attribute's code")]
@@ -14,12 +14,15 @@ mod declaration;
 mod group;
 mod inside;
 mod instance;
+mod io_error;
 mod nesting;
+mod object;
 mod outcome;
 mod passing;
 mod records;
 mod request;
 mod service;
+mod stream;
 mod sys;
 mod task;
 mod template;
@@ -29,13 +32,15 @@ use std::sync::Arc;
 
 pub use self::buffer::Buffer;
 use self::declaration::Declaration;
-use crate::{Error, ErrorKind, Policy, Result};
+use self::group::Group;
+use crate::{Counters, Error, ErrorKind, Policy, Refusal, Result};
 
 /// Changes the policy of a sandboxed function, or of a named domain, from its next call on.
 ///
-/// `name` is the domain's, or the function's if it names none, with as much of its path as sets it
+/// `name` is the domain's, or else the function's or the type's, with as much of its path as sets it
 /// apart. `adjust` gets the policy that the source and [`configure_all`] give, and takes the place
-/// of any earlier one. The domains are made afresh, so persistent state is lost.
+/// of any earlier one. The domains are made afresh, so persistent state is lost. Objects that exist
+/// keep their state and their policy.
 ///
 /// ```
 /// use std::time::Duration;
@@ -53,11 +58,7 @@ pub fn configure(
     name: &str,
     adjust: impl Fn(Policy) -> Policy + Send + Sync + 'static,
 ) -> Result<()> {
-    if crate::guest::is_guest() {
-        let message = "a guest cannot change a policy: call `configure` in the host";
-        return Err(Error::new(ErrorKind::InvalidInput, message));
-    }
-    group::Group::named(name)?.adjust(Some(Arc::new(adjust)));
+    in_host(name, "change a policy", "configure")?.adjust(Some(Arc::new(adjust)));
     Ok(())
 }
 
@@ -66,11 +67,29 @@ pub fn configure(
 ///
 /// `name` is as for [`configure`], which undoes this.
 pub fn prepare(name: &str) -> Result<()> {
+    in_host(name, "prepare a domain", "prepare")?.prepare()
+}
+
+/// What a sandboxed function, a named domain or the objects of a type have done so far.
+///
+/// `name` is as for [`configure`].
+pub fn counters(name: &str) -> Result<Counters> {
+    Ok(in_host(name, "read counters", "counters")?.meter.counters())
+}
+
+/// The last 16 things that a sandbox's calls were refused, oldest first, even if they went on.
+///
+/// `name` is as for [`configure`].
+pub fn refusals(name: &str) -> Result<Vec<Refusal>> {
+    Ok(in_host(name, "see refusals", "refusals")?.meter.refusals())
+}
+
+fn in_host(name: &str, action: &str, function: &str) -> Result<&'static Group> {
     if crate::guest::is_guest() {
-        let message = "a guest cannot prepare a domain: call `prepare` in the host";
+        let message = format!("a guest cannot {action}: call `{function}` in the host");
         return Err(Error::new(ErrorKind::InvalidInput, message));
     }
-    group::Group::named(name)?.prepare()
+    Group::named(name)
 }
 
 /// Like [`configure`], for every sandboxed function, those of other crates included.
@@ -92,8 +111,12 @@ pub(crate) fn decode<'de, T: serde_core::Deserialize<'de>>(
 pub mod __private {
     pub use super::declaration::{Declaration, Options};
     pub use super::inside::{Outbox, block_on, initialise, serve};
-    pub use super::outcome::{Outcome, WithOpaqueError, read};
+    pub use super::object::{
+        Handle, drop_object, keep_object, require_domain, take_object, with_object,
+    };
+    pub use super::outcome::{Outcome, WithIoError, WithOpaqueError, read};
     pub use super::passing::{Choose, Otherwise, Way, WayBack};
     pub use super::request::Request;
+    pub use super::stream::{Remote, Stream};
     pub use super::sys::Inbox;
 }

@@ -2,7 +2,6 @@
 //! behalf, and passes the bytes along unread.
 
 use std::hash::BuildHasher;
-use std::sync::PoisonError;
 
 use rustc_hash::FxBuildHasher;
 
@@ -14,7 +13,7 @@ use super::instance::{Contents, Reply, bad_reply};
 use super::request::Request;
 use super::template::Settings;
 use super::wire::{Decoder, Encoder};
-use super::{deadlock, service, sys};
+use super::{deadlock, service};
 use crate::sys::guest;
 use crate::{Domain, Error, ErrorKind, Ptr, Result};
 use cofferdam_runtime::monitor::host_call::REFUSED;
@@ -28,21 +27,18 @@ const FAILED: u8 = 1;
 /// The guest's half of a nested call.
 #[cold]
 pub(super) fn call(function: &'static Declaration, request: Request<'_>) -> Result<Reply> {
-    /// The host keeps one outcome at a time, and the guest may have threads.
-    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let arguments = request.into_bytes("from another sandboxed function")?;
     let number = Declaration::all().position(|other| std::ptr::eq(other, function));
     let identity = [number.unwrap_or(usize::MAX) as u64, FxBuildHasher.hash_one(function.path)];
 
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = service::turn();
     let length = guest::tell(service::CALL, &arguments, identity);
     if length == REFUSED {
         let message = "this domain cannot call sandboxed functions: call it from the host, or from \
                        another sandboxed function, and not from a constructor";
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
-    let mut bytes = vec![0; length as usize];
-    sys::fetch_outcome(&mut bytes);
+    let mut bytes = service::fetch(length);
     if bytes.pop() == Some(RETURNED) {
         return Ok(Reply(Some(Contents {
             bytes,
@@ -62,7 +58,7 @@ pub(super) fn serve(
     [number, hash]: [u64; 2],
 ) -> Vec<u8> {
     let call = || {
-        let function = Declaration::all().nth(number as usize);
+        let function = Declaration::all().nth(number as usize).filter(|it| it.block.is_none());
         let function =
             function.filter(|it| FxBuildHasher.hash_one(it.path) == hash).ok_or_else(|| {
                 let message = "it is in another executable or shared object: call it from the host";

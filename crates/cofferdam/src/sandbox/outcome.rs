@@ -1,5 +1,6 @@
 //! How a function's result comes back, and how it reports that the call has failed.
 
+use std::io;
 use std::ops::Deref;
 
 use serde_core::Serialize;
@@ -7,6 +8,7 @@ use serde_core::de::DeserializeOwned;
 
 use super::declaration::Declaration;
 use super::instance::{Contents, Reply, bad_reply};
+use super::io_error::Portable;
 use super::passing::Choose;
 use super::wire::{self, Decoder, Encoder, Spare};
 use crate::{Error, ErrorKind, Result};
@@ -15,6 +17,8 @@ use crate::{Error, ErrorKind, Result};
 pub struct Fallible<R>(Choose<R>);
 /// A `Result` whose error can hold any other, and of which only the message can cross.
 pub struct Opaque<R>(Choose<R>);
+/// An `io::Result`.
+pub struct Io<R>(Choose<R>);
 /// Any other result. A failed call panics.
 pub struct Infallible<R: ?Sized>(pub(super) Choose<R>);
 
@@ -35,6 +39,17 @@ where
 {
     fn outcome(self) -> Opaque<Result<T, E>> {
         Opaque(self)
+    }
+}
+
+/// The choice for `io::Error`.
+pub trait WithIoError<R> {
+    fn outcome(self) -> Io<R>;
+}
+
+impl<T> WithIoError<io::Result<T>> for Choose<io::Result<T>> {
+    fn outcome(self) -> Io<io::Result<T>> {
+        Io(self)
     }
 }
 
@@ -108,6 +123,31 @@ where
 }
 
 #[diagnostic::do_not_recommend]
+impl<T: Serialize + DeserializeOwned> Outcome for Io<io::Result<T>> {
+    type Value = io::Result<T>;
+
+    #[inline(always)]
+    fn send(self, result: &io::Result<T>, reply: &mut Encoder) {
+        match result {
+            Ok(value) => must_send(value, reply),
+            Err(error) => send_error(&Portable::of(error), reply),
+        }
+    }
+
+    #[inline(always)]
+    fn receive(self, reply: &mut Decoder<'_>) -> wire::Result<io::Result<T>> {
+        match reply.is_error() {
+            true => reply.value().map(Portable::into_error).map(Err),
+            false => reply.value().map(Ok),
+        }
+    }
+
+    fn fail(self, error: Error) -> io::Result<T> {
+        Err(error.into())
+    }
+}
+
+#[diagnostic::do_not_recommend]
 impl<R: Serialize + DeserializeOwned> Outcome for Infallible<R> {
     type Value = R;
 
@@ -131,7 +171,7 @@ impl<R: Serialize + DeserializeOwned> Outcome for Infallible<R> {
 /// Has `unpack` make values of a reply, which must hold those and no more.
 #[inline(always)]
 pub fn read<T>(
-    function: &Declaration,
+    function: &'static Declaration,
     reply: Result<Reply>,
     unpack: impl FnOnce(&mut Decoder<'_>) -> wire::Result<T>,
 ) -> Result<T> {
@@ -143,6 +183,7 @@ pub fn read<T>(
         Spare::Incoming.recycle(bytes);
         values.map_err(|why| {
             sender.inspect(|sender| sender.blame());
+            function.group().meter.count_failure(ErrorKind::BadReply);
             bad_reply(why)
         })
     });
@@ -167,7 +208,7 @@ fn send_error<E: Serialize>(error: &E, reply: &mut Encoder) {
     must_send(error, reply);
 }
 
-fn describe<E: std::error::Error + ?Sized>(error: &E) -> String {
+pub(super) fn describe<E: std::error::Error + ?Sized>(error: &E) -> String {
     let causes = std::iter::successors(error.source(), |&cause| cause.source());
     causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))
 }

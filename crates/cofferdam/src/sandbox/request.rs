@@ -10,6 +10,7 @@ use super::buffer::RegionGrant;
 use super::declaration::Declaration;
 use super::inside::order;
 use super::instance::Reply;
+use super::stream::Stream;
 use super::wire::{Encoder, Spare};
 use super::{nesting, task};
 use crate::guest::is_guest;
@@ -42,8 +43,30 @@ impl<'a> Request<'a> {
         }
         self.check()?;
         let reply = function.group().lease()?.item_mut().call(function, &self, order::FROM_HOST);
-        Spare::Outgoing.recycle(self.encoder.bytes);
+        self.recycle();
         reply
+    }
+
+    pub fn call_with_streams(
+        mut self,
+        function: &'static Declaration,
+        streams: &mut [Stream<'_>],
+    ) -> Result<Reply> {
+        if is_guest() {
+            let message = "a stream cannot be passed from another sandboxed function: pass a \
+                           slice, or have the two share a domain";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        self.check()?;
+        let reply =
+            function.group().lease()?.item_mut().call_with_streams(function, &self, streams);
+        self.recycle();
+        reply
+    }
+
+    #[inline(always)]
+    pub(super) fn recycle(self) {
+        Spare::Outgoing.recycle(self.encoder.bytes);
     }
 
     pub async fn call_later(self, function: &'static Declaration) -> Result<Reply> {
@@ -144,7 +167,7 @@ impl<'a> Request<'a> {
     }
 
     #[inline(always)]
-    fn check(&mut self) -> Result<()> {
+    pub(super) fn check(&mut self) -> Result<()> {
         self.error.take().map_or(Ok(()), Err)
     }
 }

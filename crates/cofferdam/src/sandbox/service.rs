@@ -10,7 +10,7 @@ use super::group::Group;
 use super::instance::{bad_reply, too_large};
 use super::template::Settings;
 use super::wire::Parcel;
-use super::{deadlock, nesting, records};
+use super::{deadlock, nesting, records, sys};
 use crate::domain::DomainExt;
 use crate::{Domain, Error, ErrorKind, Ptr, Result};
 
@@ -25,13 +25,30 @@ pub(super) const RECORD: u64 = 0x12;
 /// Makes a nested call with the bytes as its arguments. Also takes the function's number and the
 /// hash of its path. Returns the length of the outcome.
 pub(super) const CALL: u64 = 0x13;
-/// Overwrites the bytes with the outcome of the latest [`CALL`].
+/// Overwrites the bytes with the outcome of the latest [`CALL`], or the error of a stream.
 pub(super) const FETCH: u64 = 0x14;
+// These use the bytes as a stream's buffer. They also take the stream's number.
+pub(super) const READ: u64 = 0x15;
+pub(super) const WRITE: u64 = 0x16;
+pub(super) const FLUSH: u64 = 0x17;
 
 const MAX_LOCATION: u64 = 1 << 10;
 
 /// The least that a parcel counts for, so that empty ones are not free.
 const PARCEL_OVERHEAD: usize = 64;
+
+/// A guest holds this from a host call to its [`fetch`], since the host keeps one outcome at a time.
+pub(super) fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The guest's half of [`FETCH`].
+pub(super) fn fetch(length: u64) -> Vec<u8> {
+    let mut bytes = vec![0; length as usize];
+    sys::have_filled(FETCH, &mut bytes, 0);
+    bytes
+}
 
 /// The host's side of one instance's host calls.
 pub(super) struct Services {
@@ -49,7 +66,7 @@ pub(super) struct Pending {
     pub parcels: Vec<Parcel>,
     parcel_bytes: usize,
     record_bytes: usize,
-    nested_outcome: Vec<u8>,
+    outcome: Vec<u8>,
     /// The latest panic, with the stack from before it unwound.
     panic: Option<Error>,
     /// Why a service ended the call.
@@ -91,6 +108,10 @@ impl Services {
         self.is_blamed.store(true, Relaxed);
     }
 
+    pub fn is_blamed(&self) -> bool {
+        self.is_blamed.load(Relaxed)
+    }
+
     #[inline(always)]
     pub fn take_blame(&self) -> bool {
         self.is_blamed.load(Relaxed) && self.is_blamed.swap(false, Relaxed)
@@ -130,12 +151,19 @@ impl Services {
             CALL => {
                 let outcome = nesting::serve(domain, (self.group, &self.settings), bytes, [c, d]);
                 let length = outcome.len() as u64;
-                self.pending().nested_outcome = outcome;
+                self.pending().outcome = outcome;
                 return Ok(length);
             }
             FETCH => {
-                let outcome = std::mem::take(&mut self.pending().nested_outcome);
+                let outcome = std::mem::take(&mut self.pending().outcome);
                 domain.write_slice(Ptr::at(address), &outcome[..outcome.len().min(bytes.1)])?;
+            }
+            READ | WRITE | FLUSH => {
+                let serve = || sys::lent::borrow(self, |it| it.serve(domain, service, bytes, c));
+                let Some(served) = deadlock::holding(self.group, serve) else { return Ok(REFUSED) };
+                let (answer, error) = served?;
+                self.pending().outcome = error;
+                return Ok(answer);
             }
             _ => return Ok(REFUSED),
         }

@@ -29,6 +29,7 @@ mod reports;
 #[cfg(target_arch = "x86_64")]
 mod returns;
 mod runtimes;
+mod sources;
 mod support;
 #[cfg(target_arch = "x86_64")]
 mod translations;

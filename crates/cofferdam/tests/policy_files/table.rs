@@ -16,7 +16,7 @@ fn example(kind: Kind) -> Option<(Value, String)> {
         Kind::Budget | Kind::Object => return None,
         Kind::Engine => "process",
         Kind::Presets => "fonts",
-        Kind::Paths => "/usr",
+        Kind::Paths | Kind::Directory => "/usr",
         Kind::VariableNames => "CARGO_PKG_NAME",
         Kind::Size | Kind::Time | Kind::Count => "7",
     };

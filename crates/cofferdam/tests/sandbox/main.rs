@@ -5,9 +5,12 @@ mod buffers;
 mod domains;
 mod failures;
 mod hostile;
+mod monitoring;
 mod nesting;
 mod nesting_rule;
+mod objects;
 mod records;
+mod streams;
 mod tasks;
 mod values;
 

@@ -30,3 +30,8 @@ pub(crate) fn registers_before_signal(stack: &[u8]) -> Option<[u64; IP + 1]> {
     let register = |number| context.general.get(number).copied().unwrap_or(context.ip);
     (context.extended.header == EXTENDED_HEADER).then(|| std::array::from_fn(register))
 }
+
+/// The registers as a core file has them: `user_regs_struct`.
+pub(crate) fn core_registers(cpu: &super::Cpu) -> Vec<u64> {
+    [&cpu.general[..], &[cpu.ip, cpu.flags]].concat()
+}

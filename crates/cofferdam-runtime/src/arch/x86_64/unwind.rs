@@ -26,3 +26,12 @@ pub(crate) fn ends_with_call(code: &[u8]) -> bool {
 pub(crate) fn registers_before_signal(_stack: &[u8]) -> Option<[u64; IP + 1]> {
     None
 }
+
+/// The registers as a core file has them: `user_regs_struct`.
+pub(crate) fn core_registers(cpu: &super::Cpu) -> Vec<u64> {
+    const ORDER: [usize; 15] = [15, 14, 13, 12, 5, 3, 11, 10, 9, 8, 0, 1, 2, 6, 7];
+    let (no_system_call, cs, ss) = (u64::MAX, 0x33, 0x2b);
+    let sp = cpu.general[super::reg::SP];
+    let special = [no_system_call, cpu.ip, cs, cpu.flags, sp, ss, cpu.thread_pointer];
+    [&ORDER.map(|number| cpu.general[number])[..], &special, &[0; 5]].concat()
+}

@@ -155,6 +155,30 @@ fn the_procedure_linkage_table_unwinds() {
 }
 
 #[test]
+fn damaged_debug_information_still_gives_a_clean_report() {
+    let mut original = Crasher::build(&["-g1"]).capture("bad_read", ErrorKind::BadRead);
+    let bytes = (*original.modules[0].bytes).as_ref().to_vec();
+    let file = ElfFile64::<LittleEndian>::parse(&*bytes).unwrap();
+    let targets = [".debug_info", ".debug_abbrev", ".debug_line", ".debug_aranges"].map(|name| {
+        let (start, size) = file.section_by_name(name).unwrap().file_range().unwrap();
+        start as usize..(start + size) as usize
+    });
+    original.modules = original.modules[..1].into();
+
+    let (mut mutator, mut lines) = (Mutator(3), std::collections::BTreeSet::new());
+    for round in 0..400 {
+        let mut bytes = bytes.clone();
+        mutator.damage(&mut bytes, targets[round % targets.len()].clone());
+        let modules = [Module { bytes: Arc::new(bytes), ..original.modules[0].clone() }].into();
+        let (registers, ip, stack) = (original.registers, original.ip, original.stack.clone());
+        let error = Error::from(Crash { registers, ip, stack, modules, ..bare(original.kind) });
+        assert!(format!("{error:#}").chars().all(|c| c == '\n' || !c.is_control()));
+        lines.insert(error.backtrace()[0].line());
+    }
+    assert!(lines.contains(&None) && lines.len() > 1, "{lines:?}");
+}
+
+#[test]
 fn damaged_files_stacks_and_registers_still_give_a_clean_report() {
     let original = Crasher::build(&[]).capture("in_handler", ErrorKind::BadRead);
     let bytes = (*original.modules[0].bytes).as_ref();

@@ -47,9 +47,10 @@ fn the_full_report_has_every_part() {
     assert_eq!(error.source().unwrap().to_string(), "disk full");
     assert_eq!(format!("{error:?}"), format!("{error:#}"));
     assert_eq!(
-        format!("{error:#}"),
+        format!("{error:#}").replace(&error.fingerprint().unwrap(), "FINGERPRINT"),
         r#"while loading libfoo.so: in a constructor: failed callback
 caused by: disk full
+fingerprint: FINGERPRINT
 backtrace:
    0: 0x1000
 stderr:

@@ -1,7 +1,9 @@
-//! The unsafe code of `#[sandbox]`. All that is here runs in a guest; [`cast`] runs on both sides.
+//! The unsafe code of `#[sandbox]`. All that is here runs in a guest; [`cast`] runs on both sides,
+//! and [`lent`] in the host.
 #![allow(unsafe_code)]
 
 pub(super) mod cast;
+pub(super) mod lent;
 
 use std::{ptr, slice};
 
@@ -51,11 +53,12 @@ impl GrantedBytes {
     }
 }
 
-/// Has the host fill `buffer` with the outcome of the latest nested call.
-pub(super) fn fetch_outcome(buffer: &mut [u8]) {
+/// Makes a host call that fills `buffer`, or a part of it.
+pub(super) fn have_filled(service: u64, buffer: &mut [u8], argument: u64) -> u64 {
+    assert!(matches!(service, service::FETCH | service::READ));
     let address = buffer.as_mut_ptr().expose_provenance() as u64;
-    // SAFETY: this service writes no more than the given length at the given address.
-    unsafe { host_call(service::FETCH, [address, buffer.len() as u64, 0, 0, 0]) };
+    // SAFETY: these services write no more than the given length at the given address.
+    unsafe { host_call(service, [address, buffer.len() as u64, argument, 0, 0]) }
 }
 
 /// Has the guest's `malloc` keep what is freed, and get `ahead` bytes of heap now. Growing the heap
