@@ -15,6 +15,7 @@ mod programs;
 mod python;
 mod report;
 mod rollback;
+mod safe_regions;
 #[cfg(any(feature = "macro", clippy))]
 mod sandboxed;
 mod scale;
@@ -47,12 +48,13 @@ const GROUPS: &[(&str, &[&str], &[Row])] = &[
     ("python", ENGINES, python::ROWS),
     ("servers", servers::TARGETS, servers::ROWS),
     ("peers", peers::TARGETS, peers::ROWS),
+    ("safe-regions", safe_regions::TARGETS, safe_regions::ROWS),
     #[cfg(any(feature = "macro", clippy))]
     ("macro", ENGINES, sandboxed::ROWS),
 ];
 
 /// Groups that take minutes to build, and so are measured only when they are named.
-const ON_REQUEST: [&str; 2] = ["peers", "servers"];
+const ON_REQUEST: [&str; 3] = ["peers", "safe-regions", "servers"];
 
 const ENGINE: &str = "--engine=";
 
@@ -63,7 +65,8 @@ Measures each workload beside its baseline, in short alternating rounds, and
 fails if their outputs differ. A time is the lower quartile of the rounds.
 The spread is the distance between the quartiles of the rounds' own ratios.
 With --json, prints one object a line, with bytes and baseline_bytes where
-memory is measured. The groups peers and servers run only when they are named.
+memory is measured. The groups peers, safe-regions and servers run only when
+they are named.
 ";
 
 /// A workload and its baseline.
@@ -73,7 +76,7 @@ struct Row {
     prepare: fn(&Target) -> Result<Pair>,
 }
 
-/// The engine, vault technique or peer that a row is measured on.
+/// The engine, technique or peer that a row is measured on.
 struct Target {
     engine: &'static str,
     policy: Policy,
@@ -147,7 +150,7 @@ fn run(args: &[&str]) -> Result<()> {
     let engines: Vec<_> = args.iter().filter_map(|arg| arg.strip_prefix(ENGINE)).collect();
     let is_known = |name: &&str| GROUPS.iter().any(|(_, targets, _)| targets.contains(name));
     if let Some(unknown) = engines.iter().find(|name| !is_known(name)) {
-        return Err(format!("{unknown:?} is no engine, vault technique or peer").into());
+        return Err(format!("{unknown:?} is no engine, technique or peer").into());
     }
     let is_choice = |arg: &&str| *arg != "--json" && !arg.starts_with(ENGINE);
     let choices: Vec<_> = args.iter().copied().filter(is_choice).collect();

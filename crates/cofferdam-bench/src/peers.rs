@@ -15,17 +15,27 @@ use crate::{Row, Target};
 
 pub const TARGETS: &[&str] = &["translate", "wasm2c", "wasmtime"];
 
-macro_rules! rows {
+/// A module, the argument of its `run`, and its input.
+pub struct Workload {
+    pub module: &'static str,
+    pub what: u64,
+    pub input: fn() -> Vec<u8>,
+}
+
+macro_rules! workloads {
     ($($name:literal => $module:literal, $what:literal, $input:expr;)*) => {
-        &[$(Row {
+        pub const WORKLOADS: &[Workload] =
+            &[$(Workload { module: $module, what: $what, input: || Vec::from($input) }),*];
+
+        pub const ROWS: &[Row] = &[$(Row {
             name: $name,
             baseline: "native",
             prepare: |on| both(on, $module, $what, $input.as_ref()),
-        }),*]
+        }),*];
     };
 }
 
-pub const ROWS: &[Row] = rows! {
+workloads! {
     "deflate" => "zlib", 0, input::mixed();
     "inflate" => "zlib", 1, input::mixed();
     "zstd-compress" => "zstd", 0, input::mixed();
@@ -33,7 +43,7 @@ pub const ROWS: &[Row] = rows! {
     "expat" => "expat", 0, input::xml();
     "sqlite" => "sqlite", 0, sql_script();
     "lua" => "lua", 0, include_str!("../guests/mix.lua");
-};
+}
 
 fn both(target: &Target, module: &str, what: u64, input: &[u8]) -> Result<Pair> {
     let built =

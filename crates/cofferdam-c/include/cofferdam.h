@@ -614,6 +614,7 @@ cofferdam_status cofferdam_sealed_open(const cofferdam_sealed *sealed, uint64_t 
 /*
  * Write this once, at file scope, in a program that gcc builds with -finstrument-functions. Each
  * thread then keeps its return addresses in an integrity-only vault, and a changed one aborts.
+ * With clang, the shadow stack in docs/safe-regions.md is far faster.
  */
 #define COFFERDAM_SHADOW_STACK(technique)                                                          \
     COFFERDAM_HOOK __cyg_profile_func_enter(void *function, void *from) {                          \

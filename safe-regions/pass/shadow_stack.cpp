@@ -1,0 +1,67 @@
+// A shadow stack, built on marks as any other defence would be.
+//
+// A return address's copy lies in the mirror, at a place that depends only on where the original
+// is. So there is no pointer to protect, and threads, signals, longjmp, exceptions and coroutines
+// need no bookkeeping.
+#include <llvm/Support/FormatVariadic.h>
+
+#include "pass.h"
+
+namespace cofferdam {
+namespace {
+
+/// A word near the return address, and its copy.
+struct Shadowed {
+    Value *original, *copy;
+};
+
+/// The mirror is smaller than the address space. Folding the high bits in keeps apart two stacks
+/// that are a round distance from each other. As assembly, the sum is made afresh at each use,
+/// and is never saved where an attacker could change it.
+Shadowed shadowed(IRBuilder<> &builder, int index) {
+    static const std::string fold = formatv("leaq $2, $0; movq $0, $1; shrq $$20, $1; xorq $1, $0;"
+                                            "movabsq $${0}, $1; andq $1, $0; movabsq $${1}, $1; addq $1, $0",
+                                            MIRROR_SIZE - 8, MIRROR);
+    Type *word = builder.getInt64Ty(), *pointer = word->getPointerTo();
+    Value *slot = builder.CreateIntrinsic(Intrinsic::addressofreturnaddress, pointer, {});
+    Value *original = builder.CreateGEP(word, slot, builder.getInt64(index));
+    auto *type = FunctionType::get(StructType::get(pointer, word), pointer, false);
+    CallInst *call = builder.CreateCall(InlineAsm::get(type, fold, "=&r,=&r,*m,~{flags}", true), original);
+    call->addParamAttr(0, Attribute::get(builder.getContext(), Attribute::ElementType, word));
+    return {original, builder.CreateExtractValue(call, 0)};
+}
+
+} // namespace
+
+void addShadowStack(Function &function) {
+    SmallVector<Instruction *> exits;
+    for (BasicBlock &block : function)
+        if (auto *exit = dyn_cast<ReturnInst>(block.getTerminator()))
+            exits.push_back(exitOf(*exit));
+    if (exits.empty())
+        return;
+
+    // A forged frame pointer would make the caller check the wrong word, so it is shadowed too.
+    SmallVector<int> indexes = {0};
+    if (function.getFnAttribute("frame-pointer").getValueAsString() == "all")
+        indexes.push_back(-1);
+
+    for (int index : indexes) {
+        IRBuilder<> builder(&function.front().front());
+        Type *word = builder.getInt64Ty();
+        Shadowed atEntry = shadowed(builder, index);
+        mark(*builder.CreateStore(builder.CreateLoad(word, atEntry.original, true), atEntry.copy, true));
+
+        for (Instruction *exit : exits) {
+            builder.SetInsertPoint(exit);
+            Shadowed atExit = shadowed(builder, index);
+            LoadInst *expected = builder.CreateLoad(word, atExit.copy, true);
+            mark(*expected);
+            Value *found = builder.CreateLoad(word, atExit.original, true);
+            enterUnlikely(builder, builder.CreateICmpNE(expected, found), false);
+            callRuntime(builder, "stop_return", {})->setDoesNotReturn();
+        }
+    }
+}
+
+} // namespace cofferdam
