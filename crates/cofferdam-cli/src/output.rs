@@ -108,7 +108,7 @@ pub fn refusals_json(refusals: &[Refusal]) -> Value {
             Refusal::Write(path) => ("write", Some(path.to_string_lossy())),
             Refusal::Network => ("network", None),
             Refusal::Process => ("process", None),
-            Refusal::Limit(_) => ("limit", None),
+            Refusal::Limit(_) | Refusal::AddressSpace => ("limit", None),
             _ => ("unsupported", None),
         };
         json!({ "kind": kind, "path": path, "message": refusal.to_string() })

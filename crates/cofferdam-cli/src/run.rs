@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 
 use clap::Args;
-use cofferdam::{Outcome, Program, Recorder};
+use cofferdam::{Outcome, Program, Recorder, Refusal};
 use cofferdam_options::{Key, Value};
 use serde_json::json;
 
@@ -118,6 +118,12 @@ impl Run {
             // These refusals have most likely changed nothing, so only a person is told of them.
             (_, None) if status != 0 && io::stderr().is_terminal() => {
                 refusals[refusals.len().saturating_sub(MAX_HINTS)..].iter().for_each(refused);
+            }
+            // A program that has met a limit and failed seldom says why.
+            (_, None) if status != 0 => {
+                let is_limit =
+                    |it: &&Refusal| matches!(it, Refusal::Limit(_) | Refusal::AddressSpace);
+                refusals.iter().filter(is_limit).for_each(refused);
             }
             _ => {}
         }

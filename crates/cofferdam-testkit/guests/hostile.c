@@ -3,7 +3,12 @@
 #include <string.h>
 
 #define TRAMPOLINES 0xf0000
-#define MAILBOX ((volatile uint32_t *)(1L << 36))
+#ifdef __aarch64__
+#define MOST_ADDRESSES (1L << 38)
+#else
+#define MOST_ADDRESSES (1L << 44)
+#endif
+#define MAILBOX ((volatile uint32_t *)(MOST_ADDRESSES + (8L << 30)))
 #define MAILBOX_WORDS 4096
 #define RETURNED 1
 

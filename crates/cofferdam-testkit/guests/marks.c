@@ -8,7 +8,7 @@
 #include <ucontext.h>
 
 #define TRAMPOLINES 0xf0000
-#define MAILBOX ((volatile uint64_t *)(1L << 36))
+#define MAILBOX ((volatile uint64_t *)((1L << 44) + (8L << 30)))
 #define MAILBOX_WORDS 4096
 #define LAST_FRAME_WORD 3
 #define RETURNED 1

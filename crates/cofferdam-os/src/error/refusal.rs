@@ -23,6 +23,8 @@ pub enum Refusal {
     Network,
     /// Starting a process.
     Process,
+    /// Mapping more than the 4 GiB of addresses that the translate and keys engines have.
+    AddressSpace,
     /// Going past the limit that this method of `Policy` sets.
     Limit(&'static str),
     /// Something that no grant allows, such as a system call that is not supported.
@@ -56,6 +58,15 @@ impl fmt::Display for Refusal {
                     "starting a process: allow it with {}",
                     words.setting("max_processes", "16")
                 )
+            }
+            Self::AddressSpace => {
+                let engine = match words {
+                    Interface::Rust => "Engine::Process",
+                    Interface::C | Interface::Python => "\"process\"",
+                    Interface::Shell => "process",
+                };
+                let choice = words.setting("engine", engine);
+                write!(f, "using over 4 GiB of addresses: allow it with {choice}")
             }
             Self::Limit(name) => write!(f, "passing a limit: raise {}", words.option(name)),
             Self::Unsupported(what) => write!(f, "{}: no grant allows it", Escaped::text(what)),

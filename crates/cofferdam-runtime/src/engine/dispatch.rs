@@ -86,6 +86,14 @@ impl AnyBackend {
         })
     }
 
+    /// An empty slot with more addresses than this one, if the policy allows another engine.
+    pub fn larger(&self, policy: &Policy) -> Option<Self> {
+        let engine = dispatch!(self, it => it.capabilities().engine);
+        (engine == Engine::Translate && may_fall_back(policy)).then_some(())?;
+        let larger = Self::start(Engine::Process, policy, Origin::Nothing);
+        larger.inspect_err(|why| tracing::warn!(%why, "cannot move to the process engine")).ok()
+    }
+
     fn start(engine: Engine, policy: &Policy, origin: Origin<'_>) -> Result<Self> {
         #[cfg(target_arch = "x86_64")]
         cofferdam_os::fork::add_hook(&super::decoder::FINISH_TABLES);

@@ -5,15 +5,17 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::io::Errno;
+
 use super::backend::{Backend, Context};
 use super::dispatch::{AnyBackend, dispatch};
 use super::errors::no_room;
-use super::layout::{TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE};
+use super::layout::{MOST_ADDRESSES, TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE};
 use super::{Capabilities, EngineState, Exit, Roots, Translations};
 use crate::arch::{Cpu, Registers, Returned};
-use crate::memory::{BadAddress, GuestMemory, Mapping, MemoryManager, Outline};
+use crate::memory::{BadAddress, Denied, GuestMemory, Mapping, MemoryManager, Outline};
 use crate::report::Module;
-use crate::{Error, Policy, Result};
+use crate::{Engine, Error, Policy, Result};
 
 /// A guest's memory and registers, and the means to run it.
 ///
@@ -21,6 +23,8 @@ use crate::{Error, Policy, Result};
 /// copy bytes. Call [`wake`](Self::wake) before anything else.
 pub struct Machine {
     pub memory: Memory,
+    /// The guest has left its checkpoint's engine, for want of addresses.
+    has_moved: bool,
 }
 
 /// The part of a machine that reaches only its memory.
@@ -36,20 +40,68 @@ impl Machine {
     pub const HOST_CALL: usize = (TRAMPOLINE_BYTES / TRAMPOLINE_STRIDE - 2) as usize;
     pub const MAX_CALLBACKS: usize = Self::HOST_CALL;
 
+    /// No engine has an address beyond this.
+    pub const MOST_ADDRESSES: u64 = MOST_ADDRESSES;
+
     /// A machine with nothing mapped, on the engine that the policy chooses.
     pub fn new(policy: &Policy) -> Result<Self> {
-        AnyBackend::new(policy).map(|backend| Self { memory: Memory { backend } })
+        AnyBackend::new(policy).map(Self::around)
     }
 
     /// A machine that starts from a checkpoint. It may be resting.
     pub fn thaw(state: &Arc<EngineState>, policy: &Arc<Policy>) -> Result<Self> {
-        AnyBackend::thaw(state, policy).map(|backend| Self { memory: Memory { backend } })
+        AnyBackend::thaw(state, policy).map(Self::around)
     }
 
     /// A machine with nothing mapped, for another process of a domain.
     pub fn with_translations(policy: &Policy, translations: &Translations) -> Result<Self> {
-        let backend = AnyBackend::with_translations(policy, translations)?;
-        Ok(Self { memory: Memory { backend } })
+        AnyBackend::with_translations(policy, translations).map(Self::around)
+    }
+
+    fn around(backend: AnyBackend) -> Self {
+        Self { memory: Memory { backend }, has_moved: false }
+    }
+
+    /// Moves the guest to an engine with more addresses, unless `must_stop` says that the call is
+    /// about to end. Returns false if there is none that it may use.
+    pub fn enlarge(
+        &mut self,
+        policy: &Policy,
+        mut must_stop: impl FnMut(&mut Self) -> bool,
+    ) -> Result<bool, Denied> {
+        let Some(backend) = self.backend().larger(policy) else { return Ok(false) };
+        let (mut larger, outline) = (Self::around(backend), self.memory.outline()?);
+        larger.memory.succeed(&self.memory)?;
+        larger.memory.take_on(&outline, |address, into| match must_stop(self) {
+            true => Err(Errno::NOMEM),
+            false => self.memory.read_pages(address, into),
+        })?;
+        larger.cpu_mut().clone_from(self.cpu());
+        *self = Self { has_moved: true, ..larger };
+        Ok(true)
+    }
+
+    /// True if the machine can return to `state`, and should. One that has moved goes back.
+    #[inline]
+    pub fn suits(&self, state: &EngineState) -> bool {
+        let wanted = state.capabilities().engine;
+        !(self.has_moved || wanted == Engine::Process) || wanted == self.capabilities().engine
+    }
+
+    /// Becomes a new machine that starts from `state`, with the same Regions and limits.
+    #[cold]
+    pub fn start_over(&mut self, state: &Arc<EngineState>, policy: &Arc<Policy>) -> Result<()> {
+        let mut fresh = Self::thaw(state, policy)?;
+        fresh.wake()?;
+        let no_room = |_| no_room("map a Region", std::io::ErrorKind::OutOfMemory);
+        fresh.memory.succeed(&self.memory).map_err(no_room)?;
+        *self = fresh;
+        Ok(())
+    }
+
+    /// The bytes that count toward the memory limit, with those written to unreserved mappings.
+    pub fn bytes_in_use(&self) -> u64 {
+        self.memory.charged().max(self.memory_elsewhere())
     }
 
     /// The translations of the files that are mapped now.

@@ -32,4 +32,5 @@ pub(crate) mod translate;
 
 pub use self::backend::{Capabilities, EngineState, Roots, Translations};
 pub use self::exit::{Exit, Fault};
+pub use self::layout::LOW_ADDRESSES;
 pub use self::machine::{Machine, Memory};

@@ -24,7 +24,7 @@ use rustc_hash::FxHashMap;
 
 use self::stack::InitialStack;
 use crate::elf::{Executable, Segment};
-use crate::engine::{Machine, Memory};
+use crate::engine::{LOW_ADDRESSES, Machine, Memory};
 use crate::memory::{
     Backing, Denied, GuestMemory, Mapping, PAGE, Rights, SealedFile, page_down, page_up,
 };
@@ -88,9 +88,11 @@ impl Binary {
             true => lowest.saturating_sub(span.start).next_multiple_of(self.elf.align),
             false => 0,
         };
-        if span.start + bias < memory.usable().start || span.end + bias > memory.usable().end {
+        if span.start + bias < memory.usable().start
+            || span.end + bias > memory.usable().end.min(LOW_ADDRESSES)
+        {
             let why = format!(
-                "it needs addresses {span:#x?}, and a domain has 1 MiB to 4 GiB: link it as PIE"
+                "it needs addresses {span:#x?}, and a program gets 1 MiB to 4 GiB: link it as PIE"
             );
             return Err(unusable(&self.file.path, &why));
         }
@@ -174,6 +176,8 @@ pub struct Layout {
     pub heap: Range<u64>,
     /// Where the search for free address space starts.
     pub mappings: u64,
+    /// Some mapping has been made whose pages count toward the limit only once they are written.
+    pub has_unreserved_memory: bool,
     pub arguments: Range<u64>,
     pub environment: Range<u64>,
     pub auxiliary_vector: Range<u64>,
@@ -255,8 +259,16 @@ pub fn load(
         InitialStack::write(machine, &stack, launch, policy, (bias, loader_bias), random()?)?;
     let [arguments, environment, auxiliary_vector] = initial.parts.clone();
     let heap = heap..heap;
-    let layout =
-        Layout { stack, stack_reserve, heap, mappings, arguments, environment, auxiliary_vector };
+    let layout = Layout {
+        stack,
+        stack_reserve,
+        heap,
+        mappings,
+        has_unreserved_memory: false,
+        arguments,
+        environment,
+        auxiliary_vector,
+    };
     let dynamic_loader = interpreter.zip(loader_bias).map(|(loader, bias)| DynamicLoader {
         addresses: loader.span().start + bias..loader.span().end + bias,
         entry: loader.elf.entry + bias,

@@ -28,9 +28,10 @@ pub trait GuestMemory {
     /// The policy's limit on memory.
     fn limit(&self) -> u64;
 
-    /// The bytes that the mappings leave of the limit, or of a slot's size if that is less.
+    /// The bytes that the mappings leave of the limit.
     fn room(&self) -> u64 {
-        self.limit().min(1 << 32).saturating_sub(self.mappings().iter().map(Mapping::charge).sum())
+        super::limit_in_force(self.limit())
+            .saturating_sub(self.mappings().iter().map(Mapping::charge).sum())
     }
 
     fn read_value<T: Pod>(&self, address: u64) -> Result<T, BadAddress> {

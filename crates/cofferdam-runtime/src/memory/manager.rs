@@ -343,7 +343,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         }
         let charge = |mappings: &[Mapping]| mappings.iter().map(Mapping::charge).sum::<u64>();
         let charged = self.charged + charge(&new) - charge(&old);
-        if charged > self.charged + self.room().saturating_sub(self.held) {
+        if charged.saturating_sub(self.charged) > self.room().saturating_sub(self.held) {
             return Err(Denied::MemoryLimit);
         }
         // At the limit, only a change that splits nothing is sure to add no mapping.
@@ -392,7 +392,7 @@ impl<S: AddressSpace + ?Sized> GuestMemory for MemoryManager<S> {
     }
 
     fn room(&self) -> u64 {
-        self.memory_limit.min(1 << 32).saturating_sub(self.charged + self.elsewhere)
+        super::limit_in_force(self.memory_limit).saturating_sub(self.charged + self.elsewhere)
     }
 
     #[inline]

@@ -52,10 +52,18 @@ pub(crate) use splits::Headroom;
 #[cfg(translate)]
 pub(crate) use splits::MAX_MAP_COUNT;
 pub use table::{Backing, Mapping, Rights, Table};
-pub(crate) use transplant::{Outline, SavedMemory, pieces};
+pub(crate) use transplant::{Outline, PIECE_BYTES, SavedMemory, pieces};
 
 /// The guest's page size.
 pub const PAGE: u64 = 4096;
+
+/// The memory limit of a policy that sets none.
+pub const DEFAULT_LIMIT: u64 = 4 << 30;
+
+/// The bytes that a policy's `limit` allows.
+pub fn limit_in_force(limit: u64) -> u64 {
+    if limit == u64::MAX { DEFAULT_LIMIT } else { limit }
+}
 
 pub fn page_down(address: u64) -> u64 {
     address & !(PAGE - 1)

@@ -49,6 +49,10 @@ impl Snapshot {
             {
                 let live =
                     [0..dead.start, dead.end..u64::MAX].map(|side| overlap(&mapping.range, &side));
+                let live = match mapping.traits.is_unreserved {
+                    true => join_neighbours(memory.written_pages(mapping)?),
+                    false => live.into(),
+                };
                 for range in live.into_iter().filter(|range| !range.is_empty()) {
                     check_file_size(length_of(&saved) + (range.end - range.start))?;
                     save(&mut memory.space, &mapping.part(&range), &file, &mut saved, visit)?;
@@ -140,6 +144,16 @@ impl Run {
     fn offset_of(&self, address: u64) -> u64 {
         self.offset + (address - self.range.start)
     }
+}
+
+/// Joins the runs that have no worthwhile gap between them.
+fn join_neighbours(mut runs: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    runs.dedup_by(|next, last| {
+        let is_near = next.start < last.end + WORTHWHILE_GAP;
+        last.end = if is_near { next.end } else { last.end };
+        is_near
+    });
+    runs
 }
 
 fn length_of(saved: &[Run]) -> u64 {

@@ -110,6 +110,10 @@ impl Splits {
 
     /// Notes that `range` has become unlike its neighbours.
     pub fn cut(&mut self, range: &Range<u64>) {
+        // A child has room for any number of addresses, and only whether they are many matters.
+        if self.mapped_in == MappedIn::Child && self.addresses.len() > 16 * MANY {
+            return;
+        }
         let added = [range.start, range.end].map(|at| i64::from(self.addresses.insert(at)));
         self.count(added[0] + added[1]);
     }

@@ -75,6 +75,9 @@ pub struct Traits {
     pub is_locked: bool,
     /// The pages are kept out of core dumps (`MADV_DONTDUMP`).
     pub is_undumped: bool,
+    /// Only the pages that have been written count toward the memory limit, and the monitor sees
+    /// to that.
+    pub is_unreserved: bool,
     /// The child of a `fork` has nothing mapped there (`MADV_DONTFORK`).
     pub is_kept_from_children: bool,
     /// `MAP_SHARED` memory. If it is anonymous, no other process maps it until a `fork`.
@@ -123,7 +126,8 @@ impl Mapping {
 
     /// The bytes that count toward the memory limit: all that may have been written.
     pub fn charge(&self) -> u64 {
-        if self.pristine || self.backing.is_shared() { 0 } else { self.len() }
+        let is_free = self.pristine || self.backing.is_shared() || self.traits.is_unreserved;
+        if is_free { 0 } else { self.len() }
     }
 
     pub fn source(&self) -> Source<'_> {

@@ -13,7 +13,7 @@ use super::{
     AddressSpace, Backing, Bounce, Denied, GuestMemory, Mapping, MemoryManager, PAGE, Rights,
 };
 
-const COPY_BYTES: u64 = 64 << 10;
+pub const PIECE_BYTES: u64 = 64 << 10;
 
 /// An address space's mappings other than Regions, each with its written pages in ascending order.
 pub struct Outline(Vec<(Mapping, Vec<Range<u64>>)>);
@@ -112,7 +112,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
                 written.into_iter().flat_map(|run| gaps(wanted.iter().cloned(), run));
             unwanted.try_for_each(|run| self.discard(run))?;
         }
-        let mut buffer = Bounce::new(COPY_BYTES as usize);
+        let mut buffer = Bounce::new(PIECE_BYTES as usize);
         for (mapping, written) in &outline.0 {
             if self.table.at(mapping.range.start).is_none() {
                 self.map(mapping.clone())?;
@@ -140,6 +140,13 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         self.protect(at, rights)
     }
 
+    /// Takes the Regions and the limits of the address space that this one is about to replace.
+    pub fn succeed(&mut self, old: &MemoryManager) -> Result<(), Denied> {
+        (self.memory_limit, self.held, self.elsewhere) =
+            (old.memory_limit, old.held, old.elsewhere);
+        old.regions.iter().try_for_each(|region| self.grant(region.clone()))
+    }
+
     pub fn save(&mut self, outline: Outline) -> Result<SavedMemory, Errno> {
         let (mut bytes, length) = (Vec::new(), outline.written().map(|it| it.end - it.start));
         bytes.try_reserve_exact(length.sum::<u64>() as usize).map_err(|_| Errno::NOMEM)?;
@@ -163,5 +170,5 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
 /// Splits a run into pieces that are worth copying at once.
 pub fn pieces(run: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
     let end = run.end;
-    run.clone().step_by(COPY_BYTES as usize).map(move |start| start..end.min(start + COPY_BYTES))
+    run.clone().step_by(PIECE_BYTES as usize).map(move |start| start..end.min(start + PIECE_BYTES))
 }

@@ -21,6 +21,8 @@ pub(super) enum Ending {
     Killed(i32),
     /// With this status.
     Exited(i32),
+    /// It has written more than its limit, in memory for which no call could be refused.
+    OutOfMemory,
     TimedOut,
     Cancelled,
     /// With an explanation, unless every thread is waiting for a futex.
@@ -72,6 +74,12 @@ impl Monitor {
             Ending::Exited(status) => {
                 self.process.files().refuse_leftovers(&mut self.record);
                 Crash { exit_status: Some(status & 0xff), ..self.crash(ErrorKind::Exited) }
+            }
+            Ending::OutOfMemory => {
+                let option = cofferdam_options::Interface::current().option("memory");
+                let detail =
+                    Some(format!("it has written more than its limit: raise {option}").into());
+                Crash { detail, signal: Some(libc::SIGKILL), ..self.crash(ErrorKind::OutOfMemory) }
             }
             Ending::TimedOut => {
                 let detail = Some(format!("after {:?}", self.control.deadline().timeout()).into());

@@ -137,6 +137,7 @@ impl Monitor {
     pub fn restore(&mut self, saved: &MonitorState) -> Result<()> {
         self.notice_fork()?;
         self.drop_family();
+        self.process.match_engine(&saved.process, &self.policy)?;
         self.process.restore(&saved.process)?;
         self.record.reset(&saved.missing_grants);
         self.create_alarm_if_needed();
@@ -157,6 +158,7 @@ impl Monitor {
         self.notice_fork()?;
         if self.process.needs_reset(&saved.process) {
             self.drop_family();
+            self.process.match_engine(&saved.process, &self.policy)?;
             self.record.reset(&saved.missing_grants);
         }
         self.process.roll_back(&saved.process)

@@ -190,6 +190,16 @@ impl Process {
         Ok(ProcessState { machine: Arc::new(machine), files, group: self.group.clone(), life })
     }
 
+    /// Takes a machine that suits the checkpoint, if the guest or the checkpoint has changed engines.
+    #[inline]
+    pub fn match_engine(&mut self, saved: &ProcessState, policy: &Arc<Policy>) -> Result<()> {
+        if self.machine.suits(&saved.machine) {
+            return Ok(());
+        }
+        self.abandon_shared_mutexes();
+        self.machine.start_over(&saved.machine, policy)
+    }
+
     pub fn restore(&mut self, saved: &ProcessState) -> Result<()> {
         self.machine.restore(&saved.machine)?;
         self.reset(saved);

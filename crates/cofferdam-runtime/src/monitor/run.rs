@@ -102,7 +102,9 @@ impl Monitor {
     #[inline(never)]
     fn arm_and_check(&mut self) -> Result<()> {
         self.arm();
-        self.check_alarm().inspect_err(|_| self.control.disarm())
+        self.check_alarm()
+            .and_then(|()| self.check_unreserved_memory())
+            .inspect_err(|_| self.control.disarm())
     }
 
     #[cold]

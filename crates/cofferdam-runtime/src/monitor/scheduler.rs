@@ -77,6 +77,7 @@ impl Monitor {
         loop {
             self.rearm_if_asked();
             self.check_alarm()?;
+            self.check_unreserved_memory()?;
             if self.process.files().has_signal_descriptors() {
                 self.control.alarm();
                 let Parts { files, group, .. } = self.process.parts();

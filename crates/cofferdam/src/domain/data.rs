@@ -173,7 +173,8 @@ impl Domain {
             Some(Refusal::Limit(limit)) => {
                 format!("that is past its limit: raise {}", Interface::current().option(limit))
             }
-            _ => "its slot of 4 GiB has no such room: free some memory, or work in pieces".into(),
+            Some(refusal @ Refusal::AddressSpace) => format!("that means {refusal}"),
+            _ => "it has no such room: free some memory, or work in pieces".into(),
         };
         Err(Error::new(
             ErrorKind::OutOfMemory,

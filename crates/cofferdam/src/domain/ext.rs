@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use cofferdam_options::Interface;
 use cofferdam_runtime::arch::{RED_ZONE, reg};
-use cofferdam_runtime::engine::Memory;
+use cofferdam_runtime::engine::{LOW_ADDRESSES, Memory};
 use cofferdam_runtime::memory::{Backing, Denied, Mapping, PAGE, Rights, page_up};
 
 use super::parts::callbacks::{AnyError, Attachment};
@@ -167,7 +167,10 @@ impl DomainExt for Domain {
 
     fn spans(&self, address: u64) -> bool {
         let monitor = &self.monitor;
-        (monitor.return_address()..=monitor.memory().usable().end).contains(&address)
+        // Most numbers would pass for one of the process engine's high addresses.
+        let (start, memory) = (monitor.return_address(), monitor.memory());
+        (start..=memory.usable().end.min(start + LOW_ADDRESSES)).contains(&address)
+            || [address, address.wrapping_sub(1)].iter().any(|&at| memory.table().at(at).is_some())
             || self.grants.regions().any(|(it, _)| it.offset_of(Ptr::<u8>::at(address)).is_some())
             || self.lifecycle.library().settings().reads_host_memory
     }

@@ -142,6 +142,7 @@ fn symbols_from_another_image_are_refused() {
 fn a_buffer_of_more_than_2_gib() {
     const SIZE: usize = 3 << 30;
     let mut guest = Guest::basic();
+    guest.set_memory_limit(4 << 30);
     let buffer = guest.alloc::<i64>(SIZE / 8).unwrap();
     for index in [0, (2 << 30) / 8 - 1, (2 << 30) / 8, SIZE / 8 - 1] {
         guest.poke(buffer.add(index), index as i64).unwrap();
@@ -150,17 +151,18 @@ fn a_buffer_of_more_than_2_gib() {
     let end = buffer.cast::<u8>().add(SIZE - 100_000);
     guest.write_slice(end, &[1; 99_999]).unwrap();
     assert_eq!(guest.run::<fn(Ptr<u8>) -> usize>("strlen", (end,)), 99_999);
-    fails(guest.alloc::<u8>(SIZE), OutOfMemory, "4 GiB");
+    fails(guest.alloc::<u8>(SIZE), OutOfMemory, "raise Policy::memory");
     guest.crash();
     let again = guest.alloc::<i64>(SIZE / 8).unwrap();
     assert_eq!(guest.peek(again.add(SIZE / 8 - 1)).unwrap(), 0);
 }
 
 #[test]
-fn a_buffer_past_the_slot_gets_an_error_that_says_so() {
+fn a_buffer_that_is_too_large_gets_an_error_that_says_so() {
     let mut guest = Guest::basic();
     guest.count();
-    fails(guest.alloc::<u8>(4 << 30), OutOfMemory, "4 GiB");
+    guest.set_memory_limit(4 << 30);
+    fails(guest.alloc::<u8>(4 << 30), OutOfMemory, "raise Policy::memory");
     fails(guest.alloc::<u8>(5 << 30), InvalidInput, "4 GiB");
     fails(guest.alloc::<u64>(usize::MAX / 4), InvalidInput, "4 GiB");
     assert_eq!(guest.count(), 2);

@@ -14,6 +14,7 @@ mod following;
 mod grants;
 mod hoarding;
 mod isolation;
+mod large;
 mod limits;
 mod lives;
 mod loading;

@@ -76,7 +76,7 @@ fn no_register_mail_or_signal_state_survives() {
 #[test]
 fn no_mapping_survives() {
     /// Where a new child has the list of its first mappings.
-    const FIRST_STEPS: u64 = 1 << 35;
+    const FIRST_STEPS: u64 = (1 << 44) + (4 << 30);
     type Map = fn(u64, usize, i32, i32, i32, i64) -> u64;
     with_reset(|| {
         for is_guests in [true, false] {

@@ -14,6 +14,7 @@ use std::time::Duration;
 use cofferdam_os::locked::Locks;
 use cofferdam_os::pages::LockedPages;
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::child::Child;
 use super::files::{
@@ -26,10 +27,10 @@ use super::sys::mailbox::Mailbox;
 use super::sys::{Windows, check_mappable};
 use crate::Policy;
 use crate::engine::errors::system_or_lock;
-use crate::engine::layout::USABLE;
+use crate::engine::layout::{MOST_ADDRESSES, USABLE};
 use crate::memory::{
     AddressSpace, Backing, Headroom, MappedIn, Mapping, Ranges, Rights, Table, differs_by_copying,
-    gaps,
+    gaps, page_down,
 };
 
 pub(in crate::engine) struct Slot {
@@ -50,6 +51,8 @@ pub(in crate::engine) struct Slot {
     /// The guest has mapped one of the host's files since the last rollback.
     has_mapped_file: bool,
     mailbox: Mailbox,
+    /// The memory file's size, and so the end of the guest's addresses.
+    end: u64,
     windows: Windows,
     /// A child is disposable, so it is the host that keeps these pages out of swap.
     locked: Vec<(Range<u64>, LockedPages)>,
@@ -77,7 +80,9 @@ impl Slot {
     fn empty(is_private: bool, locks_writes: bool) -> io::Result<Self> {
         let (pieces, stale, mirror, origins, kept, idle) = Default::default();
         let windows = if is_private { Windows::none() } else { Windows::few() };
-        let mailbox = Mailbox::with_memory_file(is_private)?;
+        let largest_file = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        let end = page_down(largest_file).clamp(USABLE.end, MOST_ADDRESSES);
+        let mailbox = Mailbox::with_memory_file(end, is_private)?;
         let past_cpu_time = Duration::ZERO;
         Ok(Self {
             child: None,
@@ -93,6 +98,7 @@ impl Slot {
             written: locks_writes.then(|| Locks::in_memory(mailbox.file())),
             is_private,
             mailbox,
+            end,
             windows,
             locked: Vec::new(),
         })
@@ -179,7 +185,7 @@ impl Slot {
     }
 
     fn offer(&mut self, restored: Vec<Range<u64>>) {
-        self.idle.offer(self.mailbox.file(), self.kept.within(&USABLE).collect(), restored);
+        self.idle.offer(self.mailbox.file(), self.kept.within(&(0..self.end)).collect(), restored);
     }
 
     /// Must come before the memory file's mapped pages are used.
@@ -365,6 +371,10 @@ impl Slot {
 
     /// Gives a piece new rights, and if it needs them, pages in the memory file.
     fn set_piece(&mut self, piece: Mapping, rights: Rights) -> Result<(), Errno> {
+        // A checkpoint may be from before the host lowered its limit on the size of files.
+        if piece.range.end > self.end {
+            return Err(Errno::FBIG);
+        }
         self.withdraw_offer()?;
         let needs_copy = match piece.backing {
             // The file system may forbid running the file in place.
@@ -440,7 +450,7 @@ fn cannot_reach(cause: Errno) -> crate::Error {
 impl AddressSpace for Box<Slot> {
     #[inline(always)]
     fn usable(&self) -> Range<u64> {
-        USABLE
+        USABLE.start..self.end
     }
 
     fn mapped_in(&self) -> MappedIn {

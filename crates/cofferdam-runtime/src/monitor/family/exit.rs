@@ -25,10 +25,12 @@ impl Monitor {
             Ending::Exited(status) => Status::Exited(status & 0xff),
             Ending::Killed(signal) => Status::Killed(*signal),
             Ending::Fault(fault) => Status::Killed(fault.signal),
+            Ending::OutOfMemory => Status::Killed(libc::SIGKILL),
             _ => return Err(self.report(ending)),
         };
         let kin = self.process.group().kin;
-        let has_crashed = matches!(status, Status::Killed(signal) if is_crash(signal));
+        let has_crashed = matches!(status, Status::Killed(signal) if is_crash(signal))
+            || matches!(ending, Ending::OutOfMemory);
         if !kin.is_first() {
             let report = has_crashed.then(|| self.report_of_child(ending));
             self.end_child(status, report);

@@ -2,6 +2,7 @@
 
 use rustix::io::Errno;
 
+use super::spaces::bytes_of;
 use super::{Ids, Kin, SpaceId};
 use crate::arch::reg;
 use crate::memory::{Denied, GuestMemory};
@@ -144,7 +145,8 @@ impl Monitor {
         if let Err(denied) = share_anonymous_memory(&mut machine.memory, files, record) {
             return Ok(Err(denied));
         }
-        let (needed, room) = (machine.memory.charged(), machine.memory.room());
+        let needed = bytes_of(machine, &group.layout);
+        let room = (machine.memory.room() + machine.memory.charged()).saturating_sub(needed);
         if needed + files.held() > room && needed + files.measure() > room {
             return Ok(Err(Denied::MemoryLimit));
         }

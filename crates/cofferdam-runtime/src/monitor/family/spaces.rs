@@ -50,6 +50,11 @@ pub struct Spaces {
     latest: SpaceId,
 }
 
+/// The bytes of a space that count toward the memory limit.
+pub fn bytes_of(machine: &Machine, layout: &Layout) -> u64 {
+    if layout.has_unreserved_memory { machine.bytes_in_use() } else { machine.memory.charged() }
+}
+
 impl Default for Spaces {
     fn default() -> Self {
         let (others, machines, spare, latest) = Default::default();
@@ -84,13 +89,13 @@ impl Spaces {
         policy: &Policy,
         mut must_stop: impl FnMut(&mut Machine) -> bool,
     ) -> Result<Result<SpaceId, Denied>> {
-        let (layout, charged) = (layout.clone(), machine.memory.charged());
+        let (layout, charged) = (layout.clone(), bytes_of(machine, layout));
         let outline = match machine.memory.outline() {
             Ok(outline) => outline.for_child(),
             Err(errno) => return Ok(Err(errno.into())),
         };
         let space = Space { layout, charged, ..self.new_space(self.current.program_bytes) };
-        if machine.capabilities().has_real_addresses {
+        if machine.capabilities().has_real_addresses || std::env::var_os("HACK_SWAP").is_some() {
             let (saved, machine) = (machine.memory.save(outline), self.current.machine);
             let space = saved.map(|saved| Space { machine, saved: Some(saved), ..space });
             return Ok(space.map(|space| self.add(space, None)).map_err(Denied::from));
@@ -141,9 +146,9 @@ impl Spaces {
         };
         let mut left = mem::replace(&mut self.current, self.others.swap_remove(index));
         left.layout = mem::replace(layout, self.current.layout.clone());
-        left.charged = machine.memory.charged();
+        left.charged = bytes_of(machine, &left.layout);
         let (old, new, memory_limit) = (left.machine, self.current.machine, machine.memory.limit());
-        let is_reusable = left.is_reusable;
+        let is_reusable = left.is_reusable && !left.layout.has_unreserved_memory;
         self.others.extend(Some(left).filter(|space| space.users > 0));
 
         if let Some(index) = self.machines.iter().position(|(id, _)| *id == new) {

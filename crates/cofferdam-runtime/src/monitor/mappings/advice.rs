@@ -8,6 +8,9 @@ use rustix::io::Errno;
 use super::{MemoryCall, pages};
 use crate::memory::{Backing, Denied, GuestMemory, Mapping, PAGE, Rights, page_down};
 
+/// Bounds the work of one `mincore`.
+const MAX_RESIDENCY_BYTES: u64 = 64 << 20;
+
 impl MemoryCall<'_> {
     pub fn munlockall(&mut self) -> Result<(), Denied> {
         let locked: Vec<_> = self.machine.memory.table().locked().collect();
@@ -96,7 +99,16 @@ impl MemoryCall<'_> {
     /// Reports every page as resident, as Linux does where the truth would be a side channel.
     pub fn mincore(&mut self, address: u64, length: u64, into: u64) -> Result<(), Denied> {
         let count = self.mapped(address, length)?.iter().map(Mapping::len).sum::<u64>() / PAGE;
-        Ok(self.machine.memory.write(into, &vec![1; count as usize]).map_err(|_| Errno::FAULT)?)
+        if count > MAX_RESIDENCY_BYTES {
+            return self.record.unsupported("mincore of over 256 GiB at once", Errno::AGAIN);
+        }
+        let (memory, ones) = (&mut self.machine.memory, [1; PAGE as usize]);
+        memory.check_writable(into, count).map_err(|_| Errno::FAULT)?;
+        for done in (0..count).step_by(ones.len()) {
+            let ones = &ones[..PAGE.min(count - done) as usize];
+            memory.write(into + done, ones).map_err(|_| Errno::FAULT)?;
+        }
+        Ok(())
     }
 
     pub fn mlock(&mut self, address: u64, length: u64, locks: bool) -> Result<(), Denied> {

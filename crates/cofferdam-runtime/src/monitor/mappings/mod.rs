@@ -1,6 +1,7 @@
 //! `mmap` and the other calls that change mappings. They act on the slot alone.
 
 mod advice;
+mod large;
 mod sharing;
 
 use std::ops::Range;
@@ -11,20 +12,20 @@ use std::sync::Arc;
 use cofferdam_os::descriptor::Descriptor;
 use rustix::io::Errno;
 
+use self::large::Wanted;
 pub(super) use self::sharing::share_anonymous_memory;
 use super::files::{Files, Mappable, is_system_library};
 use super::syscall::Reply;
 use super::threads::ThreadGroup;
 use super::{CallControl, Record, Role};
 use crate::arch::linux;
-use crate::engine::{Machine, Memory};
+use crate::engine::{LOW_ADDRESSES, Machine, Memory};
 use crate::loader::Layout;
 use crate::memory::{
-    Backing, Bounce, Denied, GuestMemory, Mapping, PAGE, Rights, SealedFile, page_down, page_up,
+    Backing, Bounce, Denied, GuestMemory, Mapping, PAGE, PIECE_BYTES, Rights, SealedFile,
+    limit_in_force, page_down, page_up, pieces,
 };
-use crate::{Refusal, elf};
-
-const COPY_BYTES: u64 = 256 << 10;
+use crate::{Policy, Refusal, elf};
 
 /// Sealed copies live in the host's memory, so a guest may have only so many bytes of them.
 const MAX_SEALED_BYTES: u64 = 4 << 30;
@@ -68,7 +69,10 @@ pub(super) fn find_room(
     let (table, usable) = (memory.table(), memory.usable());
     let end = end.min(usable.end);
     let at_hint = hint.max(usable.start)..hint.saturating_add(length).min(end);
-    let spans = [at_hint, layout.mappings..end, page_up(layout.heap.end)..end];
+    // A mapping that needs high addresses leaves the low ones, where Regions go.
+    let low_end = end.min(LOW_ADDRESSES);
+    let spans =
+        [at_hint, layout.mappings..low_end, page_up(layout.heap.end)..low_end, low_end..end];
     let start = spans.into_iter().find_map(|within| table.find_free(within, length, PAGE));
     start.map(|start| start..start + length).ok_or(Denied::Full)
 }
@@ -81,7 +85,7 @@ pub(super) fn note_denial(record: &mut Record, denied: Denied) -> Errno {
         Denied::HostsReserve => Refusal::Unsupported(
             "the last mappings that vm.max_map_count allows, which are the host's".into(),
         ),
-        Denied::Full => Refusal::Unsupported("more than a domain's 4 GiB".into()),
+        Denied::Full => Refusal::Unsupported("more addresses than a domain has".into()),
         Denied::System(errno) => return errno,
     });
     record.set_starved(true);
@@ -95,6 +99,7 @@ pub(super) struct MemoryCall<'a> {
     pub group: &'a mut ThreadGroup,
     pub record: &'a mut Record,
     pub control: &'a mut CallControl,
+    pub policy: &'a Policy,
     /// The dynamic loader is still loading the image or the program.
     pub is_loading: bool,
 }
@@ -167,17 +172,30 @@ impl MemoryCall<'_> {
         if has(libc::MAP_SHARED) && has(libc::MAP_PRIVATE) && has(!VALIDATED) {
             return self.record.unsupported("that flag of mmap", Errno::OPNOTSUPP);
         }
-        let range = if has(libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE) {
-            pages(address, length)?
+        let is_fixed = has(libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
+        let is_private = !has(libc::MAP_SHARED);
+        let is_data = rights.contains(Rights::WRITE) && (is_private || has(libc::MAP_ANONYMOUS));
+        let mut wanted = Wanted {
+            length,
+            charge: if is_data { length } else { 0 },
+            is_private_and_anonymous: is_private && has(libc::MAP_ANONYMOUS),
+            may_overcommit: has(libc::MAP_NORESERVE),
+        };
+        let (range, is_unreserved) = if is_fixed {
+            let (range, memory) = (pages(address, length)?, &self.machine.memory);
+            if range.start < memory.usable().start || range.end > Machine::MOST_ADDRESSES {
+                return Err(Denied::Full);
+            }
+            let freed = memory.table().parts(&range).iter().map(Mapping::charge).sum();
+            wanted.charge = wanted.charge.saturating_sub(freed);
+            self.make_room(wanted, |it| match range.end <= it.machine.memory.usable().end {
+                true => Ok(range.clone()),
+                false => Err(Denied::Full),
+            })?
+        } else if has(linux::MAP_32BIT) {
+            (self.find_room(page_down(address), length, 1 << 31)?, false)
         } else {
-            let end = if has(linux::MAP_32BIT) { 1 << 31 } else { u64::MAX };
-            find_room(
-                &self.machine.memory,
-                &self.group.layout,
-                page_down(address),
-                page_up(length),
-                end,
-            )?
+            self.make_room(wanted, |it| it.find_room(page_down(address), length, u64::MAX))?
         };
         if has(libc::MAP_FIXED_NOREPLACE)
             && !self.machine.memory.table().overlapping(&range).is_empty()
@@ -199,7 +217,8 @@ impl MemoryCall<'_> {
             Mappable::File { file, .. } => Backing::File(file),
         };
         let mut mapping = Mapping::new(range.clone(), rights, backing, offset);
-        mapping.traits.was_mapped_shared = has(libc::MAP_SHARED);
+        (mapping.traits.was_mapped_shared, mapping.traits.is_unreserved) =
+            (!is_private, is_unreserved);
         if mapping.backing.is_shared() && rights.contains(Rights::WRITE) {
             self.files.refuse_late(fd, self.record);
         }
@@ -212,6 +231,10 @@ impl MemoryCall<'_> {
             return self.machine.memory.unmap(range).and(Err(Errno::AGAIN.into()));
         }
         Ok(range.start)
+    }
+
+    fn find_room(&self, hint: u64, length: u64, end: u64) -> Result<Range<u64>, Denied> {
+        find_room(&self.machine.memory, &self.group.layout, hint, page_up(length), end)
     }
 
     /// A sealed copy if the file is a library that there is room for, or else the file itself.
@@ -298,7 +321,7 @@ impl MemoryCall<'_> {
         }
         let whole = self.machine.memory.table().as_one(&old);
         let mapping = whole.filter(|mapping| !matches!(mapping.backing, Backing::Region(_)));
-        let mapping = mapping.ok_or(Errno::FAULT)?;
+        let mut mapping = mapping.ok_or(Errno::FAULT)?;
         let growth = length.saturating_sub(mapping.len());
         if growth > 0 {
             self.check_memory_limits(growth, mapping.charge() > 0)?;
@@ -319,14 +342,24 @@ impl MemoryCall<'_> {
             return memory.unmap(address + length..old.end).and(Ok(address));
         }
         let more = old.end..address.saturating_add(length);
-        if more.end <= memory.usable().end && memory.table().overlapping(&more).is_empty() {
+        let charge = if mapping.charge() > 0 { growth } else { 0 };
+        // What the limit has no room for may still fit as a new, unreserved mapping.
+        let must_move = may_move && charge > memory.room();
+        if !must_move
+            && more.end <= memory.usable().end
+            && memory.table().overlapping(&more).is_empty()
+        {
             let offset = mapping.offset + mapping.len();
             return memory.map(Mapping { range: more, offset, ..mapping }).and(Ok(address));
         }
         if !may_move {
             return Err(Errno::NOMEM.into());
         }
-        let new = find_room(&self.machine.memory, &self.group.layout, 0, length, u64::MAX)?;
+        let is_private_and_anonymous = mapping.is_private_and_anonymous();
+        let wanted = Wanted { length, charge, is_private_and_anonymous, may_overcommit: false };
+        let (new, is_unreserved) =
+            self.make_room(wanted, |it| it.find_room(0, length, u64::MAX))?;
+        mapping.traits.is_unreserved |= is_unreserved;
         self.relocate(&mapping, new.clone()).and(Ok(new.start))
     }
 
@@ -345,7 +378,7 @@ impl MemoryCall<'_> {
         }
         // The old pages are about to go, so they do not count against the new ones.
         let limit = memory.memory_limit;
-        memory.memory_limit = limit.saturating_add(old.len());
+        memory.memory_limit = limit_in_force(limit).saturating_add(old.len());
         let mapped = memory.map(Mapping { range: new.clone(), ..old.clone() });
         memory.memory_limit = limit;
         mapped?;
@@ -357,14 +390,14 @@ impl MemoryCall<'_> {
     }
 
     fn copy_pages(&mut self, from: &Mapping, to: u64) -> Result<(), Denied> {
-        let mut buffer = Bounce::new(COPY_BYTES as usize);
-        for done in (0..from.len()).step_by(COPY_BYTES as usize) {
+        let mut buffer = Bounce::new(PIECE_BYTES as usize);
+        for piece in self.machine.memory.written_pages(from)?.iter().flat_map(pieces) {
             if self.control.is_about_to_end(self.machine) {
                 // The guest does not run again to see this.
                 return Err(Errno::NOMEM.into());
             }
-            let memory = &mut self.machine.memory;
-            let buffer = &mut buffer[..COPY_BYTES.min(from.len() - done) as usize];
+            let (memory, done) = (&mut self.machine.memory, piece.start - from.range.start);
+            let buffer = &mut buffer[..(piece.end - piece.start) as usize];
             memory.read(from.range.start + done, buffer).map_err(|_| Errno::FAULT)?;
             // Writing zeros would only make untouched pages real.
             if !matches!(from.backing, Backing::Zeros)

@@ -116,6 +116,7 @@ system_calls! {
     // Memory
     let mut mm = MemoryCall {
         machine: k.machine, files: k.files, group: k.group, record: k.record, control: k.control,
+        policy: k.policy,
         is_loading: k.is_loading,
     };
     {

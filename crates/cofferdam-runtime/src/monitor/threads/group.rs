@@ -140,8 +140,9 @@ impl ThreadGroup {
         self.takes_turns() || self.timers.any_is_running()
     }
 
+    /// True if the monitor must look in on a thread that only computes.
     pub fn takes_turns(&self) -> bool {
-        self.threads.len() > 1 || self.kin.has_company
+        self.threads.len() > 1 || self.kin.has_company || self.layout.has_unreserved_memory
     }
 
     /// Has the scheduler set the alarm again before the guest runs.

@@ -10,7 +10,7 @@ use rustix::time::ClockId;
 
 use super::clocks::{read_clock, timeval};
 use crate::engine::Machine;
-use crate::memory::GuestMemory;
+use crate::memory::{GuestMemory, limit_in_force};
 use crate::monitor::Role;
 use crate::monitor::syscall::{Reply, put};
 use crate::monitor::threads::ThreadGroup;
@@ -50,7 +50,7 @@ pub fn ticks(time: Duration) -> u64 {
 /// The bytes of memory that the guest could have, and how many of those are free.
 pub fn memory_figures(memory: &impl GuestMemory) -> [u64; 2] {
     let machine = rustix::system::sysinfo();
-    let total = memory.limit().min(4 << 30).min(machine.totalram * u64::from(machine.mem_unit));
+    let total = limit_in_force(memory.limit()).min(machine.totalram * u64::from(machine.mem_unit));
     [total, total.saturating_sub(memory.mappings().iter().map(|it| it.charge()).sum())]
 }
 

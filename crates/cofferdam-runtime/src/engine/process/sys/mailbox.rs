@@ -19,7 +19,6 @@ use rustix::time::Timespec;
 
 use super::cpu::SIGNAL_STACK_BYTES;
 use super::{MAILBOX_ADDRESS, Step};
-use crate::engine::layout::USABLE;
 
 /// What the host posts. Each has the bit [`COMMAND`].
 #[repr(u32)]
@@ -93,9 +92,9 @@ impl Mailbox {
     /// The parts that registers pass through: the layout and a frame, and the signal stack's top.
     pub const USED: [Range<u64>; 2] = [0..16 << 10, Self::BYTES - (16 << 10)..Self::BYTES];
 
-    /// A file in which each guest address is an offset, and its mailbox.
-    pub fn with_memory_file(is_secret: bool) -> std::io::Result<Self> {
-        SharedMemory::partly_mapped(USABLE.end, FRAME_OFFSET as usize, is_secret).map(Self)
+    /// A file in which each guest address below `end` is an offset, and its mailbox.
+    pub fn with_memory_file(end: u64, is_secret: bool) -> std::io::Result<Self> {
+        SharedMemory::partly_mapped(end, FRAME_OFFSET as usize, is_secret).map(Self)
     }
 
     pub fn file(&self) -> &Arc<SharedMemory> {

@@ -1,8 +1,8 @@
 //! A child process that holds nothing but a guest, and the few lines of assembly that drive it.
 //!
 //! ```text
-//!                         1 MiB          4 GiB      32 GiB     64 GiB
-//!   | .. | stub | trampolines | guest memory | .. ..    | steps | .. | mailbox | signal stack |
+//!                         1 MiB          16 TiB
+//!   | .. | stub | trampolines | guest memory | .. | steps | .. | mailbox | signal stack |
 //! ```
 //!
 //! The stub has no judgement of its own, and no secret: the guest can read it, jump into it and
@@ -32,8 +32,8 @@ use crate::engine::layout::{TRAMPOLINE_STRIDE, TRAMPOLINES};
 /// A multiple of the page size on every CPU.
 const LARGEST_PAGE: u64 = 1 << 16;
 
-const STEPS_ADDRESS: u64 = 1 << 35;
-const MAILBOX_ADDRESS: u64 = 1 << 36;
+const STEPS_ADDRESS: u64 = crate::engine::layout::MOST_ADDRESSES + (4 << 30);
+const MAILBOX_ADDRESS: u64 = STEPS_ADDRESS + (4 << 30);
 
 /// Stops a running guest. It is the one signal that a host which has since dropped root may still
 /// send, and it also undoes a `SIGSTOP` from outside.
