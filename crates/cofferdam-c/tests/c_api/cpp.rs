@@ -31,7 +31,8 @@ fn a_misuse_does_not_compile() {
     }
     let errors = fs::read_to_string(log).unwrap();
     let source = fs::read_to_string(source("misuse.cpp")).unwrap();
-    let expected: Vec<_> = source.lines().filter_map(|line| Some(line.split_once("; // ")?.1)).collect();
+    let expected: Vec<_> =
+        source.lines().filter_map(|line| Some(line.split_once("; // ")?.1)).collect();
     assert!(expected.iter().all(|words| errors.contains(words)), "{errors}");
     assert_eq!(errors.matches(" error: ").count(), expected.len(), "{errors}");
 }
