@@ -51,6 +51,7 @@ class CDLL:
         timeout: For each call: seconds, a `timedelta`, or text such as "500ms".
         memory: Bytes, or text such as "256M".
         max_processes: How many processes it may have. With the default of 1 it can start none.
+        cpus: How many of its threads run at once. The default is 1.
         read: Files and directories that it may read. It needs no grant for the distribution's own.
         write: Those that it may also create, change and remove.
         hide: Those that read as missing, instead of raising `Refused`.
@@ -83,6 +84,7 @@ class CDLL:
         timeout: float | str | timedelta | None = None,
         memory: int | str | None = None,
         max_processes: int | None = None,
+        cpus: int | None = None,
         read: Path | Iterable[Path] | None = None,
         write: Path | Iterable[Path] | None = None,
         hide: Path | Iterable[Path] | None = None,
@@ -109,6 +111,7 @@ class CDLL:
             timeout=timeout,
             memory=memory,
             max_processes=max_processes,
+            cpus=cpus,
             read=read,
             write=write,
             hide=hide,

@@ -18,6 +18,7 @@ class Given(TypedDict, total=False):
     timeout: float | str | timedelta | None
     memory: int | str | None
     max_processes: int | None
+    cpus: int | None
     read: Path | Iterable[Path] | None
     write: Path | Iterable[Path] | None
     hide: Path | Iterable[Path] | None
@@ -40,6 +41,7 @@ class Options:
     timeout: float | str | None
     memory: int | str | None
     max_processes: int | None
+    cpus: int | None
     read: list[str]
     write: list[str]
     hide: list[str]
@@ -61,6 +63,7 @@ def checked(**given: Unpack[Given]) -> Options:
         timeout=timeout.total_seconds() if isinstance(timeout, timedelta) else timeout,
         memory=given.get("memory"),
         max_processes=given.get("max_processes"),
+        cpus=given.get("cpus"),
         read=_paths(given.get("read")),
         write=_paths(given.get("write")),
         hide=_paths(given.get("hide")),

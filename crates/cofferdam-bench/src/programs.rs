@@ -8,11 +8,11 @@ use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use cofferdam::Program;
-use testkit::library::Result;
+use cofferdam::{Policy, Program};
+use testkit::library::{Library, Place, Result};
 
-use crate::measure::{Pair, Subject, rounds};
-use crate::{Row, Target};
+use crate::measure::{Pair, Subject, number, repeat, rounds};
+use crate::{Row, Target, guests};
 
 /// By path, because `PATH` may lead to a version manager's wrapper.
 const PYTHON: &str = "/usr/bin/python3";
@@ -67,6 +67,8 @@ pub const ROWS: &[Row] = &[
         prepare: |on| both(on, "/bin/sh", ["-c", SHELL_LOOP]),
     },
     Row { name: "fork", baseline: "native", prepare: |on| both(on, "/bin/sh", ["-c", FORK_LOOP]) },
+    Row { name: "zstd-two-threads", baseline: "native", prepare: zstd_on_two_threads },
+    Row { name: "openmp", baseline: "native", prepare: openmp },
 ];
 
 const SHELL_LOOP: &str = "i=0; while [ $i -lt 500 ]; do /bin/true; i=$((i + 1)); done";
@@ -88,14 +90,47 @@ const LUAJIT_TWICE: &str = concat!(
     "end)()) end print('took ' .. os.clock() - start)"
 );
 
+/// Compresses some 40 MB of programs.
+fn zstd_on_two_threads(target: &Target) -> Result<Pair> {
+    let input = tempfile::NamedTempFile::new()?.into_temp_path();
+    std::fs::write(&input, std::fs::read(PYTHON)?.repeat(6))?;
+    let policy = target.policy.clone().read(&*input);
+    let args = ["-T2", "-6", "-qc", input.to_str().ok_or("the temporary folder has an odd name")?];
+    let args = args.map(String::from);
+    compare(policy, "/usr/bin/zstd", args, input)
+}
+
+/// A library with 400 parallel loops in each call, of about 0.2 ms each.
+fn openmp(target: &Target) -> Result<Pair> {
+    let file = guests::build("openmp", &["-fopenmp"]);
+    let side = |place| -> Result<_> {
+        let step = |library: &mut Library| library.call("spread_heat", &[400]);
+        Ok(repeat(Library::open(&file, place)?, step, number))
+    };
+    let policy = target.policy.clone().cpus(2);
+    Ok(Pair::new(side(Place::Domain(&policy))?, side(Place::Native)?).in_rounds(15, 1))
+}
+
 fn both(target: &Target, program: &'static str, args: [&'static str; 2]) -> Result<Pair> {
-    let policy = target.policy.clone().read("/usr");
+    compare(target.policy.clone(), program, args.map(String::from), ())
+}
+
+/// `input` is kept for as long as the pair is.
+fn compare<const N: usize>(
+    policy: Policy,
+    program: &'static str,
+    args: [String; N],
+    input: impl Sized + 'static,
+) -> Result<Pair> {
+    let (policy, theirs) = (policy.read("/usr"), args.clone());
     let ours = subject(move |stdout| {
-        Ok(Program::new(program).args(args).run(&policy.clone().descriptor(1, stdout))?.status)
+        let _kept = &input;
+        Ok(Program::new(program).args(&theirs).run(&policy.clone().descriptor(1, stdout))?.status)
     })?;
     let native = subject(move |stdout| {
         let mut command = Command::new(program);
-        let status = command.args(args).env_clear().stdin(Stdio::null()).stdout(stdout).status()?;
+        let status =
+            command.args(&args).env_clear().stdin(Stdio::null()).stdout(stdout).status()?;
         Ok(status.code().ok_or_else(|| format!("{program} ended with {status}"))?)
     })?;
     Ok(Pair::new(ours, native).in_rounds(9, 1))
@@ -108,9 +143,11 @@ fn subject(run: impl Fn(File) -> Result<i32> + 'static) -> Result<Box<dyn Subjec
         stdout.rewind()?;
         let start = Instant::now();
         let (status, elapsed) = (run(stdout.try_clone()?)?, start.elapsed());
-        let mut output = format!("exited with {status} after printing: ");
+        let mut printed = Vec::new();
         stdout.rewind()?;
-        stdout.read_to_string(&mut output)?;
+        stdout.read_to_end(&mut printed)?;
+        let output =
+            format!("exited with {status} after printing: {}", String::from_utf8_lossy(&printed));
         match output.rsplit_once("took ") {
             _ if status != 0 => Err(output.into()),
             Some((rest, seconds)) => {

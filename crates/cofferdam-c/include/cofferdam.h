@@ -250,6 +250,8 @@ cofferdam_status cofferdam_policy_max_descriptors(cofferdam_policy *policy, size
 cofferdam_status cofferdam_policy_max_threads(cofferdam_policy *policy, size_t count);
 /* The first process is included. The default is 1, so the guest can start none. */
 cofferdam_status cofferdam_policy_max_processes(cofferdam_policy *policy, size_t count);
+/* How many of its threads run at once, and so how many CPUs the guest sees. The default is 1. */
+cofferdam_status cofferdam_policy_cpus(cofferdam_policy *policy, size_t count);
 
 typedef enum cofferdam_over_budget {
     COFFERDAM_RELOAD = 1, /* load the image again, with a new layout */

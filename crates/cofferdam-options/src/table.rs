@@ -148,6 +148,9 @@ table! {
     MaxProcesses "max_processes": Count, Custom,
         [rust, c, file, python, attribute, shell = "max-processes"],
         "Limit the number of its processes, the first included: 128 for a program, 1 for a library";
+    Cpus "cpus": Count, Custom,
+        [rust, c, file, python, attribute, shell],
+        "Run up to this many of its threads at once: all CPUs for a program, 1 for a library";
     FaultBudget "fault_budget": Budget, Custom,
         [rust, c, file],
         "Reload it, or refuse calls, once it has crashed too often";

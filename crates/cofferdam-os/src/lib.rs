@@ -6,7 +6,7 @@
 //! | errors | [`error`] |
 //! | memory | [`pages`], [`shared`], [`sealed`], [`locked`], [`pkey`], [`scrub`] |
 //! | files and sockets | [`descriptor`], [`io`] |
-//! | living in a host | [`signals`], [`fork`], [`thread`], [`host`], `cpu` |
+//! | living in a host | [`signals`], [`fork`], [`thread`], [`lane`], [`host`], `cpu` |
 //!
 //! Engines and vaults join the signal handler and the fork handlers through [`hooks`].
 #![allow(unsafe_code, reason = "this crate wraps the system in sound interfaces")]
@@ -24,6 +24,7 @@ pub mod fork;
 pub mod hooks;
 pub mod host;
 pub mod io;
+pub mod lane;
 pub mod locked;
 pub mod pagemap;
 pub mod pages;

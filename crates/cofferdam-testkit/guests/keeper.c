@@ -116,7 +116,24 @@ void call_back(void (*callback)(long, long, long, long, long, long, double, doub
     callback(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0);
 }
 
-int start_thread(void) {
-    pthread_t thread;
-    return pthread_create(&thread, NULL, (void *(*)(void *))(void (*)(void))where, NULL);
+static volatile int started;
+
+static void *hold_it(void *waits) {
+    for (started++;; waits ? pause() : 0)
+        spread();
+    return NULL;
+}
+
+/* Leaves it in the registers of one thread that computes, and of one that waits. */
+void start_threads(void) {
+    pthread_t threads[3];
+    void *result;
+    for (long waits = 0; waits < 2; waits++)
+        if (pthread_create(&threads[waits], NULL, hold_it, (void *)waits))
+            _exit(1);
+    while (started < 2)
+        spread();
+    if (pthread_create(&threads[2], NULL, (void *(*)(void *))(void (*)(void))where, NULL) ||
+        pthread_join(threads[2], &result) || result != secret)
+        _exit(2);
 }

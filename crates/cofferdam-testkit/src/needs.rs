@@ -50,6 +50,11 @@ pub fn keys() {
     require("protection keys", has_keys());
 }
 
+pub fn two_cpus() {
+    real_machine();
+    require("two CPUs", std::thread::available_parallelism().unwrap().get() > 1);
+}
+
 pub fn real_machine() {
     require("a machine that is not emulated", !is_emulated());
 }

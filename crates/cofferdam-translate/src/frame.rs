@@ -121,6 +121,11 @@ impl Mark {
         self.kind == Stretch::Copied || (self.kind == Stretch::Start && host == self.host)
     }
 
+    /// The frame with which a guest can go on in this stretch, if it needs nothing else.
+    pub fn plain_frame(&self) -> Option<Frame> {
+        ((self.borrowed, self.based) == Default::default()).then_some(self.frame)
+    }
+
     /// Turns the CPU's `registers` at offset `host` into the guest's, and returns its instruction
     /// pointer. `spilled` reads the private stack, at an offset from the real `rsp`.
     pub fn recover(

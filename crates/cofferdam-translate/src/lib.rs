@@ -59,6 +59,7 @@ mod flags;
 mod frame;
 mod loops;
 mod pack;
+mod rebase;
 mod region;
 mod relocation;
 mod vetted;
@@ -70,6 +71,7 @@ pub use code::{Code, Trap, WildAccess};
 pub use cpuid::filter_cpuid;
 pub use frame::{Frame, Mark};
 pub use pack::{Pack, Packer};
+pub use rebase::rebase_cells;
 pub use relocation::Relocations;
 
 use std::ops::Range;

@@ -7,25 +7,27 @@ pub(crate) const RSP: u8 = 4;
 
 /// Sets of prefixes.
 pub(crate) mod prefix {
-    pub const OPERAND_16: u8 = 1 << 0;
-    pub const ADDRESS_32: u8 = 1 << 1;
-    pub const GS: u8 = 1 << 2;
-    pub const OTHER_SEGMENT: u8 = 1 << 3;
-    pub const F3: u8 = 1 << 4;
-    pub const F2: u8 = 1 << 5;
-    pub const LOCK: u8 = 1 << 6;
-    pub const REX: u8 = 1 << 7;
-    pub const SEGMENT: u8 = GS | OTHER_SEGMENT;
-    pub const ADDRESSING: u8 = SEGMENT | ADDRESS_32;
+    pub const OPERAND_16: u16 = 1 << 0;
+    pub const ADDRESS_32: u16 = 1 << 1;
+    pub const GS: u16 = 1 << 2;
+    pub const OTHER_SEGMENT: u16 = 1 << 3;
+    pub const F3: u16 = 1 << 4;
+    pub const F2: u16 = 1 << 5;
+    pub const LOCK: u16 = 1 << 6;
+    pub const REX: u16 = 1 << 7;
+    pub const FS: u16 = 1 << 8;
+    pub const SEGMENT: u16 = FS | GS | OTHER_SEGMENT;
+    pub const ADDRESSING: u16 = SEGMENT | ADDRESS_32;
 }
 
-static PREFIXES: [u8; 256] = {
+static PREFIXES: [u16; 256] = {
     let mut prefixes = [0; 256];
     let mut byte = 0;
     while byte < 256 {
         prefixes[byte] = match byte {
-            0x26 | 0x2e | 0x36 | 0x3e | 0x64 => prefix::OTHER_SEGMENT,
+            0x26 | 0x2e | 0x36 | 0x3e => prefix::OTHER_SEGMENT,
             0x40..=0x4f => prefix::REX,
+            0x64 => prefix::FS,
             0x65 => prefix::GS,
             0x66 => prefix::OPERAND_16,
             0x67 => prefix::ADDRESS_32,
@@ -43,7 +45,7 @@ pub(crate) struct Instruction {
     pub length: u32,
     pub action: Action,
     /// The legacy prefixes.
-    pub prefixes: u8,
+    pub prefixes: u16,
     /// True if the operand size is 64 bits.
     pub is_wide: bool,
     /// True if a register operand is `rsp`, or part of `rsp`.
@@ -135,7 +137,7 @@ pub(crate) fn decode(code: &[u8]) -> Option<Instruction> {
 }
 
 #[inline(always)]
-fn immediate_bytes(form: Form, prefixes: u8, is_wide: bool) -> u8 {
+fn immediate_bytes(form: Form, prefixes: u16, is_wide: bool) -> u8 {
     let is_short = prefixes & prefix::OPERAND_16 != 0 && !is_wide;
     match form.immediate {
         Immediate::None => 0,
@@ -167,7 +169,7 @@ impl Reader<'_> {
     }
 
     #[inline(always)]
-    fn opcode(&mut self, prefixes: u8, rex: u8) -> Option<Opcode> {
+    fn opcode(&mut self, prefixes: u16, rex: u8) -> Option<Opcode> {
         let first = self.byte()?;
         match first {
             0x0f => self.escaped(prefixes, rex),
@@ -178,7 +180,7 @@ impl Reader<'_> {
     }
 
     #[inline(always)]
-    fn escaped(&mut self, prefixes: u8, rex: u8) -> Option<Opcode> {
+    fn escaped(&mut self, prefixes: u16, rex: u8) -> Option<Opcode> {
         let selector = match prefixes & (prefix::F2 | prefix::F3) {
             0 if prefixes & prefix::OPERAND_16 == 0 => opcodes::NONE,
             0 => opcodes::P66,
@@ -197,7 +199,7 @@ impl Reader<'_> {
 
     /// VEX, EVEX and XOP.
     #[inline(always)]
-    fn extended(&mut self, first: u8, prefixes: u8, rex: u8) -> Option<Opcode> {
+    fn extended(&mut self, first: u8, prefixes: u16, rex: u8) -> Option<Opcode> {
         if prefixes & !prefix::ADDRESSING != 0 || rex != 0 {
             return None;
         }

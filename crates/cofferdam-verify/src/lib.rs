@@ -14,8 +14,11 @@
 //!
 //! - `gs` holds the slot's base. The first and last pages of the slot are never mapped, and the
 //!   guard above it is larger than any one access.
-//! - The *cells* are words just below the slot. [`Layout`] says which code may read, and which it
-//!   may write. The host treats any value in a writable cell as untrusted.
+//! - The *cells* are words outside the slot. [`Layout`] says which code may read, and which it may
+//!   write. The host treats any value in a writable cell as untrusted.
+//! - Each thread that runs in the slot has cells and a private stack of its own. The first thread's
+//!   lie just below the slot. The others run a second copy of the code, which is verified with a
+//!   layout whose cells are relative to `fs`.
 //! - The gate's routines, which cells point to, are safe with any registers, and go on only at
 //!   entries. The routine at the bottom of the private stack never returns.
 //! - The look-up table has a word for every 32-bit index, and each is zero or an entry.
@@ -53,8 +56,9 @@
 //! - `Memory`: A memory operand, named or implied, has `gs` as its only segment prefix, and 32-bit
 //!   addressing. The exceptions are cells, the private stack, the table and strings, below. Nothing
 //!   is relative to `rip`.
-//! - `Cell`: `gs:[constant]` with 64-bit addressing is an integer operand of at most 8 bytes. It
-//!   lies within the readable cells, and within the writable ones if it may be written.
+//! - `Cell`: A constant address in the cells' segment, with 64-bit addressing, is an integer operand
+//!   of at most 8 bytes. It lies within the readable cells, and within the writable ones if it may
+//!   be written.
 //! - `StackPointer`: No register operand is `rsp` or part of it, and no address is computed from
 //!   it, except as the next rule allows.
 //! - `PrivateStack`: `[rsp + constant]` is an integer operand that lies wholly below `rsp`, within
@@ -100,6 +104,9 @@
 //! `Components`), the cells that hold addresses (`Cell`), or the trap and alignment flags
 //! (`Flags`). The host's x87 state is put aside before a guest can see or change it (`X87`).
 //!
+//! **Other threads change none of this.** They share only guest memory, on which no fact rests, and
+//! the table and the code, which the host changes one aligned store at a time (`Patch`).
+//!
 //! # What is not checked
 //!
 //! - That the translation is *right*. The differential tests do that.
@@ -137,9 +144,21 @@ use std::ops::Range;
 use offsets::Offsets;
 pub use refusal::{Refusal, Rule};
 
-/// What the host has put around the slot. A *cell* is a displacement from `gs`, below the slot.
+/// The segment in which code finds its cells.
+#[repr(u16)]
+#[derive(Clone, Copy, Debug)]
+pub enum Segment {
+    /// The cells lie below the slot.
+    Gs = decode::prefix::GS,
+    /// The cells lie at a fixed distance from the host's thread pointer.
+    Fs = decode::prefix::FS,
+}
+
+/// What the host has put around the slot. A *cell* is a displacement in a segment.
 #[derive(Clone, Debug)]
 pub struct Layout {
+    /// The segment of every cell.
+    pub segment: Segment,
     /// The cells that code may read.
     pub readable: Range<i32>,
     /// The cells that code may write. The host must trust nothing in them.

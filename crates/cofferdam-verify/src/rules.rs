@@ -98,7 +98,7 @@ fn require(condition: bool, rule: Rule) -> Result<(), Rule> {
     if condition { Ok(()) } else { Err(rule) }
 }
 
-fn is_in_slot(prefixes: u8) -> bool {
+fn is_in_slot(prefixes: u16) -> bool {
     prefixes & prefix::ADDRESSING == prefix::GS | prefix::ADDRESS_32
 }
 
@@ -159,7 +159,7 @@ impl Checker<'_> {
         let is_inside = |range: &Range<i32>| range.start <= start && end <= range.end;
         let layout = &self.verifier.layout;
         match (addressing, base, index) {
-            (prefix::GS, None, None) => {
+            (_, None, None) if addressing == layout.segment as u16 => {
                 let is_writable = layout.writable.iter().any(is_inside);
                 require(is_writable || (!writes && is_inside(&layout.readable)), Rule::Cell)?;
                 let cells = [(layout.slot, Value::Slot), (layout.table, Value::Table)];
@@ -307,10 +307,9 @@ impl Checker<'_> {
             (Operand::Register(target), _) => {
                 self.rely(target, |value| value == Value::Entry, Rule::Indirect).map(|_| false)
             }
-            (
-                Operand::Memory(Address { base: None, index: None, displacement, .. }),
-                prefix::GS,
-            ) => {
+            (Operand::Memory(Address { base: None, index: None, displacement, .. }), prefixes)
+                if prefixes == layout.segment as u16 =>
+            {
                 let claims_x87 = displacement == layout.claim_x87;
                 require(claims_x87 || layout.routines.contains(&displacement), Rule::Indirect)?;
                 Ok(claims_x87)

@@ -50,7 +50,7 @@ def isolate(function: Any = None, /, **options: Any) -> Any:
 
     Args:
         timeout, memory, read, write, hide, presets, discard_output, env, engine, policy,
-        max_processes, check_return_addresses, core_directory: As for `CDLL`.
+        max_processes, cpus, check_return_addresses, core_directory: As for `CDLL`.
         init: Runs once in the domain. Each call starts from the state that it leaves.
         types: More classes that a result may hold, and exceptions that cross as themselves.
         persistent: Keeps state between calls. By default no call sees anything of another.

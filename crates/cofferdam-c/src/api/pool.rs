@@ -1,4 +1,4 @@
-//! Pools. A guest has one core and must not block it, so they are the host's alone.
+//! Pools. A guest must not block the thread that called it, so they are the host's alone.
 
 use cofferdam::Pool;
 

@@ -119,6 +119,7 @@ served! {
         = policy::limit[Policy::max_descriptors];
     cofferdam_policy_max_threads(policy: Handle, count: usize) = policy::limit[Policy::max_threads];
     cofferdam_policy_max_processes(policy: Handle, count: usize) = policy::limit[Policy::max_processes];
+    cofferdam_policy_cpus(policy: Handle, count: usize) = policy::limit[Policy::cpus];
     cofferdam_policy_fault_budget(policy: Handle, faults: usize, seconds: f64, then: c_uint)
         = policy::fault_budget;
     cofferdam_policy_core_directory(policy: Handle, path: Text) = policy::core_directory;

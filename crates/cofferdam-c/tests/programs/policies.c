@@ -104,6 +104,7 @@ TEST(limits) {
     OK(cofferdam_policy_max_descriptors(policy, 10));
     OK(cofferdam_policy_max_threads(policy, 1));
     OK(cofferdam_policy_max_processes(policy, 1));
+    OK(cofferdam_policy_cpus(policy, 1));
     FAILS(cofferdam_policy_timeout(policy, -1), COFFERDAM_INVALID_INPUT, "-1");
     cofferdam_image *image = own_image(policy);
     CHECK(call(image, "dup2", cofferdam_int(1), 9, 0) == 9 && call(image, "dup2", cofferdam_int(1), 10, 0) == -1);

@@ -6,6 +6,9 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr};
 
+use rustix::process::getpriority_process;
+use rustix::thread::{CpuSet, sched_getaffinity};
+
 pub use self::stack::{StackPosition, stack_left};
 use crate::fork;
 use crate::signals::{HANDLED, INTERRUPT, INTERRUPT_TAG, WRAPPERS};
@@ -53,6 +56,18 @@ pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: the set is the one that was just read.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
     spawned
+}
+
+/// The priority, CPUs and scheduling policy that a thread or a child inherits from its starter.
+#[derive(PartialEq)]
+pub struct Scheduling(Option<i32>, Option<CpuSet>, i64);
+
+impl Scheduling {
+    pub fn of_this_thread() -> Self {
+        // SAFETY: it takes only a number.
+        let policy = unsafe { libc::syscall(libc::SYS_sched_getscheduler, 0) };
+        Self(getpriority_process(None).ok(), sched_getaffinity(None).ok(), policy)
+    }
 }
 
 /// This thread's id, without a system call.

@@ -9,8 +9,8 @@ use std::time::Duration;
 use cofferdam_options::Interface;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::Exit;
 use super::errors::{check_headroom, no_room, system_or_lock};
+use super::{Exit, Runner};
 use crate::arch::{Cpu, Registers, Returned};
 use crate::memory::{AddressSpace, MemoryManager, Snapshot, cannot_lock};
 use crate::report::Module;
@@ -19,10 +19,10 @@ use crate::{Engine, Error, ErrorKind, Policy, Result};
 /// One guest process under one engine: a slot, and the means to run code in it.
 ///
 /// Whatever belongs to a running thread is in its [`Context`], which each such method is given. A
-/// backend has one context, which guest threads take turns in. Parallel threads need one each.
+/// backend has one context, which guest threads take turns in. Others run in parallel by [`Runner`]s.
 pub(super) trait Backend: Sized {
     type Space: AddressSpace + 'static;
-    type Context: Context;
+    type Context: Context + Send;
     /// What the engine keeps with a checkpoint, for all the domains that start from it.
     type Shared: Any + Send + Sync;
 
@@ -50,6 +50,10 @@ pub(super) trait Backend: Sized {
 
     /// Goes on from the whole state in the thread's [`Cpu`].
     fn resume(&mut self, thread: &mut Self::Context) -> Exit;
+
+    /// The means to run a thread with these registers on a lane, or `None` if it must wait for the
+    /// calling thread. No two runners at a time have the same `number`, which counts from 1.
+    fn runner(&mut self, _: &mut Self::Context, _: &Cpu, number: usize) -> Result<Option<Runner>>;
 
     /// What to keep with a checkpoint whose memory is `snapshot`, which has just been taken.
     fn share(
@@ -157,7 +161,7 @@ pub(super) trait Backend: Sized {
 }
 
 /// A running guest thread: its registers, and whatever the engine needs to enter and leave it.
-pub(super) trait Context: Send {
+pub(super) trait Context {
     /// The registers that the thread left with, or is to start with.
     fn cpu(&self) -> &Cpu;
 

@@ -11,7 +11,7 @@ use super::backend::{Backend, Context};
 use super::dispatch::{AnyBackend, dispatch};
 use super::errors::no_room;
 use super::layout::{MOST_ADDRESSES, TRAMPOLINE_BYTES, TRAMPOLINE_STRIDE};
-use super::{Capabilities, EngineState, Exit, Roots, Translations};
+use super::{Capabilities, EngineState, Exit, Roots, Runner, Translations};
 use crate::arch::{Cpu, Registers, Returned};
 use crate::memory::{BadAddress, Denied, GuestMemory, Mapping, MemoryManager, Outline};
 use crate::report::Module;
@@ -325,6 +325,12 @@ impl Machine {
     #[inline(always)]
     pub fn answer(&mut self) -> Exit {
         dispatch!(self.backend_mut(), it => it.backend.answer(&mut it.thread))
+    }
+
+    /// The means to run another thread in parallel, or `None` if it must wait for the calling thread.
+    /// `number` is from 1 to 63, and is no other live runner's.
+    pub(crate) fn runner(&mut self, cpu: &Cpu, number: usize) -> Result<Option<Runner>> {
+        dispatch!(self.backend_mut(), it => it.backend.runner(&mut it.thread, cpu, number))
     }
 
     /// Goes on from the state in the [`Cpu`].

@@ -21,6 +21,7 @@ mod errors;
 mod exit;
 #[cfg(keys)]
 mod keys;
+mod lane;
 mod layout;
 mod machine;
 #[cfg(process)]
@@ -32,5 +33,6 @@ pub(crate) mod translate;
 
 pub use self::backend::{Capabilities, EngineState, Roots, Translations};
 pub use self::exit::{Exit, Fault};
+pub use self::lane::{Halt, Runner};
 pub use self::layout::LOW_ADDRESSES;
 pub use self::machine::{Machine, Memory};

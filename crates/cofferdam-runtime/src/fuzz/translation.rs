@@ -34,7 +34,7 @@ pub fn translation(input: &[u8]) {
     let (code, extent) = (Code { start, bytes }, start..start + bytes.len() as u32);
     let mut earlier =
         Earlier { blocks: Default::default(), start, checks_returns: options & 6 == 6 };
-    let mut verifier = Verifier::new(crate::engine::translate::sys::code::layout());
+    let mut verifier = Verifier::new(crate::engine::translate::sys::code::layout(false));
     for entry in [start, start + u32::from(second)] {
         let translation = translate(code, entry, extent.clone(), verifier.end(), &earlier);
         match verifier.append(&translation.bytes) {

@@ -84,6 +84,12 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         self.narrow_offer(Some(Scope::Unmapped));
     }
 
+    /// Hears that another thread runs the guest too, whose faults this one's count leaves out.
+    pub(super) fn note_other_writer(&mut self) {
+        self.note_writer();
+        self.kernel.iter_mut().for_each(|kernel| kernel.faults = None);
+    }
+
     /// Hears that the host is about to write `length` bytes at `address`.
     #[inline(always)]
     pub(super) fn note_host_write(&mut self, address: u64, length: usize) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use cofferdam_options::Interface;
 use cofferdam_os::fork;
+use cofferdam_os::lane::Brake;
 use rustix::io::Errno;
 
 use super::copy_on_write::{CopyOnWrite, NOBODY};
@@ -56,6 +57,8 @@ pub struct MemoryManager<S: ?Sized = dyn AddressSpace> {
     pub(super) kernel: Option<Box<CopyOnWrite>>,
     /// The serial number of the thread that last ran the guest, or wrote to its memory.
     pub(super) writer: u64,
+    /// The jobs of the lanes that may be running the guest.
+    pub(super) lanes: Vec<Brake>,
     pub(super) reprotected: Ranges,
     /// The working set may have pages at which nothing is mapped.
     pub(super) may_keep_unmapped: bool,
@@ -100,6 +103,7 @@ impl<S: AddressSpace> MemoryManager<S> {
             working: WorkingSet::default(),
             kernel: None,
             writer: NOBODY,
+            lanes: Vec::new(),
             reprotected: Ranges::default(),
             may_keep_unmapped: false,
             remapped: Ranges::default(),
@@ -165,6 +169,19 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     #[inline]
     pub fn charged(&self) -> u64 {
         self.charged
+    }
+
+    /// Hears that a lane is running the guest, which must not go on through a change of mappings.
+    pub(crate) fn admit_lane(&mut self, job: Brake) {
+        self.note_other_writer();
+        self.lanes.retain(|job| !job.is_done());
+        self.lanes.push(job);
+    }
+
+    /// Returns once no lane runs the guest. The monitor then finds their threads paused.
+    pub(crate) fn halt_lanes(&mut self) {
+        self.lanes.iter().for_each(Brake::recall);
+        self.lanes.drain(..).for_each(|job| job.halt());
     }
 
     /// Replaces whatever is in the mapping's range.
@@ -357,6 +374,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
             return Err(Denied::HostsReserve);
         }
 
+        self.halt_lanes();
         self.narrow_offer(None);
         self.splits.cut(range);
         let in_place = contents.map(|it| self.change_in_place(range, (&old, &new), it));

@@ -24,6 +24,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     /// Lifts the write protection from `range`, which the guest must have the right to write, and
     /// records its pages as dirty or remapped.
     pub fn allow_writes(&mut self, range: Range<u64>) -> Result<(), Errno> {
+        self.halt_lanes();
         let mut page = page_down(range.start);
         while page < range.end {
             let mapping = self.table.at(page).filter(|mapping| mapping.rights.contains(WRITABLE));

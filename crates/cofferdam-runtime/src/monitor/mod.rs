@@ -7,6 +7,7 @@
 //!           │           └─ Life         what each copy of a checkpoint must renew
 //!           ├─ Family                   the processes that are waiting for their turns
 //!           ├─ Scheduler                whose turn it is
+//!           ├─ Lanes                    the threads that are running on other CPUs
 //!           ├─ CallControl              deadline, cancellation, heartbeat
 //!           └─ Record                   refusals and standard error, for reports
 //! ```
@@ -16,10 +17,11 @@
 //!
 //! # Ownership
 //!
-//! The host thread that holds `&mut Monitor` owns every field, and no lock guards any. Guest
-//! threads take turns on that host thread, so nothing of the guest runs between calls, and a
-//! checkpoint copies plain values. The exceptions say so: [`Alarm`](alarm::Alarm), which any thread
-//! may use, and [`LoadRecord`], which all loads of an image share.
+//! The host thread that holds `&mut Monitor` owns every field, and no lock guards any. Other
+//! host threads only run guest code, and only until that one recalls them. So nothing of the guest
+//! runs between calls, and a checkpoint copies plain values. The exceptions say so:
+//! [`Alarm`](alarm::Alarm), which any thread may use, and [`LoadRecord`], which all loads of an
+//! image share.
 
 mod access;
 mod control;
@@ -29,6 +31,7 @@ mod exec;
 mod family;
 mod files;
 pub mod host_call;
+mod lanes;
 mod life;
 mod mappings;
 mod process;
@@ -49,6 +52,7 @@ pub use self::control::{CallControl, Deadline, Enclosure, Heartbeat, alarm};
 use self::family::Family;
 use self::files::Files;
 pub use self::files::LoadRecord;
+use self::lanes::Lanes;
 pub use self::life::FORK_MARKER;
 use self::process::{Process, ProcessState};
 use self::record::Record;
@@ -59,6 +63,8 @@ pub use self::threads::{Role, ThreadId};
 use crate::{Engine, Error, ErrorKind, Policy, Refusal, Result, loader};
 
 pub struct Monitor {
+    /// Made at the first need, and dropped before the slot in which they run.
+    lanes: Option<Box<Lanes>>,
     /// The process whose turn it is. While the host has control, that is the first.
     process: Process,
     family: Option<Box<Family>>,
@@ -110,6 +116,7 @@ impl Monitor {
         let (role, scheduler, record) =
             (process.group().role(), Scheduler::new(), Record::default());
         Self {
+            lanes: None,
             process,
             family: None,
             role,
@@ -180,6 +187,7 @@ impl Monitor {
 
     #[cold]
     fn adopt_after_fork(&mut self) -> Result<()> {
+        self.lanes = None;
         self.disown_family()?;
         self.process.adopt_after_fork()?;
         self.control.adopt_after_fork();

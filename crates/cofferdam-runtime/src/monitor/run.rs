@@ -88,8 +88,19 @@ impl Monitor {
             Exit::Callback(index) => Ok(Stop::Callback(index)),
             exit => self.serve_until_stop(exit, caller).map_err(|error| self.give_up(error)),
         };
+        if self.lanes.is_some() {
+            return self.stop_with_lanes(stop);
+        }
         self.control.disarm();
         stop
+    }
+
+    #[cold]
+    fn stop_with_lanes(&mut self, stop: Result<Stop>) -> Result<Stop> {
+        let recalled = self.recall_threads();
+        self.control.disarm();
+        self.release_lanes();
+        stop.and_then(|stop| recalled.and(Ok(stop)))
     }
 
     #[cold]
@@ -104,7 +115,11 @@ impl Monitor {
         self.arm();
         self.check_alarm()
             .and_then(|()| self.check_unreserved_memory())
-            .inspect_err(|_| self.control.disarm())
+            .inspect_err(|_| self.control.disarm())?;
+        // A thread that has a signal to take gets its turn later.
+        self.send_threads();
+        self.listen_to_lanes();
+        Ok(())
     }
 
     #[cold]
@@ -155,7 +170,7 @@ impl Monitor {
         }
     }
 
-    fn system_call(&mut self) -> Result<()> {
+    pub(super) fn system_call(&mut self) -> Result<()> {
         let cpu = self.cpu();
         let (number, args) = cpu.system_call();
         let from_loader = self.process.dynamic_loader().is_some_and(|it| it.contains(&cpu.ip));
@@ -201,6 +216,9 @@ impl Monitor {
     /// Acts on whatever has fallen due, or has been asked for by another thread.
     pub(super) fn check_alarm(&mut self) -> Result<()> {
         let Some(requests) = self.control.take_requests()? else { return Ok(()) };
+        let threads = &self.process.group().threads;
+        let is_crowded = threads.iter().any(|thread| threads.is_waiting_for_cpu(thread));
+        self.recall_threads()?;
         if requests.is_cancelled {
             return Err(self.report(Ending::Cancelled));
         }
@@ -219,7 +237,7 @@ impl Monitor {
         let Parts { machine, group, .. } = self.process.parts();
         timers::catch_up(machine, group, now);
         self.raise_from_outside(&requests);
-        self.scheduler.note_time(now);
+        self.scheduler.note_time(now, is_crowded);
         self.arm();
         Ok(())
     }

@@ -13,6 +13,8 @@ use super::syscall::Wait;
 use super::threads::{RunState, Thread, ThreadGroup, ThreadId};
 use super::time::usage;
 use super::{Monitor, Role, signals};
+use crate::engine::Fault;
+use crate::memory::GuestMemory;
 use crate::{Error, Result};
 
 /// How long a guest thread computes before another gets a turn.
@@ -22,6 +24,8 @@ const TURN: Duration = Duration::from_millis(5);
 pub(super) struct Scheduler {
     turn_ends: Time,
     due: Due,
+    /// The turn has ended with a CPU for each ready thread, so those need not change places.
+    is_spacious: bool,
 }
 
 /// Who gets a turn before the running thread goes on.
@@ -38,14 +42,14 @@ enum Due {
 enum Choice {
     /// The running thread is one that can run.
     Thread,
-    /// Another process has become the current one, and has yet to choose a thread.
-    Process,
+    /// Another process has become the current one, or a thread is back from a lane.
+    Again,
     None,
 }
 
 impl Scheduler {
     pub fn new() -> Self {
-        Self { turn_ends: NEVER, due: Due::Nobody }
+        Self { turn_ends: NEVER, due: Due::Nobody, is_spacious: false }
     }
 
     /// Returns when the turn ends, and starts one if needed. An unlimited turn never ends.
@@ -58,9 +62,17 @@ impl Scheduler {
         self.turn_ends
     }
 
-    pub fn note_time(&mut self, now: Time) {
+    /// Returns true if that has shortened the turn.
+    pub fn end_turn_by(&mut self, time: Time) -> bool {
+        let before = self.turn_ends;
+        self.turn_ends = before.min(time);
+        self.turn_ends < before
+    }
+
+    /// `is_crowded` says that some ready thread had no CPU.
+    pub fn note_time(&mut self, now: Time, is_crowded: bool) {
         if now >= self.turn_ends {
-            (self.turn_ends, self.due) = (NEVER, Due::Process);
+            (self.turn_ends, self.due, self.is_spacious) = (NEVER, Due::Process, !is_crowded);
         }
     }
 
@@ -75,6 +87,7 @@ impl Monitor {
     /// has already returned from its call.
     pub(super) fn schedule(&mut self, caller: ThreadId) -> Result<bool> {
         loop {
+            self.serve_lanes()?;
             self.rearm_if_asked();
             self.check_alarm()?;
             self.check_unreserved_memory()?;
@@ -89,7 +102,7 @@ impl Monitor {
             }
             match self.choose_thread(caller)? {
                 Choice::Thread => {}
-                Choice::Process => continue,
+                Choice::Again => continue,
                 Choice::None => {
                     self.sleep()?;
                     continue;
@@ -106,7 +119,11 @@ impl Monitor {
                     self.end_process(ending)?;
                 } else if !group.signals.is_stopped() {
                     self.rearm_if_asked();
-                    return Ok(true);
+                    match self.send_threads() {
+                        Some(signalled) => self.switch_to(signalled)?,
+                        None if self.listen_to_lanes() => return Ok(true),
+                        None => {}
+                    }
                 }
             }
         }
@@ -131,8 +148,13 @@ impl Monitor {
             return Err(self.report(Ending::Exited(0)));
         }
         let has_company = group.kin.has_company;
-        if (due != Due::Process || !has_company) && self.switch_thread(caller) {
+        if (due != Due::Process || !has_company) && self.switch_thread(caller)? {
             return Ok(Choice::Thread);
+        }
+        if self.has_threads_away() {
+            self.recall_thread()?;
+            self.scheduler.due = due;
+            return Ok(Choice::Again);
         }
         if !has_company {
             return Ok(Choice::None);
@@ -142,16 +164,16 @@ impl Monitor {
             let signalling = process.files.signalling_descriptors();
             !process.group.kin.has_ended()
                 && (process.has_news()
-                    || next_thread(&process.group, caller, now).is_some()
+                    || next_thread(&process.group, caller, now, false).is_some()
                     || signalling.is_some_and(|wait| wait_for([&wait], Some(now)) != Ok(0)))
         };
         if self.switch_process(has_work)? {
             // The change itself must not use up the new process's turn.
-            self.scheduler = Scheduler { turn_ends: NEVER, due: Due::Thread };
+            self.scheduler = Scheduler { due: Due::Thread, ..Scheduler::new() };
             self.arm();
-            return Ok(Choice::Process);
+            return Ok(Choice::Again);
         }
-        Ok(if due == Due::Process && self.switch_thread(caller) {
+        Ok(if due == Due::Process && self.switch_thread(caller)? {
             Choice::Thread
         } else {
             Choice::None
@@ -159,14 +181,23 @@ impl Monitor {
     }
 
     /// Switches to the next thread of the current process that can run, if there is one.
-    fn switch_thread(&mut self, caller: ThreadId) -> bool {
+    fn switch_thread(&mut self, caller: ThreadId) -> Result<bool> {
+        let group = self.process.group();
+        let stays =
+            std::mem::take(&mut self.scheduler.is_spacious) && group.threads.running().is_ready();
+        let next = next_thread(group, caller, Instant::now(), stays);
+        next.map(|next| self.switch_to(next)).transpose().map(|next| next.is_some())
+    }
+
+    pub(super) fn switch_to(&mut self, thread: ThreadId) -> Result<()> {
         let Parts { machine, group, .. } = self.process.parts();
-        let next = next_thread(group, caller, Instant::now());
-        if let Some(next) = next.filter(|&next| next != group.threads.running_id()) {
-            usage::account_cpu_time(machine, group);
-            group.threads.switch_to(next, machine);
+        if thread == group.threads.running_id() {
+            return Ok(());
         }
-        next.is_some()
+        usage::account_cpu_time(machine, group);
+        let Err(bad) = group.threads.switch_to(thread, machine) else { return Ok(()) };
+        let could_not_lock = machine.memory.take_lock_failure();
+        Err(could_not_lock.unwrap_or_else(|| self.report(Ending::Fault(Fault::write(bad.0)))))
     }
 
     fn sleep(&mut self) -> Result<()> {
@@ -209,14 +240,22 @@ fn will_end_by(waits: &[&Wait], until: Option<Instant>, end: Time) -> bool {
         || descriptors.any(|(_, events)| events.contains(PollFlags::OUT))
 }
 
-fn next_thread(group: &ThreadGroup, caller: ThreadId, now: Instant) -> Option<ThreadId> {
-    let is_stopped = group.signals.is_stopped();
-    group.threads.next_where(|thread| !is_stopped && can_run(group, thread, caller, now))
+/// If the running thread `stays`, it gives way only to one whose wait is over.
+fn next_thread(
+    group: &ThreadGroup,
+    caller: ThreadId,
+    now: Instant,
+    stays: bool,
+) -> Option<ThreadId> {
+    let threads = &group.threads;
+    let mut candidates = threads.in_turn().filter(|it| !(stays && threads.is_waiting_for_cpu(it)));
+    let next = candidates.find(|thread| can_run(group, thread, caller, now));
+    next.filter(|_| !group.signals.is_stopped()).map(Thread::id)
 }
 
 fn can_run(group: &ThreadGroup, thread: &Thread, caller: ThreadId, now: Instant) -> bool {
     match thread.state() {
-        RunState::Ready => true,
+        RunState::Ready => !thread.is_away(),
         RunState::Returned => thread.id() == caller,
         RunState::Gone => false,
         RunState::Blocked(blocked) => {

@@ -118,6 +118,8 @@ pub struct Policy {
     pub(crate) max_threads: usize,
     /// The default is not the same for a library as for a program.
     pub(crate) max_processes: Option<usize>,
+    /// Likewise.
+    pub(crate) cpus: Option<usize>,
     pub(crate) fault_budget: Option<FaultBudget>,
     pub(crate) reads_host_memory: bool,
     pub(crate) strict_inspection: bool,
@@ -148,6 +150,7 @@ impl Default for Policy {
             max_descriptors: 256,
             max_threads: 256,
             max_processes: None,
+            cpus: None,
             fault_budget: None,
             reads_host_memory: false,
             strict_inspection: false,
@@ -345,6 +348,15 @@ impl Policy {
     /// Children have the guest's grants, and share its deadline and its memory limit.
     pub fn max_processes(mut self, count: usize) -> Self {
         self.max_processes = Some(count);
+        self
+    }
+
+    /// Sets how many CPUs the guest sees, and so how many of its threads run at once. It gets no more
+    /// than the host may use, and at most 64. By default a program has all, and a library one.
+    ///
+    /// Callbacks still run on the calling thread. A private domain always has one CPU.
+    pub fn cpus(mut self, count: usize) -> Self {
+        self.cpus = Some(count);
         self
     }
 

@@ -64,6 +64,10 @@ fn check_custom(inner: &Policy, outer: &Policy, key: Key) -> Result<(), String> 
             let [inner, outer] = [inner, outer].map(|it| it.max_processes.unwrap_or(1));
             require(inner <= outer.max(1), "it may have fewer processes")
         }
+        Key::Cpus => {
+            let [inner, outer] = [inner, outer].map(|it| it.cpus.unwrap_or(1));
+            require(inner <= outer.max(1), "it may use fewer CPUs")
+        }
         Key::AllowSwap => {
             require(!(inner.allows_swap && outer.locks_writes()), "its memory stays out of swap")
         }

@@ -5,7 +5,7 @@ use std::process::Command;
 use cofferdam_verify::Rule;
 use object::{Object, ObjectSection};
 
-use crate::{layout, verifier};
+use crate::{IN_FS, layout, verifier, verifier_for_lanes};
 
 fn assemble(source: &str) -> Vec<u8> {
     let layout = layout();
@@ -73,6 +73,23 @@ fn the_table_is_only_read_and_by_a_32_bit_index() {
         "mov bx, bx; mov rcx, [rcx + rbx * 8]", "mov rcx, gs:[slot]; mov rcx, [rcx + rax * 8]",
         "mov ecx, gs:[table]; mov rcx, [rcx + rax * 8]", "mov ch, 1; mov rcx, [rcx + rax * 8]",
     ]);
+}
+
+#[test]
+fn each_copy_of_the_code_reaches_only_its_own_cells() {
+    for source in ["mov gs:[displaced], rax; mov rax, gs:[0x80000000 + eax]; ret", "jmp gs:[exit]"]
+    {
+        let original = assemble(source);
+        let mut rebased = original.clone();
+        cofferdam_translate::rebase_cells(&mut rebased, IN_FS);
+        assert_eq!(verifier_for_lanes().append(&rebased), Ok(()));
+        assert!(verifier_for_lanes().append(&original).is_err());
+        assert!(verifier().append(&rebased).is_err());
+    }
+    for place in ["fs:[0]", "fs:[0x28]", "[0x100000]", "gs:[0x100000]", "fs:[0x100000 + eax]"] {
+        let code = assemble(&format!("mov {place}, rax; ret"));
+        assert!(verifier_for_lanes().append(&code).is_err(), "{place}");
+    }
 }
 
 #[test]

@@ -22,6 +22,8 @@ mod model;
 mod nesting;
 mod own;
 #[cfg(target_arch = "x86_64")]
+mod parallel;
+#[cfg(target_arch = "x86_64")]
 mod patching;
 mod regions;
 #[cfg(target_arch = "x86_64")]

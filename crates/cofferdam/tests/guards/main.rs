@@ -11,6 +11,8 @@ mod greed;
 #[cfg(target_arch = "x86_64")]
 mod instructions;
 #[cfg(target_arch = "x86_64")]
+mod races;
+#[cfg(target_arch = "x86_64")]
 mod system_calls;
 #[cfg(target_arch = "x86_64")]
 mod witness;

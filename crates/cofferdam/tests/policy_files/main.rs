@@ -17,6 +17,7 @@ fn meaning_of_sample(directory: &Path) -> Policy {
     let drafts = Path::new(&std::env::var_os("HOME").unwrap()).join("fonts/drafts");
     meaning_of_released(directory)
         .max_processes(1)
+        .cpus(1)
         .core_directory(directory.join("cores"))
         .hide(drafts)
         .preset(Preset::Fonts)

@@ -81,11 +81,18 @@ fn the_host_can_read_and_write_only_regions() {
 }
 
 #[test]
-fn it_cannot_start_a_thread_whose_registers_the_host_would_keep() {
-    let mut domain = keeper(&policy());
-    let start = domain.function::<fn() -> i32>("start_thread").unwrap();
-    assert_eq!(domain.call(&start, ()).unwrap(), libc::EAGAIN);
-    assert!(domain.refusals()[0].to_string().contains("private"));
+fn the_registers_of_its_waiting_threads_are_hidden_too() {
+    child::passes(|| {
+        let mut domain = keeper(&policy().cpus(2));
+        run(&mut domain, "generate").unwrap();
+        let scanner = Scanner::new(&[&secret_of(&mut domain)]);
+        run(&mut domain, "start_threads").unwrap();
+        assert_eq!(finds(&scanner), [""; 0]);
+        far_down(|| domain.checkpoint()).unwrap();
+        run(&mut domain, "crash").unwrap_err();
+        run(&mut domain, "start_threads").unwrap();
+        assert_eq!(finds(&scanner), [""; 0]);
+    });
 }
 
 #[test]

@@ -47,6 +47,10 @@ impl Default for Cpu {
 }
 
 impl Cpu {
+    pub fn set_extended(&mut self, state: Extended) {
+        self.extended = state;
+    }
+
     pub fn new() -> Self {
         Self::zeroed()
     }

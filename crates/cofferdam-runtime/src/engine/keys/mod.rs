@@ -2,6 +2,7 @@
 
 mod faults;
 mod inspect;
+mod lane;
 mod slot;
 mod sys;
 
@@ -14,7 +15,7 @@ use self::sys::{Entry, GuestThread, Left, Reservation};
 use super::backend::{Backend, Context};
 use super::errors::out_of_mappings;
 use super::layout::TRAMPOLINE_STRIDE;
-use super::{Capabilities, EngineState, Exit, Fault};
+use super::{Capabilities, EngineState, Exit, Fault, Runner};
 use crate::arch::{Cpu, RETURN_ADDRESS_BYTES, Registers, reg};
 use crate::memory::{GuestMemory, MemoryManager, Snapshot, cannot_lock};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
@@ -86,6 +87,11 @@ impl Backend for KeysBackend {
         } else {
             Fault::jump(ip).into()
         }
+    }
+
+    fn runner(&mut self, _: &mut GuestThread, _: &Cpu, number: usize) -> Result<Option<Runner>> {
+        let slot = &self.memory.space;
+        Ok(slot.check_code().is_ok().then(|| lane::runner(&slot.raw, number)))
     }
 
     fn share(&mut self, _: &mut GuestThread, _: &Arc<Snapshot>) -> Result<Self::Shared> {

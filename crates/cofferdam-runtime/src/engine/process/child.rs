@@ -8,7 +8,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use cofferdam_os::{signals, thread};
+use cofferdam_os::signals;
+use cofferdam_os::thread::{self, Scheduling};
 use rustix::io::Errno;
 use rustix::time::Timespec;
 
@@ -16,7 +17,7 @@ use super::mirror::Change;
 use super::spin::Spinner;
 use super::sys::cpu::Modes;
 use super::sys::mailbox::{Command, Mailbox, PARK, Report};
-use super::sys::{Launch, Listener, Process, Request, Scheduling, Step, can_reset, leftovers};
+use super::sys::{Launch, Listener, Process, Request, Step, can_reset, leftovers};
 use crate::memory::Mapping;
 use crate::{Error, ErrorKind, Result};
 

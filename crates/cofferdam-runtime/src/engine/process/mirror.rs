@@ -23,8 +23,15 @@ impl Mirror {
         Self(table)
     }
 
-    /// Adds to `changes` those that give the child `piece`, and takes them to be made.
-    pub fn update(&mut self, piece: Mapping, is_own: bool, changes: &mut Vec<Change>) {
+    /// The changes that give the child these pieces, which are taken to be made. Each says whether it
+    /// lies in the memory file.
+    pub fn changes_for(&mut self, pieces: &[(bool, Mapping)]) -> Vec<Change> {
+        let mut changes = Vec::new();
+        pieces.iter().for_each(|(is_own, piece)| self.update(piece.clone(), *is_own, &mut changes));
+        changes
+    }
+
+    fn update(&mut self, piece: Mapping, is_own: bool, changes: &mut Vec<Change>) {
         let range = piece.range.clone();
         if !is_own {
             self.0.replace(&range, []);

@@ -9,6 +9,7 @@ mod child;
 mod files;
 mod idle;
 mod kept;
+mod lane;
 mod mirror;
 mod slot;
 mod spin;
@@ -26,7 +27,7 @@ use self::sys::mailbox::{Command, Mailbox, Report};
 use self::sys::{Access, Signal};
 use super::backend::{Backend, Context, EngineState};
 use super::layout::TRAMPOLINES;
-use super::{Capabilities, Exit, Fault};
+use super::{Capabilities, Exit, Fault, Runner};
 use crate::arch::{Cpu, Registers};
 use crate::memory::{MemoryManager, PAGE, Snapshot};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
@@ -111,6 +112,12 @@ impl Backend for ProcessBackend {
         self.run(thread, Entry::Resume)
     }
 
+    fn runner(&mut self, _: &mut GuestThread, _: &Cpu, number: usize) -> Result<Option<Runner>> {
+        let _scope = NoHostCode::enter();
+        self.ready()?;
+        Ok(Some(Box::new(self.memory.space.sibling(number)?)))
+    }
+
     fn share(&mut self, _: &mut GuestThread, _: &Arc<Snapshot>) -> Result<()> {
         Ok(())
     }
@@ -161,6 +168,16 @@ impl Backend for ProcessBackend {
 }
 
 impl ProcessBackend {
+    #[inline]
+    fn ready(&mut self) -> Result<&mut Child> {
+        let used = self.memory.charged() + self.memory.held;
+        let room = self.memory.memory_limit.saturating_sub(used);
+        if self.memory.space.must_remap(room) {
+            self.memory.halt_lanes();
+        }
+        self.memory.space.ready(room)
+    }
+
     /// Never inlined, to keep it out of the other engines' call paths.
     #[inline(never)]
     fn run(&mut self, thread: &mut GuestThread, entry: Entry) -> Exit {
@@ -168,10 +185,7 @@ impl ProcessBackend {
             return Exit::Failed(Lost::Deaf.into());
         }
         let _scope = NoHostCode::enter();
-        let used = self.memory.charged() + self.memory.held;
-        let room = self.memory.memory_limit.saturating_sub(used);
-        let left =
-            self.memory.space.ready(room).map(|child| exchange(child, &mut thread.cpu, entry));
+        let left = self.ready().map(|child| exchange(child, &mut thread.cpu, entry));
         if self.is_private {
             cofferdam_os::scrub::wipe_traces(None);
         }

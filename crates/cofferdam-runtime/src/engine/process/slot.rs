@@ -22,6 +22,7 @@ use super::files::{
 };
 use super::idle::Idle;
 use super::kept::Kept;
+use super::lane::Sibling;
 use super::mirror::Mirror;
 use super::sys::mailbox::Mailbox;
 use super::sys::{Windows, check_mappable};
@@ -35,6 +36,8 @@ use crate::memory::{
 
 pub(in crate::engine) struct Slot {
     child: Option<Child>,
+    /// The children that run threads on lanes. None outlives the first child, or a rollback.
+    siblings: Vec<Sibling>,
     /// The CPU time that earlier children have used.
     past_cpu_time: Duration,
     /// What a child is to have mapped. A gap stands for inaccessible zeros.
@@ -86,6 +89,7 @@ impl Slot {
         let past_cpu_time = Duration::ZERO;
         Ok(Self {
             child: None,
+            siblings: Vec::new(),
             past_cpu_time,
             pieces,
             stale,
@@ -117,6 +121,21 @@ impl Slot {
             self.catch_up().inspect_err(|_| self.end_child())?;
         }
         Ok(self.child.as_mut().expect("`catch_up` leaves a child"))
+    }
+
+    /// True if [`ready`](Self::ready) will change mappings, so that no sibling may be running.
+    #[inline]
+    pub(super) fn must_remap(&self, room: u64) -> bool {
+        !self.siblings.is_empty() && (!self.kept.fits(room) || !self.stale.is_empty())
+    }
+
+    /// The child of the lane with this number. Must follow [`ready`](Self::ready).
+    pub(super) fn sibling(&mut self, number: usize) -> crate::Result<Sibling> {
+        while self.siblings.len() < number {
+            let (mapped, mirror) = self.first_mappings();
+            self.siblings.push(Sibling::start(&mapped, mirror)?);
+        }
+        Ok(self.siblings[number - 1].clone())
     }
 
     pub(super) fn forget_registers(&self) {
@@ -154,11 +173,13 @@ impl Slot {
     pub(super) fn end_child(&mut self) {
         self.past_cpu_time = self.cpu_time();
         self.child = None;
+        self.siblings.clear();
         self.forget_stale();
     }
 
     /// Starts a rollback. Leaves a child that has nothing of the guest's but its mappings, or none.
     pub(super) fn end_life(&mut self) {
+        self.siblings.clear();
         let has_run = self.child.as_ref().is_some_and(|child| !child.is_clean());
         // A child would keep such a file open, and with it the guest's locks.
         let has_mapped_file = std::mem::take(&mut self.has_mapped_file);
@@ -213,6 +234,7 @@ impl Slot {
 
     /// Makes sure that no guest code runs until the next [`ready`](Self::ready).
     pub(super) fn hold_child(&mut self) {
+        self.siblings.clear();
         if self.child.as_mut().is_some_and(|child| child.hold().is_err()) {
             self.end_child();
         }
@@ -227,13 +249,12 @@ impl Slot {
         self.offer(Vec::new());
         let Some(mut child) = self.child.take() else { return self.start_child() };
         child.release()?;
-        let mut changes = Vec::new();
-        for piece in Vec::from_iter(self.stale.all().iter().flat_map(|range| self.with_kept(range)))
-        {
-            let is_own = self.is_own(&piece);
-            self.mirror.update(piece, is_own, &mut changes);
+        let pieces = self.stale.all().iter().flat_map(|range| self.with_kept(range));
+        let pieces = Vec::from_iter(pieces.map(|piece| (self.is_own(&piece), piece)));
+        child.change(&self.mirror.changes_for(&pieces))?;
+        if !pieces.is_empty() {
+            self.siblings.retain(|sibling| sibling.remap(&pieces));
         }
-        child.change(&changes)?;
         self.forget_stale();
         self.child = Some(child);
         Ok(())
@@ -244,11 +265,18 @@ impl Slot {
         let cleared =
             cleared.and_then(|()| Mailbox::USED.into_iter().try_for_each(|it| self.lock_own(it)));
         cleared.map_err(cannot_reach)?;
-        let mut mapped = self.pieces.all().to_vec();
-        mapped.retain(|piece| !piece.rights.is_empty());
-        self.mirror = Mirror::new(mapped.iter().filter(|piece| self.is_own(piece)).cloned());
+        let mapped;
+        (mapped, self.mirror) = self.first_mappings();
         self.child = Some(Child::start(&self.mailbox, &mapped, self.is_private)?);
         Ok(())
+    }
+
+    /// What a new child maps.
+    fn first_mappings(&self) -> (Vec<Mapping>, Mirror) {
+        let mut mapped = self.pieces.all().to_vec();
+        mapped.retain(|piece| !piece.rights.is_empty());
+        let mirror = Mirror::new(mapped.iter().filter(|piece| self.is_own(piece)).cloned());
+        (mapped, mirror)
     }
 
     /// The memory file, unless this process was forked when there was no room to copy it.

@@ -16,7 +16,7 @@ use cofferdam_os::fork::Mutex;
 use cofferdam_translate::Mark;
 use rustix::io::Errno;
 
-use super::file_cache::{FileCache, Request};
+use super::file_cache::{FileCache, Pause, Request};
 use super::own_cache::{Candidate, OwnCache};
 use super::piece::{Original, code_of, function_around, module_at};
 use super::sources::{Sources, is_among, read_executable};
@@ -66,17 +66,39 @@ pub(super) struct Code {
 /// A domain's own cache. Its look-up table replaces the fixed cache's, and takes on that one's
 /// entries as they are missed.
 struct Own {
-    cache: OwnCache,
+    /// Lanes that may be running it hold it too.
+    cache: Arc<OwnCache>,
     sources: Sources,
     is_in_doubt: bool,
 }
 
 impl Own {
+    fn cache_mut(&mut self, memory: &mut MemoryManager) -> &mut OwnCache {
+        memory.halt_lanes();
+        Arc::get_mut(&mut self.cache).expect("a lane that has halted holds no code")
+    }
+
     /// Compares the sources, and forgets the translations of those that have changed.
     fn settle(&mut self, memory: &mut MemoryManager, modules: &[Module]) -> Result<()> {
-        self.cache.forget(&self.sources.take_changed(memory, modules).map_err(cannot_watch)?)?;
+        memory.halt_lanes();
+        let changed = self.sources.take_changed(memory, modules).map_err(cannot_watch)?;
+        self.cache_mut(memory).forget(&changed)?;
         self.is_in_doubt = false;
         Ok(())
+    }
+}
+
+/// The caches that a thread is attached to.
+#[derive(Clone)]
+pub(super) struct Caches {
+    pub fixed: Arc<FileCache>,
+    own: Option<Arc<OwnCache>>,
+}
+
+impl Caches {
+    /// The mark that covers a host address, and that address as an offset.
+    pub fn mark(&self, host_address: usize) -> Option<(Mark, u32)> {
+        self.fixed.mark(host_address).or_else(|| self.own.as_ref()?.mark(host_address))
     }
 }
 
@@ -205,7 +227,7 @@ impl Code {
         if std::mem::take(&mut memory.code_changes).watched
             && let Some(own) = &mut self.own
         {
-            own.cache.withdraw();
+            own.cache_mut(memory).withdraw();
             own.is_in_doubt = true;
             self.attach(thread);
         }
@@ -283,8 +305,13 @@ impl Code {
         self.unwatched != Unwatched::No
     }
 
-    pub fn mark(&self, host_address: usize) -> Option<(Mark, u32)> {
-        self.fixed.mark(host_address).or_else(|| self.own.as_ref()?.cache.mark(host_address))
+    pub fn caches(&self) -> Caches {
+        Caches { fixed: self.fixed.clone(), own: self.own.as_ref().map(|own| own.cache.clone()) }
+    }
+
+    /// Where a thread was interrupted at `address`. The code must have caught up.
+    pub fn take_pause(&self, address: u32) -> Option<Pause> {
+        self.fixed.take_pause(address).filter(|_| !self.is_stepping() && !self.is_early)
     }
 
     fn fixed_modules(&self) -> &[Module] {
@@ -359,6 +386,8 @@ impl Code {
         if let Some(entry) = cache.entry(address, publish, None)? {
             return Ok(Some((cache.memory.clone(), entry)));
         }
+        // No thread may write between the copying of the bytes and the watching of their page.
+        memory.halt_lanes();
         let page = page_down(address.into());
         let copy;
         let module = module_at(&self.modules, address);
@@ -410,7 +439,8 @@ impl Code {
         thread: &mut GuestThread,
     ) -> Result<()> {
         let Some(own) = &mut self.own else {
-            let (cache, sources) = (OwnCache::new(&self.fixed.memory)?, Sources::default());
+            let (cache, sources) =
+                (Arc::new(OwnCache::new(&self.fixed.memory)?), Sources::default());
             self.own = Some(Own { cache, sources, is_in_doubt: false });
             self.attach(thread);
             return Ok(());
@@ -454,6 +484,7 @@ impl Code {
     }
 
     fn drop_own(&mut self, memory: &mut MemoryManager, thread: &mut GuestThread) {
+        memory.halt_lanes();
         self.own = None;
         memory.stop_watching();
         self.attach(thread);
@@ -461,7 +492,7 @@ impl Code {
 
     fn clear_own(&mut self, memory: &mut MemoryManager, thread: &mut GuestThread) {
         if let Some(own) = &mut self.own {
-            own.cache.clear();
+            own.cache_mut(memory).clear();
             (own.sources, own.is_in_doubt) = (Sources::default(), false);
         }
         memory.stop_watching();

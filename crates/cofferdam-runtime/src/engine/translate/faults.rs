@@ -1,10 +1,11 @@
 //! Signals that stopped translated code: the harmless ones, and real faults.
 
 use cofferdam_os::signals::INTERRUPT;
-use cofferdam_translate::{Frame, Trap};
+use cofferdam_translate::{Frame, Mark, Trap};
 
 use super::TranslateBackend;
-use super::sys::GuestThread;
+use super::code::Caches;
+use super::sys::{GuestThread, Seat};
 use crate::arch::Cpu;
 use crate::engine::backend::Context;
 use crate::engine::sys::{Caught, WAS_WRITE};
@@ -21,23 +22,13 @@ impl TranslateBackend {
         thread: &mut GuestThread,
         caught: Caught,
     ) -> Result<Option<Exit>> {
-        let is_step = caught.signal == libc::SIGTRAP && caught.code == libc::TRAP_TRACE;
-        if caught.signal == INTERRUPT || is_step {
-            // The state between two guest instructions is at most a few steps away.
-            if !self.code.mark(caught.ip).is_some_and(|(mark, offset)| mark.is_exact_at(offset)) {
-                thread.retry(true);
-                return Ok(None);
-            }
-            self.recover(thread, caught);
-            return Ok(Some(Exit::Paused));
-        }
-        if caught.signal == libc::SIGSEGV && thread.is_private_guard(caught.address) {
-            thread.forget_returns();
-            thread.retry(false);
-            return Ok(None);
-        }
-        if self.code.mark(caught.ip).is_some_and(|(mark, _)| mark.is_wild()) {
-            self.recover(thread, caught);
+        let mark = match absorb(thread, caught, &self.code.caches()) {
+            Absorbed::RanOn => return Ok(None),
+            Absorbed::Paused => return Ok(Some(Exit::Paused)),
+            Absorbed::Fault(mark) => mark,
+        };
+        if mark.is_some_and(|(mark, _)| mark.is_wild()) {
+            recover(thread, mark);
             return Ok(Some(wild_access(&self.memory, thread.cpu()).into()));
         }
 
@@ -47,35 +38,71 @@ impl TranslateBackend {
         let fault =
             Fault::of_signal(caught.signal, caught.code, access, &self.memory, thread.cpu());
         if !fault.is_first_write(&mut self.memory)? {
-            self.recover(thread, caught);
+            recover(thread, mark);
             return Ok(Some(fault.into()));
         }
-        if !self.memory.code_changes.watched || self.code.mark(caught.ip).is_none() {
+        if !self.memory.code_changes.watched || mark.is_none() {
             thread.retry(false);
             return Ok(None);
         }
         // The guest is changing code that has been translated, perhaps the very code that it runs.
-        self.recover(thread, caught);
+        recover(thread, mark);
         self.code.let_write(caught.ip);
         Ok(Some(Exit::Paused))
     }
+}
 
-    /// Turns the CPU's registers at a signal into the guest's.
-    fn recover(&self, thread: &mut GuestThread, caught: Caught) {
-        let (&mut mut general, &mut displaced) = thread.registers();
-        let ip = match self.code.mark(caught.ip) {
-            Some((mark, offset)) => {
-                mark.recover(offset, &mut general, &displaced, |at| thread.spilled(at))
-            }
-            None => {
-                // The gate touches only the return address, and so stands for no guest instruction.
-                Frame::STANDARD.recover(&mut general, &displaced);
-                0
-            }
-        };
-        (thread.cpu_mut().general, thread.cpu_mut().ip) = (general, ip.into());
-        thread.forget_returns();
+/// What has come of a signal.
+pub(super) enum Absorbed {
+    /// The guest has run on, and left again.
+    RanOn,
+    Paused,
+    /// Nothing has been done yet. This is the instruction's mark, and its offset.
+    Fault(Option<(Mark, u32)>),
+}
+
+/// Deals with the signals of which a guest never learns.
+pub(super) fn absorb(
+    thread: &mut GuestThread<impl Seat>,
+    caught: Caught,
+    caches: &Caches,
+) -> Absorbed {
+    let address = thread.in_original(caught.ip);
+    let mark = caches.mark(address);
+    let is_step = caught.signal == libc::SIGTRAP && caught.code == libc::TRAP_TRACE;
+    if caught.signal == INTERRUPT || is_step {
+        // The state between two guest instructions is at most a few steps away.
+        if !mark.is_some_and(|(mark, offset)| mark.is_exact_at(offset)) {
+            thread.retry(true);
+            return Absorbed::RanOn;
+        }
+        recover(thread, mark);
+        caches.fixed.note_pause(thread.cpu().ip as u32, address);
+        return Absorbed::Paused;
     }
+    if caught.signal == libc::SIGSEGV && thread.is_private_guard(caught.address) {
+        thread.forget_returns();
+        thread.retry(false);
+        return Absorbed::RanOn;
+    }
+    Absorbed::Fault(mark)
+}
+
+/// Turns the CPU's registers at a signal into the guest's.
+pub(super) fn recover(thread: &mut GuestThread<impl Seat>, mark: Option<(Mark, u32)>) {
+    let (&mut mut general, &mut displaced) = thread.registers();
+    let ip = match mark {
+        Some((mark, offset)) => {
+            mark.recover(offset, &mut general, &displaced, |at| thread.spilled(at))
+        }
+        None => {
+            // The gate touches only the return address, and so stands for no guest instruction.
+            Frame::STANDARD.recover(&mut general, &displaced);
+            0
+        }
+    };
+    (thread.cpu_mut().general, thread.cpu_mut().ip) = (general, ip.into());
+    thread.forget_returns();
 }
 
 /// The fault that the CPU would raise natively for the current instruction's access outside the slot.

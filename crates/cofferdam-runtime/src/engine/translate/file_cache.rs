@@ -4,7 +4,7 @@
 use std::sync::{Arc, Weak};
 
 use cofferdam_os::fork::Mutex;
-use cofferdam_translate::{Mark, Pack, TABLE_ENTRY_BYTES};
+use cofferdam_translate::{Frame, Mark, Pack, TABLE_ENTRY_BYTES};
 use cofferdam_verify::Refusal;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -19,6 +19,9 @@ use crate::report::Module;
 
 /// A guest can map one file at any number of addresses. Beyond this many, its code is its own.
 const MAX_LATE_UNITS: usize = 1024;
+
+/// More pauses than this are left over from threads that never went on.
+const MAX_PAUSES: usize = 1024;
 
 /// The caches that may have something to store when the process exits. `None` until there is one.
 static UNSAVED: Mutex<Option<Vec<Weak<FileCache>>>> = Mutex::new(None);
@@ -40,6 +43,14 @@ pub(super) struct Request<'a> {
     pub room: u64,
 }
 
+/// Where in a translation a thread was interrupted. To go on from there spares translating the rest
+/// of its function again.
+#[derive(Clone, Copy)]
+pub(super) struct Pause {
+    pub offset: u32,
+    pub frame: Frame,
+}
+
 /// A module's addresses, its offset, and the address of its file, which its unit keeps alive.
 type Identity = (u64, u64, u64, usize);
 
@@ -52,6 +63,8 @@ struct Index {
     /// The sites of the branches between fixed units that are not patched yet, by target.
     waiting: FxHashMap<u32, Vec<u32>>,
     published: FxHashSet<u32>,
+    /// In fixed code, by guest address.
+    pauses: FxHashMap<u32, Pause>,
     table_pages: TablePages,
     fixed_footprint: u64,
     late_footprint: u64,
@@ -112,11 +125,11 @@ impl FileCache {
 
     /// Late code leaves half of the memory to fixed code, so that no guest can fill it for others.
     fn has_room(&self, index: &Index, request: &Request<'_>, more: u64) -> bool {
+        let room = request.room / self.memory.copies();
         match request.fixed {
-            Some(_) => index.fixed_footprint + index.table_pages.bytes() + more < request.room,
+            Some(_) => index.fixed_footprint + index.table_pages.bytes() + more < room,
             None => {
-                index.late_footprint + more < request.room
-                    && (self.memory.end() as usize) < CODE_BYTES / 2
+                index.late_footprint + more < room && (self.memory.end() as usize) < CODE_BYTES / 2
             }
         }
     }
@@ -193,12 +206,26 @@ impl FileCache {
     /// The mark that covers a host address, and that address as an offset.
     pub fn mark(&self, address: usize) -> Option<(Mark, u32)> {
         let (offset, index) = (self.memory.offset_of(address)?, self.index.lock());
-        let next = index.stretches.partition_point(|&(start, ..)| start <= offset);
-        let mark = match index.stretches[next.checked_sub(1)?] {
-            (_, unit, Some(piece)) => mark_at(&index.units[unit].pieces[piece].0.marks, offset),
-            (_, unit, None) => index.units[unit].pack.as_ref()?.mark(offset),
-        };
-        Some((mark?, offset))
+        Some((index.mark(offset)?.0, offset))
+    }
+
+    /// Remembers that a thread was at `guest` when it was interrupted at a host address.
+    pub fn note_pause(&self, guest: u32, address: usize) -> Option<()> {
+        let (offset, mut index) = (self.memory.offset_of(address)?, self.index.lock());
+        // The thread that goes on may be another, whose return address has not been noted.
+        let is_usable = |unit: &Unit| unit.neighbours.is_some() && !self.store.checks_returns;
+        let frame = index.mark(offset).filter(|(_, unit)| is_usable(unit))?.0.plain_frame()?;
+        self.memory.check_entry(offset).ok()?;
+        if index.pauses.len() == MAX_PAUSES {
+            index.pauses.clear();
+        }
+        index.pauses.insert(guest, Pause { offset, frame });
+        Some(())
+    }
+
+    /// Each is used once, so that a real branch target comes to be published.
+    pub fn take_pause(&self, guest: u32) -> Option<Pause> {
+        self.index.lock().pauses.remove(&guest)
     }
 
     pub fn has_block(&self, module: &Module, address: u32) -> bool {
@@ -253,6 +280,17 @@ extern "C" fn save_all() {
 }
 
 impl Index {
+    fn mark(&self, offset: u32) -> Option<(Mark, &Unit)> {
+        let next = self.stretches.partition_point(|&(start, ..)| start <= offset);
+        let (_, unit, piece) = self.stretches[next.checked_sub(1)?];
+        let unit = &self.units[unit];
+        let mark = match piece {
+            Some(piece) => mark_at(&unit.pieces[piece].0.marks, offset),
+            None => unit.pack.as_ref()?.mark(offset),
+        };
+        Some((mark?, unit))
+    }
+
     fn note(&mut self, Added { outward, footprint }: Added, is_late: bool) {
         *if is_late { &mut self.late_footprint } else { &mut self.fixed_footprint } += footprint;
         for link in outward {

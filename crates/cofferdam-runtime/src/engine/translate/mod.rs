@@ -4,6 +4,7 @@ mod code;
 mod emulate;
 mod faults;
 mod file_cache;
+mod lane;
 mod own_cache;
 mod parking;
 mod perf_map;
@@ -24,17 +25,18 @@ use cofferdam_os::cpu;
 use cofferdam_translate::Frame;
 
 use self::code::{Code, SharedCode};
-use self::file_cache::FileCache;
+use self::file_cache::{FileCache, Pause};
 pub(super) use self::parking::Idle;
 pub(super) use self::returns::inherit_shadow;
 use self::slot_cache::{Residency, Spares};
 pub(super) use self::slot_cache::{SLOT_CACHE, Thawed};
 use self::store::Store;
-use self::sys::{GuestThread, Left, Slot, TRAMPOLINES};
+use self::sys::code::CodeMemory;
+use self::sys::{GuestThread, Left, Seat, Slot, TRAMPOLINES};
 use super::backend::{Backend, Context};
 use super::errors::no_room;
-use super::{Capabilities, EngineState, Exit, Fault, Roots};
-use crate::arch::{Registers, Returned};
+use super::{Capabilities, EngineState, Exit, Fault, Roots, Runner};
+use crate::arch::{Cpu, Registers, Returned};
 use crate::memory::{MemoryManager, Snapshot};
 use crate::report::Module;
 use crate::{Engine, Error, ErrorKind, Policy, Result};
@@ -151,6 +153,10 @@ impl Backend for TranslateBackend {
             enter_standard_frame(thread);
             thread.resume(thread.cpu().ip as u32);
         })
+    }
+
+    fn runner(&mut self, thread: &mut GuestThread, cpu: &Cpu, _: usize) -> Result<Option<Runner>> {
+        self.ready_for_lane(thread, cpu.ip as u32)
     }
 
     fn share(&mut self, thread: &mut GuestThread, snapshot: &Arc<Snapshot>) -> Result<Shared> {
@@ -285,6 +291,25 @@ impl TranslateBackend {
             self.busy = Duration::ZERO;
             return Ok(Some(Exit::Paused));
         }
+        if let Some(pause) = publish.then(|| self.code.take_pause(address)).flatten() {
+            go_on_from(pause, thread);
+            return Ok(None);
+        }
+        let Some((code, entry)) = self.translate(thread, address, publish)? else {
+            return Ok(Some(Fault::jump(address.into()).into()));
+        };
+        enter_standard_frame(thread);
+        thread.jump(&code, entry);
+        Ok(None)
+    }
+
+    /// [`Code::entry`], with the time that it takes put on record.
+    fn translate(
+        &mut self,
+        thread: &mut GuestThread,
+        address: u32,
+        publish: bool,
+    ) -> Result<Option<(Arc<CodeMemory>, u32)>> {
         let start = Instant::now();
         let found = self.code.entry(address, publish, &mut self.memory, thread)?;
         let time = start.elapsed();
@@ -292,13 +317,16 @@ impl TranslateBackend {
         if self.code.is_from_file(address) {
             self.unreported += time;
         }
-        let Some((code, entry)) = found else {
-            return Ok(Some(Fault::jump(address.into()).into()));
-        };
-        enter_standard_frame(thread);
-        thread.jump(&code, entry);
-        Ok(None)
+        Ok(found)
     }
+}
+
+fn go_on_from(pause: Pause, thread: &mut GuestThread<impl Seat>) {
+    let (general, displaced) = thread.registers();
+    pause.frame.establish(general, displaced);
+    // The frame may take the private stack to have room.
+    thread.forget_returns();
+    thread.jump_in_files(pause.offset);
 }
 
 #[cold]
@@ -314,14 +342,14 @@ fn through_trampoline(thread: &mut GuestThread, address: u32) -> Exit {
 
 /// Moves the guest's registers to where translated code has them at a call or a return.
 #[inline(always)]
-fn enter_standard_frame(thread: &mut GuestThread) {
+fn enter_standard_frame(thread: &mut GuestThread<impl Seat>) {
     let (general, displaced) = thread.registers();
     Frame::STANDARD.establish(general, displaced);
 }
 
 /// Undoes [`enter_standard_frame`], for a guest that has left at `ip`.
 #[inline(always)]
-fn leave_standard_frame(thread: &mut GuestThread, ip: u32) {
+fn leave_standard_frame(thread: &mut GuestThread<impl Seat>, ip: u32) {
     let (general, displaced) = thread.registers();
     Frame::STANDARD.recover(general, displaced);
     thread.cpu_mut().ip = ip.into();

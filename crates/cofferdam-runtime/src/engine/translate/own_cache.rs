@@ -96,7 +96,7 @@ impl OwnCache {
         let index = &mut *self.index.lock();
         if !index.entries.contains_key(&address)
             && let Some(Candidate { original, unit, room }) = candidate
-            && index.footprint(self.memory.end()) < *room
+            && index.footprint(self.memory.end()) < room / self.memory.copies()
         {
             let is_near = |address: u32| unit.contains(&address.into());
             let block = |address| index.blocks.get(&address).copied().filter(|_| is_near(address));

@@ -76,7 +76,7 @@ pub fn roughly_after(duration: Duration) -> Time {
 }
 
 /// The one part of a monitor that other threads touch. The thread that runs the guest writes `due`
-/// and `ticker`, and shares `thread` with the watchdog. Any thread may set the other fields.
+/// and `ticker`, and shares `thread` with the watchdog and lanes. Any thread may set the other fields.
 #[derive(Debug)]
 pub struct Alarm {
     due: AtomicU64,
@@ -145,21 +145,22 @@ impl Alarm {
     #[inline]
     pub fn disarm(&self) {
         let leave = |thread| (thread & INTERRUPTING == 0).then_some(0);
-        while !self
-            .thread
-            .fetch_update(SeqCst, SeqCst, leave)
-            .is_ok_and(|was| was & INTERRUPTED == 0)
-        {
-            self.await_interrupt();
+        loop {
+            match self.thread.fetch_update(SeqCst, SeqCst, leave) {
+                Ok(was) if was & INTERRUPTED == 0 => return,
+                left => self.await_interrupt(left.is_ok()),
+            }
         }
     }
 
+    /// Returning from any system call delivers a signal that is on its way.
     #[cold]
-    fn await_interrupt(&self) {
-        if self.ticker.lock().take().is_none() {
-            // Returning from any system call delivers a signal that is on its way. Sleeping, unlike
-            // yielding, also lets a watchdog of lower priority finish sending it.
-            std::thread::sleep(Duration::from_nanos(1));
+    fn await_interrupt(&self, is_sent: bool) {
+        match self.ticker.lock().take() {
+            Some(_) => {}
+            None if is_sent => _ = rustix::process::getppid(),
+            // Sleeping, unlike yielding, lets a sender of lower priority finish.
+            None => std::thread::sleep(Duration::from_nanos(1)),
         }
     }
 
@@ -214,17 +215,27 @@ impl Alarm {
         if due <= now {
             self.attention.store(true, SeqCst);
         }
-        let claim = |thread| (thread != 0).then_some(thread | INTERRUPTING);
-        if self.wants_attention()
-            && let Ok(thread) = self.thread.fetch_update(SeqCst, SeqCst, claim)
-        {
-            interrupt(thread & !INTERRUPTED);
-            self.thread
-                .fetch_update(SeqCst, SeqCst, |thread| Some(thread & !INTERRUPTING | INTERRUPTED))
-                .ok();
+        if self.wants_attention() && self.interrupt_with(interrupt) {
             return now + RETRY;
         }
         if due > now { due } else { NEVER }
+    }
+
+    /// Interrupts the thread that runs the guest, which must hold an [`Interrupter`].
+    pub fn interrupt(&self) {
+        self.interrupt_with(thread::interrupt);
+    }
+
+    /// Returns `false` if no thread runs the guest.
+    fn interrupt_with(&self, send: impl FnOnce(i32)) -> bool {
+        let claim = |it| (it != 0 && it & INTERRUPTING == 0).then_some(it | INTERRUPTING);
+        let claimed = self.thread.fetch_update(SeqCst, SeqCst, claim);
+        if let Ok(thread) = claimed {
+            send(thread & !INTERRUPTED);
+            let finish = |thread| Some(thread & !INTERRUPTING | INTERRUPTED);
+            self.thread.fetch_update(SeqCst, SeqCst, finish).ok();
+        }
+        claimed != Err(0)
     }
 }
 

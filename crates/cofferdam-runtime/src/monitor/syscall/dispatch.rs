@@ -15,6 +15,9 @@ use crate::{Error, Refusal, Result};
 impl Monitor {
     /// Makes the running thread's call, which gets a result, blocks the thread or ends the run.
     pub(in crate::monitor) fn attempt(&mut self, mut call: Syscall) -> Result<()> {
+        if self.has_threads_away() {
+            self.clear_lanes_for(&call)?;
+        }
         self.process.note_side_effect();
         let is_loading = self.process.dynamic_loader().is_some();
         let Self { process, family, scheduler, control, record, policy, .. } = self;
@@ -55,7 +58,10 @@ impl Monitor {
                 finish(machine.cpu_mut(), Err(Errno::PIPE));
             }
             Err(Stall::Wait(wait)) => {
-                let call = Syscall { has_waited: true, ..call };
+                let mut call = Syscall { has_waited: true, ..call };
+                if self.policy.is_private {
+                    call.forget_arguments();
+                }
                 group.threads.set_state(RunState::Blocked(Box::new(BlockedCall { call, wait })));
             }
             Err(Stall::NoResult | Stall::Fork(_)) => {}
@@ -66,7 +72,8 @@ impl Monitor {
     }
 
     /// Makes a blocked call again. If it would still block, a pending signal interrupts it.
-    pub(in crate::monitor) fn retry(&mut self, call: Syscall, wait: &Wait) -> Result<()> {
+    pub(in crate::monitor) fn retry(&mut self, mut call: Syscall, wait: &Wait) -> Result<()> {
+        call.recall_arguments(self.cpu());
         self.attempt(call)?;
         let Parts { machine, group, .. } = self.process.parts();
         let thread = group.threads.running();
@@ -92,8 +99,10 @@ impl Monitor {
             {
                 cpu.ip = cpu.ip.wrapping_sub(SYSCALL_BYTES);
             } else {
+                let mut call = call.clone();
+                call.recall_arguments(cpu);
                 finish(cpu, Err(Errno::INTR));
-                clocks::report_time_left(&mut machine.memory, call, wait);
+                clocks::report_time_left(&mut machine.memory, &call, wait);
             }
             group.threads.set_state(RunState::Ready);
         }

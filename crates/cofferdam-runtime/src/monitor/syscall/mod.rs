@@ -18,6 +18,7 @@ use super::exec::Successor;
 use super::family::Fork;
 use super::files::HeldFile;
 use super::threads::futex;
+use crate::arch::Cpu;
 use crate::memory::{BadAddress, GuestMemory};
 
 /// One request. A call that must wait is made again, with this same value, when the wait is over.
@@ -56,6 +57,38 @@ impl Syscall {
             held: Vec::new(),
             child: None,
             deadline: None,
+        }
+    }
+
+    /// The registers that a call does not use may hold a secret. Other threads need only a futex's
+    /// address and operation.
+    fn forget_arguments(&mut self) {
+        let kept = self.shared_arguments();
+        self.args[kept..].fill(0);
+    }
+
+    /// Takes the arguments from the waiting thread's registers again.
+    fn recall_arguments(&mut self, cpu: &Cpu) {
+        let kept = self.shared_arguments();
+        self.args[kept..].copy_from_slice(&cpu.system_call().1[kept..]);
+    }
+
+    fn shared_arguments(&self) -> usize {
+        if self.number == libc::SYS_futex { 2 } else { 0 }
+    }
+
+    /// True if other threads may run during the call: it changes no mapping, makes no atomic change
+    /// to memory, and needs nothing of theirs.
+    pub fn can_overlap(&self) -> bool {
+        use libc::*;
+        #[allow(non_upper_case_globals, reason = "it is the kernel's spelling")]
+        match self.number {
+            SYS_futex => super::threads::futex::only_reads(self),
+            SYS_clock_gettime => !super::time::clocks::counts_cpu_time(self.args[0] as i32),
+            SYS_gettimeofday | SYS_nanosleep | SYS_clock_nanosleep | SYS_sched_yield => true,
+            SYS_getpid | SYS_gettid | SYS_getcpu | SYS_getrandom => true,
+            SYS_rt_sigprocmask | SYS_rt_sigreturn | SYS_set_robust_list => true,
+            _ => self.is_about_files(),
         }
     }
 

@@ -92,6 +92,10 @@ macro_rules! system_calls {
         }
 
         impl Syscall {
+            pub(super) fn is_about_files(&self) -> bool {
+                matches!(self.number, $($($file_name)|+)|*)
+            }
+
             /// The arguments whose files the call must hold on to while it waits.
             pub(in crate::monitor) fn held_arguments(&self) -> &'static [usize] {
                 match self.number {
@@ -252,13 +256,13 @@ system_calls! {
     }
 
     // Scheduling parameters, of the guest's own process only
-    let (memory, record) = {
+    let (memory, group, record) = {
         scheduling::check_own(k.group, k.record, a)?;
-        (&mut k.machine.memory, k.record)
+        (&mut k.machine.memory, k.group, k.record)
     };
     {
-        SYS_sched_getaffinity => scheduling::get_affinity(memory, b, c),
-        SYS_sched_setaffinity => scheduling::set_affinity(memory, record, b, c),
+        SYS_sched_getaffinity => scheduling::get_affinity(memory, group, a, [b, c]),
+        SYS_sched_setaffinity => scheduling::set_affinity(memory, group, record, a, [b, c]),
         SYS_sched_getparam => put(memory, b, &0u32),
         SYS_sched_setparam => scheduling::set_scheduler(memory, record, SCHED_OTHER, b),
         SYS_sched_getscheduler => Ok(SCHED_OTHER as u64),
@@ -286,7 +290,7 @@ system_calls! {
         SYS_setresgid => set_ids(record, &[a, b, c], groups()),
         SYS_getgroups => identity::getgroups(memory, a as i32, b),
         SYS_setgroups => record.unsupported("changing the user or group", Errno::PERM),
-        SYS_getcpu => put(memory, a, &0u32).and(put(memory, b, &0u32)),
+        SYS_getcpu => put(memory, a, &scheduling::present_cpu(group)).and(put(memory, b, &0u32)),
         SYS_sched_get_priority_min => Ok(scheduling::priorities(a as i32)?[0]),
         SYS_sched_get_priority_max => Ok(scheduling::priorities(a as i32)?[1]),
         SYS_getrandom => system::getrandom(memory, call),

@@ -40,7 +40,7 @@ pub(super) fn arch_prctl(machine: &mut Machine, record: &mut Record, call: &Sysc
     }
 }
 
-/// Does nothing: threads take turns, so each has passed a barrier before another runs.
+/// Does nothing: the other threads have been recalled, and so each has passed a barrier.
 pub(super) fn membarrier(record: &mut Record, command: i32) -> Reply {
     match command {
         libc::MEMBARRIER_CMD_QUERY => Ok(BARRIERS as u64),

@@ -1,14 +1,15 @@
-//! Priorities and CPUs. The guest has one CPU, and all of its threads have the host's priority.
+//! Priorities and CPUs. The guest's CPUs count from 0, and all of its threads have the host's priority.
 
 use rustix::io::Errno;
 use rustix::process::{getpriority_process, setpriority_process};
 
+use crate::Refusal;
 use crate::engine::Machine;
 use crate::memory::GuestMemory;
 use crate::monitor::Role;
 use crate::monitor::record::Record;
 use crate::monitor::syscall::{Reply, put};
-use crate::monitor::threads::ThreadGroup;
+use crate::monitor::threads::{Thread, ThreadGroup};
 
 /// `getpriority` gives this less the niceness, so as never to be negative.
 const NICENESS_BIAS: i32 = 20;
@@ -37,11 +38,29 @@ pub fn get_niceness() -> Reply {
     Ok((NICENESS_BIAS - getpriority_process(None)?) as u64)
 }
 
-pub fn get_affinity(memory: &mut impl GuestMemory, size: u64, mask: u64) -> Reply {
+fn thread_named(group: &mut ThreadGroup, id: u64) -> Result<&mut Thread, Errno> {
+    let id = if id as u32 == 0 { group.threads.running_id() } else { id as u32 };
+    group.thread_called(id).ok_or(Errno::SRCH)
+}
+
+/// Any CPU that the thread may use is as true as another, so each thread keeps to one.
+pub fn present_cpu(group: &ThreadGroup) -> u32 {
+    let (thread, threads) = (group.threads.running(), &group.threads);
+    let allowed = (0..group.cpus).filter(|cpu| group.affinity_of(thread) >> cpu & 1 != 0);
+    allowed.cycle().nth(threads.iter().take_while(|it| it.id() != thread.id()).count()).unwrap_or(0)
+}
+
+pub fn get_affinity(
+    memory: &mut impl GuestMemory,
+    group: &mut ThreadGroup,
+    id: u64,
+    [size, mask]: [u64; 2],
+) -> Reply {
     if size < 8 || !size.is_multiple_of(8) {
         return Err(Errno::INVAL.into());
     }
-    put(memory, mask, &1u64).and(Ok(8))
+    let cpus = group.all_cpus() & !thread_named(group, id)?.forbidden_cpus;
+    put(memory, mask, &cpus).and(Ok(8))
 }
 
 pub fn set_niceness(
@@ -68,11 +87,22 @@ pub fn set_niceness(
     Ok(0)
 }
 
-pub fn set_affinity(memory: &impl GuestMemory, record: &mut Record, size: u64, mask: u64) -> Reply {
-    match size > 0 && memory.read_value::<u8>(mask)? & 1 != 0 {
-        true => Ok(0),
-        false => record.unsupported("running on a second CPU", Errno::INVAL),
+pub fn set_affinity(
+    memory: &impl GuestMemory,
+    group: &mut ThreadGroup,
+    record: &mut Record,
+    id: u64,
+    [size, mask]: [u64; 2],
+) -> Reply {
+    let mut bytes = [0; 8];
+    memory.read(mask, &mut bytes[..size.min(8) as usize])?;
+    let wanted = u64::from_le_bytes(bytes);
+    if wanted & group.all_cpus() == 0 {
+        record.refuse(Refusal::Limit("cpus"));
+        return Err(Errno::INVAL.into());
     }
+    thread_named(group, id)?.forbidden_cpus = !wanted;
+    Ok(0)
 }
 
 pub fn set_scheduler(

@@ -2,12 +2,13 @@
 
 use rustix::io::Errno;
 
-use super::{RunState, Thread, ThreadGroup, Threads, fresh_id, robust};
+use super::{RunState, Saved, Thread, ThreadGroup, Threads, fresh_id, robust};
 use crate::arch::{linux, reg};
 use crate::engine::{Machine, Memory};
-use crate::memory::GuestMemory;
+use crate::memory::{GuestMemory, Mapping, PAGE, Rights};
 use crate::monitor::ending::Ending;
 use crate::monitor::family::Fork;
+use crate::monitor::mappings::{find_room, note_denial};
 use crate::monitor::record::Record;
 use crate::monitor::signals::ThreadSignals;
 use crate::monitor::syscall::{Reply, Stall};
@@ -39,10 +40,6 @@ pub fn clone(
     if flags as i32 & !OPTIONAL != SHARED {
         return record.unsupported("a thread that shares less than others do", Errno::INVAL);
     }
-    if policy.is_private {
-        // The registers of a thread that waits for its turn are in the host's memory.
-        return record.unsupported("starting a thread in a private domain", Errno::AGAIN);
-    }
     if threads.len() >= policy.max_threads {
         record.refuse(Refusal::Limit("max_threads"));
         return Err(Errno::AGAIN.into());
@@ -61,7 +58,19 @@ pub fn clone(
             machine.memory.write_value(address, &id)?;
         }
     }
-    let mut cpu = Box::new(machine.cpu().clone());
+    let mut new_shelf = || {
+        let page = find_room(&machine.memory, &group.layout, 0, PAGE, u64::MAX)?;
+        machine.memory.map(Mapping::zeros(page.clone(), Rights::READ | Rights::WRITE))?;
+        Ok(page.start)
+    };
+    let mut new_shelf = || {
+        policy.is_private.then(&mut new_shelf).transpose().map_err(|why| note_denial(record, why))
+    };
+    if threads.running().shelf.is_none() {
+        threads.running_mut().shelf = new_shelf()?;
+    }
+    let shelf = new_shelf()?;
+    let mut cpu = machine.cpu().clone();
     (cpu.general[reg::RESULT], cpu.general[reg::SP]) = (0, stack);
     if has(libc::CLONE_SETTLS) {
         cpu.thread_pointer = tls;
@@ -70,7 +79,9 @@ pub fn clone(
     threads.all.push(Thread {
         id,
         name: parent.name,
-        cpu: Some(cpu),
+        cpu: Some(Saved::new(&cpu, shelf, &mut machine.memory)?),
+        shelf,
+        forbidden_cpus: parent.forbidden_cpus,
         signals: ThreadSignals::blocking(parent.signals.blocked()),
         clear_on_exit: if has(libc::CLONE_CHILD_CLEARTID) { child_id } else { 0 },
         ..Thread::default()

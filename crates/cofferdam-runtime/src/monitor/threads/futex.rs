@@ -9,8 +9,7 @@ use libc::{
 };
 use rustix::io::Errno;
 
-use super::{RunState, Thread, ThreadGroup, Threads};
-use crate::arch::reg;
+use super::{RunState, Saved, Thread, ThreadGroup, Threads};
 use crate::engine::{Machine, Memory};
 use crate::memory::GuestMemory;
 use crate::monitor::family::Family;
@@ -27,6 +26,12 @@ const ANY: u32 = u32::MAX;
 
 fn command(call: &Syscall) -> i32 {
     call.args[1] as i32 & !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME)
+}
+
+/// True unless the call changes a word, which the monitor cannot do atomically.
+pub fn only_reads(call: &Syscall) -> bool {
+    let waits_or_wakes = [FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_WAKE, FUTEX_WAKE_BITSET];
+    waits_or_wakes.contains(&command(call))
 }
 
 pub fn futex(
@@ -264,7 +269,7 @@ impl Threads {
                 }
                 state => {
                     *state = RunState::Ready;
-                    thread.cpu.iter_mut().for_each(|cpu| cpu.general[reg::RESULT] = 0);
+                    thread.cpu.iter_mut().for_each(Saved::wake);
                 }
             }
             woken += 1;

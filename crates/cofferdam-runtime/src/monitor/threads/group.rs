@@ -38,6 +38,8 @@ pub(in crate::monitor) struct ThreadGroup {
     pub limits: Limits,
     pub usage: Usage,
     pub kin: Kin,
+    /// How many CPUs the guest sees, and how many of its threads run at once.
+    pub cpus: u32,
     role: Role,
     /// The process id. A library's is chosen when first asked for, and anew for each life, which
     /// tells random generators to reseed.
@@ -64,6 +66,7 @@ impl ThreadGroup {
             limits: Limits::new(policy),
             usage: Usage::default(),
             kin: Kin::default(),
+            cpus: cpus_for(role, policy),
             role,
             id,
             must_rearm: false,
@@ -80,6 +83,7 @@ impl ThreadGroup {
             limits: self.limits.clone(),
             usage: Usage::default(),
             kin,
+            cpus: self.cpus,
             role: Role::Program,
             id: Some(id),
             must_rearm: false,
@@ -88,6 +92,15 @@ impl ThreadGroup {
 
     pub fn role(&self) -> Role {
         self.role
+    }
+
+    /// A bit for each of the guest's CPUs.
+    pub fn all_cpus(&self) -> u64 {
+        u64::MAX >> (u64::BITS - self.cpus)
+    }
+
+    pub fn affinity_of(&self, thread: &Thread) -> u64 {
+        self.all_cpus() & !thread.forbidden_cpus
     }
 
     pub fn id(&mut self) -> u32 {
@@ -152,6 +165,18 @@ impl ThreadGroup {
 
     pub fn take_rearm_request(&mut self) -> bool {
         std::mem::take(&mut self.must_rearm)
+    }
+}
+
+/// A private guest has one CPU, since a thread's registers reach a lane through the host's memory.
+fn cpus_for(role: Role, policy: &Policy) -> u32 {
+    let default = if role == Role::Library { 1 } else { usize::MAX };
+    match policy.cpus.unwrap_or(default) {
+        wanted if wanted <= 1 || policy.is_private => 1,
+        wanted => {
+            let hosts = std::thread::available_parallelism().map_or(1, usize::from);
+            wanted.min(hosts).min(u64::BITS as usize) as u32
+        }
     }
 }
 

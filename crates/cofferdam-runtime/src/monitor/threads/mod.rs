@@ -4,15 +4,18 @@ pub(super) mod calls;
 pub(super) mod futex;
 mod group;
 pub(super) mod robust;
+mod saved;
 
 use std::time::{Duration, Instant};
 
 pub use self::group::Role;
 pub(super) use self::group::{MADE_UP_IDS, ThreadGroup, fresh_id};
+use self::saved::Saved;
 use super::signals::ThreadSignals;
 use super::syscall::{Syscall, Wait};
 use crate::arch::Cpu;
 use crate::engine::Machine;
+use crate::memory::{BadAddress, PAGE};
 
 pub type ThreadId = u32;
 
@@ -61,7 +64,13 @@ pub(super) struct Thread {
     is_first: bool,
     state: RunState,
     /// The registers. `None` for the running thread, whose registers are in the machine.
-    cpu: Option<Box<Cpu>>,
+    cpu: Option<Saved>,
+    /// Where a private guest's thread has its registers saved.
+    shelf: Option<u64>,
+    /// The thread is running on a lane, so `cpu` is out of date.
+    is_away: bool,
+    /// A bit for each CPU that the thread may not run on.
+    pub forbidden_cpus: u64,
     cpu_time: Duration,
     /// The address of the futex to clear and wake when the thread ends.
     clear_on_exit: u64,
@@ -99,9 +108,18 @@ impl Thread {
         }
     }
 
-    /// The registers, unless the thread is the running one.
+    /// The registers, unless the thread is the running one or is a private guest's.
     pub fn saved_cpu(&self) -> Option<&Cpu> {
-        self.cpu.as_deref()
+        self.cpu.as_ref()?.in_host()
+    }
+
+    pub fn is_away(&self) -> bool {
+        self.is_away
+    }
+
+    /// Hears that the thread has been sent to a lane.
+    pub fn leave(&mut self) {
+        self.is_away = true;
     }
 
     pub fn cpu_time(&self) -> Duration {
@@ -134,11 +152,12 @@ impl Threads {
     }
 
     /// Leaves one new thread for a program that is about to start. It inherits the running thread's
-    /// signals and CPU time.
+    /// signals, CPUs and CPU time.
     pub fn start_over(&mut self, id: ThreadId, name: ThreadName) {
-        let Thread { signals, cpu_time, .. } = self.all.swap_remove(self.running);
+        let Thread { signals, cpu_time, forbidden_cpus, .. } = self.all.swap_remove(self.running);
         let signals = signals.after_exec();
-        *self = Self::only(Thread { id, name, signals, cpu_time, ..Thread::default() });
+        *self =
+            Self::only(Thread { id, name, signals, cpu_time, forbidden_cpus, ..Thread::default() });
     }
 
     pub fn len(&self) -> usize {
@@ -184,17 +203,29 @@ impl Threads {
         std::mem::take(&mut self.running_mut().state)
     }
 
-    /// The next thread in round-robin order that passes `test`. The running one is tried last.
-    pub fn next_where(&self, test: impl Fn(&Thread) -> bool) -> Option<ThreadId> {
+    /// In round-robin order, which ends with the running thread.
+    pub fn in_turn(&self) -> impl Iterator<Item = &Thread> {
         let (before, after) = self.all.split_at(self.running + 1);
-        after.iter().chain(before).find(|thread| test(thread)).map(Thread::id)
+        after.iter().chain(before)
+    }
+
+    /// True if the thread is ready, and is running neither here nor on a lane.
+    pub fn is_waiting_for_cpu(&self, thread: &Thread) -> bool {
+        thread.is_ready() && !thread.is_away && thread.id != self.running_id
+    }
+
+    /// Hears that a thread is back from a lane, with new registers if it has run.
+    pub fn come_back(&mut self, id: ThreadId, cpu: Option<Box<Cpu>>) {
+        if let Some(thread) = self.find(id) {
+            (thread.is_away, thread.cpu) = (false, cpu.map(Saved::InHost).or(thread.cpu.take()));
+        }
     }
 
     /// The one thread of a child, which is yet to be [resumed](Self::resume).
     fn for_child(&self, id: ThreadId, cpu: Box<Cpu>) -> Self {
-        let Thread { name, signals, .. } = self.running();
-        let signals = signals.for_child();
-        Self::only(Thread { id, name: *name, signals, cpu: Some(cpu), ..Thread::default() })
+        let &Thread { name, forbidden_cpus, ref signals, .. } = self.running();
+        let (signals, cpu) = (signals.for_child(), Some(Saved::InHost(cpu)));
+        Self::only(Thread { id, name, signals, cpu, forbidden_cpus, ..Thread::default() })
     }
 
     pub fn end_all(&mut self) {
@@ -214,24 +245,33 @@ impl Threads {
 
     /// Takes the running thread's registers out of the machine, which another process may need.
     pub fn suspend(&mut self, machine: &Machine) {
-        self.running_mut().cpu = Some(Box::new(machine.cpu().clone()));
+        self.running_mut().cpu = Some(Saved::InHost(Box::new(machine.cpu().clone())));
     }
 
     pub fn resume(&mut self, machine: &mut Machine) {
-        if let Some(cpu) = self.running_mut().cpu.take() {
+        if let Some(Saved::InHost(cpu)) = self.running_mut().cpu.take() {
             machine.cpu_mut().clone_from(&cpu);
             machine.switched_stack();
         }
     }
 
     /// Puts another thread's registers in the machine, and forgets the threads that have ended.
-    pub fn switch_to(&mut self, id: ThreadId, machine: &mut Machine) {
-        let Some(mut cpu) = self.find(id).and_then(|thread| thread.cpu.take()) else { return };
-        std::mem::swap(&mut *cpu, machine.cpu_mut());
-        self.running_mut().cpu = Some(cpu);
-        self.all.retain(|thread| !thread.is_gone());
+    /// Fails if the guest has unmapped a shelf.
+    pub fn switch_to(&mut self, id: ThreadId, machine: &mut Machine) -> Result<(), BadAddress> {
+        let Some(Thread { cpu: Some(next), shelf, .. }) = self.find(id) else { return Ok(()) };
+        let last = machine.cpu().clone();
+        let next = next.load(*shelf, &machine.memory)?;
+        self.running_mut().cpu =
+            Some(Saved::new(&last, self.running().shelf, &mut machine.memory)?);
+        *machine.cpu_mut() = next;
+        self.find(id).into_iter().for_each(|thread| thread.cpu = None);
+        for shelf in self.all.extract_if(.., |it| it.is_gone()).filter_map(|it| it.shelf) {
+            // A failure only wastes the page.
+            let _ = machine.memory.unmap(shelf..shelf + PAGE);
+        }
         self.running = self.all.iter().take_while(|thread| thread.cpu.is_some()).count();
         self.running_id = id;
         machine.switched_stack();
+        Ok(())
     }
 }

@@ -32,6 +32,10 @@ pub(super) fn clock(id: i32) -> Result<ClockId, Errno> {
     })
 }
 
+pub fn counts_cpu_time(id: i32) -> bool {
+    matches!(clock(id), Ok(ClockId::ThreadCPUTime | ClockId::ProcessCPUTime))
+}
+
 pub(super) fn read_clock(id: ClockId) -> Duration {
     rustix::time::clock_gettime(id).try_into().unwrap_or_default()
 }

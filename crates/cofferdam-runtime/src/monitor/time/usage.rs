@@ -13,7 +13,7 @@ use crate::engine::Machine;
 use crate::memory::{GuestMemory, limit_in_force};
 use crate::monitor::Role;
 use crate::monitor::syscall::{Reply, put};
-use crate::monitor::threads::ThreadGroup;
+use crate::monitor::threads::{ThreadGroup, ThreadId};
 
 const TICKS_PER_SECOND: u128 = 100;
 
@@ -23,6 +23,8 @@ pub(in crate::monitor) struct Usage {
     last_reading: Option<(i32, Duration)>,
     /// What the guest's threads have used, those that have ended included.
     of_threads: Duration,
+    /// The part of that which was used on lanes.
+    on_lanes: Duration,
     /// What the children that the process has waited for have used.
     pub of_children: Duration,
     measured: Measured,
@@ -73,6 +75,12 @@ pub fn account_cpu_time(machine: &mut Machine, group: &mut ThreadGroup) -> Durat
     group.usage.of_threads
 }
 
+pub fn charge_lane(group: &mut ThreadGroup, id: ThreadId, spent: Duration) {
+    group.threads.find(id).into_iter().for_each(|thread| thread.charge(spent));
+    group.usage.of_threads += spent;
+    group.usage.on_lanes += spent;
+}
+
 /// Has the process's time count from now, since the last reading was of another machine or turn.
 pub fn restart_clock(machine: &Machine, group: &mut ThreadGroup) {
     group.usage.last_reading = Some(read_cpu_clock(machine));
@@ -93,7 +101,7 @@ pub fn usage_of_children(cpu_time: Duration) -> [u64; 18] {
 pub fn process_cpu_time(machine: &mut Machine, group: &mut ThreadGroup) -> Duration {
     match group.role() {
         Role::Library if has_own_process(machine) => {
-            read_clock(ClockId::ProcessCPUTime) + machine.cpu_time()
+            read_clock(ClockId::ProcessCPUTime) + machine.cpu_time() + group.usage.on_lanes
         }
         Role::Library => read_clock(ClockId::ProcessCPUTime),
         Role::Program | Role::Owner => account_cpu_time(machine, group),

@@ -9,6 +9,7 @@ use libc::{REG_CSGSFS, REG_EFL, REG_ERR, REG_RIP, REG_RSP, siginfo_t, ucontext_t
 
 use super::gate::{self, Context};
 use super::thread::Thread;
+use crate::arch::linux::SYSCALL_BYTES;
 use crate::engine::sys::{Caught, set_gs};
 
 /// The interrupt that a signal handler sends to its own thread. It is not [`INTERRUPT`], since only
@@ -146,7 +147,8 @@ impl Frame {
         // In the gate, some registers may still be the host's.
         if !in_gate {
             context.cpu.general = GENERAL.map(|register| self.get(register));
-            (context.cpu.ip, context.cpu.flags) = (ip as u64, self.get(REG_EFL));
+            let back = if is_foreign_call { SYSCALL_BYTES } else { 0 };
+            (context.cpu.ip, context.cpu.flags) = (ip as u64 - back, self.get(REG_EFL));
         }
         self.set(REG_RIP, gate::address(gate::cofferdam_keys_caught) as u64);
         self.set(REG_RSP, context.host_sp as u64);

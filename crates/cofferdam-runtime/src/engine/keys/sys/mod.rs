@@ -29,7 +29,7 @@ use cofferdam_os::pkey::{self, Key, KeyRights};
 
 pub(crate) use self::arena::Reservation;
 pub(crate) use self::guest_thread::GuestThread;
-pub(crate) use self::slot::{Entry, Exposure, Left, Slot};
+pub(crate) use self::slot::{Entrance, Entry, Exposure, Left, Slot};
 
 /// What has been found out and set aside, once for the process.
 #[derive(Debug)]

@@ -59,6 +59,13 @@ impl Grant {
     }
 }
 
+impl Clone for Grant {
+    fn clone(&self) -> Self {
+        MAPPED.lock().entry(self.range.start).and_modify(|mapped| mapped.grants += 1);
+        Self { range: self.range.clone(), protection: self.protection, memory: self.memory.clone() }
+    }
+}
+
 impl Drop for Grant {
     fn drop(&mut self) {
         let mut all = MAPPED.lock();

@@ -28,6 +28,9 @@ use crate::engine::sys::{Caught, GUEST_FLAGS, set_gs};
 /// What the landing page holds: `rax`, `rcx`, `rdx`, and a frame for `iretq`.
 type Landing = [u64; 8];
 
+/// Each running thread has one.
+const LANDINGS: usize = (trampolines::CODE - trampolines::LANDING) / size_of::<Landing>();
+
 /// How to enter a guest.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Entry {
@@ -76,8 +79,27 @@ pub(crate) struct Slot {
     /// How many of the owners can have keys at once. The guest faults on the others' pages.
     most_held: usize,
     is_private: bool,
+    /// Zero, unless this is a lane's [`Entrance`].
+    lane: usize,
     /// Even a read writes the slot's one [`Rescue`].
     _not_sync: PhantomData<Cell<()>>,
+}
+
+/// A lane's way into a slot. It cannot copy, or change a mapping.
+pub(crate) struct Entrance(Slot);
+
+impl Entrance {
+    pub fn holds(&self, address: u64) -> bool {
+        self.0.holds(address)
+    }
+
+    pub fn return_address(&self) -> u64 {
+        self.0.return_address()
+    }
+
+    pub fn resume(&mut self, guest: &mut GuestThread) -> Left {
+        self.0.enter(guest, Entry::Resume)
+    }
 }
 
 impl Slot {
@@ -104,6 +126,7 @@ impl Slot {
             grants: Vec::new(),
             most_held: usize::MAX,
             is_private,
+            lane: 0,
             _not_sync: PhantomData,
         };
         if is_private {
@@ -118,6 +141,21 @@ impl Slot {
             (base + trampolines::CODE..base + trampolines::END, ProtFlags::READ | ProtFlags::EXEC);
         reservation.owner.pages.map_apart(range, protection, code, support.gate_key)?;
         Ok(slot)
+    }
+
+    /// A way in for the lane with this number, and a context for it.
+    pub fn side_entrance(&self, lane: usize) -> (Entrance, GuestThread) {
+        assert!((1..LANDINGS).contains(&lane));
+        let slot = Self {
+            reservation: self.reservation.clone(),
+            range: self.range.clone(),
+            usable: self.usable.clone(),
+            owners: self.owners.clone(),
+            grants: self.grants.clone(),
+            lane,
+            ..*self
+        };
+        (Entrance(slot), GuestThread::new(self.support))
     }
 
     pub fn reservation(&self) -> &Arc<Reservation> {
@@ -237,14 +275,17 @@ impl Slot {
         let (rdx, sp, flags) = (general[reg::RDX], general[reg::RSP], flags & GUEST_FLAGS);
         context.target = landing.addr() as u64;
         let _reach = self.reach();
-        // SAFETY: the page is always writable, its key is open, and no guest runs.
-        unsafe { landing.write([rax, rcx, rdx, ip, CODE_SEGMENT, flags, sp, STACK_SEGMENT]) };
+        let words = [rax, rcx, rdx, ip, CODE_SEGMENT, flags, sp, STACK_SEGMENT];
+        // SAFETY: the page is always writable, and its key is open. Another guest thread may change
+        // the words, which are loaded with no more than its own rights.
+        unsafe { landing.write_volatile(words) };
     }
 
     fn landing(&self) -> *mut Landing {
-        ptr::with_exposed_provenance_mut(
-            self.reservation.base() + trampolines::CODE - size_of::<Landing>(),
-        )
+        // The calling thread's is the highest, since a host's handler may start on it as a stack.
+        let index = self.lane.checked_sub(1).unwrap_or(LANDINGS - 1);
+        let page = self.reservation.base() + trampolines::LANDING;
+        ptr::with_exposed_provenance_mut(page + index * size_of::<Landing>())
     }
 
     /// Leaves nothing of the last call in the landing page, where a guest could also have written.
@@ -410,6 +451,8 @@ fn key_of(owner: &Owner) -> Key {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.reservation.leave();
+        if self.lane == 0 {
+            self.reservation.leave();
+        }
     }
 }

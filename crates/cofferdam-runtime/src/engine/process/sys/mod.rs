@@ -24,7 +24,6 @@ mod window;
 pub(crate) use self::handle::Process;
 pub(crate) use self::listener::{Listener, Request};
 pub(crate) use self::set_up::{Launch, leftovers};
-pub(crate) use self::spawn::Scheduling;
 pub(crate) use self::step::Step;
 pub(crate) use self::window::{Windows, check_mappable};
 use crate::engine::layout::{TRAMPOLINE_STRIDE, TRAMPOLINES};

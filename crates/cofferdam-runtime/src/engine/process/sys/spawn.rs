@@ -5,8 +5,6 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::{io, ptr};
 
 use cofferdam_os::thread;
-use rustix::process::getpriority_process;
-use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::handle::{Lifeline, Process};
 
@@ -19,18 +17,6 @@ struct Orders<'a> {
     lifeline: RawFd,
     inherited: &'a [RawFd],
     errno: c_int,
-}
-
-/// The priority, CPUs and scheduling policy that a child inherits from the thread that starts it.
-#[derive(PartialEq)]
-pub(crate) struct Scheduling(Option<i32>, Option<CpuSet>, c_int);
-
-impl Scheduling {
-    pub fn of_this_thread() -> Self {
-        // SAFETY: it takes only a number.
-        let policy = unsafe { libc::syscall(libc::SYS_sched_getscheduler, 0) } as c_int;
-        Self(getpriority_process(None).ok(), sched_getaffinity(None).ok(), policy)
-    }
 }
 
 /// Runs `program` with every signal blocked and no environment. `inherited` includes the child's

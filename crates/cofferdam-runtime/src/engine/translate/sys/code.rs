@@ -2,6 +2,9 @@
 //!
 //! The code is mapped twice, once to write and once to run, so no address allows both. Nothing
 //! is written, patched, published or entered until the verifier has passed it.
+//!
+//! Code that lanes run has a *twin*, which differs only in where it finds its cells. It has a
+//! verifier and a table of its own, and follows every change.
 
 use std::io;
 use std::mem::{ManuallyDrop, offset_of};
@@ -12,9 +15,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cofferdam_os::fork;
 use cofferdam_os::pages::{Pages, Source};
-use cofferdam_translate::Cells;
-use cofferdam_verify::{Layout, Refusal, Verifier};
+use cofferdam_translate::{Cells, rebase_cells};
+use cofferdam_verify::{Layout, Refusal, Segment, Verifier};
 use rustix::mm::ProtFlags;
+
+use super::seat::LANE_CONTEXT;
 
 /// The most code that one cache holds.
 pub(crate) const CODE_BYTES: usize = 128 << 20;
@@ -33,6 +38,8 @@ pub struct CodeMemory {
     /// Other code that the table may lead to. That code is never cleared, and has none beneath it.
     beneath: Option<Arc<CodeMemory>>,
     generation: u32,
+    /// For a twin, where the code that it follows starts.
+    original: Option<usize>,
     contents: fork::Mutex<Contents>,
 }
 
@@ -41,16 +48,29 @@ struct Contents {
     verifier: Verifier,
     /// The guest addresses that a withdrawal takes out of the table.
     published: Vec<u32>,
+    twin: Option<Arc<CodeMemory>>,
+}
+
+impl Contents {
+    fn in_twin(
+        &self,
+        change: impl FnOnce(&CodeMemory) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        self.twin.as_deref().map_or(Ok(()), change)
+    }
 }
 
 /// What translated code may do with the cells.
-pub(crate) fn layout() -> Layout {
+pub(crate) fn layout(is_twin: bool) -> Layout {
+    let (segment, offset) =
+        if is_twin { (Segment::Fs, LANE_CONTEXT as i32) } else { (Segment::Gs, Cells::OFFSET) };
     macro_rules! cell {
         ($field:ident) => {
-            Cells::OFFSET + offset_of!(Cells, $field) as i32
+            offset + offset_of!(Cells, $field) as i32
         };
     }
     Layout {
+        segment,
         readable: cell!(displaced)..cell!(exit),
         writable: [cell!(displaced)..cell!(thread_pointer), cell!(target)..cell!(exit)],
         slot: cell!(slot),
@@ -88,6 +108,14 @@ impl CodeMemory {
     /// An empty cache. `perf` looks up names only for code that is `anonymous`, which `valgrind`
     /// cannot map.
     pub fn new(anonymous: bool, beneath: Option<Arc<Self>>) -> io::Result<Self> {
+        Self::empty(anonymous, beneath, None)
+    }
+
+    fn empty(
+        anonymous: bool,
+        beneath: Option<Arc<Self>>,
+        original: Option<usize>,
+    ) -> io::Result<Self> {
         // A fork in the midst of this would give the child a writable view.
         static NO_FORK: fork::Mutex<()> = fork::Mutex::new(());
         let _no_fork = NO_FORK.lock();
@@ -97,9 +125,60 @@ impl CodeMemory {
         // SAFETY: `writer` and `drop` leave the view alone in a child.
         unsafe { writable.keep_from_children() }?;
         let writable = ManuallyDrop::new(writable);
-        let contents = Contents { verifier: Verifier::new(layout()), published: Vec::new() };
-        let contents = fork::Mutex::new(contents);
-        Ok(Self { writable, executable, table, beneath, generation: fork::generation(), contents })
+        let (verifier, generation) =
+            (Verifier::new(layout(original.is_some())), fork::generation());
+        let contents = fork::Mutex::new(Contents { verifier, published: Vec::new(), twin: None });
+        Ok(Self { writable, executable, table, beneath, generation, original, contents })
+    }
+
+    /// The version of this code for lanes, which is made at the first need.
+    pub(super) fn twin(&self) -> io::Result<Arc<Self>> {
+        let beneath = self.beneath().map(|beneath| beneath.twin()).transpose()?;
+        let contents = &mut *self.contents.lock();
+        if let Some(twin) = &contents.twin {
+            return Ok(twin.clone());
+        }
+        let twin = Self::empty(false, beneath, Some(self.address(0)))?;
+        self.copy_to(&twin, contents).map_err(|refusal| io::Error::other(refusal.to_string()))?;
+        Ok(contents.twin.insert(Arc::new(twin)).clone())
+    }
+
+    fn copy_to(&self, twin: &Self, contents: &Contents) -> Result<(), Refusal> {
+        let length = contents.verifier.end() as usize;
+        if length > 0 {
+            // SAFETY: the range is inside the view, and the caller has the lock that writers take.
+            twin.append_rebased(unsafe {
+                std::slice::from_raw_parts(self.writer(0, length), length)
+            })?;
+        }
+        contents.published.iter().try_for_each(|&guest| {
+            let address = self.word(guest).load(Ordering::Relaxed);
+            match (self.offset_of(address), self.beneath().and_then(|it| it.offset_of(address))) {
+                (Some(offset), _) => twin.publish(guest, offset),
+                (_, Some(offset)) => twin.publish_beneath(guest, offset, false),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    fn append_rebased(&self, original: &[u8]) -> Result<(), Refusal> {
+        let mut bytes = original.to_vec();
+        rebase_cells(&mut bytes, LANE_CONTEXT as i32);
+        self.append(&bytes)
+    }
+
+    pub(super) fn is_twin(&self) -> bool {
+        self.original.is_some()
+    }
+
+    /// Where the instruction at an address in this twin is, in the code that it follows.
+    pub(super) fn in_original(&self, address: usize) -> Option<usize> {
+        Some(self.original? + self.offset_of(address)? as usize)
+    }
+
+    /// How many times over the host holds this code.
+    pub fn copies(&self) -> u64 {
+        1 + u64::from(self.contents.lock().twin.is_some())
     }
 
     /// False in a forked child, under which the parent may still change the code.
@@ -115,13 +194,14 @@ impl CodeMemory {
 
     /// Adds code at the [`end`](Self::end). The code must fit in [`CODE_BYTES`].
     pub fn append(&self, bytes: &[u8]) -> Result<(), Refusal> {
-        let verifier = &mut self.contents.lock().verifier;
+        let contents = &mut *self.contents.lock();
+        let verifier = &mut contents.verifier;
         let to = self.writer(verifier.end(), bytes.len());
         verifier.append(bytes)?;
         self.populate(verifier.end() as usize - bytes.len()..verifier.end() as usize);
         // SAFETY: the range is inside the view, to which no reference exists.
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        Ok(())
+        contents.in_twin(|twin| twin.append_rebased(bytes))
     }
 
     /// Brings in the pages that new code needs, many at a time, which is cheaper than their faults.
@@ -149,7 +229,7 @@ impl CodeMemory {
         unsafe {
             std::arch::asm!("mov [{}], {:e}", in(reg) to, in(reg) distance, options(nostack))
         };
-        Ok(())
+        contents.in_twin(|twin| twin.patch(site, target))
     }
 
     /// Sends look-ups of `guest` to `offset`.
@@ -158,7 +238,7 @@ impl CodeMemory {
         contents.verifier.check_entry(offset)?;
         contents.published.push(guest);
         self.word(guest).store(self.address(offset), Ordering::Release);
-        Ok(())
+        contents.in_twin(|twin| twin.publish(guest, offset))
     }
 
     /// Sends look-ups of `guest` to `offset` in the code beneath: for good, if it `is_lasting`.
@@ -170,14 +250,17 @@ impl CodeMemory {
     ) -> Result<(), Refusal> {
         let beneath = self.beneath().expect("only a domain's own cache is asked");
         beneath.check_entry(offset)?;
-        self.contents.lock().published.extend((!is_lasting).then_some(guest));
+        let mut contents = self.contents.lock();
+        contents.published.extend((!is_lasting).then_some(guest));
         self.word(guest).store(beneath.address(offset), Ordering::Release);
-        Ok(())
+        contents.in_twin(|twin| twin.publish_beneath(guest, offset, is_lasting))
     }
 
     /// Undoes every [`publish`](Self::publish), and returns their guest addresses.
     pub fn withdraw(&self) -> Vec<u32> {
-        let published = std::mem::take(&mut self.contents.lock().published);
+        let mut contents = self.contents.lock();
+        contents.twin.iter().for_each(|twin| _ = twin.withdraw());
+        let published = std::mem::take(&mut contents.published);
         published.iter().for_each(|&guest| self.word(guest).store(0, Ordering::Release));
         published
     }
@@ -186,7 +269,9 @@ impl CodeMemory {
     pub fn clear(&self) {
         assert!(self.beneath.is_some());
         self.withdraw();
-        self.contents.lock().verifier.clear();
+        let mut contents = self.contents.lock();
+        contents.verifier.clear();
+        contents.twin.iter().for_each(|twin| twin.clear());
     }
 
     pub fn beneath(&self) -> Option<&Arc<Self>> {

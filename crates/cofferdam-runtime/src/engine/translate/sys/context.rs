@@ -1,14 +1,17 @@
-//! The page below the slot, in which the gate keeps a guest thread's registers.
+//! The page in which the gate keeps a guest thread's registers.
 
 use cofferdam_translate::Cells;
 
 use crate::arch::Cpu;
 use crate::engine::sys::Caught;
 
-/// The page below the slot. While a guest runs, it belongs to the gate and the signal handler.
+/// It lies below the slot, or in a lane's annex. While a guest runs, it belongs to the gate and the
+/// signal handler.
 #[repr(C)]
 pub struct Context {
     pub cells: Cells,
+    /// The context's own.
+    pub address: usize,
     /// Where the code of the shared cache starts, and that of the domain's own.
     pub code: [usize; 2],
     /// The address of the shadow of return addresses, or 0 if returns are not checked.

@@ -8,6 +8,7 @@ use std::ops::Range;
 use cofferdam_translate::{Cells, Reason};
 
 use super::context::Context;
+use super::seat::LANE_CONTEXT;
 use crate::arch::{Extended, Registers, Returned};
 use crate::engine::layout;
 pub(super) use crate::engine::sys::{Routine, address, enter, set_gs};
@@ -27,60 +28,82 @@ pub(crate) const TRAP_FLAG: u64 = 1 << 8;
 /// The top of the private stack, as an offset from the context.
 pub(crate) const PRIVATE_TOP: isize = -64;
 
-global_asm!(
-    include_str!("gate.s"),
-    base = const Cells::OFFSET,
-    slot = const offset_of!(Context, cells.slot),
-    table = const offset_of!(Context, cells.table),
-    target = const offset_of!(Context, cells.target),
-    reason = const offset_of!(Context, cells.reason),
-    uses_mxcsr = const offset_of!(Context, cells.uses_mxcsr),
-    return_word = const offset_of!(Context, cells.return_address),
-    shadow = const offset_of!(Context, shadow),
-    changed_return = const Reason::ChangedReturn as u32,
-    host_sp = const offset_of!(Context, host_sp),
-    host_ip = const offset_of!(Context, host_ip),
-    private_sp = const offset_of!(Context, private_sp),
-    resume_ip = const offset_of!(Context, resume_ip),
-    scratch = const offset_of!(Context, scratch),
-    components = const offset_of!(Context, components),
-    host_mxcsr = const offset_of!(Context, host_mxcsr),
-    host_x87_control = const offset_of!(Context, host_x87_control),
-    x87_claimed = const offset_of!(Context, x87_claimed),
-    has_avx = const offset_of!(Context, has_avx),
-    has_avx_512 = const offset_of!(Context, has_avx_512),
-    general = const offset_of!(Context, cpu.general),
-    flags = const offset_of!(Context, cpu.flags),
-    floats = const offset_of!(Context, cpu.floats),
-    vector = const offset_of!(Context, cpu.extended.vector),
-    mxcsr = const offset_of!(Context, cpu.extended.vector) + Extended::MXCSR,
-    x87 = const offset_of!(Context, cpu.extended.x87),
-    private_top = const PRIVATE_TOP,
-    return_address = const TRAMPOLINES.start,
-    trap_flag = const TRAP_FLAG,
-    unlinked = const UNLINKED,
-    missed = const MISSED,
-    trampoline = const TRAMPOLINE,
-);
+/// The routines of one copy of the gate.
+pub struct Gate {
+    pub resume: Routine,
+    pub sentinel: Routine,
+    pub look_up: Routine,
+    pub link: Routine,
+    pub exit: Routine,
+    pub claim_x87: Routine,
+    pub note_return: Routine,
+    pub check_return: Routine,
+    guest_start: Routine,
+    guest_end: Routine,
+}
+
+impl Gate {
+    /// The part that runs as the guest.
+    pub fn guest_part(&self) -> Range<usize> {
+        address(self.guest_start)..address(self.guest_end)
+    }
+}
+
+/// Assembles a copy of the gate, whose names start with `$prefix` and whose context is at `$base`.
+macro_rules! gate {
+    ($name:ident, $file:expr, $prefix:literal, $base:expr) => {
+        global_asm!(
+            include_str!($file),
+            base = const $base,
+            address = const offset_of!(Context, address),
+            table = const offset_of!(Context, cells.table),
+            target = const offset_of!(Context, cells.target),
+            reason = const offset_of!(Context, cells.reason),
+            uses_mxcsr = const offset_of!(Context, cells.uses_mxcsr),
+            return_word = const offset_of!(Context, cells.return_address),
+            shadow = const offset_of!(Context, shadow),
+            changed_return = const Reason::ChangedReturn as u32,
+            host_sp = const offset_of!(Context, host_sp),
+            host_ip = const offset_of!(Context, host_ip),
+            private_sp = const offset_of!(Context, private_sp),
+            resume_ip = const offset_of!(Context, resume_ip),
+            scratch = const offset_of!(Context, scratch),
+            components = const offset_of!(Context, components),
+            host_mxcsr = const offset_of!(Context, host_mxcsr),
+            host_x87_control = const offset_of!(Context, host_x87_control),
+            x87_claimed = const offset_of!(Context, x87_claimed),
+            has_avx = const offset_of!(Context, has_avx),
+            has_avx_512 = const offset_of!(Context, has_avx_512),
+            general = const offset_of!(Context, cpu.general),
+            flags = const offset_of!(Context, cpu.flags),
+            floats = const offset_of!(Context, cpu.floats),
+            vector = const offset_of!(Context, cpu.extended.vector),
+            mxcsr = const offset_of!(Context, cpu.extended.vector) + Extended::MXCSR,
+            x87 = const offset_of!(Context, cpu.extended.x87),
+            private_top = const PRIVATE_TOP,
+            return_address = const TRAMPOLINES.start,
+            trap_flag = const TRAP_FLAG,
+            unlinked = const UNLINKED,
+            missed = const MISSED,
+            trampoline = const TRAMPOLINE,
+        );
+        pub(super) const $name: Gate = gate!($prefix: resume sentinel look_up link exit claim_x87
+            note_return check_return guest_start guest_end);
+    };
+    ($prefix:literal: $($routine:ident)*) => {{
+        unsafe extern "C" {
+            $(#[link_name = concat!($prefix, stringify!($routine))] fn $routine();)*
+        }
+        Gate { $($routine),* }
+    }};
+}
+
+gate!(AT_HOME, "gate.s", "cofferdam_", Cells::OFFSET);
+gate!(ON_LANES, concat!(env!("OUT_DIR"), "/lane_gate.s"), "cofferdam_lane_", LANE_CONTEXT);
 
 unsafe extern "C" {
     fn cofferdam_gate_call();
     pub(crate) fn cofferdam_answer();
-    pub(crate) fn cofferdam_resume();
-    pub(crate) fn cofferdam_sentinel();
-    pub(crate) fn cofferdam_look_up();
-    pub(crate) fn cofferdam_link();
-    pub(crate) fn cofferdam_exit();
-    pub(crate) fn cofferdam_claim_x87();
-    pub(crate) fn cofferdam_note_return();
-    pub(crate) fn cofferdam_check_return();
-    fn cofferdam_guest_start();
-    fn cofferdam_guest_end();
-}
-
-/// The part of the gate that runs as the guest.
-pub(crate) fn guest_part() -> Range<usize> {
-    address(cofferdam_guest_start)..address(cofferdam_guest_end)
 }
 
 /// Like [`enter`], at a function. Its arguments go straight into their registers, and if it returns

@@ -3,6 +3,8 @@
 // Entries take the context in rdi and the address to come back to in rax, unless they say
 // otherwise. They are jumped to and they jump back, so the CPU's return predictions stay those of
 // the guest across a callback.
+//
+// build.rs makes a second copy for lanes, in which the context is at an offset from fs.
 
 .macro routine name
     .globl \name
@@ -80,8 +82,7 @@
 .endm
 
 .macro find_context
-    mov rdi, gs:[{base} + {slot}]
-    lea rdi, [rdi + {base}]
+    mov rdi, gs:[{base} + {address}]
     mov rsp, [rdi + {host_sp}]
 .endm
 

@@ -4,12 +4,14 @@
 pub(crate) mod code;
 mod context;
 mod gate;
+mod seat;
 mod signals;
 mod slot;
 mod thread;
 
 pub(super) use self::gate::TRAMPOLINES;
+pub(super) use self::seat::Seat;
 pub(super) use self::slot::Slot;
-pub(super) use self::thread::{GuestThread, Left};
+pub(super) use self::thread::{GuestThread, Left, Pass};
 
 const _: () = assert!(cofferdam_translate::XSAVE_COMPONENTS == cofferdam_os::cpu::XSAVE_COMPONENTS);

@@ -25,6 +25,7 @@ use rustix::io::Errno;
 
 use super::code::CodeMemory;
 use super::context::Context;
+use super::seat::Home;
 use super::thread::GuestThread;
 use crate::engine::layout::{SLOT_BYTES, TRAMPOLINES, USABLE};
 use crate::memory::{AddressSpace, Backing, HostSlot, MappedIn, Mapping, PAGE, Rights};
@@ -111,7 +112,7 @@ impl Slot {
         super::signals::install()?;
         let slot = Arc::new(SlotPages::reserve()?);
         // SAFETY: the pages are new, and the handlers have just been installed.
-        let thread = unsafe { GuestThread::new(slot.clone(), features, code) };
+        let thread = unsafe { GuestThread::new(Home, slot.clone(), features, code) };
         Ok((Self { base: slot.base(), slot, _not_sync: PhantomData }, thread))
     }
 

@@ -1,8 +1,10 @@
 //! Running a guest thread in a slot: its context page, its private stack, and the ways in.
 
+use std::io;
 use std::sync::Arc;
 
 use cofferdam_os::cpu::Features;
+use cofferdam_os::lane::Annex;
 use cofferdam_os::pages::{Pages, Source};
 use cofferdam_os::thread;
 use cofferdam_translate::{ALIGNMENT_CHECK, Cells, FAR_OFFSET, Reason};
@@ -12,7 +14,8 @@ use rustix::mm::ProtFlags;
 use super::code::CodeMemory;
 use super::context::Context;
 use super::gate::{self, Routine};
-use super::slot::{BELOW, CONTEXT, GUARD, SlotPages};
+use super::seat::{Home, OnLane, Seat};
+use super::slot::{CONTEXT, GUARD, SlotPages};
 use crate::arch::{Cpu, Registers, Returned, reg};
 use crate::engine::backend;
 use crate::engine::layout::SLOT_BYTES;
@@ -31,131 +34,46 @@ pub enum Left {
     Signal(Caught),
 }
 
-/// The sole owner of a slot's context page and private stack.
-///
-/// Translated code finds the context at a fixed distance below `gs`, so a slot has just one.
-pub struct GuestThread {
+/// The sole owner of a context page and its private stack.
+pub struct GuestThread<S: Seat = Home> {
+    seat: S,
     /// The slot's base.
     base: usize,
     slot: Arc<SlotPages>,
     features: Features,
     /// A word for each guest address, holding the return address that belongs there.
-    shadow: Option<Pages>,
+    shadow: Option<Arc<Pages>>,
     /// Keeps alive the code that the context points to.
     code: [Arc<CodeMemory>; 2],
 }
 
-impl GuestThread {
-    /// # Safety
-    /// No other `GuestThread` has these pages, and the signal handlers are installed.
-    pub(super) unsafe fn new(
-        slot: Arc<SlotPages>,
-        features: Features,
-        code: &Arc<CodeMemory>,
-    ) -> Self {
-        let base = slot.base();
-        let mut thread =
-            Self { base, slot, features, shadow: None, code: [code.clone(), code.clone()] };
-        let routine = |routine| gate::address(routine) as u64;
-        let context = thread.context_mut();
-        context.cells = Cells {
-            slot: base as u64,
-            last_address: u32::MAX.into(),
-            far_offset: FAR_OFFSET,
-            exit: routine(gate::cofferdam_exit),
-            link: routine(gate::cofferdam_link),
-            look_up: routine(gate::cofferdam_look_up),
-            claim_x87: routine(gate::cofferdam_claim_x87),
-            note_return: routine(gate::cofferdam_exit),
-            check_return: routine(gate::cofferdam_exit),
-            ..Cells::default()
+/// What a lane needs to run a slot's code.
+pub struct Pass {
+    slot: Arc<SlotPages>,
+    features: Features,
+    shadow: Option<Arc<Pages>>,
+    twin: Arc<CodeMemory>,
+}
+
+impl Pass {
+    pub fn thread<'a>(&self, annex: &'a mut Annex) -> GuestThread<OnLane<'a>> {
+        // SAFETY: the annex is borrowed mutably, and the slot's first thread has the handlers.
+        let mut thread = unsafe {
+            GuestThread::new(OnLane(annex), self.slot.clone(), self.features, &self.twin)
         };
-        // The x87 is saved apart, and only when it is used.
-        context.components = features.components & !1;
-        (context.has_avx, context.has_avx_512) = (features.has_avx(), features.has_avx_512());
-        context.cpu = Cpu::new();
-        thread.attach(code);
+        // This context cannot tell whether the thread has used it in another.
+        thread.context_mut().cells.uses_mxcsr = 1;
+        self.shadow.iter().for_each(|shadow| thread.use_shadow(shadow.clone()));
         thread
     }
+}
 
-    /// Gives the thread an empty shadow, in place of any that it has.
-    pub fn renew_shadow(&mut self) -> Result<(), Errno> {
-        let shadow =
-            Pages::new(SLOT_BYTES + CONTEXT, ProtFlags::READ | ProtFlags::WRITE, Source::Zeros)?;
-        shadow.keep_out_of_core_dumps()?;
-        let context = self.context_mut();
-        context.shadow = shadow.address();
-        context.cells.note_return = gate::address(gate::cofferdam_note_return) as u64;
-        context.cells.check_return = gate::address(gate::cofferdam_check_return) as u64;
-        self.shadow = Some(shadow);
-        Ok(())
-    }
-
-    #[inline(always)]
-    pub fn has_shadow(&self) -> bool {
-        self.shadow.is_some()
-    }
-
-    /// The return address that belongs at `sp`, if one does.
-    pub fn noted_return(&self, sp: u32) -> Option<u64> {
-        // SAFETY: the word is in the shadow, and the guest is not running.
-        Some(unsafe { self.shadow_of(sp)?.read_unaligned() }).filter(|&word| word != 0)
-    }
-
-    pub fn note_return(&mut self, sp: u32, address: u64) {
-        if let Some(word) = self.shadow_of(sp) {
-            // SAFETY: the word is in the shadow, and the guest is not running.
-            unsafe { word.write_unaligned(address) };
-        }
-    }
-
-    fn shadow_of(&self, sp: u32) -> Option<*mut u64> {
-        Some(self.shadow.as_ref()?.pointer(sp as usize..sp as usize + 8).cast())
-    }
-
-    /// Has the thread run `code`, and the code beneath that. Must also follow a withdrawal of code.
-    pub fn attach(&mut self, code: &Arc<CodeMemory>) {
-        let beneath = code.beneath().unwrap_or(code);
-        self.code = [beneath.clone(), code.clone()];
-        let context = self.context_mut();
-        context.cells.table = code.table() as u64;
-        context.code = [beneath.address(0), code.address(0)];
-        context.resume_ip = gate::address(gate::cofferdam_look_up);
-        self.forget_returns();
-    }
-
-    /// Empties the private stack. Returns are still right, only looked up and not predicted.
-    pub fn forget_returns(&mut self) {
-        let sentinel =
-            self.context_pointer().cast::<usize>().wrapping_byte_offset(gate::PRIVATE_TOP - 8);
-        // SAFETY: that is the first word of the private stack, and the guest is not running.
-        unsafe { sentinel.write(gate::address(gate::cofferdam_sentinel)) };
-        self.context_mut().private_sp = sentinel.addr();
-    }
-
-    /// The CPU's general registers, and the cells of those that the stack pointer displaces.
-    #[inline(always)]
-    pub fn registers(&mut self) -> (&mut [u64; 16], &mut [u64; 16]) {
-        let context = self.context_mut();
-        (&mut context.cpu.general, &mut context.cells.displaced)
-    }
-
-    /// The word in the private stack's red zone at `offset` from its pointer.
-    pub fn spilled(&self, offset: i32) -> u64 {
-        let at = self.context().private_sp.wrapping_add_signed(offset as isize)
-            - self.slot.pages.address();
-        assert!((GUARD..BELOW - CONTEXT).contains(&at));
-        // SAFETY: the word is in the private stack, and the guest is not running.
-        unsafe { self.slot.pages.pointer(at..at + 8).cast::<u64>().read_unaligned() }
-    }
-
-    /// The guest address that a host address stands for. The guard above counts as past the end.
-    pub fn guest_address(&self, address: usize) -> Option<u64> {
-        address.checked_sub(self.base).filter(|&at| at < SLOT_BYTES + GUARD).map(|at| at as u64)
-    }
-
-    pub fn is_private_guard(&self, address: usize) -> bool {
-        address.wrapping_sub(self.slot.pages.address()) < GUARD
+/// Only the calling thread starts calls, and returns from callbacks.
+impl GuestThread {
+    /// Lets a lane run the code that this thread is attached to.
+    pub fn pass(&self) -> io::Result<Pass> {
+        let (slot, shadow) = (self.slot.clone(), self.shadow.clone());
+        Ok(Pass { slot, features: self.features, shadow, twin: self.code[1].twin()? })
     }
 
     /// Calls `target`. `sp` is where its return address goes. Gives the results, which are in the
@@ -176,16 +94,147 @@ impl GuestThread {
         self.context_mut().x87_claimed = 0;
         self.enter(gate::cofferdam_answer);
     }
+}
+
+impl<S: Seat> GuestThread<S> {
+    /// # Safety
+    /// No other `GuestThread` has this seat, and the signal handlers are installed.
+    pub(super) unsafe fn new(
+        seat: S,
+        slot: Arc<SlotPages>,
+        features: Features,
+        code: &Arc<CodeMemory>,
+    ) -> Self {
+        let (base, both) = (slot.base(), [code.clone(), code.clone()]);
+        let mut thread = Self { seat, base, slot, features, shadow: None, code: both };
+        let routine = |routine| gate::address(routine) as u64;
+        let address = thread.context_pointer().addr();
+        let context = thread.context_mut();
+        (context.address, context.shadow, context.caught) = (address, 0, Caught::default());
+        context.cells = Cells {
+            slot: base as u64,
+            last_address: u32::MAX.into(),
+            far_offset: FAR_OFFSET,
+            exit: routine(S::GATE.exit),
+            link: routine(S::GATE.link),
+            look_up: routine(S::GATE.look_up),
+            claim_x87: routine(S::GATE.claim_x87),
+            note_return: routine(S::GATE.exit),
+            check_return: routine(S::GATE.exit),
+            ..Cells::default()
+        };
+        // The x87 is saved apart, and only when it is used.
+        context.components = features.components & !1;
+        (context.has_avx, context.has_avx_512) = (features.has_avx(), features.has_avx_512());
+        context.cpu = Cpu::new();
+        thread.attach(code);
+        thread
+    }
+
+    /// Gives the thread an empty shadow, in place of any that it has.
+    pub fn renew_shadow(&mut self) -> Result<(), Errno> {
+        let shadow =
+            Pages::new(SLOT_BYTES + CONTEXT, ProtFlags::READ | ProtFlags::WRITE, Source::Zeros)?;
+        shadow.keep_out_of_core_dumps()?;
+        self.use_shadow(Arc::new(shadow));
+        Ok(())
+    }
+
+    fn use_shadow(&mut self, shadow: Arc<Pages>) {
+        let context = self.context_mut();
+        context.shadow = shadow.address();
+        context.cells.note_return = gate::address(S::GATE.note_return) as u64;
+        context.cells.check_return = gate::address(S::GATE.check_return) as u64;
+        self.shadow = Some(shadow);
+    }
+
+    #[inline(always)]
+    pub fn has_shadow(&self) -> bool {
+        self.shadow.is_some()
+    }
+
+    /// The return address that belongs at `sp`, if one does.
+    pub fn noted_return(&self, sp: u32) -> Option<u64> {
+        // SAFETY: the word is in the shadow. It is copied as bytes, which a lane may be writing.
+        let bytes = unsafe { self.shadow_of(sp)?.read_volatile() };
+        Some(u64::from_ne_bytes(bytes)).filter(|&word| word != 0)
+    }
+
+    pub fn note_return(&mut self, sp: u32, address: u64) {
+        if let Some(word) = self.shadow_of(sp) {
+            // SAFETY: as above.
+            unsafe { word.write_volatile(address.to_ne_bytes()) };
+        }
+    }
+
+    fn shadow_of(&self, sp: u32) -> Option<*mut [u8; 8]> {
+        Some(self.shadow.as_ref()?.pointer(sp as usize..sp as usize + 8).cast())
+    }
+
+    /// Has the thread run `code`, and the code beneath that. Must also follow a withdrawal of code.
+    pub fn attach(&mut self, code: &Arc<CodeMemory>) {
+        assert_eq!(code.is_twin(), S::IS_LANE);
+        let beneath = code.beneath().unwrap_or(code);
+        self.code = [beneath.clone(), code.clone()];
+        let context = self.context_mut();
+        context.cells.table = code.table() as u64;
+        context.code = [beneath.address(0), code.address(0)];
+        context.resume_ip = gate::address(S::GATE.look_up);
+        self.forget_returns();
+    }
+
+    /// Empties the private stack. Returns are still right, only looked up and not predicted.
+    pub fn forget_returns(&mut self) {
+        let sentinel =
+            self.context_pointer().cast::<usize>().wrapping_byte_offset(gate::PRIVATE_TOP - 8);
+        // SAFETY: that is the first word of the private stack, and the guest is not running.
+        unsafe { sentinel.write(gate::address(S::GATE.sentinel)) };
+        self.context_mut().private_sp = sentinel.addr();
+    }
+
+    /// The CPU's general registers, and the cells of those that the stack pointer displaces.
+    #[inline(always)]
+    pub fn registers(&mut self) -> (&mut [u64; 16], &mut [u64; 16]) {
+        let context = self.context_mut();
+        (&mut context.cpu.general, &mut context.cells.displaced)
+    }
+
+    /// The word in the private stack's red zone at `offset` from its pointer.
+    pub fn spilled(&self, offset: i32) -> u64 {
+        let at = self.context().private_sp.wrapping_add_signed(offset as isize);
+        assert!((self.seat.guard(self.base).end..self.context_pointer().addr() - 8).contains(&at));
+        // SAFETY: the word is in the private stack, and this thread's guest is not running.
+        unsafe { std::ptr::with_exposed_provenance::<u64>(at).read_unaligned() }
+    }
+
+    /// The address that has the same mark as one in the code that this thread runs.
+    pub fn in_original(&self, address: usize) -> usize {
+        self.code.iter().find_map(|code| code.in_original(address)).unwrap_or(address)
+    }
+
+    /// The guest address that a host address stands for. The guard above counts as past the end.
+    pub fn guest_address(&self, address: usize) -> Option<u64> {
+        address.checked_sub(self.base).filter(|&at| at < SLOT_BYTES + GUARD).map(|at| at as u64)
+    }
+
+    pub fn is_private_guard(&self, address: usize) -> bool {
+        self.seat.guard(self.base).contains(&address)
+    }
 
     /// Goes on at a guest address, with every register.
     pub fn resume(&mut self, target: u32) {
         let context = self.context_mut();
         (context.cells.target, context.x87_claimed) = (target, 0);
-        context.resume_ip = gate::address(gate::cofferdam_look_up);
+        context.resume_ip = gate::address(S::GATE.look_up);
         self.retry(false);
     }
 
-    /// Goes on at `offset` in `code`, where a translation expects the standard frame.
+    /// Like [`jump`](Self::jump), in the code of files.
+    pub fn jump_in_files(&mut self, offset: u32) {
+        self.jump(&self.code[0].clone(), offset);
+    }
+
+    /// Goes on at `offset` in `code`. The registers must be in the frame that is expected there.
     pub fn jump(&mut self, code: &Arc<CodeMemory>, offset: u32) {
         assert!(self.code.iter().any(|attached| Arc::ptr_eq(attached, code)));
         let context = self.context_mut();
@@ -198,7 +247,7 @@ impl GuestThread {
         let Context { cells, cpu: Cpu { flags, .. }, .. } = self.context_mut();
         cells.alignment_check = *flags as u32 & ALIGNMENT_CHECK;
         *flags = *flags & GUEST_FLAGS | if step { gate::TRAP_FLAG } else { 0 };
-        self.enter(gate::cofferdam_resume);
+        self.enter(S::GATE.resume);
     }
 
     #[inline(always)]
@@ -244,7 +293,7 @@ impl GuestThread {
 
     #[inline(always)]
     fn context_pointer(&self) -> *mut Context {
-        std::ptr::with_exposed_provenance_mut(self.base - CONTEXT)
+        std::ptr::with_exposed_provenance_mut(self.seat.context(self.base))
     }
 
     #[inline(always)]
@@ -260,7 +309,7 @@ impl GuestThread {
     }
 }
 
-impl backend::Context for GuestThread {
+impl<S: Seat> backend::Context for GuestThread<S> {
     #[inline(always)]
     fn cpu(&self) -> &Cpu {
         &self.context().cpu

@@ -1,6 +1,6 @@
 //! `/proc` and the CPU's files in `/sys`, as the monitor makes them up.
 //!
-//! These files describe the guest's own process and its one CPU. The kernel's would describe the host.
+//! These files describe the guest's own process and its CPUs. The kernel's would describe the host.
 
 mod cpu;
 mod mounts;
@@ -56,7 +56,7 @@ pub fn look_up(files: &mut Files, group: &mut ThreadGroup, path: &Path) -> Optio
         return Some(Node::Link(target.into()));
     }
     if path.starts_with(CPUS) {
-        return cpu::look_up(&files.grants.host_root, path);
+        return cpu::look_up(&files.grants.host_root, path, group.cpus);
     }
     let names = path.iter().skip(2).map(|name| name.to_str()).collect::<Option<Vec<_>>>()?;
     let (id, thread) = (group.id(), group.running_tid());
@@ -122,7 +122,9 @@ impl<M: GuestMemory> Request<'_, M> {
     pub fn generate(&mut self, file: &Generated) -> Result<Vec<u8>, Errno> {
         match file.node {
             Node::OfProcess(which, thread) => self.describe_process(which, thread),
-            Node::OfCpu(which) => cpu::describe(which, &self.files.grants.host_root, &file.path),
+            Node::OfCpu(which) => {
+                cpu::describe(which, &self.files.grants.host_root, &file.path, self.group.cpus)
+            }
             _ => Err(Errno::ISDIR),
         }
     }
@@ -139,7 +141,9 @@ impl<M: GuestMemory> Request<'_, M> {
     /// The entries of a directory, but for `.` and `..`.
     pub fn generated_entries(&mut self, directory: &Path) -> Vec<Generated> {
         let names: Vec<String> = match directory.file_name().and_then(|name| name.to_str()) {
-            _ if directory.starts_with(CPUS) => cpu::names(&self.files.grants.host_root, directory),
+            _ if directory.starts_with(CPUS) => {
+                cpu::names(&self.files.grants.host_root, directory, self.group.cpus)
+            }
             Some("proc") => {
                 let fixed = ["cpuinfo", "mounts", "stat", "self", "thread-self"].map(String::from);
                 fixed.into_iter().chain([self.group.id().to_string()]).collect()

@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::process::{getegid, geteuid, getgid, getgroups, getuid};
 
-use super::cpu::read_hosts;
+use super::cpu::{self, read_hosts};
 use crate::memory::{Backing, GuestMemory, Mapping, PAGE, Rights};
 use crate::monitor::files::paths::beneath::{kernels_name, relative};
 use crate::monitor::files::request::Request;
@@ -258,8 +258,8 @@ impl<M: GuestMemory> Request<'_, M> {
             ("SigIgn", signals(ignored)),
             ("SigCgt", signals(caught)),
             ("NoNewPrivs", "1".into()),
-            ("Cpus_allowed", "1".into()),
-            ("Cpus_allowed_list", "0".into()),
+            ("Cpus_allowed", cpu::as_mask(self.group.affinity_of(thread), self.group.cpus)),
+            ("Cpus_allowed_list", cpu::as_list(self.group.affinity_of(thread))),
         ];
         lines
             .into_iter()

@@ -1,0 +1,74 @@
+//! A guest thread on a lane runs in a *sibling*: one more child, with a mailbox of its own and the
+//! same mappings. No child has a private page, so they share all memory as threads do.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cofferdam_os::descriptor::NoHostCode;
+use cofferdam_os::fork::Mutex;
+use cofferdam_os::lane::Turn;
+
+use super::child::{Child, Lost};
+use super::mirror::Mirror;
+use super::sys::Signal;
+use super::sys::mailbox::Mailbox;
+use super::{Entry, cannot_make_memory, exchange};
+use crate::Result;
+use crate::arch::Cpu;
+use crate::engine::Halt;
+use crate::engine::lane::Run;
+use crate::memory::Mapping;
+
+/// Empty while the child is in use, since no lock may be held for that long, and once it is lost.
+#[derive(Clone)]
+pub(super) struct Sibling(Arc<Mutex<Option<(Child, Mirror)>>>);
+
+impl Sibling {
+    pub fn start(mappings: &[Mapping], mirror: Mirror) -> Result<Self> {
+        let mailbox =
+            Mailbox::with_memory_file(Mailbox::BYTES, false).map_err(cannot_make_memory)?;
+        let child = Child::start(&mailbox, mappings, false)?;
+        Ok(Self(Arc::new(Mutex::new(Some((child, mirror))))))
+    }
+
+    /// Returns `false` if the child is of no more use.
+    pub fn remap(&self, pieces: &[(bool, Mapping)]) -> bool {
+        self.using(|child, mirror| child.change(&mirror.changes_for(pieces))).is_ok()
+    }
+
+    fn using<T>(
+        &self,
+        action: impl FnOnce(&mut Child, &mut Mirror) -> Result<T, Lost>,
+    ) -> Result<T, Lost> {
+        let _scope = NoHostCode::enter();
+        let (mut child, mut mirror) = self.0.lock().take().ok_or(Lost::Died(None))?;
+        let result = action(&mut child, &mut mirror)?;
+        *self.0.lock() = Some((child, mirror));
+        Ok(result)
+    }
+}
+
+impl Run for Sibling {
+    fn run(&mut self, _: &mut Turn<'_>, cpu: &mut Cpu) -> Halt {
+        match self.using(|child, _| exchange(child, cpu, Entry::Resume)) {
+            Ok(None) => Halt::at_trampoline(cpu, cpu.ip),
+            Ok(Some(Signal::Sent)) => Halt::Paused,
+            Ok(Some(Signal::Syscall)) => Halt::Syscall,
+            // These two leave the instruction pointer past an instruction that must trap again.
+            Ok(Some(Signal::ForeignSyscall)) => {
+                Halt::Syscall.rewind(cpu);
+                Halt::Stuck
+            }
+            Ok(Some(Signal::Fault { signal: libc::SIGTRAP, code: libc::SI_KERNEL, .. })) => {
+                cpu.ip = cpu.ip.wrapping_sub(1);
+                Halt::Stuck
+            }
+            Ok(Some(Signal::Fault { .. })) => Halt::Stuck,
+            Err(lost) => Halt::Failed(lost.into()),
+        }
+    }
+
+    fn cpu_time(&self) -> Duration {
+        self.0.lock().as_ref().map_or(Duration::ZERO, |(child, _)| child.cpu_time())
+    }
+}

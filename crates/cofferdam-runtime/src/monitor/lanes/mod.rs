@@ -1,0 +1,235 @@
+//! Parallel threads. The calling thread runs one guest thread, and *sends* others that are ready to
+//! [lanes](cofferdam_os::lane), one for each further CPU.
+//!
+//! A thread comes back when it needs the monitor, and stays as the running one. So a thread that
+//! makes many system calls settles on the calling thread, and one that computes settles on a lane.
+//!
+//! All threads are *recalled* at the end of each turn, before the host has control, and before any
+//! system call that is not [known](Syscall::can_overlap) to do without that. The calling thread
+//! never sleeps while one is away: it takes that one over instead.
+
+mod pacing;
+mod trip;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use cofferdam_os::lane::{Bell, Job, Lane};
+use cofferdam_os::signals::Interrupter;
+
+use self::pacing::Pacing;
+use self::trip::{Board, Trip, futex_bit};
+use super::process::Parts;
+use super::syscall::Syscall;
+use super::threads::{Thread, ThreadId};
+use super::time::usage;
+use super::{Monitor, alarm};
+use crate::engine::Halt;
+use crate::{Error, Result};
+
+/// How soon a thread is offered to a lane again, if the engine could not let it go.
+const SOON: Duration = Duration::from_micros(200);
+
+pub(super) struct Lanes {
+    away: Vec<Away>,
+    /// Lanes that this call has used. Like the interrupter, they are given up when it ends.
+    spare: Vec<Lane>,
+    interrupter: Option<Interrupter>,
+    board: Arc<Board>,
+    pacing: Pacing,
+}
+
+struct Away {
+    thread: ThreadId,
+    /// The runner's, by which an engine tells its lanes apart.
+    number: usize,
+    job: Job<Trip>,
+}
+
+impl Monitor {
+    #[inline]
+    pub(super) fn has_threads_away(&self) -> bool {
+        self.lanes.as_ref().is_some_and(|lanes| !lanes.away.is_empty())
+    }
+
+    /// Sends out as many ready threads as there are CPUs for. Returns one that must first come to the
+    /// calling thread, to take a signal.
+    #[inline]
+    pub(super) fn send_threads(&mut self) -> Option<ThreadId> {
+        let group = self.process.group();
+        let is_possible = group.cpus > 1 && group.threads.len() > 1;
+        if is_possible && !group.signals.is_stopped() { self.fill_lanes() } else { None }
+    }
+
+    fn fill_lanes(&mut self) -> Option<ThreadId> {
+        let (group, threads) = (self.process.group(), &self.process.group().threads);
+        let busy = threads.iter().filter(|it| it.is_away()).chain([threads.running()]);
+        let (mut count, mut cpus) =
+            busy.fold((0, 0), |(count, cpus), it| (count + 1, cpus | group.affinity_of(it)));
+        let mut chosen = Vec::new();
+        for thread in threads.in_turn().filter(|it| threads.is_waiting_for_cpu(it)) {
+            // Threads that are pinned to the same CPU do not run at the same time.
+            let wider = cpus | group.affinity_of(thread);
+            if wider.count_ones() > count {
+                if group.interrupting_signal(thread, None).is_some() {
+                    return Some(thread.id());
+                }
+                (count, cpus) = (count + 1, wider);
+                chosen.push(thread.id());
+            }
+        }
+        for thread in chosen {
+            let rest_ends = self.lanes.as_ref().map_or(0, |lanes| lanes.pacing.rest_ends());
+            let again = match rest_ends > alarm::now() {
+                true => rest_ends,
+                false => match self.send(thread) {
+                    Ok(true) => continue,
+                    Ok(false) => alarm::after(SOON),
+                    Err(why) => {
+                        tracing::debug!(%why, "guest threads take turns on one CPU");
+                        self.lanes().pacing.note_shortage(alarm::now());
+                        break;
+                    }
+                },
+            };
+            if self.scheduler.end_turn_by(again) {
+                self.arm();
+            }
+            break;
+        }
+        None
+    }
+
+    fn lanes(&mut self) -> &mut Lanes {
+        self.lanes.get_or_insert_with(|| {
+            let (away, spare, interrupter, board, pacing) = Default::default();
+            Box::new(Lanes { away, spare, interrupter, board, pacing })
+        })
+    }
+
+    /// Returns `false` if the thread has to stay.
+    fn send(&mut self, id: ThreadId) -> Result<bool> {
+        let cannot = |cause| Error::system("start a thread", cause);
+        let (alarm, lanes) = (self.control.alarm().clone(), self.lanes());
+        if lanes.interrupter.is_none() {
+            lanes.interrupter = Some(Interrupter::new().map_err(cannot)?);
+        }
+        if lanes.spare.is_empty() {
+            lanes.spare.push(Lane::take().map_err(cannot)?);
+        }
+        if lanes.away.is_empty() {
+            lanes.board.futexes.store(u64::MAX, SeqCst);
+        }
+        let is_free = |&number: &usize| lanes.away.iter().all(|away| away.number != number);
+        let number = (1..).find(is_free).unwrap_or_default();
+
+        let (Parts { machine, group, .. }, lanes) = (self.process.parts(), self.lanes.as_mut());
+        let (Some(lanes), Some(thread)) = (lanes, group.threads.find(id)) else { return Ok(false) };
+        let Some(cpu) = thread.saved_cpu().cloned().map(Box::new) else { return Ok(false) };
+        let Some(runner) = machine.runner(&cpu, number)? else { return Ok(false) };
+        let Some(lane) = lanes.spare.pop() else { return Ok(false) };
+        let (board, theirs) = (lanes.board.clone(), lanes.board.clone());
+        let bell: Bell = Arc::new(move || {
+            if board.wants_bell.load(SeqCst) {
+                alarm.interrupt();
+            }
+        });
+        let job = lane.post(bell, move |turn| Trip::make(runner, cpu, &theirs, turn));
+        machine.memory.admit_lane(job.brake().clone());
+        thread.leave();
+        lanes.away.push(Away { thread: id, number, job });
+        Ok(true)
+    }
+
+    /// Must come just before the guest is entered. Returns `false` if a thread is back already.
+    #[inline]
+    pub(super) fn listen_to_lanes(&mut self) -> bool {
+        let Some(lanes) = self.lanes.as_ref().filter(|it| !it.away.is_empty()) else { return true };
+        let waits = self.process.group().threads.iter().filter_map(Thread::wait);
+        let futexes = waits.filter_map(|wait| wait.futex).fold(0, |all, it| all | futex_bit(it.0));
+        lanes.board.futexes.store(futexes, SeqCst);
+        lanes.board.wants_bell.store(true, SeqCst);
+        !lanes.away.iter().any(|away| away.job.brake().is_done())
+    }
+
+    /// Takes back the threads that have halted, and does what they need.
+    #[inline]
+    pub(super) fn serve_lanes(&mut self) -> Result<()> {
+        while let Some(lanes) = self.lanes.as_ref().filter(|lanes| !lanes.away.is_empty()) {
+            lanes.board.wants_bell.store(false, SeqCst);
+            let Some(index) = lanes.away.iter().position(|it| it.job.brake().is_done()) else {
+                break;
+            };
+            match self.take_back(index, false)? {
+                (thread, Halt::Syscall) => {
+                    self.switch_to(thread)?;
+                    self.system_call()?;
+                }
+                (thread, Halt::Stuck) => self.switch_to(thread)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes way for a system call, while some threads are away.
+    pub(super) fn clear_lanes_for(&mut self, call: &Syscall) -> Result<()> {
+        if call.number == libc::SYS_futex {
+            self.lanes().board.futexes.store(u64::MAX, SeqCst);
+        }
+        if call.can_overlap() { Ok(()) } else { self.recall_threads() }
+    }
+
+    /// Brings back one thread, for the calling thread to run.
+    pub(super) fn recall_thread(&mut self) -> Result<()> {
+        self.take_back(0, true).map(drop)
+    }
+
+    /// Brings back all threads, even if one has failed.
+    #[inline]
+    pub(super) fn recall_threads(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        if self.has_threads_away() {
+            self.lanes().board.wants_bell.store(false, SeqCst);
+            self.lanes().away.iter().for_each(|away| away.job.brake().recall());
+        }
+        while self.has_threads_away() {
+            outcome = outcome.and(self.recall_thread());
+        }
+        outcome
+    }
+
+    /// Gives up the lanes. It must come after the alarm is disarmed, when no interrupt is on its way.
+    pub(super) fn release_lanes(&mut self) {
+        let lanes = self.lanes();
+        (lanes.spare, lanes.interrupter) = Default::default();
+    }
+
+    /// A thread whose halt is to be `put_off` will come to the same point again.
+    fn take_back(&mut self, index: usize, put_off: bool) -> Result<(ThreadId, Halt)> {
+        let lanes = self.lanes();
+        let Away { thread: id, job, .. } = lanes.away.remove(index);
+        let (lane, trip) = job.collect();
+        lanes.spare.push(lane);
+        lanes.pacing.note_trip(trip.as_ref().map_or(0, |trip| trip.length), alarm::now());
+        let Parts { machine, group, .. } = self.process.parts();
+        let Some(Trip { mut cpu, halt, cpu_time, .. }) = trip else {
+            group.threads.come_back(id, None);
+            return Ok((id, Halt::Paused));
+        };
+        if put_off {
+            halt.rewind(&mut cpu);
+        }
+        group.threads.come_back(id, Some(cpu));
+        usage::charge_lane(group, id, cpu_time);
+        match halt {
+            Halt::Failed(error) => Err(error),
+            Halt::Trampled(pages) => {
+                machine.memory.mark_remapped(pages);
+                Ok((id, Halt::Paused))
+            }
+            halt => Ok((id, halt)),
+        }
+    }
+}
