@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use cofferdam_os::lane::Turn;
 
+use super::Fault;
 use super::backend::thread_cpu_time;
-use crate::Error;
 use crate::arch::Cpu;
 use crate::arch::linux::SYSCALL_BYTES;
+use crate::memory::MemoryManager;
 
 /// Why a thread on a lane has stopped.
 pub enum Halt {
@@ -19,13 +20,15 @@ pub enum Halt {
     Paused,
     /// Its instruction pointer is past the system call.
     Syscall,
-    /// It is at an instruction that only the calling thread can run: a fault, or a trampoline.
+    /// It is at an instruction for the calling thread to try again, such as a first write.
     Stuck,
-    /// It is paused, and a host's signal handler has made these pages writable unnoticed.
-    Trampled(Range<u64>),
-    /// Its registers are lost.
-    Failed(Error),
+    /// It has met a fault that another try would not repeat. This describes it.
+    Faulted(Diagnosis),
+    /// Besides that, a host's signal handler has made these pages writable unnoticed.
+    Trampled(Range<u64>, Box<Halt>),
 }
+
+pub type Diagnosis = Box<dyn FnOnce(&MemoryManager, &Cpu) -> Fault + Send>;
 
 /// What one engine does on a lane.
 pub trait Run: Send {
@@ -46,6 +49,13 @@ impl Halt {
         if matches!(self, Self::Syscall) {
             cpu.ip = cpu.ip.wrapping_sub(SYSCALL_BYTES);
         }
+    }
+
+    /// A breakpoint or a single step, which leaves the instruction pointer past its instruction.
+    pub(super) fn trapped(code: i32) -> Self {
+        Self::Faulted(Box::new(move |memory, cpu| {
+            Fault::of_signal(libc::SIGTRAP, code, None, memory, cpu)
+        }))
     }
 
     /// For a thread that has left through the trampoline at `address`, and is to go there again.

@@ -84,8 +84,8 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         self.narrow_offer(Some(Scope::Unmapped));
     }
 
-    /// Hears that another thread runs the guest too, whose faults this one's count leaves out.
-    pub(super) fn note_other_writer(&mut self) {
+    /// Hears that another thread is about to run the guest, whose faults this one's count leaves out.
+    pub(crate) fn note_other_writer(&mut self) {
         self.note_writer();
         self.kernel.iter_mut().for_each(|kernel| kernel.faults = None);
     }

@@ -173,7 +173,6 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
 
     /// Hears that a lane is running the guest, which must not go on through a change of mappings.
     pub(crate) fn admit_lane(&mut self, job: Brake) {
-        self.note_other_writer();
         self.lanes.retain(|job| !job.is_done());
         self.lanes.push(job);
     }

@@ -89,18 +89,10 @@ impl Monitor {
             exit => self.serve_until_stop(exit, caller).map_err(|error| self.give_up(error)),
         };
         if self.lanes.is_some() {
-            return self.stop_with_lanes(stop);
+            self.release_lanes();
         }
         self.control.disarm();
         stop
-    }
-
-    #[cold]
-    fn stop_with_lanes(&mut self, stop: Result<Stop>) -> Result<Stop> {
-        let recalled = self.recall_threads();
-        self.control.disarm();
-        self.release_lanes();
-        stop.and_then(|stop| recalled.and(Ok(stop)))
     }
 
     #[cold]
@@ -116,7 +108,7 @@ impl Monitor {
         self.check_alarm()
             .and_then(|()| self.check_unreserved_memory())
             .inspect_err(|_| self.control.disarm())?;
-        // A thread that has a signal to take gets its turn later.
+        // A thread that has a signal or a fault to take gets its turn later.
         self.send_threads();
         self.listen_to_lanes();
         Ok(())
@@ -180,7 +172,7 @@ impl Monitor {
     }
 
     /// Starts the guest's handler for a fault, or else ends the process.
-    fn fault(&mut self, fault: Fault) -> Result<()> {
+    pub(super) fn fault(&mut self, fault: Fault) -> Result<()> {
         let group = self.process.group();
         let is_library = group.role() == Role::Library;
         if !group.handles(fault.signal) || self.process.faults_mut().is_futile() {
@@ -218,7 +210,7 @@ impl Monitor {
         let Some(requests) = self.control.take_requests()? else { return Ok(()) };
         let threads = &self.process.group().threads;
         let is_crowded = threads.iter().any(|thread| threads.is_waiting_for_cpu(thread));
-        self.recall_threads()?;
+        self.recall_threads();
         if requests.is_cancelled {
             return Err(self.report(Ending::Cancelled));
         }

@@ -113,6 +113,10 @@ impl Monitor {
                 RunState::Blocked(blocked) => self.retry(blocked.call, &blocked.wait)?,
                 RunState::Ready | RunState::Gone => {}
             }
+            if let Some(fault) = self.process.parts().group.threads.running_mut().fault.take() {
+                self.fault(*fault)?;
+                continue;
+            }
             let Parts { machine, group, .. } = self.process.parts();
             if group.threads.running().is_ready() {
                 if let Err(ending) = signals::deliver_all(machine, group) {
@@ -120,7 +124,7 @@ impl Monitor {
                 } else if !group.signals.is_stopped() {
                     self.rearm_if_asked();
                     match self.send_threads() {
-                        Some(signalled) => self.switch_to(signalled)?,
+                        Some(urgent) => self.switch_to(urgent)?,
                         None if self.listen_to_lanes() => return Ok(true),
                         None => {}
                     }
@@ -152,7 +156,7 @@ impl Monitor {
             return Ok(Choice::Thread);
         }
         if self.has_threads_away() {
-            self.recall_thread()?;
+            self.recall_thread();
             self.scheduler.due = due;
             return Ok(Choice::Again);
         }
@@ -185,8 +189,11 @@ impl Monitor {
         let group = self.process.group();
         let stays =
             std::mem::take(&mut self.scheduler.is_spacious) && group.threads.running().is_ready();
-        let next = next_thread(group, caller, Instant::now(), stays);
-        next.map(|next| self.switch_to(next)).transpose().map(|next| next.is_some())
+        let Some(next) = next_thread(group, caller, Instant::now(), stays) else {
+            return Ok(false);
+        };
+        self.process.parts().group.threads.turn = next;
+        self.switch_to(next).and(Ok(true))
     }
 
     pub(super) fn switch_to(&mut self, thread: ThreadId) -> Result<()> {
@@ -248,7 +255,10 @@ fn next_thread(
     stays: bool,
 ) -> Option<ThreadId> {
     let threads = &group.threads;
-    let mut candidates = threads.in_turn().filter(|it| !(stays && threads.is_waiting_for_cpu(it)));
+    let is_rival = |it: &&Thread| {
+        it.id() != threads.running_id() && !(stays && threads.is_waiting_for_cpu(it))
+    };
+    let mut candidates = threads.in_turn(true).filter(is_rival).chain([threads.running()]);
     let next = candidates.find(|thread| can_run(group, thread, caller, now));
     next.filter(|_| !group.signals.is_stopped()).map(Thread::id)
 }

@@ -70,11 +70,31 @@ void beside_worker(void (*job)(void)) {
 static volatile int *volatile nowhere;
 static void crash_on_purpose(void) { *nowhere = 1; }
 static void trap_on_purpose(void) { __asm__ volatile("int3; nop"); }
+int table[4];
+static volatile unsigned zero;
+static __attribute__((noinline)) void use(int number) { beats += number; }
+static void read_wildly(void) { use(table[zero - 1]), use(0); }
 static void hang(void) { for (;;) beats++; }
 static void leave(void) { _exit(7); }
 
 void end_on_worker(int how) {
-    on_worker((void (*[])(void)){crash_on_purpose, trap_on_purpose, hang, leave}[how]);
+    on_worker((void (*[])(void)){crash_on_purpose, trap_on_purpose, hang, leave, read_wildly}[how]);
+}
+
+static void *toil(void *reads_clock) {
+    for (struct timespec time; !must_stop;)
+        for (int count = 0; count < 100000; count++, beats++)
+            if (reads_clock && !count) clock_gettime(CLOCK_MONOTONIC, &time);
+    return NULL;
+}
+
+// Sleeps while there are more busy threads than CPUs.
+int sleep_in_crowd(void) {
+    pthread_t threads[3];
+    for (long index = 0; index < 3; index++) pthread_create(&threads[index], NULL, toil, (void *)(long)!index);
+    for (int naps = 0; naps < 4; naps++) usleep(20000);
+    must_stop = 1;
+    return pthread_join(threads[0], NULL) + pthread_join(threads[1], NULL) + pthread_join(threads[2], NULL);
 }
 
 static char pages[64][4096];

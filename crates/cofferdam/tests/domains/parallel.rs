@@ -92,6 +92,7 @@ fn any_end_of_a_thread_ends_the_call_and_a_checkpoint_has_them_all() {
         (0, BadWrite, "crash_on_purpose"),
         (1, IllegalInstruction, "trap_on_purpose"),
         (3, Exited, "7"),
+        (4, BadRead, "read_wildly"),
     ] {
         fails(guest.attempt::<fn(i32)>("end_on_worker", (how,)), kind, words);
     }
@@ -129,6 +130,11 @@ fn teams_give_the_answers_that_they_give_on_one_cpu() {
         [2, 5].map(|size| guest.run::<fn(i64, i64) -> i64>("work_in_team", (size, 60)))
     }));
     assert!(sums[0][0] > 0 && sums.iter().all(|sum| *sum == sums[0]), "{sums:?}");
+}
+
+#[test]
+fn a_sleeper_wakes_among_busy_threads() {
+    assert_eq!(under(policy().cpus(2)).run::<fn() -> i32>("sleep_in_crowd", ()), 0);
 }
 
 #[test]

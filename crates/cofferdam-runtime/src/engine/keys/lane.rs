@@ -34,11 +34,7 @@ impl Run for OnLane {
             Left::Signal(caught) => match caught.signal {
                 INTERRUPT => Halt::Paused,
                 libc::SIGSYS if entrance.holds(cpu.ip) => Halt::Syscall,
-                libc::SIGTRAP => {
-                    // The instruction pointer is past a breakpoint, which must trap again.
-                    cpu.ip -= u64::from(caught.code == libc::SI_KERNEL);
-                    Halt::Stuck
-                }
+                libc::SIGTRAP => Halt::trapped(caught.code),
                 _ => Halt::Stuck,
             },
             Left::Restored | Left::InGate => {
@@ -51,7 +47,6 @@ impl Run for OnLane {
         let Some(pages) = thread.take_trampled() else { return halt };
         // If this fails, the handler is rescued again the next time.
         let _ = sys::wrap_new_handlers();
-        halt.rewind(cpu);
-        Halt::Trampled(pages)
+        Halt::Trampled(pages, Box::new(halt))
     }
 }

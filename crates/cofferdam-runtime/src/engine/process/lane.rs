@@ -13,11 +13,11 @@ use super::mirror::Mirror;
 use super::sys::Signal;
 use super::sys::mailbox::Mailbox;
 use super::{Entry, cannot_make_memory, exchange};
-use crate::Result;
 use crate::arch::Cpu;
-use crate::engine::Halt;
 use crate::engine::lane::Run;
+use crate::engine::{Fault, Halt};
 use crate::memory::Mapping;
+use crate::{Error, ErrorKind, Result};
 
 /// Empty while the child is in use, since no lock may be held for that long, and once it is lost.
 #[derive(Clone)]
@@ -54,17 +54,18 @@ impl Run for Sibling {
             Ok(None) => Halt::at_trampoline(cpu, cpu.ip),
             Ok(Some(Signal::Sent)) => Halt::Paused,
             Ok(Some(Signal::Syscall)) => Halt::Syscall,
-            // These two leave the instruction pointer past an instruction that must trap again.
             Ok(Some(Signal::ForeignSyscall)) => {
                 Halt::Syscall.rewind(cpu);
                 Halt::Stuck
             }
-            Ok(Some(Signal::Fault { signal: libc::SIGTRAP, code: libc::SI_KERNEL, .. })) => {
-                cpu.ip = cpu.ip.wrapping_sub(1);
-                Halt::Stuck
-            }
+            Ok(Some(Signal::Fault { signal: libc::SIGTRAP, code, .. })) => Halt::trapped(code),
             Ok(Some(Signal::Fault { .. })) => Halt::Stuck,
-            Err(lost) => Halt::Failed(lost.into()),
+            // The registers are gone, so this is a fault that no handler can take.
+            Err(lost) => {
+                let detail = Some(Error::from(lost).to_string().into());
+                let fault = Fault { detail, ..Fault::new(ErrorKind::Killed, libc::SIGKILL, 0) };
+                Halt::Faulted(Box::new(|_, _| fault))
+            }
         }
     }
 

@@ -106,7 +106,7 @@ pub(super) fn recover(thread: &mut GuestThread<impl Seat>, mark: Option<(Mark, u
 }
 
 /// The fault that the CPU would raise natively for the current instruction's access outside the slot.
-fn wild_access(memory: &MemoryManager, cpu: &Cpu) -> Fault {
+pub(super) fn wild_access(memory: &MemoryManager, cpu: &Cpu) -> Fault {
     let (ip, registers) = (cpu.ip, cpu.general);
     let bytes = super::sources::read_executable(memory, ip, ip + 15);
     let code = cofferdam_translate::Code { start: ip as u32, bytes: &bytes };

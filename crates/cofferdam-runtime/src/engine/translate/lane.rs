@@ -5,7 +5,7 @@ use cofferdam_translate::Reason;
 
 use super::code::Caches;
 use super::emulate::update_registers;
-use super::faults::{Absorbed, absorb, recover};
+use super::faults::{Absorbed, absorb, recover, wild_access};
 use super::file_cache::Pause;
 use super::sys::{GuestThread, Left, Pass, Seat};
 use super::{TranslateBackend, enter_standard_frame, go_on_from, leave_standard_frame};
@@ -87,7 +87,9 @@ fn serve(thread: &mut GuestThread<impl Seat>, caches: &Caches) -> Halt {
                 Absorbed::Paused => Halt::Paused,
                 Absorbed::Fault(mark) => {
                     recover(thread, mark);
-                    Halt::Stuck
+                    // A translation that started at this instruction might not check it.
+                    let is_wild = mark.is_some_and(|(mark, _)| mark.is_wild());
+                    if is_wild { Halt::Faulted(Box::new(wild_access)) } else { Halt::Stuck }
                 }
             },
         };

@@ -21,7 +21,7 @@ const AFTERMATH: Duration = Duration::from_secs(1);
 impl Monitor {
     /// Ends the current process. Fails if that ends the call.
     pub(in crate::monitor) fn end_process(&mut self, ending: Ending) -> Result<()> {
-        self.recall_threads()?;
+        self.recall_threads();
         let status = match &ending {
             Ending::Exited(status) => Status::Exited(status & 0xff),
             Ending::Killed(signal) => Status::Killed(*signal),
@@ -46,7 +46,7 @@ impl Monitor {
 
     /// Deals with a failure to run the current process. One that concerns only a child kills that.
     pub(in crate::monitor) fn fail_process(&mut self, error: Error) -> Result<()> {
-        self.recall_threads()?;
+        self.recall_threads();
         let signal = match error.kind() {
             _ if self.process.group().kin.is_first() => return Err(error),
             ErrorKind::Killed | ErrorKind::OutOfMemory => libc::SIGKILL,

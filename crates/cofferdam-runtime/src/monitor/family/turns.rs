@@ -21,7 +21,7 @@ impl Monitor {
         &mut self,
         test: impl Fn(&Suspended) -> bool,
     ) -> Result<bool> {
-        self.recall_threads()?;
+        self.recall_threads();
         let Some(family) = &mut self.family else { return Ok(false) };
         family.notice_stops(self.process.parts().group);
         let index = family.waiting.iter().position(|it| test(it));

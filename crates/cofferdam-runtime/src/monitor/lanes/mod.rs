@@ -54,7 +54,7 @@ impl Monitor {
     }
 
     /// Sends out as many ready threads as there are CPUs for. Returns one that must first come to the
-    /// calling thread, to take a signal.
+    /// calling thread, to take a signal or a fault.
     #[inline]
     pub(super) fn send_threads(&mut self) -> Option<ThreadId> {
         let group = self.process.group();
@@ -63,27 +63,35 @@ impl Monitor {
     }
 
     fn fill_lanes(&mut self) -> Option<ThreadId> {
-        let (group, threads) = (self.process.group(), &self.process.group().threads);
-        let busy = threads.iter().filter(|it| it.is_away()).chain([threads.running()]);
-        let (mut count, mut cpus) =
-            busy.fold((0, 0), |(count, cpus), it| (count + 1, cpus | group.affinity_of(it)));
-        let mut chosen = Vec::new();
-        for thread in threads.in_turn().filter(|it| threads.is_waiting_for_cpu(it)) {
-            // Threads that are pinned to the same CPU do not run at the same time.
-            let wider = cpus | group.affinity_of(thread);
-            if wider.count_ones() > count {
-                if group.interrupting_signal(thread, None).is_some() {
-                    return Some(thread.id());
-                }
-                (count, cpus) = (count + 1, wider);
-                chosen.push(thread.id());
+        let group = self.process.group();
+        let own = group.affinity_of(group.threads.running());
+        let mut free = group.threads.iter().fold(group.all_cpus(), |free, it| free & !it.away_on);
+        if own & free == 0 {
+            // The running thread is pinned to a CPU that another has.
+            self.recall_threads();
+            free = u64::MAX;
+        }
+        let (group, mut chosen) = (self.process.group(), Vec::new());
+        for thread in group.threads.in_turn(false).filter(|it| group.threads.is_waiting_for_cpu(it))
+        {
+            let kept = if (own & free).is_power_of_two() { own } else { 0 };
+            let open = group.affinity_of(thread) & free & !kept;
+            if thread.fault.is_some()
+                || open != 0 && group.interrupting_signal(thread, None).is_some()
+            {
+                return Some(thread.id());
+            }
+            if open != 0 {
+                let cpu = 1 << open.trailing_zeros();
+                free &= !cpu;
+                chosen.push((thread.id(), cpu));
             }
         }
-        for thread in chosen {
+        for (thread, cpu) in chosen {
             let rest_ends = self.lanes.as_ref().map_or(0, |lanes| lanes.pacing.rest_ends());
             let again = match rest_ends > alarm::now() {
                 true => rest_ends,
-                false => match self.send(thread) {
+                false => match self.send(thread, cpu) {
                     Ok(true) => continue,
                     Ok(false) => alarm::after(SOON),
                     Err(why) => {
@@ -109,7 +117,7 @@ impl Monitor {
     }
 
     /// Returns `false` if the thread has to stay.
-    fn send(&mut self, id: ThreadId) -> Result<bool> {
+    fn send(&mut self, id: ThreadId, cpu_bit: u64) -> Result<bool> {
         let cannot = |cause| Error::system("start a thread", cause);
         let (alarm, lanes) = (self.control.alarm().clone(), self.lanes());
         if lanes.interrupter.is_none() {
@@ -135,9 +143,10 @@ impl Monitor {
                 alarm.interrupt();
             }
         });
+        machine.memory.note_other_writer();
         let job = lane.post(bell, move |turn| Trip::make(runner, cpu, &theirs, turn));
         machine.memory.admit_lane(job.brake().clone());
-        thread.leave();
+        thread.away_on = cpu_bit;
         lanes.away.push(Away { thread: id, number, job });
         Ok(true)
     }
@@ -161,7 +170,7 @@ impl Monitor {
             let Some(index) = lanes.away.iter().position(|it| it.job.brake().is_done()) else {
                 break;
             };
-            match self.take_back(index, false)? {
+            match self.take_back(index, false) {
                 (thread, Halt::Syscall) => {
                     self.switch_to(thread)?;
                     self.system_call()?;
@@ -174,62 +183,65 @@ impl Monitor {
     }
 
     /// Makes way for a system call, while some threads are away.
-    pub(super) fn clear_lanes_for(&mut self, call: &Syscall) -> Result<()> {
-        if call.number == libc::SYS_futex {
+    pub(super) fn clear_lanes_for(&mut self, call: &Syscall) {
+        if !call.can_overlap() {
+            self.recall_threads();
+        } else if call.number == libc::SYS_futex {
             self.lanes().board.futexes.store(u64::MAX, SeqCst);
         }
-        if call.can_overlap() { Ok(()) } else { self.recall_threads() }
     }
 
     /// Brings back one thread, for the calling thread to run.
-    pub(super) fn recall_thread(&mut self) -> Result<()> {
-        self.take_back(0, true).map(drop)
+    pub(super) fn recall_thread(&mut self) {
+        self.take_back(0, true);
     }
 
-    /// Brings back all threads, even if one has failed.
     #[inline]
-    pub(super) fn recall_threads(&mut self) -> Result<()> {
-        let mut outcome = Ok(());
+    pub(super) fn recall_threads(&mut self) {
         if self.has_threads_away() {
             self.lanes().board.wants_bell.store(false, SeqCst);
             self.lanes().away.iter().for_each(|away| away.job.brake().recall());
         }
         while self.has_threads_away() {
-            outcome = outcome.and(self.recall_thread());
+            self.recall_thread();
         }
-        outcome
     }
 
-    /// Gives up the lanes. It must come after the alarm is disarmed, when no interrupt is on its way.
+    /// Gives up the lanes, since the host is to have control.
+    #[cold]
     pub(super) fn release_lanes(&mut self) {
+        self.recall_threads();
+        // No interrupt may be on its way when the handler goes.
+        self.control.disarm();
         let lanes = self.lanes();
         (lanes.spare, lanes.interrupter) = Default::default();
     }
 
     /// A thread whose halt is to be `put_off` will come to the same point again.
-    fn take_back(&mut self, index: usize, put_off: bool) -> Result<(ThreadId, Halt)> {
+    fn take_back(&mut self, index: usize, put_off: bool) -> (ThreadId, Halt) {
         let lanes = self.lanes();
         let Away { thread: id, job, .. } = lanes.away.remove(index);
         let (lane, trip) = job.collect();
         lanes.spare.push(lane);
         lanes.pacing.note_trip(trip.as_ref().map_or(0, |trip| trip.length), alarm::now());
         let Parts { machine, group, .. } = self.process.parts();
-        let Some(Trip { mut cpu, halt, cpu_time, .. }) = trip else {
-            group.threads.come_back(id, None);
-            return Ok((id, Halt::Paused));
+        let Some(Trip { mut cpu, mut halt, cpu_time, .. }) = trip else {
+            group.threads.come_back(id, None, None);
+            return (id, Halt::Paused);
         };
+        if let Halt::Trampled(pages, cause) = halt {
+            machine.memory.mark_remapped(pages);
+            halt = *cause;
+        }
+        let mut fault = None;
+        if let Halt::Faulted(diagnose) = halt {
+            (fault, halt) = (Some(Box::new(diagnose(&machine.memory, &cpu))), Halt::Stuck);
+        }
         if put_off {
             halt.rewind(&mut cpu);
         }
-        group.threads.come_back(id, Some(cpu));
+        group.threads.come_back(id, Some(cpu), fault);
         usage::charge_lane(group, id, cpu_time);
-        match halt {
-            Halt::Failed(error) => Err(error),
-            Halt::Trampled(pages) => {
-                machine.memory.mark_remapped(pages);
-                Ok((id, Halt::Paused))
-            }
-            halt => Ok((id, halt)),
-        }
+        (id, halt)
     }
 }

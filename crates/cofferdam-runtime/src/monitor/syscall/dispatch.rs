@@ -16,7 +16,7 @@ impl Monitor {
     /// Makes the running thread's call, which gets a result, blocks the thread or ends the run.
     pub(in crate::monitor) fn attempt(&mut self, mut call: Syscall) -> Result<()> {
         if self.has_threads_away() {
-            self.clear_lanes_for(&call)?;
+            self.clear_lanes_for(&call);
         }
         self.process.note_side_effect();
         let is_loading = self.process.dynamic_loader().is_some();

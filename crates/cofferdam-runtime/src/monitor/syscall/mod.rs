@@ -86,7 +86,9 @@ impl Syscall {
             SYS_futex => super::threads::futex::only_reads(self),
             SYS_clock_gettime => !super::time::clocks::counts_cpu_time(self.args[0] as i32),
             SYS_gettimeofday | SYS_nanosleep | SYS_clock_nanosleep | SYS_sched_yield => true,
-            SYS_getpid | SYS_gettid | SYS_getcpu | SYS_getrandom => true,
+            crate::arch::linux::SYS_time | SYS_getpid | SYS_gettid | SYS_getcpu | SYS_getrandom => {
+                true
+            }
             SYS_rt_sigprocmask | SYS_rt_sigreturn | SYS_set_robust_list => true,
             _ => self.is_about_files(),
         }

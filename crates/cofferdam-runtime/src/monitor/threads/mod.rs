@@ -14,7 +14,7 @@ use self::saved::Saved;
 use super::signals::ThreadSignals;
 use super::syscall::{Syscall, Wait};
 use crate::arch::Cpu;
-use crate::engine::Machine;
+use crate::engine::{Fault, Machine};
 use crate::memory::{BadAddress, PAGE};
 
 pub type ThreadId = u32;
@@ -67,8 +67,10 @@ pub(super) struct Thread {
     cpu: Option<Saved>,
     /// Where a private guest's thread has its registers saved.
     shelf: Option<u64>,
-    /// The thread is running on a lane, so `cpu` is out of date.
-    is_away: bool,
+    /// The bit of the CPU that the thread has on a lane, or zero. Meanwhile `cpu` is out of date.
+    pub away_on: u64,
+    /// What the thread has met on a lane, and must act on before it runs again.
+    pub fault: Option<Box<Fault>>,
     /// A bit for each CPU that the thread may not run on.
     pub forbidden_cpus: u64,
     cpu_time: Duration,
@@ -114,12 +116,7 @@ impl Thread {
     }
 
     pub fn is_away(&self) -> bool {
-        self.is_away
-    }
-
-    /// Hears that the thread has been sent to a lane.
-    pub fn leave(&mut self) {
-        self.is_away = true;
+        self.away_on != 0
     }
 
     pub fn cpu_time(&self) -> Duration {
@@ -138,6 +135,8 @@ pub(super) struct Threads {
     running: usize,
     /// A copy of the running thread's id, which saves every call a load.
     running_id: ThreadId,
+    /// The thread whose turn it is, though one that is back from a lane may have displaced it.
+    pub turn: ThreadId,
 }
 
 impl Threads {
@@ -148,7 +147,12 @@ impl Threads {
     }
 
     fn only(first: Thread) -> Self {
-        Self { running: 0, running_id: first.id, all: vec![Thread { is_first: true, ..first }] }
+        Self {
+            running: 0,
+            running_id: first.id,
+            turn: first.id,
+            all: vec![Thread { is_first: true, ..first }],
+        }
     }
 
     /// Leaves one new thread for a program that is about to start. It inherits the running thread's
@@ -203,21 +207,23 @@ impl Threads {
         std::mem::take(&mut self.running_mut().state)
     }
 
-    /// In round-robin order, which ends with the running thread.
-    pub fn in_turn(&self) -> impl Iterator<Item = &Thread> {
-        let (before, after) = self.all.split_at(self.running + 1);
+    /// In round-robin order, from the thread whose turn it is, or else from the one after it.
+    pub fn in_turn(&self, from_next: bool) -> impl Iterator<Item = &Thread> {
+        let turn = self.all.iter().position(|it| it.id == self.turn).unwrap_or(self.running);
+        let (before, after) = self.all.split_at(turn + usize::from(from_next));
         after.iter().chain(before)
     }
 
     /// True if the thread is ready, and is running neither here nor on a lane.
     pub fn is_waiting_for_cpu(&self, thread: &Thread) -> bool {
-        thread.is_ready() && !thread.is_away && thread.id != self.running_id
+        thread.is_ready() && !thread.is_away() && thread.id != self.running_id
     }
 
     /// Hears that a thread is back from a lane, with new registers if it has run.
-    pub fn come_back(&mut self, id: ThreadId, cpu: Option<Box<Cpu>>) {
+    pub fn come_back(&mut self, id: ThreadId, cpu: Option<Box<Cpu>>, fault: Option<Box<Fault>>) {
         if let Some(thread) = self.find(id) {
-            (thread.is_away, thread.cpu) = (false, cpu.map(Saved::InHost).or(thread.cpu.take()));
+            thread.cpu = cpu.map(Saved::InHost).or(thread.cpu.take());
+            (thread.away_on, thread.fault) = (0, fault);
         }
     }
 

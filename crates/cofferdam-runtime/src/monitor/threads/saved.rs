@@ -9,7 +9,8 @@ use crate::memory::{BadAddress, GuestMemory};
 
 /// The general registers and three more words come first.
 const SPECIAL: u64 = 8 * reg::COUNT as u64;
-const EXTENDED: u64 = SPECIAL + 24;
+const FLOATS: u64 = SPECIAL + 24;
+const EXTENDED: u64 = FLOATS + 64;
 
 #[derive(Clone, Debug)]
 pub(super) enum Saved {
@@ -25,6 +26,8 @@ impl Saved {
         let Some(shelf) = shelf else { return Ok(Self::InHost(Box::new(cpu.clone()))) };
         memory.write_value(shelf, &cpu.general)?;
         memory.write_value(shelf + SPECIAL, &[cpu.ip, cpu.flags, cpu.thread_pointer])?;
+        #[cfg(target_arch = "x86_64")]
+        memory.write_value(shelf + FLOATS, &cpu.floats)?;
         memory.write_value(shelf + EXTENDED, &cpu.extended)?;
         Ok(Self::Shelved { is_woken: false })
     }
@@ -36,6 +39,10 @@ impl Saved {
         };
         cpu.general = memory.read_value(shelf)?;
         [cpu.ip, cpu.flags, cpu.thread_pointer] = memory.read_value(shelf + SPECIAL)?;
+        #[cfg(target_arch = "x86_64")]
+        {
+            cpu.floats = memory.read_value(shelf + FLOATS)?;
+        }
         cpu.set_extended(memory.read_value(shelf + EXTENDED)?);
         if !memory.usable().contains(&cpu.thread_pointer) {
             // The gate would fault on loading one that is not canonical.
