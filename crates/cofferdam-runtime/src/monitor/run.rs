@@ -1,5 +1,7 @@
 //! Running a guest until it returns or calls back, and handling its other exits on the way.
 
+use std::time::Duration;
+
 use super::alarm;
 use super::ending::Ending;
 use super::process::Parts;
@@ -20,27 +22,47 @@ pub enum Stop {
 }
 
 impl Monitor {
-    /// True if the fast path applies: no watchdog, enclosing call, pending work or unhandled fork.
+    /// True if the fast path applies: there is no enclosing call, pending work or unhandled fork, and
+    /// nothing can fall due but what is the call's own.
     #[inline(always)]
-    pub fn has_fast_path(&self) -> bool {
+    pub fn has_fast_path(&self, timeout: Option<Duration>) -> bool {
         let life = self.process.life();
-        self.control.is_idle()
+        self.control.is_quiet(timeout.is_some())
+            && (!self.control.has_alarm() || !self.has_own_interrupts())
             && !life.needs_slow_path()
             && !life.has_host_forked()
             && self.process.machine().has_fast_path()
     }
 
+    #[inline(always)]
+    fn has_own_interrupts(&self) -> bool {
+        self.process.group().needs_alarm() || self.process.files().has_signal_descriptors()
+    }
+
     /// Calls a function by the fast path. If the guest does anything but return, this gives `None`,
     /// and [`take_over`](Self::take_over) must follow.
     #[inline(always)]
-    pub fn call_fast(&mut self, function: u64, arguments: &Registers, sp: u64) -> Option<Returned> {
-        self.process.machine_mut().call_fast(function, arguments, sp)
+    pub fn call_fast(
+        &mut self,
+        timeout: Option<Duration>,
+        function: u64,
+        arguments: &Registers,
+        sp: u64,
+    ) -> Option<Returned> {
+        self.control.begin_quietly(timeout);
+        let returned = self.process.machine_mut().call_fast(function, arguments, sp)?;
+        self.control.disarm();
+        Some(returned)
     }
 
     /// Finishes a call that has left the fast path.
     pub fn take_over(&mut self) -> Result<Stop> {
-        self.begin(Deadline::NONE)?;
-        self.enter(self.thread(), Machine::fast_call_exit)
+        if !self.control.has_alarm() {
+            self.control.begin(Deadline::NONE);
+        }
+        self.record.set_starved(false);
+        let exit = self.process.machine_mut().fast_call_exit();
+        self.go_on_from_exit(exit, self.thread())
     }
 
     /// Starts the clock for a call that no other call in this domain encloses.
@@ -83,7 +105,13 @@ impl Monitor {
         if self.control.has_alarm() {
             self.arm_and_check()?;
         }
-        let stop = match run(self.process.machine_mut()) {
+        let exit = run(self.process.machine_mut());
+        self.go_on_from_exit(exit, caller)
+    }
+
+    #[inline(always)]
+    fn go_on_from_exit(&mut self, exit: Exit, caller: ThreadId) -> Result<Stop> {
+        let stop = match exit {
             Exit::Returned if self.thread() == caller => Ok(Stop::Returned),
             Exit::Callback(index) => Ok(Stop::Callback(index)),
             exit => self.serve_until_stop(exit, caller).map_err(|error| self.give_up(error)),

@@ -42,8 +42,7 @@ impl Domain {
         let is_fast = call.stack_bytes() == 0
             && !call.returns_x87()
             && !self.callbacks.is_running()
-            && self.lifecycle.settings().timeout.is_none()
-            && self.monitor.has_fast_path();
+            && self.monitor.has_fast_path(self.lifecycle.settings().timeout);
         // A callback's calls are part of the call around them.
         let is_timed = !self.callbacks.is_running() && self.lifecycle.stopwatch().start();
         let output = if is_fast {
@@ -86,7 +85,8 @@ impl Domain {
         let (top, mut registers) = (self.lifecycle.runtime().stack, Registers::default());
         call.pack(&self.lifecycle.provenance(), top, &mut registers, &mut [])?;
         self.lifecycle.stats().calls.add(1);
-        let returned = self.monitor.call_fast(address, &registers, top - RETURN_ADDRESS_BYTES);
+        let (timeout, sp) = (self.lifecycle.settings().timeout, top - RETURN_ADDRESS_BYTES);
+        let returned = self.monitor.call_fast(timeout, address, &registers, sp);
         let returned = match returned {
             Some(returned) => returned,
             None => self.finish_fast_call().map_err(|error| self.fail(error))?,

@@ -56,6 +56,7 @@ pub fn now() -> Time {
     read(ClockId::Monotonic)
 }
 
+#[inline(always)]
 fn read(clock: ClockId) -> Time {
     let time = clock_gettime(clock);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
@@ -66,6 +67,7 @@ pub fn after(duration: Duration) -> Time {
 }
 
 /// Like [`after`], and up to 1% late. The coarse clock takes a fraction of the time to read.
+#[inline]
 pub fn roughly_after(duration: Duration) -> Time {
     match Time::try_from(duration.as_nanos()) {
         Ok(length) if length >= 100 * LONGEST_TICK => {
@@ -117,6 +119,22 @@ impl Alarm {
         }
         if !HAS_WATCHDOG.load(Relaxed) {
             self.start_ticking();
+        }
+    }
+
+    /// True if nothing has been asked, and the watchdog is there to pass on what will be.
+    #[inline(always)]
+    pub fn is_quiet(&self) -> bool {
+        !self.attention.load(Relaxed) && HAS_WATCHDOG.load(Relaxed)
+    }
+
+    /// Like [`arm`](Self::arm), for a thread that will not look for requests before it runs the guest.
+    #[inline(always)]
+    pub fn arm_unattended(&self, due: Time) {
+        self.due.store(due, Relaxed);
+        self.thread.fetch_or(thread::id(), SeqCst);
+        if due < NEXT_ROUND.load(SeqCst) || self.wants_attention() {
+            nudge();
         }
     }
 

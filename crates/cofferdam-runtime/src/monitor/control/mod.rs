@@ -66,10 +66,20 @@ impl CallControl {
         self.alarm.is_some()
     }
 
-    /// True if nothing could interrupt a call that has no deadline of its own.
+    /// True if a call may start with [`begin_quietly`](Self::begin_quietly).
     #[inline(always)]
-    pub(super) fn is_idle(&self) -> bool {
-        self.alarm.is_none() && !enclosing::is_possible()
+    pub(super) fn is_quiet(&self, has_timeout: bool) -> bool {
+        self.alarm.as_ref().map_or(!has_timeout, |alarm| alarm.is_quiet())
+            && !enclosing::is_possible()
+    }
+
+    /// Starts a call and arms its alarm, if it has one.
+    #[inline(always)]
+    pub(super) fn begin_quietly(&mut self, timeout: Option<Duration>) {
+        if let Some(alarm) = &self.alarm {
+            (self.deadline, self.excused) = (Deadline::after(timeout), 0);
+            alarm.arm_unattended(self.deadline.at().min(self.heartbeat.due()));
+        }
     }
 
     pub(super) fn adopt_after_fork(&self) {
