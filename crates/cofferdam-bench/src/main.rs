@@ -38,6 +38,8 @@ const ENGINES: &[&str] = &["translate", "keys", "process"];
 /// Each group's name, what its rows are measured on, and the rows.
 const GROUPS: &[(&str, &[&str], &[Row])] = &[
     ("libraries", ENGINES, libraries::ROWS),
+    ("branchy", ENGINES, libraries::BRANCHY_ROWS),
+    ("method", &["native"], libraries::METHOD_ROWS),
     ("calls", ENGINES, calls::ROWS),
     ("domains", ENGINES, domains::ROWS),
     ("rollback", rollback::TARGETS, rollback::ROWS),
@@ -62,8 +64,9 @@ const USAGE: &str = "\
 usage: scripts/bench [--json] [--engine=E]... [GROUP | GROUP/ROW]...
 
 Measures each workload beside its baseline, in short alternating rounds, and
-fails if their outputs differ. A time is the lower quartile of the rounds.
-The spread is the distance between the quartiles of the rounds' own ratios.
+fails if their outputs differ. A time is the median of the rounds. A ratio is
+the median of the rounds' own ratios, and is within its margin with 95%
+confidence. Rounds go on until that margin is 1%, or for at most 6 seconds.
 With --json, prints one object a line, with bytes and baseline_bytes where
 memory is measured. The groups peers, safe-regions and servers run only when
 they are named.

@@ -1,16 +1,23 @@
 //! Timing two things fairly on a noisy machine.
 //!
-//! The two sides take turns in many short rounds, so both meet the same noise. A side's figure is
-//! the lower quartile of its rounds: noise only ever adds time, yet unlike the minimum, a quartile
-//! does not hang on one lucky round. Warming up, which includes translation, is not counted.
+//! The two sides take turns in many short rounds, so both meet the same noise. The figure is the
+//! median of the rounds' own ratios, which ignores the rounds that were interrupted, and has a
+//! confidence interval that assumes no distribution. Warming up, which includes translation, is not
+//! counted.
 
 use std::time::{Duration, Instant};
 
+use cofferdam::Engine;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use testkit::library::Result;
+
+use crate::Target;
 
 /// Shorter than a scheduler's time slice, and far longer than reading the clock.
 const ROUND: Duration = Duration::from_millis(1);
-const TIME_PER_ROW: Duration = Duration::from_millis(1500);
+/// The least time for a row, and the most that is spent on narrowing its margin.
+const TIME_PER_ROW: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(6)];
+const WANTED_MARGIN: f64 = 0.01;
 const MIN_ROUNDS: usize = 20;
 
 /// One side of a comparison.
@@ -86,6 +93,7 @@ pub struct Pair {
     sides: [Box<dyn Subject>; 2],
     per_round: Option<u64>,
     min_rounds: usize,
+    is_pinned: bool,
     baseline: Option<&'static str>,
     bytes: Option<(u64, u64)>,
 }
@@ -95,8 +103,9 @@ pub struct Pair {
 pub struct Times {
     pub ns: f64,
     pub baseline_ns: f64,
-    /// The distance between the quartiles of the rounds' own ratios.
-    pub spread: f64,
+    pub ratio: f64,
+    /// How far the ratio's 95% confidence interval reaches.
+    pub margin: f64,
     /// What the baseline was, if not what the row says.
     pub baseline: Option<&'static str>,
     /// Our memory, and the baseline's.
@@ -109,6 +118,7 @@ impl Pair {
             sides: [ours, baseline],
             per_round: None,
             min_rounds: MIN_ROUNDS,
+            is_pinned: false,
             baseline: None,
             bytes: None,
         }
@@ -117,6 +127,11 @@ impl Pair {
     /// Runs at least `rounds` rounds of exactly `operations` each.
     pub fn in_rounds(self, rounds: usize, operations: u64) -> Self {
         Self { per_round: Some(operations), min_rounds: rounds, ..self }
+    }
+
+    /// Keeps both sides on one CPU, unless the guest is another process.
+    pub fn pinned(self, target: &Target) -> Self {
+        Self { is_pinned: !target.is(Engine::Process), ..self }
     }
 
     /// Names a baseline that this engine has in place of the row's.
@@ -129,7 +144,16 @@ impl Pair {
         Self { bytes, ..self }
     }
 
-    pub fn measure(mut self) -> Result<Times> {
+    pub fn measure(self) -> Result<Times> {
+        let (all, mut one) = (sched_getaffinity(None)?, CpuSet::new());
+        one.set(sched_getcpu());
+        sched_setaffinity(None, if self.is_pinned { &one } else { &all })?;
+        let times = self.take_rounds();
+        sched_setaffinity(None, &all)?;
+        times
+    }
+
+    fn take_rounds(mut self) -> Result<Times> {
         let mut counts = [0; 2];
         for (side, count) in self.sides.iter_mut().zip(&mut counts) {
             side.time(self.per_round.unwrap_or(1))?;
@@ -137,19 +161,27 @@ impl Pair {
         }
         self.compare_outputs()?;
 
-        let mut samples = [Vec::new(), Vec::new()];
-        let start = Instant::now();
-        while samples[0].len() < self.min_rounds || start.elapsed() < TIME_PER_ROW {
-            for ((side, samples), count) in self.sides.iter_mut().zip(&mut samples).zip(counts) {
-                samples.push(side.time(count)?.as_nanos() as f64 / count as f64);
+        let (mut samples, mut ratios) = ([Vec::new(), Vec::new()], Vec::new());
+        let (start, [least, most]) = (Instant::now(), TIME_PER_ROW);
+        let (ratio, margin) = loop {
+            let mut times = [0.0; 2];
+            for (side, time) in times.iter_mut().enumerate() {
+                *time =
+                    self.sides[side].time(counts[side])?.as_nanos() as f64 / counts[side] as f64;
+                samples[side].push(*time);
             }
-        }
+            ratios.push(times[0] / times[1]);
+            if ratios.len() >= self.min_rounds && start.elapsed() >= least {
+                let (ratio, margin) = median(&mut ratios);
+                if margin <= WANTED_MARGIN * ratio || start.elapsed() >= most {
+                    break (ratio, margin);
+                }
+            }
+        };
         self.compare_outputs()?;
-        let ratios = samples[0].iter().zip(&samples[1]).map(|(ours, baseline)| ours / baseline);
-        let [low, high] = quartiles(ratios.collect());
-        let [ns, baseline_ns] = samples.map(|samples| quartiles(samples)[0]);
+        let [ns, baseline_ns] = samples.map(|mut samples| median(&mut samples).0);
         let bytes = self.sides[0].bytes().zip(self.sides[1].bytes()).or(self.bytes);
-        Ok(Times { ns, baseline_ns, spread: high - low, baseline: self.baseline, bytes })
+        Ok(Times { ns, baseline_ns, ratio, margin, baseline: self.baseline, bytes })
     }
 
     fn compare_outputs(&mut self) -> Result<()> {
@@ -172,7 +204,11 @@ fn fill_round(side: &mut dyn Subject) -> Result<u64> {
     Ok(count)
 }
 
-fn quartiles(mut samples: Vec<f64>) -> [f64; 2] {
+/// The median, and its margin. The number of samples below the true median is binomial, so 95% of
+/// the time it is within 0.98 square roots of half of them.
+fn median(samples: &mut [f64]) -> (f64, f64) {
     samples.sort_by(f64::total_cmp);
-    [1, 3].map(|quarters| samples[quarters * samples.len() / 4])
+    let (count, middle) = (samples.len(), samples[samples.len() / 2]);
+    let low = ((count as f64 / 2.0 - 0.98 * (count as f64).sqrt()) as usize).saturating_sub(1);
+    (middle, f64::max(middle - samples[low], samples[count - 1 - low] - middle))
 }

@@ -61,7 +61,7 @@ fn both(target: &Target, module: &str, what: u64, input: &[u8]) -> Result<Pair> 
         }
         _ => library(native.clone(), Place::Domain(&target.policy), what, input)?,
     };
-    Ok(Pair::new(ours, library(native, Place::Native, what, input)?))
+    Ok(Pair::new(ours, library(native, Place::Native, what, input)?).pinned(target))
 }
 
 fn library(path: PathBuf, place: Place, what: u64, input: &[u8]) -> Result<Box<dyn Subject>> {

@@ -20,26 +20,18 @@ impl Report {
 
     pub fn row(&mut self, row: &Row, times: Times) -> io::Result<()> {
         let (Self { group, engine, .. }, Row { name, .. }) = (&self, row);
-        let Times { ns, baseline_ns, spread, baseline, bytes } = times;
+        let Times { ns, baseline_ns, ratio, margin, baseline, bytes } = times;
         let baseline = baseline.unwrap_or(row.baseline);
-        let ratio = ns / baseline_ns;
         if self.is_json {
             // Every string is one of our own constants, and needs no escaping.
             let names = format!(r#""group":"{group}","name":"{name}","engine":"{engine}""#);
             let baseline = format!(r#""baseline":"{baseline}","baseline_ns":{baseline_ns}"#);
             let memory = bytes.map(|(a, b)| format!(r#","bytes":{a},"baseline_bytes":{b}"#));
-            let figures = format!(r#""ns":{ns},{baseline},"ratio":{ratio},"spread":{spread}"#);
+            let figures = format!(r#""ns":{ns},{baseline},"ratio":{ratio},"margin":{margin}"#);
             return writeln!(io::stdout(), "{{{names},{figures}{}}}", memory.unwrap_or_default());
         }
         if self.ratios.is_empty() {
-            line([
-                &format!("{group} ({engine})"),
-                "time",
-                "baseline",
-                "ratio",
-                "spread",
-                "against",
-            ])?;
+            line([&format!("{group} ({engine})"), "time", "baseline", "ratio", "±", "against"])?;
         }
         self.ratios.push((name, ratio));
         line([
@@ -47,7 +39,7 @@ impl Report {
             &duration(ns),
             &duration(baseline_ns),
             &format!("{ratio:.2}"),
-            &format!("{spread:.2}"),
+            &format!("{margin:.3}"),
             baseline,
         ])?;
         let Some((ours, theirs)) = bytes else { return Ok(()) };
@@ -83,8 +75,8 @@ fn family(name: &str) -> Option<&str> {
     size.trim_end_matches(['k', 'm']).parse::<u32>().is_ok().then_some(family)
 }
 
-fn line([name, time, baseline, ratio, spread, against]: [&str; 6]) -> io::Result<()> {
-    let text = format!("{name:<28}{time:>11}{baseline:>11}{ratio:>8}{spread:>8}  {against}");
+fn line([name, time, baseline, ratio, margin, against]: [&str; 6]) -> io::Result<()> {
+    let text = format!("{name:<28}{time:>11}{baseline:>11}{ratio:>8}{margin:>8}  {against}");
     writeln!(io::stdout(), "{}", text.trim_end())
 }
 

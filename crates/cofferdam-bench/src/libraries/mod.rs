@@ -2,14 +2,15 @@
 //!
 //! Each workload is written once and runs in both places. Its input is in place before timing.
 
+mod branchy;
 mod codecs;
 mod languages;
 
 use testkit::library::{Library, Place, Result};
 
 pub use self::languages::sql_script;
-use crate::Row;
 use crate::measure::{Pair, Subject};
+use crate::{Row, Target};
 
 macro_rules! rows {
     ($($name:literal => $workload:expr,)*) => {
@@ -17,7 +18,9 @@ macro_rules! rows {
             name: $name,
             baseline: "native",
             prepare: |target| {
-                Ok(Pair::new($workload(Place::Domain(&target.policy))?, $workload(Place::Native)?))
+                // A compiler looks for its headers, whether or not it needs them.
+                let policy = target.policy.clone().read("/usr").hide(std::env::current_dir()?);
+                Ok(Pair::new($workload(Place::Domain(&policy))?, $workload(Place::Native)?).pinned(target))
             },
         }),*]
     };
@@ -38,6 +41,22 @@ pub const ROWS: &[Row] = rows! {
     "sqlite" => languages::sqlite,
     "lua" => languages::lua,
 };
+
+pub const BRANCHY_ROWS: &[Row] = rows! {
+    "javascript" => branchy::javascript,
+    "regular-expression" => branchy::regular_expression,
+    "compiler" => branchy::compiler,
+};
+
+/// The same code on both sides, so any ratio but 1 is the method's error.
+pub const METHOD_ROWS: &[Row] = &[
+    Row { name: "inflate", baseline: "itself", prepare: |on| twice(on, codecs::zlib_inflate) },
+    Row { name: "sqlite", baseline: "itself", prepare: |on| twice(on, languages::sqlite) },
+];
+
+fn twice(target: &Target, workload: fn(Place) -> Workload) -> Result<Pair> {
+    Ok(Pair::new(workload(Place::Native)?, workload(Place::Native)?).pinned(target))
+}
 
 type Workload = Result<Box<dyn Subject>>;
 

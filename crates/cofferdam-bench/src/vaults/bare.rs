@@ -43,6 +43,38 @@ pub unsafe fn between_mprotects(start: *mut u8, length: usize, offset: usize) ->
     }
 }
 
+/// Takes the key from one of `count` pages, and gives it to the next. Key 0 stands in for it.
+pub fn moving_a_key(count: usize) -> Result<Box<dyn Subject>> {
+    let (flags, writable) =
+        (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, libc::PROT_READ | libc::PROT_WRITE);
+    // SAFETY: the pages are new, and are never unmapped.
+    let pages =
+        unsafe { libc::mmap(std::ptr::null_mut(), (2 * count + 1) * PAGE, 0, flags, -1, 0) };
+    let page =
+        move |index: usize| pages.cast::<u8>().wrapping_add((2 * (index % count) + 1) * PAGE);
+    let protect = move |index, protection: i32| {
+        // SAFETY: nothing else uses the page.
+        unsafe { libc::syscall(libc::SYS_pkey_mprotect, page(index), PAGE, protection, 0) == 0 }
+    };
+    for index in 0..count {
+        protect(index, writable).then_some(()).ok_or_else(std::io::Error::last_os_error)?;
+        // SAFETY: the page is writable. The advice keeps it from merging with its guards.
+        unsafe {
+            libc::madvise(page(index).cast(), PAGE, libc::MADV_DONTDUMP);
+            page(index).write(BYTE);
+        }
+        protect(index, libc::PROT_NONE);
+    }
+    let next = move |turn: &mut usize| {
+        protect(*turn, libc::PROT_NONE);
+        *turn += 1;
+        protect(*turn, writable);
+        // SAFETY: the page has just been opened.
+        Ok(keys::read_between_writes(unsafe { &*page(*turn) }).into())
+    };
+    Ok(repeat(0, next, number))
+}
+
 pub fn libsodium(length: usize) -> Result<Box<dyn Subject>> {
     type Protect = extern "C" fn(*const u8) -> i32;
     let mut sodium = Library::open("libsodium.so.23", Place::Native)?;

@@ -26,6 +26,7 @@ pub const ROWS: &[Row] = &[
     Row { name: "seldom-changed-table", baseline: "an unprotected one", prepare: table },
     Row { name: "10-vaults", baseline: "one vault", prepare: |on| in_turn(on, 10) },
     Row { name: "1000-vaults", baseline: "one vault", prepare: |on| in_turn(on, 1000) },
+    Row { name: "1000-vaults-taking-keys", baseline: "bare pkey_mprotect", prepare: taking_keys },
     Row { name: "100000-vaults", baseline: "one vault", prepare: |on| in_turn(on, 100_000) },
     Row { name: "64-mapped-files", baseline: "bare mprotect", prepare: mapped_files },
     Row { name: "private-aes-gcm-32kib", baseline: "native", prepare: private_aes_gcm },
@@ -107,15 +108,28 @@ fn table(target: &Target) -> Result<Pair> {
     Ok(Pair::new(repeat(table, ours, number), repeat([0; 16], plain, number)))
 }
 
-fn in_turn(target: &Target, count: usize) -> Result<Pair> {
+fn opening_in_turn(target: &Target, count: usize) -> Result<Box<dyn Subject>> {
     let vaults = (0..count).map(|_| filled(target, 32)).collect::<Result<Vec<_>>>()?;
     let next = move |(vaults, turn): &mut (Vec<Vault>, usize)| {
         *turn = (*turn + 1) % count;
         first_byte(&vaults[*turn])
     };
-    let one = filled(target, 32)?;
+    Ok(repeat((vaults, 0), next, number))
+}
+
+fn in_turn(target: &Target, count: usize) -> Result<Pair> {
+    let (ours, one) = (opening_in_turn(target, count)?, filled(target, 32)?);
     one.set_pinned(true)?;
-    Ok(Pair::new(repeat((vaults, 0), next, number), repeat(one, |one| first_byte(one), number)))
+    Ok(Pair::new(ours, repeat(one, |one| first_byte(one), number)))
+}
+
+/// There are far more vaults than keys, so each scope takes one over.
+fn taking_keys(target: &Target) -> Result<Pair> {
+    if technique(target)? != Technique::Keys {
+        return Err(Elsewhere.into());
+    }
+    let baseline = bare::moving_a_key(1000)?;
+    Ok(Pair::new(opening_in_turn(target, 1000)?, baseline))
 }
 
 const FILES: usize = 64;
