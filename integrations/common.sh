@@ -22,6 +22,8 @@ exec 3>&1 >&2
 
 # shellcheck disable=SC2034 # The scripts use them.
 {
+    # Optimising a server takes most of the build time, and only the benchmarks need it.
+    if [[ $profile == release ]]; then optimise=-O2; else optimise=-O0; fi
     strict=(-O2 -g -Wall -Wextra -Werror -I"$prefix/include" -iquote "$here/..")
     libcofferdam=(-L"$prefix/lib" -lcofferdam "-Wl,-rpath,$prefix/lib:$out")
 }
