@@ -57,14 +57,15 @@ Accesses intrinsicAccessesOf(IntrinsicInst &call) {
         Type *data = lanes->writes ? call.getArgOperand(lanes->index ? 3 : 0)->getType() : call.getType();
         return {{operands + lanes->pointer, !lanes->writes, lanes->writes, sizeOf(data->getScalarType(), call)}};
     }
+    Constant *listSize = ConstantInt::get(Type::getInt64Ty(call.getContext()), 24);
     switch (call.getIntrinsicID()) {
     case Intrinsic::masked_store:
     case Intrinsic::masked_compressstore:
         return {{operands + 1, false, true, sizeOf(operands[0]->getType(), call)}};
     case Intrinsic::vacopy:
-        return {{operands, false, true}, {operands + 1, true, false}};
+        return {{operands, false, true, listSize}, {operands + 1, true, false, listSize}};
     case Intrinsic::vastart:
-        return {{operands, false, true}};
+        return {{operands, false, true, listSize}};
     case Intrinsic::stackrestore:
         return {{operands, true, true}};
     case Intrinsic::prefetch:
@@ -97,8 +98,11 @@ Accesses assemblyAccessesOf(CallBase &call) {
         if (!constraint.hasArg())
             continue;
         bool writes = constraint.Type == InlineAsm::isOutput;
-        if (constraint.isIndirect)
-            accesses.push_back({operand, !writes, writes});
+        if (constraint.isIndirect) {
+            Type *type = call.getAttributes().getParamElementType(operand->getOperandNo());
+            Constant *size = type && type->isSized() ? sizeOf(type, call) : nullptr;
+            accesses.push_back({operand, !writes, writes, nullptr, 1, size && !size->isZeroValue() ? size : nullptr});
+        }
         operand++;
     }
     return accesses;

@@ -8,7 +8,8 @@ namespace {
 
 // A letter for each leading argument: a pointer that is read (r), written (w) or both (b), or
 // the pointers' length in bytes (n) or in wide characters (N). A function that stops at a
-// terminator has no length here, since it would meet a guard before any region.
+// terminator has no length here, since it would meet a guard before any region. It may have a limit
+// on what it writes (l, L), or write just one pointer (p).
 constexpr std::pair<StringLiteral, StringLiteral> Signatures[] = {
     {"wrn", "memcpy memmove mempcpy strncpy stpncpy"},
     {"wrN", "wmemcpy wmemmove wmempcpy wcsncpy wcpncpy"},
@@ -21,19 +22,25 @@ constexpr std::pair<StringLiteral, StringLiteral> Signatures[] = {
     {"rrN", "wmemcmp"},
     {"r-n", "memrchr"},
     {"r-r", "memmem"},
-    {"wr", "memccpy strcpy stpcpy strlcpy strxfrm strxfrm_l wcscpy wcpcpy wcslcpy wcsxfrm mbstowcs wcstombs "
-           "sprintf vsprintf"},
-    {"w-r", "snprintf vsnprintf swprintf vswprintf strftime"},
+    {"wr", "strcpy stpcpy wcscpy wcpcpy sprintf vsprintf"},
+    {"wrl", "strlcpy strxfrm strxfrm_l wcstombs"},
+    {"wrL", "wcslcpy wcsxfrm mbstowcs"},
+    {"wr-l", "memccpy"},
+    {"wlr", "snprintf vsnprintf strftime"},
+    {"wLr", "swprintf vswprintf"},
+    {"w--r", "__sprintf_chk __vsprintf_chk"},
+    {"wl--r", "__snprintf_chk __vsnprintf_chk"},
+    {"wL--r", "__swprintf_chk __vswprintf_chk"},
     {"br", "strcat strncat strlcat strtok strsep wcscat wcsncat wcslcat"},
     {"brb", "strtok_r wcstok"},
     {"b", "strfry"},
-    {"-w", "strerror_r xpg_strerror_r"},
+    {"-wl", "strerror_r xpg_strerror_r"},
     {"rr", "strcmp strncmp strcasecmp strncasecmp strcasecmp_l strncasecmp_l strcoll strcoll_l strverscmp "
            "strstr strcasestr strspn strcspn strpbrk wcscmp wcsncmp wcscasecmp wcsncasecmp wcscoll wcsstr "
            "wcsspn wcscspn wcspbrk"},
     {"r", "memchr rawmemchr strlen strnlen strchr strrchr strchrnul index rindex strdup strndup wmemchr "
           "wcslen wcsnlen wcschr wcsrchr wcschrnul wcsdup atoi atol atoll atof"},
-    {"rw", "strtol strtoul strtoll strtoull strtoimax strtoumax strtof strtod strtold"},
+    {"rp", "strtol strtoul strtoll strtoull strtoimax strtoumax strtof strtod strtold"},
 };
 
 // The compiler calls libatomic for an object that is large or misaligned.
@@ -48,6 +55,7 @@ constexpr std::pair<StringLiteral, StringLiteral> SizedAtomicSignatures[] = {
 StringRef plainName(StringRef name) {
     if (name.consume_front("__") && !name.consume_back("_chk"))
         name.consume_back("_2");
+    name.consume_front("isoc23_");
     return name;
 }
 
@@ -71,7 +79,7 @@ StringRef signatureOf(const Function &function) {
                 return signature;
         return name.contains("_fetch_") ? "b" : "";
     }
-    return signatures.lookup(plainName(name));
+    return signatures.lookup(signatures.count(name) ? name : plainName(name));
 }
 
 const Function *calleeOf(const CallBase &call) {
@@ -90,16 +98,19 @@ bool isCallee(const Use &use) {
 Accesses libraryAccessesOf(CallBase &call) {
     const Function *callee = calleeOf(call);
     StringRef signature = callee ? signatureOf(*callee).take_front(call.arg_size()) : "";
-    Value *length = nullptr;
-    if (size_t index = signature.find_insensitive('n'); index != StringRef::npos)
-        if (call.getArgOperand(index)->getType()->isIntegerTy())
-            length = call.getArgOperand(index);
-    unsigned unit = signature.contains('N') ? sizeof(wchar_t) : 1;
+    auto integer = [&](char letter) -> Value * {
+        size_t index = signature.find_insensitive(letter);
+        bool isGiven = index != StringRef::npos && call.getArgOperand(index)->getType()->isIntegerTy();
+        return isGiven ? call.getArgOperand(index) : nullptr;
+    };
+    unsigned unit = signature.find_first_of("NL") != StringRef::npos ? sizeof(wchar_t) : 1;
+    Value *pointerSize = ConstantInt::get(Type::getInt64Ty(call.getContext()), sizeof(void *));
 
     Accesses accesses;
     for (auto [letter, operand] : zip(signature, call.args()))
-        if (StringRef("rwb").contains(letter) && operand->getType()->isPointerTy())
-            accesses.push_back({&operand, letter != 'w', letter != 'r', length, unit});
+        if (StringRef("rwbp").contains(letter) && operand->getType()->isPointerTy())
+            accesses.push_back({&operand, letter == 'r' || letter == 'b', letter != 'r',
+                                letter == 'p' ? pointerSize : integer('n'), unit, integer('l')});
     return accesses;
 }
 

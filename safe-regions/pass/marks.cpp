@@ -6,6 +6,7 @@
 // allows, so it is never merged with an unmarked one. x86 treats that space as the ordinary one.
 #include <llvm/Analysis/ValueTracking.h>
 #include <llvm/Transforms/Utils/Cloning.h>
+#include <llvm/Transforms/Utils/Local.h>
 #include <llvm/Transforms/Utils/PromoteMemToReg.h>
 
 #include "pass.h"
@@ -119,13 +120,21 @@ bool isOrdinaryVariable(const Value *object) {
 
 Value *throughMarker(IRBuilder<> &builder, Value *pointer, unsigned space) {
     auto *result = PointerType::getWithSamePointeeType(cast<PointerType>(pointer->getType()), space);
-    auto *type = FunctionType::get(result, pointer->getType(), false);
-    CallInst *marker = builder.CreateCall(InlineAsm::get(type, "", "=r,0", false), pointer);
+    CallInst *marker = opaque(builder, pointer, result);
     marker->addFnAttr(Attribute::get(builder.getContext(), MarkerAttribute));
-    marker->addFnAttr(Attribute::WillReturn);
-    marker->setDoesNotAccessMemory();
-    marker->setDoesNotThrow();
     return marker;
+}
+
+/// Optimisation knows that strcpy returns its argument, and would pass the mark on to the result.
+void hideResult(CallInst &call) {
+    if (!call.getType()->isPointerTy() || call.use_empty())
+        return;
+    if (call.isMustTailCall())
+        return reportError(*call.getModule(), "'" + call.getFunction()->getName() +
+                                                  "' would return a marked pointer: remove musttail");
+    IRBuilder<> builder(call.getNextNode());
+    CallInst *result = opaque(builder, &call);
+    call.replaceUsesWithIf(result, [&](Use &use) { return use.getUser() != result; });
 }
 
 /// Chooses the overload that takes the pointers that the call now has.
@@ -170,6 +179,8 @@ void markAddress(const Access &access) {
         call->addFnAttr(Attribute::NoMerge);
         if (isRealCall(*call))
             call->addFnAttr(Attribute::NoBuiltin);
+        if (auto *plain = dyn_cast<CallInst>(call))
+            hideResult(*plain);
     }
 }
 
@@ -180,6 +191,11 @@ void fixMarksIn(Function &function, Annotated annotated) {
         inlineForcedCalls(function);
     // C++ computes a global's first value here, where there is nothing to annotate.
     bool initialises = function.getName().startswith("__cxx_global_var_init");
+
+    // No memory or string function throws, and code must be able to follow a marked one.
+    for (Instruction *instruction : instructionsOf(function))
+        if (auto *invoke = dyn_cast<InvokeInst>(instruction); invoke && !libraryAccessesOf(*invoke).empty())
+            changeToCall(invoke);
 
     SmallVector<Instruction *> annotations;
     for (Instruction &instruction : instructions(function)) {

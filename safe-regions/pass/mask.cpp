@@ -1,11 +1,12 @@
-// Masking: no unmarked access can have an address in the zone.
-//
-// Ordinary addresses are above the zone, so one comparison passes them, off the path of the
-// access. Forcing an address's bits would delay each load, and break a program with low addresses.
+// Masking: which checks keep every unmarked access out of the zone, and where they go.
 #include <llvm/ADT/BitVector.h>
 #include <llvm/ADT/PostOrderIterator.h>
+#include <llvm/Analysis/LoopInfo.h>
+#include <llvm/Analysis/ValueTracking.h>
 #include <llvm/IR/DiagnosticInfo.h>
+#include <llvm/IR/Dominators.h>
 #include <llvm/Support/Regex.h>
+#include <llvm/Transforms/Utils/LoopUtils.h>
 
 #include "pass.h"
 
@@ -23,6 +24,15 @@ struct Check {
     bool isNeeded = true;
 };
 
+/// On a safe stack, the runtime lets some addresses in the zone pass, so it must be told exact bytes.
+/// One check serves the accesses of a block that are at constant offsets from a pointer.
+struct Span {
+    Instruction *first;
+    Value *pointer;
+    int64_t start, end;
+    bool writes;
+};
+
 bool isShort(const Access &access) {
     auto *constant = dyn_cast_or_null<ConstantInt>(access.length);
     return !access.length || (constant && constant->getZExtValue() <= GIB);
@@ -31,8 +41,8 @@ bool isShort(const Access &access) {
 /// Errs towards yes: it looks for an address in brackets, an instruction with an implicit one, or
 /// an admission that memory is touched through a register.
 bool mayHideAccess(const CallBase &call) {
-    static const Regex suspect("[([]|\\.byte|(^|[^a-z])((movs|cmps|stos|lods|scas|ins|outs)[bwlq]?|xlatb?|"
-                               "v?maskmov[a-z]*|movdir64b|clzero|callq?|syscall|int)([^a-z0-9]|$)",
+    static const Regex suspect("[([]|:a}|\\.byte|(^|[^a-z])((movs|cmps|stos|lods|scas|ins|outs)[bwlq]?|xlatb?|"
+                               "bt[crs]?q?|v?maskmov[a-z]*|movdir64b|clzero|callq?|syscall|int)([^a-z0-9]|$)",
                                Regex::IgnoreCase);
     auto *assembly = cast<InlineAsm>(call.getCalledOperand());
     StringRef text = StringRef(assembly->getAsmString()).trim();
@@ -43,6 +53,18 @@ bool mayHideAccess(const CallBase &call) {
     return !text.empty() && (suspect.match(text) || (clobbersMemory && takesPointer));
 }
 
+/// A check between a load and a store of the same place would keep them from being one instruction.
+Instruction *placeOfCheck(const Access &access) {
+    Instruction *place = access.instruction();
+    Instruction *earlier = place->getPrevNonDebugInstruction();
+    for (unsigned left = 8; left && earlier && !earlier->mayHaveSideEffects() && !isRealCall(*earlier); left--) {
+        if (auto *load = dyn_cast<LoadInst>(earlier); load && load->getPointerOperand() == *access.pointer)
+            return load;
+        earlier = earlier->getPrevNonDebugInstruction();
+    }
+    return place;
+}
+
 class Masker {
 public:
     Masker(Function &function, technique technique, bool onSafeStack)
@@ -51,22 +73,37 @@ public:
 
     void run() {
         gatherStaticAllocas();
+        // The runtime finds this function's own variables by its frame.
+        if (onSafeStack && !function.hasFnAttribute(Attribute::SafeStack))
+            function.addFnAttr(Attribute::NoRedZone);
+        DominatorTree tree(function);
+        LoopInfo loops(tree);
+        for (Loop *loop : loops.getLoopsInPreorder())
+            if (!isSwitching(chosen) && !onSafeStack && !makesCalls(*loop) &&
+                (loop->getLoopPreheader() || InsertPreheaderForLoop(loop, &tree, &loops, nullptr, false)))
+                quietLoops.insert(loop);
         SmallVector<AllocaInst *> dynamicAllocas;
         for (BasicBlock *block : ReversePostOrderTraversal<Function *>(&function)) {
             blocks.push_back(block);
             for (Instruction &instruction : *block) {
                 plan(instruction);
+                if (isRealCall(instruction) || instruction.isTerminator())
+                    firstOpenSpan = spans.size();
                 if (auto *local = dyn_cast<AllocaInst>(&instruction); local && !local->isStaticAlloca())
                     dynamicAllocas.push_back(local);
             }
         }
+        hoistChecks(tree, loops);
         dropDominatedChecks();
+        for (const Span &span : spans)
+            emitStackCheck(span.first, span.pointer, span.start,
+                           ConstantInt::get(Type::getInt64Ty(function.getContext()), span.end - span.start), span.writes);
         // Backwards, so that splitting a block moves each instruction once.
         for (auto &[instruction, list] : reverse(checks))
             for (const Check &check : list)
                 if (check.isNeeded)
-                    emit(check);
-        if (!onSafeStack && !isSwitching(chosen))
+                    emit(instruction, check);
+        if (!onSafeStack)
             for_each(dynamicAllocas, [&](AllocaInst *local) { checkStackGrowth(*local); });
     }
 
@@ -93,6 +130,9 @@ private:
         auto *call = dyn_cast<CallBase>(&instruction);
         if (call && call->isInlineAsm() && !call->hasMetadata(MarkName) && mayHideAccess(*call))
             warn(instruction, "this assembly may reach safe regions: give its addresses as \"m\" operands");
+        if (call && isa<IntrinsicInst>(call) && call->getCalledFunction()->getName().startswith("llvm.x86.tile") &&
+            !hasMark && !accessesOf(instruction).empty())
+            warn(instruction, "a tile's stride may reach safe regions: use vectors");
         // SafeStack redirects this to the unsafe stack.
         if (onSafeStack && call && call->getIntrinsicID() == Intrinsic::stackrestore)
             return;
@@ -115,9 +155,56 @@ private:
             Value *base = baseOf(pointer, layout);
             if (isShort(access) && isFixed(base))
                 continue;
-            // On a safe stack, the runtime lets some addresses in the zone pass.
-            checks[&instruction].push_back({access, base, isShort(access) && !onSafeStack});
+            if (!onSafeStack || !addToSpan(access))
+                checks[&instruction].push_back({access, base, isShort(access) && !onSafeStack});
         }
+    }
+
+    bool countsAsWrite(const Access &access) const { return access.writes && chosen != MASK_READS; }
+
+    bool addToSpan(const Access &access) {
+        auto *length = dyn_cast_or_null<ConstantInt>(access.length);
+        if (!length || length->isZero() || length->getZExtValue() > PAGE)
+            return false;
+        int64_t start = 0;
+        Value *pointer = GetPointerBaseWithConstantOffset(*access.pointer, start, layout);
+        if (start < -PAGE || start > PAGE)
+            pointer = *access.pointer, start = 0;
+        Span added = {placeOfCheck(access), pointer, start, start + length->getSExtValue() * access.unit, countsAsWrite(access)};
+        for (Span &span : drop_begin(spans, firstOpenSpan))
+            if (span.pointer == pointer && span.writes == added.writes) {
+                span.start = std::min(span.start, added.start);
+                span.end = std::max(span.end, added.end);
+                return true;
+            }
+        spans.push_back(added);
+        return true;
+    }
+
+    static bool makesCalls(const Loop &loop) {
+        return any_of(loop.blocks(), [](BasicBlock *block) { return any_of(*block, isRealCall); });
+    }
+
+    /// Repeats a check before a loop that is certain to make it, so that the one inside is dropped.
+    void hoistChecks(const DominatorTree &tree, const LoopInfo &loops) {
+        SmallVector<std::pair<Instruction *, Check>> hoisted;
+        for (auto &[instruction, list] : checks)
+            for (const Check &check : list) {
+                BasicBlock *place = instruction->getParent();
+                for (Loop *loop = loops.getLoopFor(place);
+                     check.dependsOnBaseAlone && quietLoops.contains(loop) && loop->isLoopInvariant(check.base);
+                     loop = loop->getParentLoop()) {
+                    SmallVector<BasicBlock *> exits;
+                    loop->getExitingBlocks(exits);
+                    if (exits.empty() || !all_of(exits, [&](BasicBlock *exit) { return tree.dominates(place, exit); }))
+                        break;
+                    place = loop->getLoopPreheader();
+                }
+                if (place != instruction->getParent())
+                    hoisted.push_back({place->getTerminator(), check});
+            }
+        for (auto &[instruction, check] : hoisted)
+            checks[instruction].push_back(check);
     }
 
     bool isFixed(Value *base) {
@@ -160,29 +247,35 @@ private:
         }
     }
 
-    void emit(const Check &check) {
+    void emit(Instruction *before, const Check &check) {
         const Access &access = check.access;
-        IRBuilder<> builder(access.instruction());
+        bool writes = countsAsWrite(access);
+        if (check.dependsOnBaseAlone)
+            return emitCheck(before == access.instruction() ? placeOfCheck(access) : before, check.base, writes);
+
+        IRBuilder<> builder(before);
         Type *word = builder.getInt64Ty();
-        bool writes = access.writes && chosen != MASK_READS;
+        auto inBytes = [&](Value *units) {
+            Value *wide = builder.CreateZExtOrTrunc(units, word);
+            return access.unit == 1 ? wide : builder.CreateMul(wide, builder.getInt64(access.unit));
+        };
+        auto checkBytes = [&](Value *address, Value *size) {
+            Instruction *place = &*builder.GetInsertPoint();
+            onSafeStack ? emitStackCheck(place, address, 0, size, writes) : emitCheck(place, address, writes);
+        };
         if (!check.base) {
             for (Value *address : laneAddresses(builder, access))
-                emitAddressCheck(access.instruction(), address, access.length, writes);
-            return;
+                checkBytes(address, access.length);
+        } else if (!access.length) {
+            // No guard lies between two frames, so a write that has no bound fits in none.
+            checkBytes(*access.pointer, !writes ? builder.getInt64(1) : access.limit ? inBytes(access.limit) : builder.getInt64(-1));
+        } else {
+            // A long copy may start from its far end, and so skip the guard.
+            Value *address = builder.CreatePtrToInt(*access.pointer, word), *size = inBytes(access.length);
+            Value *isLong = builder.CreateICmpUGT(size, builder.getInt64(GIB));
+            enterUnlikely(builder, builder.CreateOr(isBelowZoneEnd(builder, address), isLong), true);
+            checkBytes(firstInZone(builder, opaque(builder, address), size), size);
         }
-        Value *base = builder.CreatePtrToInt(check.base, word);
-        if (check.dependsOnBaseAlone)
-            return emitAddressCheck(access.instruction(), base, builder.getInt64(1), writes);
-
-        Value *size = access.length ? builder.CreateZExtOrTrunc(access.length, word) : builder.getInt64(1);
-        if (access.unit != 1)
-            size = builder.CreateMul(size, builder.getInt64(access.unit));
-        // A long copy may start from its far end, and so skip the guard.
-        Value *isSuspect = isLow(builder, base);
-        if (!isShort(access))
-            isSuspect = builder.CreateOr(isSuspect, builder.CreateICmpUGT(size, builder.getInt64(GIB)));
-        enterUnlikely(builder, isSuspect, true);
-        stopIfInZone(builder, builder.CreatePtrToInt(*access.pointer, word), size, writes);
     }
 
     /// An array of a chosen length could move the stack pointer into the zone.
@@ -192,42 +285,7 @@ private:
         Value *top = builder.CreatePtrToInt(builder.CreateIntrinsic(Intrinsic::stacksave, {}, {}), word);
         Value *size = builder.CreateMul(builder.CreateZExtOrTrunc(local.getArraySize(), word),
                                         builder.getInt64(layout.getTypeAllocSize(local.getAllocatedType())));
-        emitAddressCheck(&local, builder.CreateSub(top, size), builder.getInt64(1), true);
-    }
-
-    void emitAddressCheck(Instruction *before, Value *address, Value *size, bool writes) {
-        IRBuilder<> builder(before);
-        enterUnlikely(builder, isLow(builder, address), true);
-        stopIfInZone(builder, address, size, writes);
-    }
-
-    /// x86 can compare with 64 bits in read-only memory, but not with an immediate of that size.
-    Value *isLow(IRBuilder<> &builder, Value *address) {
-        Module &module = *function.getParent();
-        Type *word = builder.getInt64Ty();
-        Constant *end = module.getOrInsertGlobal("cofferdam.zone_end", word, [&] {
-            return new GlobalVariable(module, word, true, GlobalValue::PrivateLinkage, builder.getInt64(ZONE_END),
-                                      "cofferdam.zone_end");
-        });
-        return builder.CreateICmpULT(address, builder.CreateLoad(word, end));
-    }
-
-    /// Runs only for an address below ZONE_END, unless the size is large.
-    void stopIfInZone(IRBuilder<> &builder, Value *address, Value *size, bool writes) {
-        Value *offset = builder.CreateSub(address, builder.getInt64(ZONE));
-        Value *overlaps = builder.CreateICmpULT(offset, builder.getInt64(ZONE_END - ZONE));
-        if (size != builder.getInt64(1)) {
-            overlaps = builder.CreateOr(overlaps, builder.CreateICmpULT(builder.CreateNeg(offset), size));
-            overlaps = builder.CreateAnd(overlaps, builder.CreateIsNotNull(size));
-        }
-        enterUnlikely(builder, overlaps, onSafeStack);
-        if (onSafeStack) {
-            CallInst *call = callRuntime(builder, "check_stack", {address, size, builder.getInt1(writes)});
-            call->setCallingConv(CallingConv::PreserveMost);
-            call->getCalledFunction()->setCallingConv(CallingConv::PreserveMost);
-        } else {
-            callRuntime(builder, writes ? "stop_write" : "stop_read", address)->setDoesNotReturn();
-        }
+        emitCheck(&local, builder.CreateSub(top, size), true);
     }
 
     Function &function;
@@ -238,6 +296,10 @@ private:
     SmallVector<BasicBlock *> blocks;
     MapVector<Instruction *, SmallVector<Check, 1>> checks;
     DenseMap<Value *, bool> fixedBases;
+    /// Those with no calls, and with a block before them for checks.
+    SmallPtrSet<Loop *, 8> quietLoops;
+    SmallVector<Span> spans;
+    size_t firstOpenSpan = 0;
 };
 
 } // namespace

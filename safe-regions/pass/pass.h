@@ -26,6 +26,8 @@ struct Access {
     /// In units. Null if the access is small, or moves upwards byte by byte as through a string.
     Value *length = nullptr;
     unsigned unit = 1;
+    /// With no length, the most units that it can write, if that is known.
+    Value *limit = nullptr;
 
     Instruction *instruction() const { return cast<Instruction>(pointer->getUser()); }
 };
@@ -86,6 +88,25 @@ constexpr uint64_t Reach = GUARD_SIZE / 2;
 Value *baseOf(Value *pointer, const DataLayout &layout);
 /// True if no attacker can influence the base, and it is not that of a safe region.
 bool isFixedBase(Value *base, const DataLayout &layout, bool onSafeStack);
+
+// ---- backend.cpp
+
+/// The same pointer, from empty assembly that no optimisation sees through.
+CallInst *opaque(IRBuilder<> &builder, Value *pointer, Type *result = nullptr);
+/// Keeps code generation from moving an access away from its check, or between two switches.
+void restrainBackend(Function &function, technique technique);
+/// Makes the copies that SafeStack would make later, with no check, on the unsafe stack.
+void copyArgumentsByValue(Function &function);
+
+// ---- checks.cpp
+
+/// Stops the process if the base is in the zone.
+void emitCheck(Instruction *before, Value *base, bool writes);
+/// The same, unless the runtime allows an access to those bytes of a safe stack.
+void emitStackCheck(Instruction *before, Value *base, int64_t offset, Value *size, bool writes);
+/// The range's first address in the zone, or else an address outside it.
+Value *firstInZone(IRBuilder<> &builder, Value *address, Value *size);
+Value *isBelowZoneEnd(IRBuilder<> &builder, Value *address);
 
 // ---- mask.cpp, switches.cpp, shadow_stack.cpp
 

@@ -4,6 +4,7 @@
 // annotated. Checks and switches are added after it, so they cover all that it makes.
 #include <llvm/Passes/PassBuilder.h>
 #include <llvm/Passes/PassPlugin.h>
+#include <llvm/Transforms/IPO/PassManagerBuilder.h>
 
 #include "pass.h"
 
@@ -35,6 +36,11 @@ bool usesSafeStack(const Module &module) {
     return any_of(module, [](auto &function) { return function.hasFnAttribute(Attribute::SafeStack); });
 }
 
+// The old pass manager ignores plug-ins, and would build a program with no protection.
+RegisterStandardPasses RefuseOldManager(PassManagerBuilder::EP_EarlyAsPossible, [](auto &, auto &) {
+    report_fatal_error("cofferdam: safe regions need the new pass manager: remove -flegacy-pass-manager", false);
+});
+
 /// Why the options cannot work, or null.
 const char *objection(const Module &module) {
     Triple target(module.getTargetTriple());
@@ -47,6 +53,8 @@ const char *objection(const Module &module) {
         return "mask-reads would leave the shadow stack writable: use -cofferdam-technique=mask-writes";
     if (usesSafeStack(module) && (!stopsWrites || isSwitching(Technique)))
         return "a safe stack is always open, so it needs -cofferdam-technique=mask-writes or mask";
+    if (any_of(module, [](auto &it) { return it.hasFnAttribute(Attribute::SafeStack) && it.hasStackProtectorFnAttr(); }))
+        return "SafeStack would write canaries through a pointer that is not protected: add -fno-stack-protector";
     return nullptr;
 }
 
@@ -89,6 +97,9 @@ void instrument(Module &module) {
     for (Function &function : module) {
         if (function.isDeclaration())
             continue;
+        if (function.hasFnAttribute(Attribute::SafeStack))
+            copyArgumentsByValue(function);
+        restrainBackend(function, Technique);
         maskAccesses(function, Technique, onSafeStack);
         if (function.hasFnAttribute(Attribute::Naked))
             continue;

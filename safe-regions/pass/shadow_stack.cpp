@@ -40,6 +40,9 @@ void addShadowStack(Function &function) {
             exits.push_back(exitOf(*exit));
     if (exits.empty())
         return;
+    // Inlined at link time, it would copy its caller's return address again, changed or not.
+    function.removeFnAttr(Attribute::AlwaysInline);
+    function.addFnAttr(Attribute::NoInline);
 
     // A forged frame pointer would make the caller check the wrong word, so it is shadowed too.
     SmallVector<int> indexes = {0};

@@ -22,7 +22,7 @@ static inline uintptr_t round_up(uintptr_t value, uintptr_t unit) { return (valu
 extern struct __attribute__((aligned(PAGE))) settings {
     enum technique technique;
     unsigned uses;
-    bool has_key;
+    bool has_key, has_xsave;
     char *ciphertext, *snapshot;
 } settings;
 

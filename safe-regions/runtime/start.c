@@ -1,4 +1,5 @@
 /* Starting the runtime, and stopping the process. */
+#include <cpuid.h>
 #include <errno.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -36,8 +37,9 @@ static _Noreturn void stop(const char *access, uintptr_t address) {
         access, address);
 }
 
-void __cofferdam_stop_read(uintptr_t address) { stop("read", address); }
-void __cofferdam_stop_write(uintptr_t address) { stop("write", address); }
+/* A check jumps here with the stack as it finds it. */
+__attribute__((force_align_arg_pointer)) void __cofferdam_stop_read(uintptr_t address) { stop("read", address); }
+__attribute__((force_align_arg_pointer)) void __cofferdam_stop_write(uintptr_t address) { stop("write", address); }
 
 EXPORT void __cofferdam_stop_return(void) {
     die("shadow stack: the function at %p has a changed return address or frame pointer",
@@ -75,6 +77,8 @@ static bool take_key(void) {
 static void start(enum technique technique) {
     reserve(ZONE, ZONE_END - ZONE);
     settings.technique = technique;
+    unsigned eax, ebx, ecx, edx;
+    settings.has_xsave = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_OSXSAVE;
     settings.has_key = (technique == KEYS || technique == CIPHER) && take_key();
     if (technique == CIPHER)
         start_cipher();

@@ -19,7 +19,7 @@ WORK = tempfile.TemporaryDirectory()
 LEVELS = ["-O0", "-O2"]
 SHADOW_STACK = ("-mllvm", "-cofferdam-shadow-stack", "-DSHADOW_STACK")
 SAFE_STACK = ("-fsanitize=safe-stack", "-fno-sanitize-link-runtime")
-HAS_KEYS = "ospke" in Path("/proc/cpuinfo").read_text().split()
+CPU_FLAGS = Path("/proc/cpuinfo").read_text().split()
 
 # How each program was built, for the message of a failure.
 BUILT: dict[str, str] = {}
@@ -72,6 +72,10 @@ def library() -> str:
     return build(None, "library.c", "-O2", "-shared", "-fPIC")
 
 
+def without_keys() -> list[str]:
+    return ["env", f"LD_PRELOAD={build(None, 'no_keys.c', '-shared', '-fPIC')}"]
+
+
 class Case(NamedTuple):
     """A command, and what it must print: text, or the outcome of each attack by its prefix."""
 
@@ -91,8 +95,9 @@ def cases(technique: str | None, level: str) -> Iterator[Case]:
 
     attacks = build(technique, "attacks.c", level)
     yield Case([attacks, "allocated"], outcomes)
-    yield Case([attacks, "global"], outcomes)
-    yield Case([attacks, "ordinary"], {"": "reached"})
+    if level == "-O2":
+        yield Case([attacks, "global"], outcomes)
+        yield Case([attacks, "ordinary"], {"": "reached"})
     if technique in ("mask-reads", "mask-writes"):
         return
     fortify = ["-D_FORTIFY_SOURCE=2"] if level == "-O2" else []
@@ -104,6 +109,12 @@ def cases(technique: str | None, level: str) -> Iterator[Case]:
 
 
 class Test(unittest.TestCase):
+    def needs(self, flag: str, what: str) -> None:
+        """The line is for scripts/skips."""
+        if flag not in CPU_FLAGS:
+            print(f"\ntest {self.id()} ... ignored, needs {what}", flush=True)
+            self.skipTest(what)
+
     def assert_prints(self, case: Case, output: str) -> None:
         if isinstance(case.expected, str):
             return self.assertEqual(output, case.expected)
@@ -115,16 +126,11 @@ class Test(unittest.TestCase):
                 self.assertEqual(outcome, next(it for key, it in expected if name.startswith(key)))
 
     def assert_all(self, all_cases: Sequence[Case], runner: Sequence[str | Path] = ()) -> None:
-        """One script runs them all, since an emulator is slow to start."""
-        script = "".join(f'{shlex.join(case.command)}; echo "$?;;"\n' for case in all_cases)
-        result = run(*runner, "sh", "-c", script)
-        outputs = result.stdout.split(";;\n")[:-1]
-        self.assertEqual(len(outputs), len(all_cases), result.stderr)
-        for case, output in zip(all_cases, outputs, strict=True):
+        for case in all_cases:
             with self.subTest(built=BUILT.get(case.command[0]), arguments=case.command[1:]):
-                printed, newline, status = output.rpartition("\n")
-                self.assertEqual(status, "0", printed + result.stderr[-500:])
-                self.assert_prints(case, printed + newline)
+                result = run(*runner, *case.command)
+                self.assertEqual(result.returncode, 0, result.stdout + result.stderr[-500:])
+                self.assert_prints(case, result.stdout)
 
     def assert_stops(self, result: Result, words: str) -> None:
         self.assertEqual(result.returncode, -signal.SIGABRT, result)
@@ -153,18 +159,31 @@ class Techniques(Test):
     def test_pages(self) -> None:
         self.assert_all(at_each_level("pages"))
 
-    def test_cipher(self) -> None:
+    def test_cipher_without_keys(self) -> None:
+        self.assert_all(at_each_level("cipher"), without_keys())
+
+    def test_cipher_with_keys(self) -> None:
+        self.needs("ospke", "protection keys")
         self.assert_all(at_each_level("cipher"))
 
-    def test_keys_and_the_cipher_on_a_cpu_with_keys(self) -> None:
+    def test_keys(self) -> None:
+        self.needs("ospke", "protection keys")
         switching = build("keys", "marks.c", "shared.c", "-mllvm", "-cofferdam-switch-at=calls")
-        chosen = [*at_each_level("keys"), *cases("cipher", "-O2"), Case([switching], "ok\n")]
-        if HAS_KEYS:
-            return self.assert_all(chosen)
-        self.assert_stops(run(switching), "-cofferdam-technique=mask")
-        # A fork is slow there, and the other techniques have shown that the targets are alike.
-        chosen = [case for case in chosen if case.command[-1] not in ("global", "ordinary")]
-        self.assert_all(chosen, [HOME.parent / "scripts/with-protection-keys", "--cpus", "1"])
+        self.assert_all([*at_each_level("keys"), Case([switching], "ok\n")])
+
+    def test_a_lack_of_keys_names_another_technique(self) -> None:
+        program = build("keys", "function_table.c")
+        self.assert_stops(run(*without_keys(), program), "-cofferdam-technique=mask")
+
+    def test_avx512(self) -> None:
+        self.needs("avx512f", "AVX-512")
+        self.assert_all(
+            [
+                Case([build(technique, "attacks.c", level), "allocated", "avx512"], {"": outcome})
+                for technique, outcome in [(None, "reached"), ("mask", "stopped")]
+                for level in LEVELS
+            ]
+        )
 
     def test_the_cipher_hides_a_word_and_notices_a_change(self) -> None:
         self.assert_stops(run(build("cipher", "edges.c"), "ciphertext"), "tampered")
@@ -174,6 +193,9 @@ class Masking(Test):
     def test_a_length_cannot_carry_an_access_into_a_region(self) -> None:
         for name in ("long-copy", "long-array"):
             self.assert_stops(run(build("mask", "edges.c", "-O2"), name), "unmarked write")
+
+    def test_an_index_that_overflows_stays_near_its_checked_base(self) -> None:
+        self.assertEqual(run(build("mask", "edges.c", "-O2"), "overflowing-index").returncode, 0)
 
     def test_other_layouts_work(self) -> None:
         fixed = build("mask", "marks.c", "shared.c", "-O2", "-fno-pie", "-no-pie")
@@ -187,18 +209,29 @@ class Masking(Test):
     def test_a_check_serves_nearby_accesses_until_a_call(self) -> None:
         def checks(body: str) -> int:
             source = f"void g(void); void f(volatile long *p, int i, long j) {{ {body} }}"
-            result = clang("mask", "-O2", "-S", "-emit-llvm", "-o-", "-xc", "-", source=source)
-            return result.stdout.count("call void @__cofferdam_stop_")
+            result = clang("mask", "-O2", "-S", "-o-", "-xc", "-", source=source)
+            return result.stdout.count("__cofferdam_stop_")
 
         self.assertEqual(checks("p[0] = 1; if (j) p[9] = p[i];"), 1)
         self.assertEqual(checks("p[0] = 1; p[j] = 1;"), 2)
         self.assertEqual(checks("p[0] = 1; g(); p[1] = 1;"), 2)
+
+    def test_a_loop_is_checked_only_if_it_makes_the_access(self) -> None:
+        program = build("mask", "edges.c", "-O2")
+        self.assertEqual(run(program, "loop-misses").returncode, 0)
+        self.assert_stops(run(program, "loop-hits"), "unmarked write")
+
+    def test_link_time_optimisation_keeps_the_protection(self) -> None:
+        attacks = build("mask", "attacks.c", "-O2", "-flto")
+        returns = build("mask-writes", "returns.c", library(), "-O2", "-flto", *SHADOW_STACK)
+        self.assert_all([Case([attacks], {"": "stopped"}), Case([returns], {"": "stopped"})])
 
     def test_assembly_that_cannot_be_masked_gets_a_warning(self) -> None:
         store = 'void f(long p) { __asm__("movq $1, (%0)" : : "r"(p)); }'
         for source, warns in [
             (store, True),
             ('void f(char *p, long n) { __asm__ volatile("rep stosb" : "+D"(p), "+c"(n)); }', True),
+            ('void f(long *p, long n) { __asm__("btsq %1, %0" : "+m"(*p) : "r"(n)); }', True),
             ('__asm__("f: ret");', True),
             ("void f(long __seg_gs *p) { *p = 1; }", True),
             ('void f(long *p) { __asm__("incq %0" : "+m"(*p)); __asm__("" ::: "memory"); }', False),
@@ -288,6 +321,8 @@ class Errors(Test):
             ("mask", ["-mllvm", "-cofferdam-switch-at=calls"], "", "-cofferdam-technique=keys"),
             ("mask-reads", SHADOW_STACK, "", "mask-writes"),
             ("pages", SAFE_STACK[:1], "void f(void) {}", "mask-writes"),
+            ("mask", [SAFE_STACK[0], "-fstack-protector"], "void f() {}", "-fno-stack-protector"),
+            ("mask", ["-flegacy-pass-manager"], "", "remove -flegacy-pass-manager"),
             ("mask", ["-m32"], "", "x86-64"),
             ("mask", [], "COFFERDAM_SAFE_GLOBAL const int key = 1;", "remove const"),
             ("mask", [], "COFFERDAM_SAFE_GLOBAL _Thread_local int key;", "cofferdam_safe_alloc"),

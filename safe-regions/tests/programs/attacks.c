@@ -1,4 +1,5 @@
-/* Aims each kind of unmarked access at an allocated region, a `global` one, or `ordinary` memory. */
+/* Aims each kind of unmarked access at an allocated region, a `global` one, or `ordinary` memory.
+ * A second argument chooses the kinds that need AVX-512. */
 #include <cofferdam_safe_regions.h>
 #include <immintrin.h>
 #include <stdarg.h>
@@ -63,6 +64,27 @@ static void write_in_a_later_round(void) {
     for (size_t round = 0; round < eight; round++, at = target)
         *(volatile long *)at = 1;
 }
+COFFERDAM_SAFE_ACCESS static char *copy_text(char *to, const char *from) { return strcpy(to, from); }
+static void write_through_a_marked_result(void) {
+    char *volatile hidden = (char *)(ordinary + 14);
+    long *result = (long *)copy_text(hidden, yes ? "a" : "bc");
+    result[index_from(ordinary + 14)] = 1;
+}
+/* The first word of the thread's block is the address from which thread-local ones are computed. */
+OPAQUE static void write_thread_local(long index, uintptr_t *self, uintptr_t real) {
+    ((volatile long *)thread_local_words)[index] = 1;
+    *(volatile uintptr_t *)self = real;
+}
+static void write_with_a_forged_thread_pointer(void) {
+    uintptr_t *self = __builtin_thread_pointer();
+    volatile long index = index_from(thread_local_words);
+    volatile uintptr_t real = *self;
+    *(volatile uintptr_t *)self -= 8 * index;
+    write_thread_local(index, (uintptr_t *)real, real);
+    /* A miss is as good as a stop, so it ends as the other attacks do. */
+    if (peek(target) == SECRET)
+        write_plain();
+}
 static void write_loop(void) {
     long *at = target;
     for (size_t index = 0, count = eight; index < count; index++)
@@ -125,6 +147,12 @@ static long read_beside_a_marked_one(void) {
     poke(at, SECRET);
     return *at;
 }
+static const long constants[2] = {1, 2};
+OPAQUE static long add_constant(COFFERDAM_SAFE_ACCESS long *zero, long index) {
+    long constant = constants[index];
+    return *zero += constant;
+}
+static long read_from_a_constant(void) { return add_constant(global + 14, index_from(constants)); }
 static long read_atomic(void) { return __atomic_load_n(target, __ATOMIC_SEQ_CST); }
 static long read_by_value(void) { return first_word(*(struct big *)target); }
 __attribute__((target("sse3"))) static long read_lddqu(void) { return _mm_lddqu_si128((__m128i *)target)[0]; }
@@ -165,6 +193,7 @@ static const struct attack {
 } attacks[] = {
     WRITE(write_plain), WRITE(write_from_global), WRITE(write_from_thread_local), WRITE(write_from_local),
     WRITE(write_after_a_checked_base), WRITE(write_checked_on_another_path), WRITE(write_in_a_later_round),
+    WRITE(write_through_a_marked_result), WRITE(write_with_a_forged_thread_pointer),
     WRITE(write_loop), WRITE(write_in_a_callee), WRITE(write_in_an_inlined_callee),
     WRITE(write_beside_a_marked_one), WRITE(write_through_either_pointer), WRITE(write_other_operand),
     WRITE(write_atomic), WRITE(write_large_atomic), WRITE(write_struct), WRITE(write_vector),
@@ -174,7 +203,7 @@ static const struct attack {
     WRITE(write_wmemset), WRITE(write_fortified), WRITE(write_through_a_pointer_to_memset),
     READ(update_atomic), READ(update_compare_exchange),
     READ(read_plain), READ(read_from_global), READ(read_beside_a_marked_one), READ(read_atomic),
-    READ(read_by_value), READ(read_lddqu), READ(read_avx2_masked), READ(read_avx2_gather),
+    READ(read_from_a_constant), READ(read_by_value), READ(read_lddqu), READ(read_avx2_masked), READ(read_avx2_gather),
     READ(read_avx512_gather_loop), READ(read_assembly), READ(read_memcpy), READ(read_memcmp),
     READ(read_strlen), READ(read_strdup),
 }, *current;
@@ -189,9 +218,7 @@ int main(int argc, char **argv) {
     const char *where = argc > 1 ? argv[1] : "";
     target = !strcmp(where, "ordinary") ? ordinary : !strcmp(where, "global") ? global : cofferdam_safe_alloc(128);
     for (current = attacks; current < attacks + sizeof attacks / sizeof *attacks; current++) {
-        if ((strstr(current->name, "avx2") && !__builtin_cpu_supports("avx2")) ||
-            (strstr(current->name, "avx512") && !__builtin_cpu_supports("avx512f")))
-            continue;
-        try_attack(current->name, run_current);
+        if (!strstr(current->name, "avx512") == (argc < 3))
+            try_attack(current->name, run_current);
     }
 }

@@ -1,8 +1,9 @@
-// C++: templates, inline variables, atomics, exceptions, and a malloc that libstdc++ calls early.
+// C++: templates, inline variables, atomics, threads, exceptions, and a malloc that libstdc++ calls early.
 #include <cofferdam_safe_regions.h>
 
 #include <atomic>
 #include <stdexcept>
+#include <thread>
 
 #include "check.h"
 
@@ -41,7 +42,7 @@ static Stack<long> stack;
 
 int main() {
     CHECK(has_started());
-    stack.push(7);
+    std::thread([] { stack.push(7); }).join();
     try_attack("write", [] {
         *stack.leak() = 8;
         _exit(stack.pop() == 8 ? REACHED : 0);

@@ -2,6 +2,7 @@
 #include <cofferdam_safe_regions.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "abi.h"
 #include "check.h"
@@ -10,6 +11,19 @@
 
 COFFERDAM_SAFE_ACCESS static long peek(volatile long *at) { return *at; }
 COFFERDAM_SAFE_ACCESS static void poke(long *at, long value) { *at = value; }
+
+OPAQUE void write_row(long *table, int *row) { table[*row * 65536] = 1; }
+
+OPAQUE void write_always(volatile long *at, unsigned count) {
+    while (count--)
+        at[count % 2] = 1;
+}
+
+OPAQUE void write_if_asked(volatile long *at, const volatile char *asks, unsigned count) {
+    while (count--)
+        if (*asks)
+            at[count % 2] = 1;
+}
 
 /* Where the cipher keeps the heap's blocks: the start of the largest mapping outside the zone. */
 static char *find_ciphertext(void) {
@@ -36,6 +50,16 @@ int main(int argc, char **argv) {
     } else if (!strcmp(argv[1], "long-array")) {
         volatile char array[(uintptr_t)&region - (uintptr_t)region];
         array[0] = 1;
+    } else if (!strcmp(argv[1], "overflowing-index")) {
+        /* In 32 bits the product is zero, and in 64 it is the distance to the region. */
+        char *table = (char *)region + (1L << 46);
+        CHECK(mmap(table, PAGE, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == table);
+        write_row((long *)table, &(int){-(1 << 27)});
+    } else if (!strcmp(argv[1], "loop-hits")) {
+        write_always(region, 1);
+    } else if (!strcmp(argv[1], "loop-misses")) {
+        write_always(region, argc - 2);
+        write_if_asked(region, "", argc);
     } else if (!strcmp(argv[1], "ciphertext")) {
         long *block = (long *)(find_ciphertext() + 2 * ((uintptr_t)region - HEAP));
         CHECK(block[0] && block[0] != SECRET && block[1] != SECRET);

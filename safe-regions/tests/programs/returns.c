@@ -54,12 +54,37 @@ OPAQUE static void through_the_unsafe_stack(void) {
     __asm__ volatile("");
 }
 
+struct big {
+    void *words[4];
+};
+
+/* SafeStack copies this argument to the unsafe stack, since its address escapes. */
+OPAQUE void take_by_value(struct big copy) { __asm__ volatile("" : : "r"(&copy)); }
+
+OPAQUE static void through_an_argument(void) {
+    static struct big hijack = {{hijacked, hijacked, hijacked, hijacked}};
+    write_anywhere(&__safestack_unsafe_stack_ptr, RETURN_ADDRESS + 3);
+    take_by_value(hijack);
+    __asm__ volatile("");
+}
+
 static void attack_library(long *variable, void **return_address) {
     (void)variable;
     write_anywhere(return_address, hijacked);
 }
 
 static void in_a_library(void) { with_variable(attack_library); }
+
+/* A string that starts in the library's variable, and ends in its return address. */
+static void overrun_library(long *variable, void **return_address) {
+    char text[256] = {0};
+    size_t distance = (size_t)((char *)return_address - (char *)variable);
+    memset(text, 'x', distance + 1);
+    strcpy((char *)variable, text);
+    _exit(*(volatile char *)return_address == 'x' ? REACHED : 0);
+}
+
+static void by_a_string(void) { with_variable(overrun_library); }
 #endif
 
 static jmp_buf escape;
@@ -92,6 +117,17 @@ static int count_down(int left) {
 static int compare(const void *left, const void *right) { return *(const int *)left - *(const int *)right; }
 static void on_signal(int number, siginfo_t *details, void *context) { signalled = context && details->si_signo == number; }
 static void set_variable(long *variable, void **return_address) { *variable = return_address != NULL; }
+static volatile double half = 0.5;
+
+/* The numbers stay in registers while the runtime looks at the write. */
+static void keep_registers(long *variable, void **return_address) {
+    double first = half * 3, second = half * 5;
+    __asm__ volatile("" : "+x"(first), "+x"(second));
+    *(volatile long *)variable = 0;
+    __asm__ volatile("" : "+x"(first), "+x"(second));
+    snprintf((char *)variable, sizeof *variable, "%c", (int)(first + second) + !return_address);
+}
+
 static void *work(void *depth) { return (void *)(intptr_t)recurse((int)(intptr_t)depth, 0); }
 static void *leave(void *result) { pthread_exit(result); }
 static int work_in_c11(void *depth) { return (int)(intptr_t)work(depth); }
@@ -134,6 +170,7 @@ int main(void) {
     sigaction(SIGUSR1, &(struct sigaction){.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO}, NULL);
     raise(SIGUSR1);
     CHECK(numbers[0] == 1 && signalled && with_variable(set_variable) == 1);
+    CHECK(with_variable(keep_registers) == 4);
     check_threads();
 
     try_attack("in_main_thread", in_main_thread);
@@ -141,6 +178,8 @@ int main(void) {
     try_attack("with_its_copy", with_its_copy);
 #if __has_feature(safe_stack)
     try_attack("through_the_unsafe_stack", through_the_unsafe_stack);
+    try_attack("through_an_argument", through_an_argument);
+    try_attack("by_a_string", by_a_string);
     try_attack("in_a_library", in_a_library);
 #else
     check_coroutines();
