@@ -10,19 +10,10 @@
 namespace cofferdam {
 namespace {
 
-/// x86 can compare with 64 bits in read-only memory, but not with an immediate of that size.
-Constant *bound(Module &module, StringRef name, uint64_t value) {
-    Type *word = Type::getInt64Ty(module.getContext());
-    return module.getOrInsertGlobal(name, word, [&] {
-        return new GlobalVariable(module, word, true, GlobalValue::PrivateLinkage, ConstantInt::get(word, value), name);
-    });
-}
-
-/// Runs `prepare` and enters the runtime, if the first operand is in the zone.
+/// If the first value is in the zone, steps over the red zone, runs `prepare` and enters the runtime.
 void emitTest(IRBuilder<> &builder, const Twine &prepare, const Twine &entry, StringRef constraints,
               ArrayRef<Value *> values) {
-    Module &module = *builder.GetInsertBlock()->getModule();
-    SmallVector<Value *> operands = {bound(module, "cofferdam.zone_end", ZONE_END), bound(module, "cofferdam.zone", ZONE)};
+    SmallVector<Value *> operands = {readOnlyWord(builder, ZONE_END), readOnlyWord(builder, ZONE)};
     // A pointer in another address space may be narrower.
     for (Value *value : values)
         operands.push_back(value->getType()->isPointerTy() && value->getType()->getPointerAddressSpace()
@@ -31,8 +22,8 @@ void emitTest(IRBuilder<> &builder, const Twine &prepare, const Twine &entry, St
     SmallVector<Type *> types;
     for (Value *operand : operands)
         types.push_back(operand->getType());
-    std::string text = ("cmpq $0, $2; jb 1f; 2: .subsection 1; 1: cmpq $1, $2; jb 2b;" + prepare +
-                        "; leaq 2b(%rip), %rax; pushq %rax; jmpq *__cofferdam_" + entry + "@GOTPCREL(%rip); .previous")
+    std::string text = ("cmpq $0, $2; jb 1f; 2: .subsection 1; 1: cmpq $1, $2; jb 2b; leaq -128(%rsp), %rsp;" +
+                        prepare + "; leaq 2b(%rip), %rax; pushq %rax; jmpq *__cofferdam_" + entry + "@GOTPCREL(%rip); .previous")
                            .str();
     auto *type = FunctionType::get(builder.getVoidTy(), types, false);
     CallInst *call = builder.CreateCall(InlineAsm::get(type, text, ("*m,*m," + constraints + ",~{flags}").str(), true), operands);
@@ -50,8 +41,8 @@ void emitCheck(Instruction *before, Value *base, bool writes) {
 
 void emitStackCheck(Instruction *before, Value *base, int64_t offset, Value *size, bool writes) {
     IRBuilder<> builder(before);
-    // foreign_frames.c reads this frame, which lies beneath the red zone.
-    emitTest(builder, "leaq -128(%rsp), %rsp; pushq $5; pushq $4; pushq $2; addq $3, (%rsp); pushq %rax", "check_stack",
+    // foreign_frames.c reads this frame.
+    emitTest(builder, "pushq $5; pushq $4; pushq $2; addq $3, (%rsp); pushq %rax", "check_stack",
              "r,n,er,n", {base, builder.getInt64(offset), size, builder.getInt64(writes)});
 }
 
@@ -64,7 +55,7 @@ Value *firstInZone(IRBuilder<> &builder, Value *address, Value *size) {
 }
 
 Value *isBelowZoneEnd(IRBuilder<> &builder, Value *address) {
-    Constant *end = bound(*builder.GetInsertBlock()->getModule(), "cofferdam.zone_end", ZONE_END);
+    Constant *end = readOnlyWord(builder, ZONE_END);
     return builder.CreateICmpULT(address, builder.CreateLoad(builder.getInt64Ty(), end, true));
 }
 

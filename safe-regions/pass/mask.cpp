@@ -155,8 +155,10 @@ private:
             Value *base = baseOf(pointer, layout);
             if (isShort(access) && isFixed(base))
                 continue;
-            if (!onSafeStack || !addToSpan(access))
-                checks[&instruction].push_back({access, base, isShort(access) && !onSafeStack});
+            // A checked variable moves to the unsafe stack, so it is never rightly in the zone.
+            bool mayPass = onSafeStack && !(isa<AllocaInst>(base) && function.hasFnAttribute(Attribute::SafeStack));
+            if (!mayPass || !addToSpan(access))
+                checks[&instruction].push_back({access, base, isShort(access) && !mayPass});
         }
     }
 
@@ -215,7 +217,7 @@ private:
     }
 
     /// Drops a check if its base has passed one on every path to it, with no call since. A callee
-    /// may save the base's register where an attacker can write.
+    /// may save the base's register where an attacker can write, unless that is a safe stack.
     void dropDominatedChecks() {
         DenseMap<Value *, unsigned> numbers;
         for (auto &[instruction, list] : checks)
@@ -237,7 +239,7 @@ private:
                                 check.isNeeded = !passed[numbers[check.base]];
                                 passed.set(numbers[check.base]);
                             }
-                    if (isRealCall(instruction))
+                    if (isRealCall(instruction) && !onSafeStack)
                         passed.reset();
                 }
                 BitVector &before = passedAtEnd[block];

@@ -75,6 +75,8 @@ void startEarly(Module &module);
 bool runsAtStart(const Function &function);
 /// Calls __cofferdam_NAME. Each argument is passed as a 64-bit integer.
 CallInst *callRuntime(IRBuilder<> &builder, StringRef name, ArrayRef<Value *> arguments);
+/// The address of a constant. An x86 instruction can take 64 bits from memory, but not as an immediate.
+Constant *readOnlyWord(IRBuilder<> &builder, uint64_t value);
 /// Emits a branch on a condition that seldom holds, and moves the builder into it.
 void enterUnlikely(IRBuilder<> &builder, Value *condition, bool comesBack);
 void reportError(Module &module, const Twine &message);

@@ -75,6 +75,15 @@ CallInst *callRuntime(IRBuilder<> &builder, StringRef name, ArrayRef<Value *> ar
     return builder.CreateCall(module->getOrInsertFunction(("__cofferdam_" + name).str(), type, attributes), words);
 }
 
+Constant *readOnlyWord(IRBuilder<> &builder, uint64_t value) {
+    Module &module = *builder.GetInsertBlock()->getModule();
+    std::string name = "cofferdam." + utohexstr(value);
+    return module.getOrInsertGlobal(name, builder.getInt64Ty(), [&] {
+        return new GlobalVariable(module, builder.getInt64Ty(), true, GlobalValue::PrivateLinkage,
+                                  builder.getInt64(value), name);
+    });
+}
+
 void enterUnlikely(IRBuilder<> &builder, Value *condition, bool comesBack) {
     MDNode *weights = MDBuilder(builder.getContext()).createBranchWeights(1, 1 << 20);
     builder.SetInsertPoint(SplitBlockAndInsertIfThen(condition, &*builder.GetInsertPoint(), !comesBack, weights));

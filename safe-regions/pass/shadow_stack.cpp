@@ -3,8 +3,6 @@
 // A return address's copy lies in the mirror, at a place that depends only on where the original
 // is. So there is no pointer to protect, and threads, signals, longjmp, exceptions and coroutines
 // need no bookkeeping.
-#include <llvm/Support/FormatVariadic.h>
-
 #include "pass.h"
 
 namespace cofferdam {
@@ -15,20 +13,18 @@ struct Shadowed {
     Value *original, *copy;
 };
 
-/// The mirror is smaller than the address space. Folding the high bits in keeps apart two stacks
-/// that are a round distance from each other. As assembly, the sum is made afresh at each use,
-/// and is never saved where an attacker could change it.
+/// As assembly, the sum is made afresh at each use, and is never saved where an attacker could change it.
 Shadowed shadowed(IRBuilder<> &builder, int index) {
-    static const std::string fold = formatv("leaq $2, $0; movq $0, $1; shrq $$20, $1; xorq $1, $0;"
-                                            "movabsq $${0}, $1; andq $1, $0; movabsq $${1}, $1; addq $1, $0",
-                                            MIRROR_SIZE - 8, MIRROR);
     Type *word = builder.getInt64Ty(), *pointer = word->getPointerTo();
     Value *slot = builder.CreateIntrinsic(Intrinsic::addressofreturnaddress, pointer, {});
     Value *original = builder.CreateGEP(word, slot, builder.getInt64(index));
-    auto *type = FunctionType::get(StructType::get(pointer, word), pointer, false);
-    CallInst *call = builder.CreateCall(InlineAsm::get(type, fold, "=&r,=&r,*m,~{flags}", true), original);
-    call->addParamAttr(0, Attribute::get(builder.getContext(), Attribute::ElementType, word));
-    return {original, builder.CreateExtractValue(call, 0)};
+    auto *type = FunctionType::get(pointer, {pointer, pointer, pointer}, false);
+    CallInst *copy = builder.CreateCall(
+        InlineAsm::get(type, "leaq $1, $0; andq $2, $0; addq $3, $0", "=&r,*m,*m,*m,~{flags}", true),
+        {original, readOnlyWord(builder, MIRROR_SIZE - 8), readOnlyWord(builder, MIRROR)});
+    for (unsigned operand : {0, 1, 2})
+        copy->addParamAttr(operand, Attribute::get(builder.getContext(), Attribute::ElementType, word));
+    return {original, copy};
 }
 
 } // namespace

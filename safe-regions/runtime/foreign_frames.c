@@ -52,11 +52,11 @@ static __attribute__((used, target("no-sse"))) void check_stack(const struct req
     if (!request->writes) {
         /* Variable arguments are on the safe stack. */
         if (!is_on_stack)
-            __cofferdam_stop_read(start);
+            stop_access(start, false);
         return;
     }
     if (!is_on_stack || (is_within(callers_bottom, STACKS, HEAP) && start < callers_bottom))
-        __cofferdam_stop_write(start);
+        stop_access(start, true);
 
     /* The parts from x87's to AVX-512's, and where their header lies. */
     enum { PARTS = 0xe7, WORDS = 2688 / 8, HEADER = 512 / 8 };
@@ -68,7 +68,7 @@ static __attribute__((used, target("no-sse"))) void check_stack(const struct req
     else
         __asm__ volatile("fxsave64 %0" : "+m"(state));
     if (!may_write(start, request->size))
-        __cofferdam_stop_write(start);
+        stop_access(start, true);
     if (settings.has_xsave)
         __asm__ volatile("xrstor64 %0" : : "m"(state), "a"(PARTS), "d"(0));
     else

@@ -32,8 +32,7 @@ _Noreturn void die(const char *format, ...) __attribute__((format(printf, 1, 2))
 void protect(uintptr_t start, size_t size, int rights);
 /* Inaccessible address space that costs no memory and stays out of core dumps. Anywhere, for 0. */
 char *reserve(uintptr_t start, size_t size);
-EXPORT _Noreturn void __cofferdam_stop_read(uintptr_t address);
-EXPORT _Noreturn void __cofferdam_stop_write(uintptr_t address);
+_Noreturn void stop_access(uintptr_t address, bool writes);
 
 /* ---- switches.c */
 

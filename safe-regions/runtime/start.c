@@ -25,7 +25,8 @@ void die(const char *format, ...) {
     abort();
 }
 
-static _Noreturn void stop(const char *access, uintptr_t address) {
+__attribute__((used, force_align_arg_pointer)) void stop_access(uintptr_t address, bool writes) {
+    const char *access = writes ? "write" : "read";
     if (is_within(address, STACKS, HEAP))
         die("stopped a %s to a safe stack, at %#lx. If a library passed that address, build it with "
             "the same flags",
@@ -37,9 +38,10 @@ static _Noreturn void stop(const char *access, uintptr_t address) {
         access, address);
 }
 
-/* A check jumps here with the stack as it finds it. */
-__attribute__((force_align_arg_pointer)) void __cofferdam_stop_read(uintptr_t address) { stop("read", address); }
-__attribute__((force_align_arg_pointer)) void __cofferdam_stop_write(uintptr_t address) { stop("write", address); }
+/* A check jumps here, with its own address pushed beneath the red zone. */
+#define STOP(writes) __asm__(".cfi_def_cfa_offset 136; .cfi_offset %rip, -136; mov $" #writes ", %esi; call stop_access; ud2")
+EXPORT __attribute__((naked)) void __cofferdam_stop_read(void) { STOP(0); }
+EXPORT __attribute__((naked)) void __cofferdam_stop_write(void) { STOP(1); }
 
 EXPORT void __cofferdam_stop_return(void) {
     die("shadow stack: the function at %p has a changed return address or frame pointer",

@@ -33,7 +33,7 @@ static void in_another_thread(void) {
 OPAQUE static void with_its_copy(void) {
     uintptr_t place = (uintptr_t)RETURN_ADDRESS;
 #ifdef SHADOW_STACK
-    write_anywhere((void **)(MIRROR + ((place ^ place >> 20) & (MIRROR_SIZE - 8))), hijacked);
+    write_anywhere((void **)(MIRROR + place % MIRROR_SIZE), hijacked);
 #endif
     write_anywhere((void **)place, hijacked);
     __asm__ volatile("");
