@@ -104,11 +104,15 @@ static __m128i encrypt(uintptr_t word, uint64_t value) {
     return block;
 }
 
+static uint64_t value_of(uintptr_t word, __m128i plain) {
+    if ((uintptr_t)plain[1] != word)
+        die("the safe region at %#lx has been tampered with, or was never allocated", word);
+    return (uint64_t)plain[0];
+}
+
 static uint64_t decrypt(uintptr_t word, __m128i block) {
     AES("aesdec", block, keys.decrypt);
-    if ((uintptr_t)block[1] != word)
-        die("the safe region at %#lx has been tampered with, or was never allocated", word);
-    return (uint64_t)block[0];
+    return value_of(word, block);
 }
 
 /* Changes the bits in `mask`, while other threads may change the others. */
@@ -157,7 +161,7 @@ static void check_not_keys(uintptr_t start, size_t size) {
         die("stopped an access to the key of safe regions");
 }
 
-void __cofferdam_cipher_move(uintptr_t to, uintptr_t from, size_t size) {
+static __attribute__((noinline)) void move(uintptr_t to, uintptr_t from, size_t size) {
     if (!is_encrypted(to) && !is_encrypted(from)) {
         memmove((void *)to, (void *)from, size);
         return;
@@ -177,6 +181,19 @@ void __cofferdam_cipher_move(uintptr_t to, uintptr_t from, size_t size) {
         }
     }
     close_keys();
+}
+
+void __cofferdam_cipher_move(uintptr_t to, uintptr_t from, size_t size) {
+    /* Most moves read one word. All else is done outside the switches, which nothing can overlap. */
+    if (size != WORD || from % WORD || !is_encrypted(from) || is_encrypted(to) || !settings.has_key) {
+        move(to, from, size);
+        return;
+    }
+    __m128i block = *block_of(settings.ciphertext, from);
+    switch_key(true);
+    AES("aesdec", block, keys.decrypt);
+    switch_key(false);
+    memcpy((void *)to, &(uint64_t){value_of(from, block)}, WORD);
 }
 
 void cipher_zero(uintptr_t start, size_t size) {

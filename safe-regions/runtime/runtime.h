@@ -16,6 +16,13 @@ static inline bool is_within(uintptr_t address, uintptr_t start, uintptr_t end) 
 static inline uintptr_t round_down(uintptr_t value, uintptr_t unit) { return value & -unit; }
 static inline uintptr_t round_up(uintptr_t value, uintptr_t unit) { return (value + unit - 1) & -unit; }
 
+static inline void switch_key(bool opens) {
+    uint32_t rights;
+    __asm__ volatile("rdpkru" : "=a"(rights) : "c"(0) : "edx");
+    rights = opens ? rights & ~PKRU_BITS : rights | PKRU_CLOSED;
+    __asm__ volatile("wrpkru" : : "a"(rights), "c"(0), "d"(0) : "memory");
+}
+
 /* ---- start.c */
 
 /* A page that is read-only once the runtime has started. */
@@ -39,7 +46,6 @@ _Noreturn void stop_access(uintptr_t address, bool writes);
 /* One recursive lock. It blocks signals, since a handler may make a marked access. */
 void lock(void);
 void unlock(void);
-void switch_key(bool opens);
 /* As a marked memmove would, under whichever technique is in use. Only one side is in a region. */
 void read_region(void *to, uintptr_t from, size_t size);
 void write_region(uintptr_t to, const void *from, size_t size);

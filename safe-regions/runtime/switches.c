@@ -28,13 +28,6 @@ void unlock(void) {
     pthread_sigmask(SIG_SETMASK, &old_signals, NULL);
 }
 
-void switch_key(bool opens) {
-    uint32_t rights;
-    __asm__ volatile("rdpkru" : "=a"(rights) : "c"(0) : "edx");
-    rights = opens ? rights & ~PKRU_BITS : rights | PKRU_CLOSED;
-    __asm__ volatile("wrpkru" : : "a"(rights), "c"(0), "d"(0) : "memory");
-}
-
 /* A marked access may also be to ordinary memory. */
 static bool needs_switch(uintptr_t start, size_t size) { return size && is_within(start, HEAP, MIRROR_END); }
 
