@@ -17,11 +17,18 @@
 #define ZONE (64 * GIB)
 #define STACKS (ZONE + GUARD_SIZE)
 #define HEAP (STACKS + 448 * GIB)
-#define HEAP_SIZE (256 * GIB)
+#define HEAP_SIZE (248 * GIB)
 #define MIRROR (HEAP + HEAP_SIZE)
-#define MIRROR_SIZE (4096 * GIB)
+#define MIRROR_SIZE (MIRROR_PERIOD + 8 * GIB)
 #define MIRROR_END (MIRROR + MIRROR_SIZE)
 #define ZONE_END (MIRROR_END + GUARD_SIZE)
+
+/*
+ * The copy of the word at A is at MIRROR_BASE + A % MIRROR_PERIOD. A CPU's first cache confuses two
+ * addresses with the same low bits, so the base is not round.
+ */
+#define MIRROR_PERIOD (4096 * GIB)
+#define MIRROR_BASE (MIRROR + (1 << 27) + PAGE / 2)
 
 /* The word that a switch with no access of its own reads. */
 #define PROBE HEAP

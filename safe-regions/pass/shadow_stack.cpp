@@ -21,7 +21,7 @@ Shadowed shadowed(IRBuilder<> &builder, int index) {
     auto *type = FunctionType::get(pointer, {pointer, pointer, pointer}, false);
     CallInst *copy = builder.CreateCall(
         InlineAsm::get(type, "leaq $1, $0; andq $2, $0; addq $3, $0", "=&r,*m,*m,*m,~{flags}", true),
-        {original, readOnlyWord(builder, MIRROR_SIZE - 8), readOnlyWord(builder, MIRROR)});
+        {original, readOnlyWord(builder, MIRROR_PERIOD - 8), readOnlyWord(builder, MIRROR_BASE)});
     for (unsigned operand : {0, 1, 2})
         copy->addParamAttr(operand, Attribute::get(builder.getContext(), Attribute::ElementType, word));
     return {original, copy};

@@ -33,7 +33,7 @@ static void in_another_thread(void) {
 OPAQUE static void with_its_copy(void) {
     uintptr_t place = (uintptr_t)RETURN_ADDRESS;
 #ifdef SHADOW_STACK
-    write_anywhere((void **)(MIRROR + place % MIRROR_SIZE), hijacked);
+    write_anywhere((void **)(MIRROR_BASE + place % MIRROR_PERIOD), hijacked);
 #endif
     write_anywhere((void **)place, hijacked);
     __asm__ volatile("");
