@@ -116,11 +116,12 @@ def nginx(
     server: str = "",
     env: Mapping[str, str] | None = None,
 ) -> contextlib.AbstractContextManager[Server]:
-    """One worker, which serves the files in `folder`. Under root, it runs as nobody."""
+    """Serves the files in `folder`, as nobody under root. In `server`, LISTEN shares the port."""
     port = free_port()
     folder.chmod(0o755)
     # Debian's would make these under /var.
     kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"] * (listen == "ssl")
+    server = server.replace("LISTEN", f"listen {LOOPBACK}:{port};")
     (configuration := folder / f"nginx-{port}.conf").write_text(f"""
         daemon off; pid nginx-{port}.pid; error_log stderr error; env OVER_READ;
         events {{ worker_connections 1024; }}

@@ -18,6 +18,7 @@ ECHO = """
     set $line "$request|$request_method|$uri|$args|$request_uri|$server_protocol";
     location / { return 200 "$line|$host|$http_x_a|$http_cookie"; }
     location /proxied { proxy_pass http://$server_addr:$server_port/back; }
+    } server { LISTEN server_name strict; location / { return 200 "strict|$http_x_a"; }
 """
 GOOD = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 LAST = b"GET /last HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"
@@ -30,6 +31,8 @@ REQUESTS = [
     b"GET http://example.test HTTP/1.1\r\nHost: a\r\n\r\n",
     b"GET /proxied HTTP/1.1\r\nHost: a\r\nX-A: passed on\r\n\r\n",
     b"GET /" + b"long/" * 600 + b" HTTP/1.1\r\nHost: a\r\nX-A: " + b"v" * 7000 + b"\r\n\r\n",
+    b"GET / HTTP/1.1\r\nHost: a\r\n" + b"N: 1\r\n" * 100 + b"X-A: past the look-ahead\r\n\r\n",
+    b"GET / HTTP/1.1\r\nHost: strict\r\nX_A: which this server ignores\r\n\r\n",
     b"GET /../above HTTP/1.1\r\nHost: a\r\n\r\n",
     b"GET / HTTP/2.0\r\n\r\n",
     b"GET / HTTP/1.1\r\nBad Name: x\r\n\r\n",

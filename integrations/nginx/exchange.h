@@ -10,6 +10,9 @@
 
 /* The largest buffer of headers. nginx's default is 8 KiB. */
 #define MAX_TEXT (1 << 20)
+/* How much the guest parses past the line that it was asked for, in bytes and in lines. */
+#define MAX_TEXT_AHEAD 8192
+#define MAX_LINES_AHEAD 64
 
 #define LINE_POINTERS(X)                                                                           \
     X(request_start, request_start) X(request_end, request_end) X(method_end, method_end)          \
@@ -42,15 +45,24 @@ struct uri {
     uint8_t is_quoted, has_plus, has_empty_path;
 };
 
+/* A whole header line, parsed before nginx asks for it, so that a request takes one call. */
+struct line_ahead {
+    uint32_t start, position;
+    int32_t outcome;
+    struct header header;
+};
+
 enum entry { REQUEST_LINE, HEADER_LINE, COMPLEX_URI };
 
 struct exchange {
-    uint32_t position, end, option, is_from_upstream;
+    uint32_t position, end, end_ahead, lines_ahead;
+    uint32_t allows_underscores, merges_slashes, is_from_upstream;
     union {
         struct line line;
         struct header header;
         struct uri uri;
     };
+    struct line_ahead ahead[MAX_LINES_AHEAD];
     u_char text[MAX_TEXT + 1], decoded[MAX_TEXT + 1];
 };
 

@@ -18,6 +18,12 @@ extern const char guest_library[];
 static struct worker worker;
 static cofferdam_function parse;
 
+/* The lines that the last call parsed ahead: the next one, how many there are, and under which settings. */
+static struct {
+    uint32_t next, count;
+    bool allows_underscores, is_from_upstream;
+} ahead;
+
 ngx_cycle_t *__real_ngx_init_cycle(ngx_cycle_t *old);
 
 ngx_cycle_t *__wrap_ngx_init_cycle(ngx_cycle_t *old) {
@@ -40,12 +46,39 @@ static ngx_int_t fail(ngx_http_request_t *r, const char *why) {
 
 static ngx_int_t distrust(ngx_http_request_t *r) {
     cofferdam_domain_rollback(worker.domain);
+    ahead.count = 0;
     return fail(r, "its outcome makes no sense");
 }
 
 static ngx_int_t call(ngx_http_request_t *r, enum entry entry) {
     cofferdam_value outcome, args[] = {worker.region_in_guest, cofferdam_int(entry)};
+    ahead.next = ahead.count = 0;
     return cofferdam_call(worker.domain, &parse, args, 2, &outcome) ? fail(r, cofferdam_error()) : outcome.i;
+}
+
+/* The header line from `b->pos` to `end`, if the guest has parsed the same text, at the same place, in the same way. */
+static const struct line_ahead *find_ahead(const struct exchange *shared, const ngx_buf_t *b, const u_char *end) {
+    const struct line_ahead *line = &shared->ahead[ahead.next];
+    size_t start = (size_t)(b->pos - b->start);
+    bool is_same = ahead.next < ahead.count && TAKE(line->start) == start && end[-1] == LF &&
+                   ahead.allows_underscores == shared->allows_underscores &&
+                   ahead.is_from_upstream == shared->is_from_upstream &&
+                   !ngx_memcmp(shared->text + start, b->pos, (size_t)(end - b->pos));
+    return is_same ? (ahead.next++, line) : NULL;
+}
+
+/* Parses the text from `b->pos` to `end`, and then looks ahead. */
+static ngx_int_t call_on_text(ngx_http_request_t *r, const ngx_buf_t *b, enum entry entry, u_char *first, u_char *end) {
+    struct exchange *shared = worker.shared;
+    size_t end_ahead = (size_t)ngx_min(ngx_min(b->last - b->start, end - b->start + MAX_TEXT_AHEAD), MAX_TEXT);
+    ngx_memcpy(shared->text + (first - b->start), first, end_ahead - (size_t)(first - b->start));
+    shared->position = (uint32_t)(b->pos - b->start), shared->end = (uint32_t)(end - b->start);
+    shared->end_ahead = (uint32_t)end_ahead;
+    ahead.allows_underscores = shared->allows_underscores, ahead.is_from_upstream = shared->is_from_upstream;
+    ngx_int_t outcome = call(r, entry);
+    if (outcome == NGX_OK)
+        ahead.count = TAKE(shared->lines_ahead) % (MAX_LINES_AHEAD + 1);
+    return outcome;
 }
 
 /* Parses up to the next line feed. The guest is also shown the text from `first` on. */
@@ -54,9 +87,10 @@ static ngx_int_t parse_piece(ngx_http_request_t *r, ngx_buf_t *b, enum entry ent
     u_char *feed = memchr(b->pos, LF, (size_t)(b->last - b->pos)), *end = feed ? feed + 1 : b->last;
     if (end - b->start > MAX_TEXT)
         return fail(r, "the buffer is over 1 MiB long");
-    ngx_memcpy(shared->text + (first - b->start), first, (size_t)(end - first));
-    shared->position = (uint32_t)(b->pos - b->start), shared->end = (uint32_t)(end - b->start);
-    ngx_int_t outcome = call(r, entry);
+    const struct line_ahead *line = entry == HEADER_LINE && !r->state ? find_ahead(shared, b, end) : NULL;
+    if (line)
+        shared->header = line->header, shared->position = line->position;
+    ngx_int_t outcome = line ? TAKE(line->outcome) : call_on_text(r, b, entry, first, end);
     if (outcome == FAILED)
         return FAILED;
     u_char *reached = b->start + TAKE(shared->position);
@@ -87,7 +121,10 @@ static bool is_whole_line(const struct line *line) {
 #define TAKE_NUMBER(name) r->name = taken.name;
 
 static ngx_int_t parse_line(ngx_http_request_t *r, ngx_buf_t *b) {
-    struct line *state = &((struct exchange *)worker.shared)->line;
+    struct exchange *shared = worker.shared;
+    struct line *state = &shared->line;
+    ngx_http_core_srv_conf_t *server = ngx_http_get_module_srv_conf(r, ngx_http_core_module);
+    shared->allows_underscores = server->underscores_in_headers != 0, shared->is_from_upstream = false;
     LINE_POINTERS(GIVE_POINTER) LINE_NUMBERS(GIVE_NUMBER)
     /* After blank lines alone, nginx may have started the buffer again. */
     if (!r->state)
@@ -124,7 +161,7 @@ static ngx_int_t parse_header(ngx_http_request_t *r, ngx_buf_t *b, ngx_uint_t al
         ngx_memcpy(state->lowcase, r->lowcase_header, sizeof state->lowcase);
     }
     bool is_resumed = r->state && b->start <= r->header_name_start && r->header_name_start <= b->pos;
-    shared->option = (uint32_t)allows_underscores, shared->is_from_upstream = r->upstream != NULL;
+    shared->allows_underscores = allows_underscores != 0, shared->is_from_upstream = r->upstream != NULL;
     ngx_int_t outcome = parse_piece(r, b, HEADER_LINE, is_resumed ? r->header_name_start : b->pos);
     struct header taken = TAKE(*state);
     /* Each pointer leads to a byte that has arrived. */
@@ -166,7 +203,7 @@ ngx_int_t __wrap_ngx_http_parse_complex_uri(ngx_http_request_t *r, ngx_uint_t me
     if (length >= MAX_TEXT)
         return fail(r, "the URI is over 1 MiB long"), NGX_HTTP_PARSE_INVALID_REQUEST;
     *ngx_cpymem(shared->text, r->uri_start, length) = ' ';
-    shared->end = (uint32_t)length, shared->option = (uint32_t)merges_slashes;
+    shared->end = (uint32_t)length, shared->merges_slashes = (uint32_t)merges_slashes;
     shared->uri = (struct uri){.is_quoted = r->quoted_uri, .has_plus = r->plus_in_uri, .has_empty_path = r->empty_path_in_uri};
     if (call(r, COMPLEX_URI) != NGX_OK)
         return NGX_HTTP_PARSE_INVALID_REQUEST;
