@@ -21,6 +21,7 @@ from servers import LOOPBACK, Server, read_all
 
 # Does one round, and returns its time and its number of good requests.
 Load = Callable[[], tuple[float, int]]
+BROWSER_HEADERS = [f"-HX-Header-{number}: {'some value ' * 3}" for number in range(12)]
 
 
 def output_of(*command: object) -> str:
@@ -115,7 +116,9 @@ def memcached(scenario: str, side: str, built: Path, folder: Path) -> Iterator[t
     is_attacked = side == "protected" and scenario in ("bugs", "fault", "recovery")
     program = built / (side + "-planted" * is_attacked)
     bug = b"touch key bug:null\r\n"
-    with servers.memcached(program, folder, "-t1", "-m2048") as server:
+    with servers.memcached(
+        program, folder, "-t2" if scenario == "two" else "-t1", "-m2048"
+    ) as server:
         load: Load = lambda: memcaslap(server)  # noqa: E731
         if scenario == "bugs" and is_attacked:
             load = with_attacks(server, bug, load)
@@ -132,10 +135,12 @@ def memcached(scenario: str, side: str, built: Path, folder: Path) -> Iterator[t
 def nginx(scenario: str, side: str, built: Path, folder: Path) -> Iterator[tuple[Server, Load]]:
     is_attacked = side == "protected" and scenario == "bugs"
     (folder / "file").write_bytes(bytes(128 << 10 if scenario == "large" else 1 << 10))
-    with servers.nginx(built / (side + "-planted" * is_attacked), folder) as server:
+    program, workers = built / (side + "-planted" * is_attacked), 2 if scenario == "two" else 1
+    with servers.nginx(program, folder, "reuseport", workers=workers) as server:
+        headers = BROWSER_HEADERS * (scenario == "browser")
 
         def load() -> tuple[float, int]:
-            return wrk(f"http://{LOOPBACK}:{server.port}/file")
+            return wrk(f"http://{LOOPBACK}:{server.port}/file", *headers)
 
         bug = b"GET /line-bug:null HTTP/1.1\r\n\r\n"
         yield server, with_attacks(server, bug, load) if is_attacked else load

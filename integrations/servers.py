@@ -115,6 +115,7 @@ def nginx(
     listen: str = "",
     server: str = "",
     env: Mapping[str, str] | None = None,
+    workers: int = 1,
 ) -> contextlib.AbstractContextManager[Server]:
     """Serves the files in `folder`, as nobody under root. In `server`, LISTEN shares the port."""
     port = free_port()
@@ -124,7 +125,7 @@ def nginx(
     server = server.replace("LISTEN", f"listen {LOOPBACK}:{port};")
     (configuration := folder / f"nginx-{port}.conf").write_text(f"""
         daemon off; pid nginx-{port}.pid; error_log stderr error; env OVER_READ;
-        events {{ worker_connections 1024; }}
+        worker_processes {workers}; events {{ worker_connections 1024; }}
         http {{
             access_log off; keepalive_requests 1000000000; sendfile on; root .;
             {" ".join(f"{kind}_temp_path {kind};" for kind in kinds)}

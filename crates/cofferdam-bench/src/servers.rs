@@ -11,7 +11,7 @@ use crate::{Elsewhere, Row, Target};
 
 pub const TARGETS: &[&str] = &["translate", "keys", "process"];
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 15;
 
 macro_rules! rows {
     ($($name:literal => $scenario:literal, $metric:literal, $baseline:literal;)*) => {
@@ -22,12 +22,15 @@ macro_rules! rows {
 pub const ROWS: &[Row] = rows! {
     "memcached" => "memcached", "wall", "unprotected";
     "memcached-cpu" => "memcached", "cpu", "unprotected";
+    "memcached-two-workers" => "memcached-two", "wall", "unprotected";
     "memcached-1gib" => "memcached-memory", "wall", "unprotected";
     "memcached-with-bugs" => "memcached-bugs", "wall", "unprotected, with no attack";
     "memcached-fault" => "memcached-fault", "wall", "a quit command";
     "memcached-recovery" => "memcached-recovery", "wall", "restart, and refill of 100 MB";
     "nginx" => "nginx", "wall", "unprotected";
     "nginx-cpu" => "nginx", "cpu", "unprotected";
+    "nginx-two-workers" => "nginx-two", "wall", "unprotected";
+    "nginx-13-headers" => "nginx-browser", "wall", "unprotected";
     "nginx-128kib" => "nginx-large", "wall", "unprotected";
     "nginx-with-bugs" => "nginx-bugs", "wall", "unprotected, with no attack";
     "https" => "https", "wall", "unprotected";
