@@ -19,7 +19,8 @@ macro_rules! rows {
             baseline: "native",
             prepare: |target| {
                 // A compiler looks for its headers, whether or not it needs them.
-                let policy = target.policy.clone().read("/usr").hide(std::env::current_dir()?);
+                let policy = target.policy.clone().read("/usr").hide("/opt");
+                let policy = policy.hide(std::env::current_dir()?);
                 Ok(Pair::new($workload(Place::Domain(&policy))?, $workload(Place::Native)?).pinned(target))
             },
         }),*]
