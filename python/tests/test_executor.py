@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import os
 import time
 
@@ -59,10 +60,34 @@ def test_ctrl_c_in_its_block_stops_the_jobs():
 
 
 def test_an_isolated_function_keeps_its_own_limits(isolate):
-    async def main():
-        with cofferdam.Executor(engine=ENGINE) as executor:
-            sleep = isolate(time.sleep, timeout="50ms")
-            await asyncio.get_running_loop().run_in_executor(executor, sleep, 1000)
+    sleep = isolate(time.sleep, timeout="50ms")
 
-    with pytest.raises(cofferdam.Timeout):
-        asyncio.run(main())
+    async def main(*job):
+        with cofferdam.Executor(engine=ENGINE) as executor:
+            await asyncio.get_running_loop().run_in_executor(executor, *job)
+
+    for job in (sleep, 1000), (functools.partial(sleep, 1000),), (sleep.__get__(1000),):
+        with pytest.raises(cofferdam.Timeout):
+            asyncio.run(main(*job))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_jobs_module_is_imported_once_as_part_of_the_set_up(project, capfd, persistent):
+    module = project(
+        slow="""
+        import importlib, logging, os, sys, time
+        if "pytest" not in sys.modules:
+            time.sleep(0.6)
+        NAME = importlib.import_module("part" + "s").NAME
+        STAMP = os.urandom(8)
+        logging.getLogger(__file__).addHandler(logging.StreamHandler())
+
+        def job():
+            logging.getLogger(__file__).error(NAME)
+            return STAMP
+        """,
+        parts="NAME = 'found'",
+    )
+    with cofferdam.Executor(1, timeout=0.5, persistent=persistent, engine=ENGINE) as executor:
+        stamps = {executor.submit(module.job).result() for _ in range(2)}
+    assert len(stamps) == 1 and capfd.readouterr().err == "found\n" * 2

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import tempfile
 
 import pytest
 
@@ -94,6 +95,12 @@ def test_it_has_the_hosts_python_and_none_of_its_variables(run, monkeypatch):
         return sys.version, sys.prefix, sys.executable, os.environ.keys() & {"PATH", "PYTHONHOME"}
 
     assert run(describe) == (sys.version, sys.prefix, sys.executable, set())
+
+
+@pytest.mark.once
+def test_a_temporary_file_names_a_grant_that_lasts(run):
+    with pytest.raises(cofferdam.Refused, match="TMPDIR"):
+        run(tempfile.gettempdir)
 
 
 @pytest.mark.once

@@ -1,12 +1,16 @@
 """Replies and questions from a guest that has been taken over."""
 
+import asyncio
+import contextlib
 import dataclasses
 import enum
+import importlib.util
 import logging
 import pickle
 import random
 import struct
 import sys
+import traceback
 import warnings
 
 import pytest
@@ -36,7 +40,7 @@ def array(description, shape, size):
     return tagged(wire.STANDARD, "numpy.ndarray", description, shape, False, bytearray(size))
 
 
-def exception(name, args, **attributes):
+def exception(name, args, /, **attributes):
     return tagged(wire.EXCEPTION, name, "", [], name, args, attributes)
 
 
@@ -84,6 +88,7 @@ FORGERIES = {
             "a record of pointers": array({"fields": [("a", "|O", 0)], "size": 8}, (1,), 8),
             "an array past its bytes": array("<f8", (2,), 8),
             "an endless empty array": array("|V0", (1 << 40,), 0),
+            "a unit of no time": array("<M8[0s]", (1,), 8),
             "a type that is not named": tagged(wire.NAMED, 1, None, {}),
             "a missing field": tagged(wire.NAMED, 0, None, {}),
             "a hidden method": tagged(wire.NAMED, 0, None, {"name": "", "greet": 1}),
@@ -119,6 +124,107 @@ def test_a_forged_reply_is_a_fault(forge, name):
 def test_a_reply_cannot_take_more_memory_than_its_limit(forge, value):
     with pytest.raises(cofferdam.InvalidInput, match="max_reply="):
         forge(bytes([wire.RETURNED]) + value)
+
+
+def decoded(data, *named):
+    return reply.Decoder(data, 0, 1 << 30, None, Sources(()), named).next()
+
+
+def test_no_method_of_a_named_type_runs_wherever_a_reply_puts_it():
+    ran = []
+    methods = "bool", "eq", "getitem", "index", "int", "iter", "len", "repr", "setattr", "str"
+    traps = {f"__{it}__": lambda *_, it=it: ran.append(it) for it in methods}
+    traps |= {it: property(None, lambda *_: ran.append("set")) for it in ("args", "__cause__")}
+    named = type("Trap", (), traps), type("Failure", (Exception,), traps | {"__module__": "app"})
+    trap = tagged(wire.NAMED, 0, None, {})
+
+    def with_trap(value):
+        """Encodings of the value, each with the trap in the place of one part."""
+        yield trap
+        if type(value) in (list, tuple):
+            tag, parts = wire.LIST if type(value) is list else wire.TUPLE, list(map(encoded, value))
+            for at, item in enumerate(value):
+                yield from (tagged(tag, *parts[:at], it, *parts[at + 1 :]) for it in with_trap(item))
+        elif type(value) is dict:
+            for key, item in value.items():
+                keys = tagged(wire.DICT, key)
+                yield from (keys + tagged(wire.LIST, it)[1:] for it in with_trap(item))
+
+    chain = [("title", [("file", 1, "function")])]
+    exceptions = {
+        "ValueError": ((1,), {"__notes__": ["note"]}),
+        "SyntaxError": ((), {"lineno": 1, "offset": 1, "text": ""}),
+        "UnicodeDecodeError": (("utf-8", b"a", 0, 1, "why"), {}),
+        "UnicodeTranslateError": (("a", 0, 1, "why"), {}),
+        "ExceptionGroup": (("both", [ValueError()]), {}),
+        "OSError": (None, {"errno": 2}),
+    }
+    samples = [(wire.EXCEPTION, it, "", chain, it, *rest) for it, rest in exceptions.items()]
+    samples += [
+        (wire.EXCEPTION, "app.Failure", "", chain, "Exception", (1,), {}),
+        (wire.STANDARD, "datetime.time", 1, 2, 3, 4, None, 0),
+        (wire.STANDARD, "collections.deque", [1], 1),
+        (wire.STANDARD, "builtins.range", 0, 1, 1),
+        (wire.STANDARD, "numpy.ndarray", "|u1", (1,), False, bytearray(1)),
+        (wire.NAMED, 0, None, {"name": 1}),
+    ]
+    for tag, *fields in samples:
+        decoded(tagged(tag, *map(encoded, fields)), *named)
+        for data in list(with_trap(fields))[1:]:
+            with contextlib.suppress(cofferdam.Fault):
+                decoded(bytes([tag]) + data[1:], *named)
+    assert ran == []
+
+
+def test_an_import_error_cannot_name_a_module_for_its_traceback_to_import():
+    """From Python 3.12, printing one that has `name_from` imports its `name`."""
+    data = exception("ImportError", (), name="this", name_from="x")
+    if sys.version_info >= (3, 12):
+        with pytest.raises(cofferdam.Fault, match="name_from"):
+            decoded(data)
+    else:
+        traceback.format_exception(decoded(data))
+    assert "this" not in sys.modules
+
+
+def test_flags_run_no_hook_and_cannot_fill_their_class(monkeypatch):
+    class Mode(enum.IntFlag):
+        READ = 1
+
+        @classmethod
+        def _missing_(cls, value):
+            raise SystemExit
+
+    monkeypatch.setattr("cofferdam._isolate.named._MAX_COMBINATIONS", 50)
+    flags = [tagged(wire.NAMED, 0, bits, {}) for bits in range(200)]
+    assert decoded(tagged(wire.LIST, *flags), Mode) == list(range(200))
+    assert len(Mode._value2member_map_) == 50
+    with pytest.raises(cofferdam.Fault, match="out of range"):
+        decoded(tagged(wire.NAMED, 0, 1 << 1000, {}), Mode)
+
+
+def test_a_guest_cannot_have_the_host_load_a_lazy_module(run, tmp_path, monkeypatch):
+    (file := tmp_path / "lazy.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    spec = importlib.util.spec_from_file_location("lazy", file)
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    monkeypatch.setitem(sys.modules, "lazy", module)
+    with pytest.raises(cofferdam.Refused, match=r"lazy\.py"):
+        run(importlib.import_module, "lazy")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_forged_stop_iteration_does_not_hang_an_await(isolate):
+    @isolate
+    async def forge(data):
+        def write(encoder, value, depth):
+            encoder.out[:] = data
+
+        sys.modules["cofferdam._isolate.guest.encode"].Encoder.value = write
+
+    call = forge(bytes([wire.RAISED]) + exception("StopIteration", ()))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(asyncio.wait_for(call, 200))
 
 
 def test_colliding_keys_cannot_hold_the_host_past_the_timeout():

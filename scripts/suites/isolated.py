@@ -16,6 +16,7 @@ import tempfile
 import unittest
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ Outcomes = dict[str, str]
 
 # Runs a file's tests, or only those that are named.
 Runner = Callable[[Path, set[str] | None], Outcomes]
+
+JOBS = int(os.environ.get("JOBS") or len(os.sched_getaffinity(0)))
 
 
 def source_of(package: str, cache: Path) -> Path:
@@ -112,17 +115,23 @@ def compare(package: str, source: Path, files: list[Path], run: Runner) -> None:
             presets="fonts",
             env=variables,
             timeout=900,
+            instances=JOBS,
         )
-        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as processes:
-            natively = [processes.apply(run, (file, None)) for file in files]
-        for file, outcomes in zip(files, natively, strict=True):
+        with multiprocessing.get_context("fork").Pool(JOBS, maxtasksperchild=1) as processes:
+            natively = processes.starmap(run, [(file, None) for file in files], chunksize=1)
+
+        def again(file: Path, outcomes: Outcomes) -> Outcomes:
             native = [test for test, why in outcomes.items() if not why]
             outcomes = in_domain(isolated, file, native) if native else {}
-            passed["native"] += len(native)
-            for test in native:
-                passed["isolated"] += not (why := outcomes.get(test, "it was not collected"))
-                if why:
-                    print(f"  {test[:100]}: {why[:300]}", flush=True)
+            return {test: outcomes.get(test, "it was not collected") for test in native}
+
+        with ThreadPoolExecutor(JOBS) as threads:
+            for outcomes in threads.map(again, files, natively):
+                passed["native"] += len(outcomes)
+                for test, why in outcomes.items():
+                    passed["isolated"] += not why
+                    if why:
+                        print(f"  {test[:100]}: {why[:300]}", flush=True)
     version = importlib.metadata.version(package)
     print(
         f"{package} {version}: {passed['native']} native, {passed['isolated']} isolated", flush=True

@@ -41,10 +41,11 @@ def build(
     attributes: object,
 ) -> Exception:
     base, given = _BUILT_IN[expect(str, base_name)], expect(dict, attributes)
-    cls = base if name == base.__name__ else _find(allowed, expect(str, name))
-    if cls and issubclass(cls, base) and args is not None:
+    cls = base if (name := expect(str, name)) == base.__name__ else _find(allowed, name)
+    error = None
+    if cls is not None and base in cls.__mro__ and args is not None:
         error = _as_itself(cls, base, expect(tuple, args), given)
-    else:
+    if error is None:
         message = escaped(expect(str, text))
         if cls is not base:
             message = f"{line(name)}: {message}".removesuffix(": ")
@@ -53,8 +54,13 @@ def build(
         )
         if isinstance(error, OSError) and type(given.get("errno")) is int:
             error.errno = number(given["errno"])
-    BaseException.__setattr__(error, "__cause__", traceback(sources, chain))
+    set_member(error, "__cause__", traceback(sources, chain))
     return error
+
+
+def set_member(error: BaseException, name: str, value: object) -> None:
+    """Sets one of `BaseException`'s own members, past any property of a subclass."""
+    vars(BaseException)[name].__set__(error, value)
 
 
 def descendants(cls: type[Any]) -> Iterator[type[Any]]:
@@ -80,20 +86,33 @@ def allocate(cls: type[Any], *args: object) -> Any:
 
 def _as_itself(
     cls: type[Exception], base: Any, args: tuple[Any, ...], attributes: dict[str, Any]
-) -> Exception:
-    error: Exception = allocate(cls, *args) if base is ExceptionGroup else allocate(cls)
+) -> Exception | None:
+    """None if the class is an extension module's, and cannot be made with no arguments."""
+    error: Exception
+    if base is ExceptionGroup:
+        message, members = args
+        error = allocate(cls, expect(str, message), expect(list, members))
+    else:
+        try:
+            error = allocate(cls)
+        except TypeError:
+            return None
     if base in _CODECS:
+        *names, data, start, end, reason = args
+        for text in *names, reason:
+            expect(str, text)
+        length = len(expect(bytes if base is UnicodeDecodeError else str, data))
         # Some versions of CPython read outside the text for a position that is outside it.
-        *_, data, start, end, _ = args
-        if not 0 <= expect(int, start) <= len(data) or number(end) < 0:
+        if not 0 <= expect(int, start) <= length or number(end) < 0:
             raise ValueError("a codec's error is outside its text")
         base.__init__(error, *args)
-    BaseException.__setattr__(error, "args", args)
+    set_member(error, "args", args)
     for name in wire.EXCEPTION_MEMBERS:
         if name in attributes and hasattr(base, name):
             getattr(base, name).__set__(error, _member(base, name, attributes.pop(name)))
     if (notes := attributes.pop("__notes__", None)) is not None:
-        BaseException.__setattr__(error, "__notes__", [escaped(expect(str, it)) for it in notes])
+        notes = [escaped(expect(str, it)) for it in expect(list, notes)]
+        object.__getattribute__(error, "__dict__")["__notes__"] = notes
     named.set_attributes(error, attributes)
     return error
 
@@ -109,15 +128,17 @@ def _member(base: type[Exception], name: str, value: object) -> object:
 def traceback(sources: Sources, chain: object) -> GuestTraceback:
     """`chain` has a title and frames for an exception, and for each that led to it."""
     parts = []
-    for title, frames in reversed(expect(list, chain)[:_MAX_CAUSES]):
+    for link in reversed(expect(list, chain)[:_MAX_CAUSES]):
+        title, frames = expect(tuple, link)
         shown = format_frames(sources, expect(list, frames)[-_MAX_FRAMES:])
         parts.append(f"{shown}{escaped(expect(str, title))}")
     return GuestTraceback("\n" + "\n\nThat led to:\n\n".join(parts))
 
 
-def format_frames(sources: Sources, frames: Iterable[tuple[object, object, object]]) -> str:
+def format_frames(sources: Sources, frames: Iterable[object]) -> str:
     lines = ["Traceback in the domain (most recent call last):\n"]
-    for file, position, function in frames:
+    for frame in frames:
+        file, position, function = expect(tuple, frame)
         lines.append(f'  File "{line(file)}", line {number(position)}, in {line(function)}\n')
         if source := sources.line(expect(str, file), number(position)):
             lines.append(f"    {source[:200]}\n")

@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import os
 from collections.abc import Callable, Iterable
-from types import TracebackType
+from types import MethodType, TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack
 
 from .._errors import InvalidInput
@@ -81,9 +81,9 @@ class Executor(concurrent.futures.Executor):
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         job = Job()
-        if isinstance(fn, Isolated):
+        if isolated := _as_isolated(fn, args, kwargs):
             # It has limits of its own, which the caller counts on.
-            work = functools.partial(fn._pool().call, args, kwargs, job)
+            work = functools.partial(isolated[0]._pool().call, *isolated[1:], job)
         else:
             work = functools.partial(self._domains.call, args, kwargs, job, fn)
         self._jobs.add(job)
@@ -126,3 +126,14 @@ class Executor(concurrent.futures.Executor):
         if isinstance(error, KeyboardInterrupt):
             self.kill_workers()
         self.shutdown()
+
+
+def _as_isolated(
+    function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[Isolated, tuple[Any, ...], dict[str, Any]] | None:
+    """The isolated function behind a method or a `partial`, and all of its arguments."""
+    if type(function) is MethodType:
+        return _as_isolated(function.__func__, (function.__self__, *args), keywords)
+    if type(function) is functools.partial:
+        return _as_isolated(function.func, function.args + args, function.keywords | keywords)
+    return (function, args, keywords) if type(function) is Isolated else None

@@ -17,6 +17,12 @@ _MIN_TIME_TO_SET_UP = 30.0
 # How often a checkpoint takes in the imports of a call, and how many.
 _MAX_IMPORT_ROUNDS, _MAX_IMPORT_ATTEMPTS, _MAX_NEW_MODULES = 64, 24, 4096
 
+# A refusal names the one file, and `tempfile` picks another each time.
+_TEMPORARY_FILES = 'For temporary files, give it a directory: write=DIR, env={"TMPDIR": DIR}.'
+
+# A limit that was chosen for small results does not hold exceptions, or our own replies.
+_ROOM_FOR_OTHER_REPLIES = 16 << 20
+
 
 @dataclasses.dataclass(frozen=True)
 class Context:
@@ -41,8 +47,8 @@ class Saved:
     classes: dict[type, int]
     homes: set[str]
     levels: dict[str, int]
-    # The modules that it has imported since the set-up, or has failed to, and in how many rounds.
-    tried: frozenset[str] = frozenset()
+    # The modules that it has imported, or has failed to, and the rounds of that since the set-up.
+    tried: frozenset[str]
     rounds: int = 0
 
 
@@ -59,8 +65,12 @@ class Instance:
         native.configure(context.timeout, self._relay)
         # Its generators are those of the checkpoint, which other calls have used or will.
         self.is_fresh = True
+        # It may have seen a caller's data since the checkpoint.
+        self.is_used = False
         self.calls = 0
+        # What the last call has imported, and what the next one must.
         self.new_modules: list[str] = []
+        self.needed_modules: list[str] = []
 
     def adopt(self, saved: Saved) -> None:
         self.saved, self._bindings, self._levels = saved, saved.bindings, saved.levels
@@ -68,7 +78,7 @@ class Instance:
     def roll_back(self) -> list[str]:
         refusals = self.native.rollback()
         self.adopt(self.saved)
-        self.is_fresh, self.calls = True, 0
+        self.is_fresh, self.is_used, self.calls = True, False, 0
         return refusals
 
     def set_up(
@@ -89,36 +99,40 @@ class Instance:
         self.native.admit([*path, *pickler.files])
         # The guest needs its path before it can unpickle the rest.
         message = request.plain((wire.SET_UP, path, levels, pickled))[0], buffers
-        self._relay.is_trusted = True
-        try:
-            self._prepare(message, self._context.timeout, types)
-        finally:
-            self._relay.is_trusted = False
+        modules = self._prepare(message, self._context.timeout, types, is_trusted=True)
         classes, checkpoint = _indexed(tuple(pickler.classes)), self.native.checkpoint()
-        self.adopt(Saved(checkpoint, reloads, types, pickler.bindings, classes, homes, levels))
+        bindings = pickler.bindings
+        self.adopt(Saved(checkpoint, reloads, types, bindings, classes, homes, levels, modules))
 
-    def import_new_modules(self) -> None:
-        """Repeats the last call's imports in the checkpoint, so that later calls need not.
+    def import_modules(self) -> None:
+        """Makes the last call's imports and the next one's in the checkpoint, so calls need not.
 
-        The guest has been rolled back, so the new checkpoint has seen no caller's data.
+        The guest is unused, so the new checkpoint has seen no caller's data.
         """
+        new, needed = self.new_modules, self.needed_modules
+        self.new_modules, self.needed_modules = [], []
+        self._import_round(new, is_trusted=False)
+        self._import_round(needed, is_trusted=True)
+
+    def _import_round(self, names: list[str], is_trusted: bool) -> None:
         tried, rounds = self.saved.tried, self.saved.rounds
-        names, self.new_modules = [it for it in self.new_modules if it not in tried], []
-        if not names or rounds >= _MAX_IMPORT_ROUNDS:
+        if not (names := [it for it in names if it not in tried]) or rounds >= _MAX_IMPORT_ROUNDS:
             return
         self.adopt(dataclasses.replace(self.saved, tried=tried.union(names), rounds=rounds + 1))
         # Halving sets apart a module that fails. Each call then imports that one itself.
         batches = [names]
         for _ in range(_MAX_IMPORT_ATTEMPTS):
-            if batches and not self._import(batch := batches.pop()) and len(batch) > 1:
+            if batches and not self._import(batch := batches.pop(), is_trusted) and len(batch) > 1:
                 batches += batch[len(batch) // 2 :], batch[: len(batch) // 2]
 
-    def _import(self, names: list[str]) -> bool:
+    def _import(self, names: list[str], is_trusted: bool) -> bool:
         """False if fewer of these might succeed."""
         self._relay.is_muted = True
         try:
-            self._prepare(request.plain((wire.IMPORT, names)), self._context.timeout or 0, ())
-            self.adopt(dataclasses.replace(self.saved, checkpoint=self.native.checkpoint()))
+            message = request.plain((wire.IMPORT, names, is_trusted))
+            modules = self._prepare(message, self._context.timeout or 0, (), is_trusted)
+            checkpoint, tried = self.native.checkpoint(), self.saved.tried | modules
+            self.adopt(dataclasses.replace(self.saved, checkpoint=checkpoint, tried=tried))
         except Exception as error:
             self.roll_back()
             if isinstance(error, Error) and error.kind == "cancelled":
@@ -128,21 +142,30 @@ class Instance:
             self._relay.is_muted = False
         return True
 
-    def _prepare(self, message: request.Request, timeout: float | None, types: named.Types) -> None:
+    def _prepare(
+        self, message: request.Request, timeout: float | None, types: named.Types, is_trusted: bool
+    ) -> frozenset[str]:
+        """Returns the modules that the guest now has. `is_trusted` if no guest chose the work."""
         longer = None if timeout is None else max(timeout, _MIN_TIME_TO_SET_UP)
         self.native.configure(longer, self._relay)
+        self._relay.is_trusted = is_trusted
         try:
-            has_raised, outcome = self.exchange(message, types)
+            has_raised, outcome = self.exchange(message, types, _ROOM_FOR_OTHER_REPLIES)
         finally:
+            self._relay.is_trusted = False
             self.native.configure(self._context.timeout, self._relay)
             self.new_modules = []
         if has_raised:
             raise outcome
+        return frozenset(_module_names(outcome))
 
     def pack(
         self, target: tuple[object, named.Types] | None, args: Any, keywords: dict[str, Any]
-    ) -> request.Request:
-        """The request for a call. If this fails, the guest has not changed."""
+    ) -> request.Request | None:
+        """The request for a call, or None if `import_modules` should come first.
+
+        If this fails, the guest has not changed.
+        """
         is_plain = target is None and not (self._bindings and request.is_rebound(self._bindings))
         for value in (*args, *keywords.values()) if keywords else args:
             if (cls := type(value)) not in request.ATOMS:
@@ -161,30 +184,38 @@ class Instance:
             pickler.rebind()
             job = target and (target[0], _indexed(target[1]))
             message = pickler.dumps((*head, job, args, keywords, pickler.assignments))
+            if not self.is_used and saved.rounds < _MAX_IMPORT_ROUNDS:
+                self.needed_modules = sorted(pickler.modules - saved.tried)
+                if self.needed_modules:
+                    return None
             if pickler.files:
                 self.native.admit(list(pickler.files))
             if pickler.bindings:
                 self._bindings = self._bindings | pickler.bindings
-        self.is_fresh, self._levels = False, levels
+        self.is_fresh, self.is_used, self._levels = False, True, levels
         return message
 
-    def exchange(self, message: request.Request, types: named.Types) -> tuple[bool, Any]:
+    def exchange(
+        self, message: request.Request, types: named.Types, limit: int | None = None
+    ) -> tuple[bool, Any]:
         """Whether the guest has raised, and its result or exception."""
         pickled, buffers = message
         if len(pickled) > wire.MAILBOX_BYTES:
             pickled, buffers = wire.IN_BUFFER, [*buffers, memoryview(pickled)]
         context, native = self._context, self.native
+        limit = limit or context.max_reply
         self._relay.spent = 0
         try:
-            data = native.exchange(pickled, buffers, context.max_reply + wire.MAILBOX_BYTES)
+            data = native.exchange(pickled, buffers, limit + _ROOM_FOR_OTHER_REPLIES)
         except Error as error:
             self._add_python_frames(error)
+            if any(it.startswith("writing /tmp/") for it in error.missing_grants):
+                error.add_note(_TEMPORARY_FILES)
             raise
         if data is None:
-            raise reply.too_large(context.max_reply)
-        status = data[0] if data else None
-        # An exception is not held to a limit that was chosen for small results.
-        limit = context.max_reply if status == wire.RETURNED else max(context.max_reply, 1 << 24)
+            raise reply.too_large(limit)
+        if (status := data[0] if data else None) != wire.RETURNED:
+            limit = max(limit, _ROOM_FOR_OTHER_REPLIES)
         decoder = reply.Decoder(
             data, 1, limit, context.timeout, context.sources, types, native.read
         )
@@ -208,7 +239,7 @@ class Instance:
         if status == wire.TOO_LARGE:
             return of_kind("invalid_input", line(value))
         if status == wire.ENDED:
-            name, text, chain, code = value
+            name, text, chain, code = expect(tuple, value)
             message = f"the function raised {line(name)}: {escaped(expect(str, text))}"
             error = of_kind(
                 "exited" if name == "SystemExit" else "failed", message.removesuffix(": ")
@@ -216,13 +247,14 @@ class Instance:
             if name == "SystemExit":
                 error.status = code if type(code) is int else int(code is not None)
             cause: BaseException | None = exceptions.traceback(self._context.sources, chain)
-        elif status != wire.RAISED or not isinstance(value, Exception):
+        elif status != wire.RAISED or not issubclass(type(value), Exception):
             raise ValueError("it is neither a result nor an exception")
         elif type(value) is MemoryError and (not value.args or self._is_starved()):
             error = of_kind("out_of_memory", "the function ran out of memory: raise memory=")
             error.refusals, cause = self.native.refusals(), value.__cause__
         else:
-            return value
+            exception: Exception = value
+            return exception
         error.report = f"{error}{cause}"
         raise error from cause
 

@@ -26,6 +26,9 @@ Types = tuple[type, ...]
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _MISSING = object()
 
+# A flag class keeps each combination that it has seen, for ever.
+_MAX_COMBINATIONS, _MAX_FLAG_BITS = 1 << 14, 64
+
 
 def checked(given: type | Iterable[type] | None) -> Types:
     """The option `types`."""
@@ -128,7 +131,7 @@ def build(allowed: Types, index: object, core: Any, attributes: object) -> objec
         raise ValueError("a type is not one of the caller's")
     cls: Any = allowed[position]
     if issubclass(cls, enum.Flag):
-        return cls(expect(int, core))
+        return _flag(cls, expect(int, core))
     if issubclass(cls, enum.Enum):
         return cls.__members__[expect(str, core)]
     base: Any = next(base for base in wire.BASES if issubclass(cls, base))
@@ -146,6 +149,19 @@ def build(allowed: Types, index: object, core: Any, attributes: object) -> objec
         raise ValueError(f"a {cls.__name__} lacks a field")
     set_attributes(instance, given, None if fields is None else {it.name for it in fields})
     return instance
+
+
+def _flag(cls: Any, bits: int) -> object:
+    known = cls._value2member_map_
+    if (flag := known.get(bits)) is not None:
+        return flag
+    if bits < 0 or bits.bit_length() > max(_MAX_FLAG_BITS, cls._flag_mask_.bit_length()):
+        raise ValueError(f"a {cls.__name__} is out of range")
+    flag = vars(enum.Flag)["_missing_"].__func__(cls, bits)
+    # One that is an `int` equals its copies. Others are compared by identity.
+    if len(known) > _MAX_COMBINATIONS and isinstance(flag, int):
+        known.pop(bits, None)
+    return flag
 
 
 def set_attributes(

@@ -111,11 +111,10 @@ class Pool:
             instance = permit.instance
             if instance is None or job or not self._is_ready(instance):
                 instance = self._ready(permit, job)
-            if function is None:
-                types, message = instance.saved.types, instance.pack(None, args, keywords)
-            else:
-                types = self._types_of(function)
-                message = instance.pack((function, types), args, keywords)
+            target = None if function is None else (function, self._types_of(function))
+            while (message := instance.pack(target, args, keywords)) is None:
+                instance = self._ready(permit, job)
+            types = target[1] if target else instance.saved.types
             permit.calls += 1
             start = time.perf_counter()
             try:
@@ -144,14 +143,22 @@ class Pool:
     async def call_async(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         import asyncio
 
+        # A future of asyncio's would never finish with a `StopIteration`, and copies some others.
+        def call() -> tuple[Any, Exception | None]:
+            try:
+                return self.call(args, keywords, job), None
+            except Exception as error:
+                return None, error
+
         job, run = Job(), contextvars.copy_context().run
         try:
-            return await asyncio.wrap_future(
-                self.threads().submit(run, self.call, args, keywords, job)
-            )
+            result, error = await asyncio.wrap_future(self.threads().submit(run, call))
         except BaseException:
             job.cancel()
             raise
+        if error is not None:
+            raise error
+        return result
 
     def _acquire(self) -> _Permit:
         me = threading.get_ident()
@@ -191,9 +198,11 @@ class Pool:
 
     def _is_ready(self, instance: Instance) -> bool:
         if self._settings.is_persistent:
-            return True
+            return not instance.needed_modules
         is_current = self._saved is None or self._saved is instance.saved
-        return is_current and instance.is_fresh and not instance.new_modules
+        return is_current and not (
+            instance.is_used or instance.new_modules or instance.needed_modules
+        )
 
     def _ready(self, permit: _Permit, job: Job | None) -> Instance:
         """The permit's instance, which is made or brought up to date first."""
@@ -202,7 +211,7 @@ class Pool:
                 job.run_on(instance.native)
             return instance
         permit.instance = None
-        if instance and not instance.is_fresh:
+        if instance and instance.is_used:
             # Ctrl-C has come between a call and its rollback.
             instance = None
         with self._setting_up:
@@ -211,7 +220,7 @@ class Pool:
                 instance.new_modules = new_modules
             if job:
                 job.run_on(instance.native)
-            instance.import_new_modules()
+            instance.import_modules()
             if self._start()[0].can_clone:
                 self._saved = instance.saved
         permit.instance = instance

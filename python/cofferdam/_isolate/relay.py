@@ -102,7 +102,7 @@ class Relay:
         if names and wire.name_of(category) != names[0]:
             message = f"{line(names[0])}: {message}"
         warning = exceptions.allocate(category)
-        BaseException.__setattr__(warning, "args", (message,))
+        exceptions.set_member(warning, "args", (message,))
         place = expect(str, file), number(position), line(module)
         if place[0].startswith(_PACKAGE):
             place = _caller()

@@ -62,6 +62,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.assignments: list[tuple[_Call, str, object]] = []
         self.classes: list[type] = []
         self.files: set[str] = set()
+        # What the guest must import to unpickle it.
+        self.modules: set[str] = set()
 
     def rebind(self) -> None:
         """Adds the globals that the host has bound anew."""
@@ -97,21 +99,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 # Replies know an exception or a warning by this name, which would be lost.
                 reduced[2][0]["__qualname__"] = value.__qualname__
         elif is_class:
-            self._sources.allow_module(value.__module__)
+            self._need(value.__module__)
         elif cls is type(sys):
-            self._sources.allow_module(value.__name__)
+            self._need(value.__name__)
         elif isinstance(module := getattr(value, "__module__", None), str):
             self._sources.allow_module(module)
         return reduced
 
+    def _need(self, module: str) -> None:
+        self._sources.allow_module(module)
+        self.modules.add(module)
+
     def _function(self, function: FunctionType) -> Any:
         if path := path_to(function):
-            self._sources.allow_module(function.__module__)
+            self._need(function.__module__)
             is_wrapped = path[-1] in STEPS
             return (serve.unwrapped, (function.__module__, path)) if is_wrapped else NotImplemented
         reduced = super().reducer_override(function)
         if reduced is NotImplemented:
-            self._sources.allow_module(function.__module__)
+            self._need(function.__module__)
             return reduced
         make, (code, _, *others), (_, slots), *_ = reduced
         names, used = function.__globals__, slots["__globals__"]

@@ -98,7 +98,9 @@ class Sources:
 def _locate(name: str, may_run_finders: bool) -> Place | None:
     """Where the host has a module, or would find it. This imports nothing."""
     if (module := sys.modules.get(name)) is not None:
-        names = getattr(module, "__dict__", {})
+        # Any ordinary look-up would run a module that is loaded lazily.
+        has_names = type(module).__dictoffset__
+        names = object.__getattribute__(module, "__dict__") if has_names else {}
         return _place(names.get("__file__"), names.get("__path__"))
     path = None
     if parent := name.rpartition(".")[0]:

@@ -22,8 +22,9 @@ _MAX_BITS = _MAX_DIGITS = 1 << 16
 
 _FACTORIES = {it.__name__: it for it in (bytes, dict, float, frozenset, int, list, set, str, tuple)}
 
-# Booleans, numbers, times, strings and raw bytes: nothing that holds a pointer.
-_DTYPE = re.compile(r"[<>|]([biufcSUV]\d{1,9}|[mM]8(\[\d{0,9}[a-zA-Z]{1,2}\])?)", re.ASCII)
+# Booleans, numbers, times, strings and raw bytes: nothing that holds a pointer. NumPy divides by
+# the multiple in a unit of time, so that is never zero.
+_DTYPE = re.compile(r"[<>|]([biufcSUV]\d{1,9}|[mM]8(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?)", re.ASCII)
 _ZONE = re.compile(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}", re.ASCII)
 
 

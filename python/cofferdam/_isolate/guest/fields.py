@@ -121,6 +121,8 @@ def of_exception(error: Exception, named: dict[type, int]) -> tuple[object, ...]
     args = error.args
     if isinstance(error, ExceptionGroup):
         args = error.message, list(error.exceptions)
+    elif isinstance(error, UnicodeDecodeError) and len(args) == 5:
+        args = args[0], error.object, *args[2:]
     own = _attributes(error).items()
     attributes |= {name: it for name, it in own if name == "__notes__" or name[:2] != "__"}
     return *summary(error), base.__name__, args, attributes
@@ -160,8 +162,9 @@ def advice(value: Any) -> str:
         fix = "return a list of its items"
     elif name == "collections.defaultdict":
         fix = "return dict() of it, since its factory is code"
-    elif cls.__module__ == "builtins":
-        fix = "return plain data"
+    elif cls.__module__ == "builtins" or type(vars(cls).get("__new__")) is type(len):
+        # Native code keeps its state, so naming the type would not help.
+        fix = "return str() of it" if isinstance(value, str) else "return plain data"
     else:
         fix = f"return plain data, annotate the return type, or add types=[{cls.__name__}]"
     return f"a {name} cannot be a result: {fix}"

@@ -120,11 +120,17 @@ def set_levels(levels: dict[str, int]) -> None:
         logging.root.setLevel(logging.root.level)
 
 
-def drop_handlers() -> None:
+def handlers() -> dict[Any, tuple[list[object], bool]]:
+    """Each logger's handlers, and whether it propagates."""
+    if not _handlers:
+        return {}
+    logging = sys.modules["logging"]
+    loggers = logging.root, *logging.root.manager.loggerDict.values()
+    return {it: ([*it.handlers], it.propagate) for it in loggers if isinstance(it, logging.Logger)}
+
+
+def restore_handlers(before: dict[Any, tuple[list[object], bool]]) -> None:
     """Drops the handlers that imports have added. The host has the same ones, from its own."""
-    if _handlers:
-        logging = sys.modules["logging"]
-        for logger in logging.root.manager.loggerDict.values():
-            if isinstance(logger, logging.Logger):
-                logger.handlers, logger.propagate = [], True
-        logging.root.handlers = list(_handlers)
+    for logger in handlers():
+        usual = [] if logger.parent else list(_handlers), True
+        logger.handlers, logger.propagate = before.get(logger, usual)

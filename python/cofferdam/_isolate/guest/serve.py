@@ -34,6 +34,7 @@ def start(settings: dict[str, Any]) -> None:
         del os.environ[name]
     vars(sys).update(settings["sys"])
     site.setquit()
+    site.sethelper()
     package.install(settings["names"], settings["version"])
     output.install(settings["is_quiet"])
     imports.Finder(settings["installed"]).install()
@@ -110,30 +111,34 @@ class Server:
             return self._runner.run(result)
         return result
 
-    def _set_up(self, _: int, path: list[str], levels: dict[str, int], pickled: bytes) -> None:
+    def _set_up(self, _: int, path: list[str], levels: dict[str, int], pickled: bytes) -> object:
         sys.path[:] = path
         output.set_levels(levels)
         init, self._target, is_async, _owner, _classes[:] = loads(pickled, buffers=self._inbox)
         self._named = self._target[1]
         if is_async:
             __import__("asyncio")
-        output.drop_handlers()
+        output.restore_handlers({})
         if init is not None and type(result := init()) is CoroutineType:
             __import__("asyncio").run(result)
-        self._seal()
+        return self._seal()
 
-    def _import(self, _: int, names: list[str]) -> None:
+    def _import(self, _: int, names: list[str], has_host_too: bool) -> object:
+        handlers = output.handlers()
         for name in names:
             __import__(name)
-        self._seal()
+        if has_host_too:
+            output.restore_handlers(handlers)
+        return self._seal()
 
-    def _seal(self) -> None:
-        """Readies the present state to be a checkpoint."""
+    def _seal(self) -> list[str]:
+        """Readies the present state to be a checkpoint, and returns its modules."""
         generators.note_new()
         # The collector would write to every page that has an object, in each call that ran it.
         gc.freeze()
         imports.searched.clear()
         self._surroundings = dict(os.environ), list(sys.path)
+        return [name for name in sys.modules if type(name) is str]
 
     def _new_modules(self) -> list[str]:
         """The modules that the checkpoint could import with the same result."""
