@@ -154,6 +154,30 @@ def test_imports_of_a_call_move_into_the_checkpoint_and_its_data_does_not(isolat
 
 
 @pytest.mark.once
+def test_an_import_may_change_the_environment_but_a_call_may_not_prepare_for_one(run, project):
+    """OpenCV's import sets a variable."""
+    project(
+        unused="",
+        sets="import os\nos.environ['SET'] = 'yes'\nID = os.urandom(8)",
+        reads="import os\nMODE = os.environ.get('MODE')",
+    )
+
+    def first():
+        import sets
+
+        return sets.ID
+
+    def second(mode):
+        os.environ["MODE"] = mode
+        import reads
+
+        return reads.MODE
+
+    assert run(first) != run(first) == run(first)
+    assert [run(second, mode) for mode in "abc"] == ["a", "b", "c"]
+
+
+@pytest.mark.once
 def test_threads_run_in_parallel(isolate, tmp_path):
     @isolate(write=tmp_path, timeout=100)
     def meet(mine, count):

@@ -73,9 +73,13 @@ def with_unittest(file: Path, wanted: set[str] | None) -> Outcomes:
             yield from tests_of(test) if isinstance(test, unittest.TestSuite) else [test]
 
     # The tests come from the source, and all that they test from the installed package.
-    package = importlib.import_module(f"lxml.{file.parent.parent.name}".removesuffix(".lxml"))
-    package.__path__.append(str(file.parent.parent))
-    module = importlib.import_module(f"{package.__name__}.tests.{file.stem}")
+    source = Path("src").absolute()
+    name = ".".join(file.relative_to(source).with_suffix("").parts)
+    for package in "lxml", "lxml.html":
+        importlib.import_module(package).__path__.append(str(source / package.replace(".", "/")))
+    # Some files count on another to have registered its options for doctests.
+    importlib.import_module("lxml.doctestcompare")
+    module = importlib.import_module(name)
     suite = getattr(
         module, "test_suite", lambda: unittest.defaultTestLoader.loadTestsFromModule(module)
     )

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _native
 from .._errors import Error, Timeout, of_kind
@@ -22,6 +22,14 @@ _TEMPORARY_FILES = 'For temporary files, give it a directory: write=DIR, env={"T
 
 # A limit that was chosen for small results does not hold exceptions, or our own replies.
 _ROOM_FOR_OTHER_REPLIES = 16 << 20
+
+
+class Imports(NamedTuple):
+    modules: list[str]
+    # A hash of how the environment and the path have changed meanwhile, or None if the host has
+    # chosen the modules. If importing alone does not give the same, the call has set the scene for
+    # them, and so each call must import them itself.
+    change: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Instance:
         self.is_used = False
         self.calls = 0
         # What the last call has imported, and what the next one must.
-        self.new_modules: list[str] = []
+        self.new_modules: Imports | None = None
         self.needed_modules: list[str] = []
 
     def adopt(self, saved: Saved) -> None:
@@ -99,7 +107,7 @@ class Instance:
         self.native.admit([*path, *pickler.files])
         # The guest needs its path before it can unpickle the rest.
         message = request.plain((wire.SET_UP, path, levels, pickled))[0], buffers
-        modules = self._prepare(message, self._context.timeout, types, is_trusted=True)
+        modules = frozenset(self._prepare(message, self._context.timeout, types, True).modules)
         classes, checkpoint = _indexed(tuple(pickler.classes)), self.native.checkpoint()
         bindings = pickler.bindings
         self.adopt(Saved(checkpoint, reloads, types, bindings, classes, homes, levels, modules))
@@ -110,11 +118,12 @@ class Instance:
         The guest is unused, so the new checkpoint has seen no caller's data.
         """
         new, needed = self.new_modules, self.needed_modules
-        self.new_modules, self.needed_modules = [], []
-        self._import_round(new, is_trusted=False)
-        self._import_round(needed, is_trusted=True)
+        self.new_modules, self.needed_modules = None, []
+        if new:
+            self._import_round(*new)
+        self._import_round(needed, None)
 
-    def _import_round(self, names: list[str], is_trusted: bool) -> None:
+    def _import_round(self, names: list[str], change: int | None) -> None:
         tried, rounds = self.saved.tried, self.saved.rounds
         if not (names := [it for it in names if it not in tried]) or rounds >= _MAX_IMPORT_ROUNDS:
             return
@@ -122,16 +131,19 @@ class Instance:
         # Halving sets apart a module that fails. Each call then imports that one itself.
         batches = [names]
         for _ in range(_MAX_IMPORT_ATTEMPTS):
-            if batches and not self._import(batch := batches.pop(), is_trusted) and len(batch) > 1:
+            if batches and not self._import(batch := batches.pop(), change) and len(batch) > 1:
                 batches += batch[len(batch) // 2 :], batch[: len(batch) // 2]
 
-    def _import(self, names: list[str], is_trusted: bool) -> bool:
+    def _import(self, names: list[str], change: int | None) -> bool:
         """False if fewer of these might succeed."""
         self._relay.is_muted = True
         try:
-            message = request.plain((wire.IMPORT, names, is_trusted))
-            modules = self._prepare(message, self._context.timeout or 0, (), is_trusted)
-            checkpoint, tried = self.native.checkpoint(), self.saved.tried | modules
+            message = request.plain((wire.IMPORT, names, is_trusted := change is None))
+            done = self._prepare(message, self._context.timeout or 0, (), is_trusted)
+            if not is_trusted and done.change != change:
+                self.roll_back()
+                return True
+            checkpoint, tried = self.native.checkpoint(), self.saved.tried.union(done.modules)
             self.adopt(dataclasses.replace(self.saved, checkpoint=checkpoint, tried=tried))
         except Exception as error:
             self.roll_back()
@@ -144,7 +156,7 @@ class Instance:
 
     def _prepare(
         self, message: request.Request, timeout: float | None, types: named.Types, is_trusted: bool
-    ) -> frozenset[str]:
+    ) -> Imports:
         """Returns the modules that the guest now has. `is_trusted` if no guest chose the work."""
         longer = None if timeout is None else max(timeout, _MIN_TIME_TO_SET_UP)
         self.native.configure(longer, self._relay)
@@ -154,10 +166,10 @@ class Instance:
         finally:
             self._relay.is_trusted = False
             self.native.configure(self._context.timeout, self._relay)
-            self.new_modules = []
+            self.new_modules = None
         if has_raised:
             raise outcome
-        return frozenset(_module_names(outcome))
+        return _imports(outcome)
 
     def pack(
         self, target: tuple[object, named.Types] | None, args: Any, keywords: dict[str, Any]
@@ -222,7 +234,7 @@ class Instance:
         value = decoder.next()
         if decoder.at < len(data):
             decoder.room = decoder.limit = _MAX_NEW_MODULES << 9
-            self.new_modules = _module_names(decoder.next())
+            self.new_modules = imports if (imports := _imports(decoder.next())).modules else None
         if status == wire.RETURNED:
             return False, value
         try:
@@ -276,9 +288,11 @@ def _indexed(types: named.Types) -> dict[type, int]:
     return {cls: index for index, cls in enumerate(types)}
 
 
-def _module_names(names: object) -> list[str]:
+def _imports(value: Any) -> Imports:
     """Those of a guest's names that may be imported for it. A `__main__` would run a program."""
-    if type(names) is not list or not all(type(name) is str for name in names):
+    names, change = value if type(value) is tuple and len(value) == 2 else (None, None)
+    if type(names) is not list or type(change) is not int or {*map(type, names)} - {str}:
         raise reply.bad("it has more after its value")
     parts = ((name, name.split(".")) for name in names[:_MAX_NEW_MODULES] if len(name) < 256)
-    return [name for name, it in parts if "__main__" not in it and all(map(str.isidentifier, it))]
+    names = [name for name, it in parts if "__main__" not in it and all(map(str.isidentifier, it))]
+    return Imports(names, change)

@@ -216,7 +216,7 @@ class Pool:
             instance = None
         with self._setting_up:
             if instance is None or (self._saved and self._saved is not instance.saved):
-                new_modules, instance = instance.new_modules if instance else [], self._make(job)
+                new_modules, instance = instance.new_modules if instance else None, self._make(job)
                 instance.new_modules = new_modules
             if job:
                 job.run_on(instance.native)

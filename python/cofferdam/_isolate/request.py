@@ -7,11 +7,12 @@ an earlier call has assigned.
 
 import functools
 import io
+import marshal
 import pickle
 import random
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -89,6 +90,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return serve.unwrapped, ("random", ["_inst"])
         if cls is FunctionType:
             return self._function(value)
+        if cls is CodeType:
+            # The guest is the same CPython. Some versions of `cloudpickle` drop the file's name.
+            return marshal.loads, (marshal.dumps(value),)
         is_class = issubclass(cls, type)
         if is_class and value in self._classes:
             return serve.known_class, (self._classes[value],)

@@ -26,7 +26,8 @@ MIXED, INTS, FLOATS, TEXTS = range(4)
 # A request is a pickled tuple, which starts with one of these.
 CALL, SET_UP, IMPORT = range(3)
 
-# A reply is one of these, a value, and perhaps a list of the modules that the call imported.
+# A reply is one of these, a value, and perhaps the call's imports: a list of modules, and a hash of
+# how the environment and the path have changed.
 RETURNED, RAISED, ENDED, UNSUPPORTED, TOO_LARGE = range(5)
 
 # During a call, a guest may ask a question: a tuple that starts with one of these.

@@ -48,7 +48,7 @@ class Server:
         self._target: Target = int, {}
         self._named: dict[type, int] = {}
         self._runner: Any = None
-        self._surroundings: object = None
+        self._surroundings: tuple[set[tuple[str, str]], list[str]] = set(), []
         # The reply, and the buffers in it, which the host reads after the call.
         self._kept: list[object] = []
 
@@ -131,20 +131,23 @@ class Server:
             output.restore_handlers(handlers)
         return self._seal()
 
-    def _seal(self) -> list[str]:
-        """Readies the present state to be a checkpoint, and returns its modules."""
+    def _seal(self) -> tuple[list[str], int]:
+        """Readies the present state to be a checkpoint, and describes all of its imports."""
         generators.note_new()
         # The collector would write to every page that has an object, in each call that ran it.
         gc.freeze()
         imports.searched.clear()
-        self._surroundings = dict(os.environ), list(sys.path)
-        return [name for name in sys.modules if type(name) is str]
+        change, self._surroundings = self._change(), (set(os.environ.items()), list(sys.path))
+        return [name for name in sys.modules if type(name) is str], change
 
-    def _new_modules(self) -> list[str]:
-        """The modules that the checkpoint could import with the same result."""
+    def _change(self) -> int:
+        variables, path = self._surroundings
+        return hash((frozenset(os.environ.items() ^ variables), sys.path != path and str(sys.path)))
+
+    def _new_modules(self) -> tuple[list[str], int]:
         names = [name for name in dict.fromkeys(imports.searched) if name in sys.modules]
         imports.searched.clear()
-        return names if names and self._surroundings == (dict(os.environ), sys.path) else []
+        return names, self._change() if names else 0
 
     def _failure(self, error: BaseException) -> Encoder:
         encoder = Encoder(self._named, self._kept, is_lenient=True)
