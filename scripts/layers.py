@@ -25,7 +25,9 @@ CRATES = {
 
 # A module may import those after it.
 MODULES = {
-    "cofferdam": "embed, metrics → sandbox → pool → domain, program → image → region → value → guest → sys",
+    "cofferdam": (
+        "embed, metrics → sandbox → pool → domain, program → image → region → value → guest → sys"
+    ),
     "cofferdam-runtime": "monitor → loader → engine → memory → report → elf → policy → disk → arch",
 }
 

@@ -59,7 +59,9 @@ def _build_command(settings: Settings) -> Path:
     given = maturin.get_maturin_pep517_args(settings)
     profile = given[given.index("--profile") + 1] if "--profile" in given else "wheel"
     build = ["cargo", "build", "--locked", "--package=cofferdam-cli", f"--profile={profile}"]
-    messages = subprocess.check_output([*build, "--message-format=json-render-diagnostics"], cwd=ROOT)
+    messages = subprocess.check_output(
+        [*build, "--message-format=json-render-diagnostics"], cwd=ROOT
+    )
     built = (json.loads(line).get("executable") for line in messages.splitlines())
     return Path(next(filter(None, built)))
 

@@ -88,6 +88,22 @@ def test_a_module_that_only_a_finder_knows_is_found(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.once
+def test_a_package_that_was_installed_as_links_is_open(isolate, tmp_path, monkeypatch):
+    files = {"linked/__init__.py": "VALUE = 5", "linked-1.dist-info/METADATA": ""}
+    for name, text in {**files, "linked-1.dist-info/RECORD": "\n".join(files)}.items():
+        for folder in "store", "site-packages":
+            (tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "store" / name).write_text(text)
+        (tmp_path / "site-packages" / name).symlink_to(tmp_path / "store" / name)
+    (tmp_path / "store/.env").touch()
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    evaluate = isolate(eval)
+    assert evaluate("__import__('linked').VALUE", {}) == 5
+    with pytest.raises(cofferdam.Refused, match=r"\.env"):
+        evaluate("open(path).read()", {"path": tmp_path / "store/.env"})
+
+
+@pytest.mark.once
 def test_it_has_the_hosts_python_and_none_of_its_variables(run, monkeypatch):
     def describe():
         import os

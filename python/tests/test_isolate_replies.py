@@ -144,7 +144,9 @@ def test_no_method_of_a_named_type_runs_wherever_a_reply_puts_it():
         if type(value) in (list, tuple):
             tag, parts = wire.LIST if type(value) is list else wire.TUPLE, list(map(encoded, value))
             for at, item in enumerate(value):
-                yield from (tagged(tag, *parts[:at], it, *parts[at + 1 :]) for it in with_trap(item))
+                yield from (
+                    tagged(tag, *parts[:at], it, *parts[at + 1 :]) for it in with_trap(item)
+                )
         elif type(value) is dict:
             for key, item in value.items():
                 keys = tagged(wire.DICT, key)

@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import importlib.metadata
 import io
+import json
 import multiprocessing
 import os
 import subprocess
@@ -109,7 +110,8 @@ def compare(package: str, source: Path, files: list[Path], run: Runner) -> None:
     os.chdir(source)
     passed: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
-        variables = {"TMPDIR": scratch, "HOME": scratch, "PATH": scratch}
+        # pytest imports `readline`, whose settings are the machine's own.
+        variables = {"TMPDIR": scratch, "HOME": scratch, "PATH": scratch, "INPUTRC": os.devnull}
         os.environ.update(variables)
         tempfile.tempdir = None
         isolated = cofferdam.isolate(
@@ -120,9 +122,12 @@ def compare(package: str, source: Path, files: list[Path], run: Runner) -> None:
             env=variables,
             timeout=900,
             instances=JOBS,
+            max_processes=8,
         )
-        with multiprocessing.get_context("fork").Pool(JOBS, maxtasksperchild=1) as processes:
-            natively = processes.starmap(run, [(file, None) for file in files], chunksize=1)
+        if not (kept := source.with_name("native.json")).exists():
+            with multiprocessing.get_context("fork").Pool(JOBS, maxtasksperchild=1) as processes:
+                natively = processes.starmap(run, [(file, None) for file in files], chunksize=1)
+            kept.write_text(json.dumps(natively))
 
         def again(file: Path, outcomes: Outcomes) -> Outcomes:
             native = [test for test, why in outcomes.items() if not why]
@@ -130,7 +135,7 @@ def compare(package: str, source: Path, files: list[Path], run: Runner) -> None:
             return {test: outcomes.get(test, "it was not collected") for test in native}
 
         with ThreadPoolExecutor(JOBS) as threads:
-            for outcomes in threads.map(again, files, natively):
+            for outcomes in threads.map(again, files, json.loads(kept.read_text())):
                 passed["native"] += len(outcomes)
                 for test, why in outcomes.items():
                     passed["isolated"] += not why

@@ -88,15 +88,14 @@ def _as_itself(
     cls: type[Exception], base: Any, args: tuple[Any, ...], attributes: dict[str, Any]
 ) -> Exception | None:
     """None if the class is an extension module's, and cannot be made with no arguments."""
-    error: Exception
+    needed: tuple[object, ...] = ()
     if base is ExceptionGroup:
         message, members = args
-        error = allocate(cls, expect(str, message), expect(list, members))
-    else:
-        try:
-            error = allocate(cls)
-        except TypeError:
-            return None
+        needed = expect(str, message), expect(list, members)
+    try:
+        error: Exception = allocate(cls, *needed)
+    except TypeError:
+        return None
     if base in _CODECS:
         *names, data, start, end, reason = args
         for text in *names, reason:

@@ -30,6 +30,9 @@ _COPIED = "executable", "prefix", "exec_prefix", "base_prefix", "base_exec_prefi
 # CPython specialises a function after a few calls, and a rollback would undo that.
 _WARM_UP_CALLS = 16
 
+# The free heap that a call starts with, and the most of the limit on memory that it may take.
+_SPARE_HEAP, _SHARE_OF_LIMIT = 8 << 20, 32
+
 # The interpreters that were used last. Functions with the same options start from the same one.
 _MAX_SHARED = 4
 _shared: dict[str, "Interpreter"] = {}
@@ -47,7 +50,17 @@ def installation() -> list[str]:
         name = os.path.basename(entry)
         is_site = entry in sites or name in ("site-packages", "dist-packages", "lib-dynload")
         found += [entry] if is_site or os.path.isfile(entry) else _installed_in(entry)
+        found += _linked_from(entry) if is_site else []
     return list(dict.fromkeys(os.path.abspath(path) for path in found if os.path.exists(path)))
+
+
+def _linked_from(directory: str) -> list[str]:
+    """The packages that were installed as symbolic links into a store, as uv and Nix can do."""
+    real = os.path.realpath(directory)
+    files = glob.glob(os.path.join(glob.escape(real), "*.dist-info", "METADATA"))
+    links = (it for it in files if os.path.islink(it) or os.path.islink(os.path.dirname(it)))
+    stores = {os.path.dirname(os.path.dirname(os.path.realpath(it))) for it in links}
+    return [path for store in sorted(stores) for path in _installed_in(store)]
 
 
 def _installed_in(directory: str) -> list[str]:
@@ -102,6 +115,7 @@ class Interpreter:
             "is_quiet": is_quiet,
             "names": cofferdam.__all__,
             "own_variables": sorted(own.keys() - options.env.keys()),
+            "spare_heap": min(_SPARE_HEAP, _native.limits(options, None)[2] // _SHARE_OF_LIMIT),
             "sys": {name: getattr(sys, name) for name in _COPIED},
             "version": _native.__version__,
         }

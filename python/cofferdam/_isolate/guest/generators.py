@@ -42,7 +42,8 @@ def _among(objects: list[Any]) -> list[object]:
 def reseed(generators: list[Any]) -> None:
     for generator in generators:
         if hasattr(generator, "getrandbits"):
-            generator.seed()
+            # With no argument it would ask for 2.5 KB.
+            generator.seed(int.from_bytes(urandom(32)))
         elif (inner := getattr(generator, "_bit_generator", None)) is None:
             generator.state = type(generator)().state
         elif type(inner).__name__ == "MT19937":

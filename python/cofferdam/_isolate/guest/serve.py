@@ -38,6 +38,10 @@ def start(settings: dict[str, Any]) -> None:
     package.install(settings["names"], settings["version"])
     output.install(settings["is_quiet"])
     imports.Finder(settings["installed"]).install()
+    # The first block teaches `malloc` to keep those of its size, and the second stays as free heap.
+    # A process learns that in its first job, but a rollback would undo it.
+    for _ in range(2):
+        bytes(settings["spare_heap"])
     vars(sys)["_cofferdam_serve"] = Server().serve
 
 
