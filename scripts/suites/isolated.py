@@ -61,10 +61,10 @@ def with_pytest(file: Path, wanted: set[str] | None) -> Outcomes:
                 outcomes[report.nodeid] = ""
 
     options = ["-p", "no:cacheprovider", "-p", "no:faulthandler", "--capture=sys", "--tb=native"]
+    # Without the last, pytest would list each directory above the tests.
+    options += "--assert=plain", "-c", os.devnull, "--rootdir=.", "--confcutdir=."
     with contextlib.redirect_stdout(io.StringIO()):
-        pytest.main(
-            [*options, "--assert=plain", "-c", os.devnull, "--rootdir=.", str(file)], [Plugin()]
-        )
+        pytest.main([*options, str(file)], [Plugin()])
     return outcomes
 
 
