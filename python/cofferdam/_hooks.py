@@ -66,7 +66,8 @@ def _cast(source: object, kept: object, ctype: Any) -> Any:
         if issubclass(ctype, ctypes.py_object) and (is_handle or role in ("data", "callback")):
             raise BadPointer("that pointer does not lead to a Python object that is still alive")
         target = getattr(ctype, "_type_", None) if issubclass(ctype, Pointer) else None
-        may_be_guests = is_handle or role or (target and 0 < address < 1 << 32)
+        # A guest's own addresses are below where Linux starts a PIE, as in `locate.rs`.
+        may_be_guests = is_handle or role or (target and 0 < address < 0x5555_0000_0000)
         if may_be_guests or (isinstance(target, type) and has_pointers(target)):
             guard_class(ctype)
     if is_handle or isinstance(source, _native.Region):

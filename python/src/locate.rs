@@ -127,10 +127,16 @@ fn target_of(address: u64, source: &Bound<'_, PyAny>) -> Result<Target> {
 
 /// Some bindings declare a pointer as `c_long` or `c_size_t`, and so hold the guest's own address.
 fn of_integer(py: Python<'_>, address: u64) -> Result<Target> {
-    if address > u32::MAX.into() || sys::is_mapped(address) {
+    // Under keys that is a real address, below the place where Linux starts a PIE and its heap.
+    const HOSTS_FROM: u64 = 0x5555_0000_0000;
+    if address >= HOSTS_FROM {
         return Ok(Target::Unknown);
     }
+    let is_relative = address <= u32::MAX.into() && !sys::is_mapped(address);
     let handle_in = |library: &Arc<Library>| {
+        if !is_relative && library.image.engine() != cofferdam::Engine::Keys {
+            return None;
+        }
         let handle = library.session(py, &[], |session| {
             session.domain().read(Ptr::<u8>::at(address))?;
             session.reach(address)?;
