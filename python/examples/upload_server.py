@@ -45,13 +45,14 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("port", type=int)
     parser.add_argument("--timeout", default="2s")
+    parser.add_argument("--memory", default="256M")
     parser.add_argument("--with-bugs", action="store_true")
     args = parser.parse_args()
 
     isolated = cofferdam.isolate(
         thumbnail,
         timeout=args.timeout,
-        memory="256M",
+        memory=args.memory,
         init=add_buggy_decoder if args.with_bugs else Image.preinit,
     )
     cofferdam.prepare(isolated)

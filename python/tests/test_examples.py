@@ -51,7 +51,7 @@ def test_dask_lists_the_files_that_crashed_the_decoder(tmp_path):
 
 def test_the_upload_server_outlives_a_crash_a_loop_and_a_bomb():
     example = HERE / "../examples/upload_server.py"
-    command = [sys.executable, example, "0", "--with-bugs", "--timeout=4s"]
+    command = [sys.executable, example, "0", "--with-bugs", "--timeout=4s", "--memory=64M"]
     server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
     def post(upload):
