@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import importlib.metadata
 import io
+import json
 import multiprocessing
 import os
 import subprocess
@@ -16,6 +17,7 @@ import tempfile
 import unittest
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,8 @@ Outcomes = dict[str, str]
 
 # Runs a file's tests, or only those that are named.
 Runner = Callable[[Path, set[str] | None], Outcomes]
+
+JOBS = int(os.environ.get("JOBS") or len(os.sched_getaffinity(0)))
 
 
 def source_of(package: str, cache: Path) -> Path:
@@ -57,10 +61,10 @@ def with_pytest(file: Path, wanted: set[str] | None) -> Outcomes:
                 outcomes[report.nodeid] = ""
 
     options = ["-p", "no:cacheprovider", "-p", "no:faulthandler", "--capture=sys", "--tb=native"]
+    # Without the last, pytest would list each directory above the tests.
+    options += "--assert=plain", "-c", os.devnull, "--rootdir=.", "--confcutdir=."
     with contextlib.redirect_stdout(io.StringIO()):
-        pytest.main(
-            [*options, "--assert=plain", "-c", os.devnull, "--rootdir=.", str(file)], [Plugin()]
-        )
+        pytest.main([*options, str(file)], [Plugin()])
     return outcomes
 
 
@@ -70,9 +74,13 @@ def with_unittest(file: Path, wanted: set[str] | None) -> Outcomes:
             yield from tests_of(test) if isinstance(test, unittest.TestSuite) else [test]
 
     # The tests come from the source, and all that they test from the installed package.
-    package = importlib.import_module(f"lxml.{file.parent.parent.name}".removesuffix(".lxml"))
-    package.__path__.append(str(file.parent.parent))
-    module = importlib.import_module(f"{package.__name__}.tests.{file.stem}")
+    source = Path("src").absolute()
+    name = ".".join(file.relative_to(source).with_suffix("").parts)
+    for package in "lxml", "lxml.html":
+        importlib.import_module(package).__path__.append(str(source / package.replace(".", "/")))
+    # Some files count on another to have registered its options for doctests.
+    importlib.import_module("lxml.doctestcompare")
+    module = importlib.import_module(name)
     suite = getattr(
         module, "test_suite", lambda: unittest.defaultTestLoader.loadTestsFromModule(module)
     )
@@ -102,7 +110,8 @@ def compare(package: str, source: Path, files: list[Path], run: Runner) -> None:
     os.chdir(source)
     passed: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
-        variables = {"TMPDIR": scratch, "HOME": scratch, "PATH": scratch}
+        # pytest imports `readline`, whose settings are the machine's own.
+        variables = {"TMPDIR": scratch, "HOME": scratch, "PATH": scratch, "INPUTRC": os.devnull}
         os.environ.update(variables)
         tempfile.tempdir = None
         isolated = cofferdam.isolate(
@@ -112,17 +121,26 @@ def compare(package: str, source: Path, files: list[Path], run: Runner) -> None:
             presets="fonts",
             env=variables,
             timeout=900,
+            instances=JOBS,
+            max_processes=8,
         )
-        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as processes:
-            natively = [processes.apply(run, (file, None)) for file in files]
-        for file, outcomes in zip(files, natively, strict=True):
+        if not (kept := source.with_name("native.json")).exists():
+            with multiprocessing.get_context("fork").Pool(JOBS, maxtasksperchild=1) as processes:
+                natively = processes.starmap(run, [(file, None) for file in files], chunksize=1)
+            kept.write_text(json.dumps(natively))
+
+        def again(file: Path, outcomes: Outcomes) -> Outcomes:
             native = [test for test, why in outcomes.items() if not why]
             outcomes = in_domain(isolated, file, native) if native else {}
-            passed["native"] += len(native)
-            for test in native:
-                passed["isolated"] += not (why := outcomes.get(test, "it was not collected"))
-                if why:
-                    print(f"  {test[:100]}: {why[:300]}", flush=True)
+            return {test: outcomes.get(test, "it was not collected") for test in native}
+
+        with ThreadPoolExecutor(JOBS) as threads:
+            for outcomes in threads.map(again, files, json.loads(kept.read_text())):
+                passed["native"] += len(outcomes)
+                for test, why in outcomes.items():
+                    passed["isolated"] += not why
+                    if why:
+                        print(f"  {test[:100]}: {why[:300]}", flush=True)
     version = importlib.metadata.version(package)
     print(
         f"{package} {version}: {passed['native']} native, {passed['isolated']} isolated", flush=True

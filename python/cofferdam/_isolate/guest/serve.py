@@ -34,9 +34,14 @@ def start(settings: dict[str, Any]) -> None:
         del os.environ[name]
     vars(sys).update(settings["sys"])
     site.setquit()
+    site.sethelper()
     package.install(settings["names"], settings["version"])
     output.install(settings["is_quiet"])
     imports.Finder(settings["installed"]).install()
+    # The first block teaches `malloc` to keep those of its size, and the second stays as free heap.
+    # A process learns that in its first job, but a rollback would undo it.
+    for _ in range(2):
+        bytes(settings["spare_heap"])
     vars(sys)["_cofferdam_serve"] = Server().serve
 
 
@@ -47,7 +52,7 @@ class Server:
         self._target: Target = int, {}
         self._named: dict[type, int] = {}
         self._runner: Any = None
-        self._surroundings: object = None
+        self._surroundings: tuple[set[tuple[str, str]], list[str]] = set(), []
         # The reply, and the buffers in it, which the host reads after the call.
         self._kept: list[object] = []
 
@@ -110,36 +115,43 @@ class Server:
             return self._runner.run(result)
         return result
 
-    def _set_up(self, _: int, path: list[str], levels: dict[str, int], pickled: bytes) -> None:
+    def _set_up(self, _: int, path: list[str], levels: dict[str, int], pickled: bytes) -> object:
         sys.path[:] = path
         output.set_levels(levels)
         init, self._target, is_async, _owner, _classes[:] = loads(pickled, buffers=self._inbox)
         self._named = self._target[1]
         if is_async:
             __import__("asyncio")
-        output.drop_handlers()
+        output.restore_handlers({})
         if init is not None and type(result := init()) is CoroutineType:
             __import__("asyncio").run(result)
-        self._seal()
+        return self._seal()
 
-    def _import(self, _: int, names: list[str]) -> None:
+    def _import(self, _: int, names: list[str], has_host_too: bool) -> object:
+        handlers = output.handlers()
         for name in names:
             __import__(name)
-        self._seal()
+        if has_host_too:
+            output.restore_handlers(handlers)
+        return self._seal()
 
-    def _seal(self) -> None:
-        """Readies the present state to be a checkpoint."""
+    def _seal(self) -> tuple[list[str], int]:
+        """Readies the present state to be a checkpoint, and describes all of its imports."""
         generators.note_new()
         # The collector would write to every page that has an object, in each call that ran it.
         gc.freeze()
         imports.searched.clear()
-        self._surroundings = dict(os.environ), list(sys.path)
+        change, self._surroundings = self._change(), (set(os.environ.items()), list(sys.path))
+        return [name for name in sys.modules if type(name) is str], change
 
-    def _new_modules(self) -> list[str]:
-        """The modules that the checkpoint could import with the same result."""
+    def _change(self) -> int:
+        variables, path = self._surroundings
+        return hash((frozenset(os.environ.items() ^ variables), sys.path != path and str(sys.path)))
+
+    def _new_modules(self) -> tuple[list[str], int]:
         names = [name for name in dict.fromkeys(imports.searched) if name in sys.modules]
         imports.searched.clear()
-        return names if names and self._surroundings == (dict(os.environ), sys.path) else []
+        return names, self._change() if names else 0
 
     def _failure(self, error: BaseException) -> Encoder:
         encoder = Encoder(self._named, self._kept, is_lenient=True)
