@@ -127,7 +127,7 @@ fn memory_that_a_guest_marks_is_in_no_core_dump() {
         if testkit::engine() != Engine::Process {
             let madvise = image.function::<fn(Ptr<u8>, usize, i32)>("madvise").unwrap();
             clone.call(&madvise, (page, 4096, libc::MADV_DODUMP)).unwrap();
-            assert_eq!(is_dumpable(), testkit::engine() == Engine::Translate);
+            assert!(is_dumpable());
         }
     });
 }
