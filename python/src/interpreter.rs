@@ -90,8 +90,8 @@ impl Interpreter {
             (Buffers::find(domain, "PyBytes")?, Buffers::find(domain, "PyByteArray")?);
 
         let mailbox = domain.alloc::<u8>(MAILBOX_BYTES)?;
-        let view: Function<fn(Ptr<u8>, usize, i32) -> Object> =
-            domain.function("PyMemoryView_FromMemory")?;
+        let view =
+            domain.function::<fn(Ptr<u8>, usize, i32) -> Object>("PyMemoryView_FromMemory")?;
         let view = domain.call(&view, (mailbox, MAILBOX_BYTES, PyBUF_WRITE))?;
         let list = domain.function::<fn(usize) -> Object>("PyList_New")?;
         let inbox = domain.call(&list, (0,))?;
@@ -150,8 +150,8 @@ fn initialise(domain: &mut Domain, args: &[OsString]) -> Result<()> {
     let (argv, config) = (domain.copy_in(&args)?, domain.alloc::<u8>(CONFIG_BYTES)?);
 
     let clear = domain.function::<fn(Ptr<u8>)>("PyConfig_InitPythonConfig")?;
-    let set_args: Function<fn(Ptr<u8>, usize, Ptr<Ptr<u8>>) -> Status> =
-        domain.function("PyConfig_SetBytesArgv")?;
+    let set_args =
+        domain.function::<fn(Ptr<u8>, usize, Ptr<Ptr<u8>>) -> Status>("PyConfig_SetBytesArgv")?;
     let initialise = domain.function::<fn(Ptr<u8>) -> Status>("Py_InitializeFromConfig")?;
     domain.call(&clear, (config,))?;
     let mut status = domain.call(&set_args, (config, args.len(), argv))?;
