@@ -16,12 +16,14 @@ use super::backend::{Backend, Context};
 use super::errors::out_of_mappings;
 use super::layout::TRAMPOLINE_STRIDE;
 use super::{Capabilities, EngineState, Exit, Fault, Runner};
-use crate::arch::{Cpu, RETURN_ADDRESS_BYTES, Registers, reg};
+use crate::arch::{Cpu, RETURN_ADDRESS_BYTES, Registers, Returned, reg};
 use crate::memory::{GuestMemory, MemoryManager, Snapshot, cannot_lock};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
 
 pub(super) struct KeysBackend {
     memory: MemoryManager<KeyedSlot>,
+    /// How a call has left the fast path, until the monitor asks.
+    unreported: Option<(Entry, Left)>,
 }
 
 impl Backend for KeysBackend {
@@ -48,7 +50,7 @@ impl Backend for KeysBackend {
             Error::new(ErrorKind::Unsupported, message)
         })?;
         let memory = MemoryManager::new(KeyedSlot::new(support, reservation, policy)?, policy);
-        Ok((Self { memory }, GuestThread::new(support)))
+        Ok((Self { memory, unreported: None }, GuestThread::new(support)))
     }
 
     #[inline(always)]
@@ -71,6 +73,37 @@ impl Backend for KeysBackend {
     ) -> Exit {
         thread.cpu_mut().set_call(arguments, sp);
         self.run(thread, Entry::Call(function))
+    }
+
+    #[inline(always)]
+    fn has_fast_path(&self, _: &GuestThread) -> bool {
+        // After a private call, the host must cover its tracks.
+        !self.memory.space.raw.is_private()
+    }
+
+    #[inline(never)]
+    fn call_fast(
+        &mut self,
+        thread: &mut GuestThread,
+        function: u64,
+        arguments: &Registers,
+        sp: u64,
+    ) -> Option<Returned> {
+        thread.cpu_mut().set_call(arguments, sp);
+        self.memory.note_writer();
+        let entry = Entry::Call(function);
+        match self.memory.space.raw.enter(thread, entry) {
+            Left::Trampoline(0) => Some(thread.cpu_mut().take_result(false)),
+            left => {
+                self.unreported = Some((entry, left));
+                None
+            }
+        }
+    }
+
+    fn fast_call_exit(&mut self, thread: &mut GuestThread) -> Exit {
+        let (entry, left) = self.unreported.take().expect("a call has left the fast path");
+        self.serve(thread, entry, left)
     }
 
     #[inline(always)]

@@ -232,6 +232,11 @@ impl Slot {
         }
     }
 
+    #[inline(always)]
+    pub fn is_private(&self) -> bool {
+        self.is_private
+    }
+
     /// Holds keys for as many owners as possible, and returns how many that is.
     #[inline(always)]
     fn hold_keys(&mut self) -> Result<usize, HoldError> {
