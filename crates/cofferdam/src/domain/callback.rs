@@ -21,7 +21,8 @@ use crate::value::Provenance;
 use crate::{Error, ErrorKind, Function, Ptr, Result, Signature};
 
 /// The host stack that a callback must have, so that a recursing guest cannot overflow it.
-const HOST_STACK_NEEDED: usize = 48 << 10;
+/// Unoptimised, reporting a failure or starting a domain takes up to 100 KiB.
+const HOST_STACK_NEEDED: usize = if cfg!(debug_assertions) { 160 << 10 } else { 48 << 10 };
 
 /// The limit on nesting where the stack's size is unknown, as on a coroutine's.
 const MAX_DEPTH_ON_UNKNOWN_STACK: u32 = 16;

@@ -37,6 +37,11 @@ fn chain(length: usize, last: &str, catcher: Option<usize>) -> Vec<Link> {
     links
 }
 
+fn enter_on_stack_of(bytes: usize, link: &Link) -> Result<i64> {
+    let (thread, link) = (std::thread::Builder::new().stack_size(bytes), link.clone());
+    thread.spawn(move || link.enter(1)).unwrap().join().unwrap()
+}
+
 fn rolled_back(links: &[Link]) -> Vec<bool> {
     links.iter().map(Link::was_rolled_back).collect()
 }
@@ -44,8 +49,19 @@ fn rolled_back(links: &[Link]) -> Vec<bool> {
 #[test]
 fn calls_nest_through_a_hundred_domains() {
     let links = chain(100, "twice", None);
-    assert_eq!(links[0].enter(1).unwrap(), 200);
+    assert_eq!(enter_on_stack_of(8 << 20, &links[0]).unwrap(), 200);
     assert_eq!(rolled_back(&links), [false; 100]);
+}
+
+#[test]
+fn a_chain_that_outgrows_the_hosts_stack_is_an_error() {
+    // Steps smaller than a level's frames, so that the end is met at every distance.
+    for kibibytes in (256..280).step_by(6) {
+        match enter_on_stack_of(kibibytes << 10, &chain(40, "twice", None)[0]) {
+            Ok(result) => assert_eq!(result, 80),
+            Err(error) => assert!(format!("{error:#}").contains("nested too deeply"), "{error:#}"),
+        }
+    }
 }
 
 #[test]
