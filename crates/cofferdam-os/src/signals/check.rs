@@ -16,9 +16,11 @@ const CHECK_INTERVAL: Duration = Duration::from_micros(250);
 /// Under the keys engine a check also reads all 64 signals' actions, which can take 50 µs.
 const WRAP_INTERVAL: Duration = Duration::from_millis(5);
 
-/// How often a busy thread checks. It counts calls, since even the clock costs too much.
+/// How often a busy thread checks.
 const BUSY_PERIOD: Duration = Duration::from_millis(4);
-const MAX_SKIPPED: u32 = 8191;
+/// Calls this close together cannot each afford the clock, so `STRIDE` of them go without.
+const TIGHT_LOOP: Duration = Duration::from_micros(2);
+const STRIDE: u32 = 63;
 
 /// A leaky bucket, kept as the time at which it will be full again.
 struct Budget(Cell<Option<Instant>>);
@@ -34,34 +36,62 @@ impl Budget {
     }
 }
 
+/// The time since a busy thread's last check.
+#[derive(Clone, Copy)]
+struct Busy {
+    since: Instant,
+    calls: u32,
+    stride: u32,
+}
+
 thread_local! {
-    /// The calls left before the next check.
+    /// The calls left before the next look at the clock.
     static SKIP: Cell<u32> = const { Cell::new(0) };
-    /// When the last check was, and how many calls it chose to skip.
-    static LAST: Cell<Option<(Instant, u32)>> = const { Cell::new(None) };
+    static BUSY: Cell<Option<Busy>> = const { Cell::new(None) };
     static CHECKS: Budget = const { Budget(Cell::new(None)) };
     static WRAPS: Budget = const { Budget(Cell::new(None)) };
 }
 
-/// Checks, unless this thread is backing off.
+/// Checks, unless this thread is busy and has just done so.
 #[inline(always)]
 pub fn when_due() {
     match SKIP.get().checked_sub(1) {
         Some(left) => SKIP.set(left),
-        None => now(),
+        None => look_at_clock(),
     }
+}
+
+#[cold]
+fn look_at_clock() {
+    let now = Instant::now();
+    let is_busy = match BUSY.get() {
+        None => !CHECKS.with(|budget| budget.spend(now, CHECK_INTERVAL)),
+        Some(Busy { since, calls, stride }) => {
+            let (elapsed, calls) = (now - since, calls + stride + 1);
+            if elapsed < BUSY_PERIOD {
+                let stride = if elapsed < TIGHT_LOOP * calls { STRIDE } else { 0 };
+                SKIP.set(stride);
+                return BUSY.set(Some(Busy { since, calls, stride }));
+            }
+            elapsed < CHECK_INTERVAL * calls
+        }
+    };
+    check(now);
+    BUSY.set(is_busy.then(|| Busy { since: Instant::now(), calls: 0, stride: 0 }));
 }
 
 /// Unblocks our signals, and installs our handler again if the host has replaced it.
 #[cold]
 pub fn now() {
+    SKIP.set(0);
+    BUSY.set(None);
+    check(Instant::now());
+}
+
+fn check(now: Instant) {
     if !install::is_installed() {
         return;
     }
-    let now = Instant::now();
-    SKIP.set(calls_to_skip(now));
-    LAST.set(Some((now, SKIP.get())));
-
     thread::unblock();
     let outcome = match install::is_in_front() {
         false => install::put_in_front(),
@@ -71,14 +101,4 @@ pub fn now() {
     if let Err(cause) = outcome {
         tracing::error!(%cause, "cannot install signal handlers again");
     }
-}
-
-fn calls_to_skip(now: Instant) -> u32 {
-    let is_affordable = CHECKS.with(|budget| budget.spend(now, CHECK_INTERVAL));
-    let Some((then, skipped)) = LAST.get() else { return 0 };
-    let time_per_call = (now - then) / (skipped.saturating_sub(SKIP.get()) + 1);
-    if is_affordable && skipped == 0 || time_per_call >= CHECK_INTERVAL {
-        return 0;
-    }
-    (BUSY_PERIOD.div_duration_f32(time_per_call) as u32).min(MAX_SKIPPED)
 }
