@@ -5,8 +5,10 @@ use object::read::elf::{CompressionHeader as _, SectionHeader as _};
 
 use super::{LE, View};
 
-/// The most that one section may hold once it is inflated.
-const MAX_SECTION_BYTES: u64 = 1 << 30;
+/// The most that a file's sections may hold together once they are inflated.
+const MAX_INFLATED_BYTES: usize = 1 << 30;
+/// Real debug files inflate to a few times their size, and a bomb to a thousand times.
+const MAX_INFLATION: usize = 32;
 
 impl<'a> View<'a> {
     pub(crate) fn build_id(self) -> Option<&'a [u8]> {
@@ -31,18 +33,26 @@ impl<'a> View<'a> {
         self.sections()?.section_by_name(LE, name.as_bytes())?.1.data(LE, self.bytes).ok()
     }
 
-    /// A copy of a section's contents, inflated if need be.
-    pub(crate) fn inflated_section(self, name: &str) -> Option<Vec<u8>> {
+    /// How many bytes [`inflated_section`](Self::inflated_section) may take for this file in all.
+    pub(crate) fn inflation_budget(self) -> usize {
+        self.bytes.len().saturating_mul(MAX_INFLATION).min(MAX_INFLATED_BYTES)
+    }
+
+    /// A copy of a section's contents, inflated if need be. Takes its size from `budget`.
+    pub(crate) fn inflated_section(self, name: &str, budget: &mut usize) -> Option<Vec<u8>> {
         let (_, section) = self.sections()?.section_by_name(LE, name.as_bytes())?;
         let Some((header, offset, length)) = section.compression(LE, self.bytes).ok()? else {
-            return section.data(LE, self.bytes).ok().map(Vec::from);
+            let contents = section.data(LE, self.bytes).ok()?;
+            *budget = budget.checked_sub(contents.len())?;
+            return Some(contents.into());
         };
-        let size = header.ch_size(LE);
-        if header.ch_type(LE) != elf::ELFCOMPRESS_ZLIB || size > MAX_SECTION_BYTES {
+        if header.ch_type(LE) != elf::ELFCOMPRESS_ZLIB {
             return None;
         }
+        let size = header.ch_size(LE) as usize;
+        *budget = budget.checked_sub(size)?;
         let packed = self.bytes.get(offset as usize..)?.get(..length as usize)?;
-        miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(packed, size as usize).ok()
+        miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(packed, size).ok()
     }
 }
 

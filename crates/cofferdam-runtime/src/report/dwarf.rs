@@ -1,7 +1,7 @@
 //! The source lines and inlined calls at an address, from DWARF.
 //!
 //! The sections are untrusted, so nothing here recurses, as `addr2line` does for inlined calls,
-//! and each search has a deadline. What makes no sense reads as missing.
+//! each table has a limit, and each search has a deadline. What makes no sense reads as missing.
 
 use std::ffi::OsStr;
 use std::ops::Range;
@@ -12,24 +12,21 @@ use std::time::{Duration, Instant};
 
 use cofferdam_os::fork::Mutex;
 use gimli::{AttributeValue, DebugInfoOffset, DwarfSections, EndianSlice, LittleEndian};
-use gimli::{SectionId, UnitOffset, constants};
+use gimli::{LineInstruction, LineRow, SectionId, UnitOffset, constants};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::demangle::demangle;
+use super::dwarf_tables::{self as tables, Dwarf, Unit};
 use crate::elf::View;
 
-type Reader<'a> = EndianSlice<'a, LittleEndian>;
-type Dwarf<'a> = gimli::Dwarf<Reader<'a>>;
-type Unit<'a> = gimli::Unit<Reader<'a>>;
-
-/// For indexing a file, or for one look-up. Only a file that was made to be slow comes near it.
-const TIME_LIMIT: Duration = Duration::from_secs(20);
+/// For indexing a file, or for one backtrace. Only a file that was made to be slow comes near it.
+pub(super) const TIME_LIMIT: Duration = Duration::from_secs(20);
 const MAX_RANGES: usize = 4 << 20;
 const MAX_INLINED: usize = 32;
 /// How many references are followed to a function's name.
 const MAX_REFERENCES: usize = 8;
-const MAX_PATH_BYTES: usize = 4096;
-const MAX_REMEMBERED: usize = 4096;
+const MAX_PATH_BYTES: usize = 1024;
+const MAX_REMEMBERED: usize = 512;
 
 /// A function that is in progress at an address, and how far it has got.
 #[derive(Clone, Default)]
@@ -52,20 +49,25 @@ impl DebugInfo {
     pub fn new(file: View<'_>, supplement: Option<View<'_>>) -> Self {
         let (sections, supplement) = (sections_of(file), supplement.map(sections_of));
         let mut info = Self { sections, supplement, units: vec![], remembered: Mutex::default() };
-        info.units = Search::new(&info.dwarf()).index();
+        let deadline = Instant::now() + TIME_LIMIT;
+        info.units = Search { dwarf: &info.dwarf(), deadline }.index();
         info
     }
 
     /// The functions at an unrelocated address, innermost first. All but the last are inlined.
-    pub fn scopes_at(&self, address: u64) -> Arc<[Scope]> {
+    pub fn scopes_at(&self, address: u64, deadline: Instant) -> Arc<[Scope]> {
         if let Some(scopes) = self.remembered.lock().get(&address) {
             return scopes.clone();
         }
         let dwarf = self.dwarf();
-        let search = Search::new(&dwarf);
+        let search = Search { dwarf: &dwarf, deadline };
         let units = self.units.iter().filter(|(range, _)| range.contains(&address));
         let mut units = units.take_while(|_| search.has_time());
         let found = units.find_map(|&(_, offset)| search.scopes(offset, address));
+        // A search that was cut short could put a line in the wrong function.
+        if !search.has_time() {
+            return Arc::default();
+        }
         let scopes: Arc<[Scope]> = found.unwrap_or_default().into();
         let mut remembered = self.remembered.lock();
         if remembered.len() == MAX_REMEMBERED {
@@ -88,10 +90,11 @@ fn borrow(sections: &DwarfSections<Vec<u8>>) -> Dwarf<'_> {
 
 fn sections_of(file: View<'_>) -> DwarfSections<Vec<u8>> {
     use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugTypes};
+    let mut budget = file.inflation_budget();
     let Ok(sections) = DwarfSections::load(|id| {
         let is_needed =
             !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugTypes);
-        let contents = is_needed.then(|| file.inflated_section(id.name())).flatten();
+        let contents = is_needed.then(|| file.inflated_section(id.name(), &mut budget)).flatten();
         Ok::<_, std::convert::Infallible>(contents.unwrap_or_default())
     });
     sections
@@ -103,10 +106,6 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(dwarf: &'a Dwarf<'a>) -> Self {
-        Self { dwarf, deadline: Instant::now() + TIME_LIMIT }
-    }
-
     fn has_time(&self) -> bool {
         Instant::now() < self.deadline
     }
@@ -115,9 +114,9 @@ impl<'a> Search<'a> {
     fn index(&self) -> Vec<(Range<u64>, DebugInfoOffset)> {
         let (mut index, mut listed) = (Vec::new(), FxHashSet::default());
         let mut headers = self.dwarf.debug_aranges.headers();
-        while let Ok(Some(header)) = headers.next() {
-            let (mut entries, offset) = (header.entries(), header.debug_info_offset());
-            let ranges = code_ranges(|| Some(entries.next().ok()??.range()));
+        while let (Ok(Some(header)), true) = (headers.next(), self.has_time()) {
+            let Some(mut entries) = tables::address_ranges(self.dwarf, &header) else { continue };
+            let (ranges, offset) = (code_ranges(|| entries.next()), header.debug_info_offset());
             index.extend(ranges.take(MAX_RANGES - index.len()).map(|range| (range, offset)));
             listed.insert(offset);
         }
@@ -125,7 +124,7 @@ impl<'a> Search<'a> {
         while let (Ok(Some(header)), true) = (headers.next(), self.has_time()) {
             if let Some(offset) = header.offset().as_debug_info_offset()
                 && !listed.contains(&offset)
-                && let Ok(unit) = self.dwarf.unit(header)
+                && let Some(unit) = tables::unit(self.dwarf, header)
                 && let Ok(mut entries) = self.dwarf.unit_ranges(&unit)
             {
                 let ranges = code_ranges(|| entries.next().ok()?);
@@ -136,7 +135,7 @@ impl<'a> Search<'a> {
     }
 
     fn scopes(&self, unit: DebugInfoOffset, address: u64) -> Option<Vec<Scope>> {
-        let unit = self.dwarf.unit(self.dwarf.debug_info.header_from_offset(unit).ok()?).ok()?;
+        let unit = tables::unit(self.dwarf, self.dwarf.debug_info.header_from_offset(unit).ok()?)?;
         let mut scopes = self.functions(&unit, address).unwrap_or_default();
         let source = self.line(&unit, address);
         match scopes.last_mut() {
@@ -208,20 +207,30 @@ impl<'a> Search<'a> {
             let header;
             (offset, header) = std::iter::from_fn(|| headers.next().ok()?)
                 .find_map(|header| Some((target.to_unit_offset(&header)?, header)))?;
-            other_unit = Some(dwarf.unit(header).ok()?);
+            other_unit = Some(tables::unit(dwarf, header).filter(|_| self.has_time())?);
         }
         None
     }
 
     fn line(&self, unit: &Unit<'a>, address: u64) -> Option<(PathBuf, u32)> {
-        let (mut rows, mut sequence) = (unit.line_program.clone()?.rows(), None);
+        let (header, mut program) =
+            unit.line_program.as_ref().map(|it| (it.header(), it.clone()))?;
+        let (mut instructions, mut row) = (header.instructions(), LineRow::new(header));
+        let mut sequence = None;
         loop {
-            let row = *rows.next_row().ok()??.1;
+            let instruction = instructions.next_instruction(header).ok()??;
+            // No compiler defines files here, and gimli would keep any number of them.
+            if matches!(instruction, LineInstruction::DefineFile(_))
+                || !row.execute(instruction, &mut program).ok()?
+            {
+                continue;
+            }
             let (start, previous) = sequence.unwrap_or((row.address(), row));
             if start != 0 && (previous.address()..row.address()).contains(&address) {
                 return self.source(unit, previous.file_index(), previous.line()?.get());
             }
             sequence = (!row.end_sequence()).then_some((start, row));
+            row.reset(header);
         }
     }
 

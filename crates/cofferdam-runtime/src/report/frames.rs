@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 use std::path::Path;
+use std::time::Instant;
 
 use cofferdam_os::error::{Escaped, Frame, Location};
 
@@ -26,11 +27,16 @@ pub(crate) fn symbolize(address: u64, instruction: u64, module: Option<&Module>)
 }
 
 /// The functions that are inlined at `instruction`, innermost first, and then `frame` itself, with
-/// all that the module's debug information says of them.
-pub(super) fn with_source(frame: &Frame, instruction: u64, module: Option<&Module>) -> Vec<Frame> {
-    let described = module.and_then(|module| {
+/// all that the module's debug information says of them before `deadline`.
+pub(super) fn with_source(
+    frame: &Frame,
+    instruction: u64,
+    module: Option<&Module>,
+    deadline: Instant,
+) -> Vec<Frame> {
+    let described = module.filter(|_| Instant::now() < deadline).and_then(|module| {
         let (_, unrelocated) = module.locate(instruction)?;
-        let scopes = debug_files::of(module)?.scopes_at(unrelocated);
+        let scopes = debug_files::of(module)?.scopes_at(unrelocated, deadline);
         let (outermost, inlined) = scopes.split_last()?;
         let mut own = Location { source: outermost.source.clone(), ..Location::of(frame) };
         if own.function.is_none() && outermost.function.is_some() {

@@ -7,6 +7,7 @@ mod crash;
 mod debug_files;
 mod demangle;
 mod dwarf;
+mod dwarf_tables;
 mod fingerprint;
 mod frames;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod text;
 mod unwind;
 
 use std::fmt::{self, Formatter};
+use std::time::Instant;
 
 use cofferdam_os::error::{self, Facts, Frame, Report};
 use cofferdam_os::fork::OnceLock;
@@ -75,8 +77,10 @@ impl Report for LazyReport {
 
     fn backtrace(&self) -> &[Frame] {
         let (frames, instructions) = self.frames();
-        let expand = |(frame, &at)| frames::with_source(frame, at, self.crash.module_at(at));
         lazily::<Vec<_>>(&self.backtrace, || {
+            let deadline = Instant::now() + dwarf::TIME_LIMIT;
+            let expand =
+                |(frame, &at)| frames::with_source(frame, at, self.crash.module_at(at), deadline);
             frames.iter().zip(instructions).flat_map(expand).collect()
         })
     }

@@ -96,6 +96,58 @@ fn a_debug_file_is_found_by_build_id() {
     rerun(test, this_program().env("COFFERDAM_DEBUG_PATH", directory.path()));
 }
 
+/// The line of the innermost frame, once `objcopy` has replaced a section and used `flags`.
+fn line_after(
+    section: &str,
+    change: impl FnOnce(Vec<u8>) -> Vec<u8>,
+    flags: &[&str],
+) -> Option<u32> {
+    let (directory, library) = (tempfile::tempdir().unwrap(), build(&["-gdwarf-4"]));
+    let objcopy = || {
+        let mut command = Command::new("objcopy");
+        command.current_dir(&directory);
+        command
+    };
+    let (setting, contents) = (format!("{section}=contents"), directory.path().join("contents"));
+    succeed(objcopy().args(["--dump-section", &setting]).arg(&library).arg("changed.so"));
+    fs::write(&contents, change(fs::read(&contents).unwrap())).unwrap();
+    succeed(objcopy().args(["--update-section", &setting, "changed.so"]));
+    succeed(objcopy().args(flags).arg("changed.so"));
+    parse(&mut guest(&directory.path().join("changed.so"), policy()), 8).backtrace()[0].line()
+}
+
+/// Puts `padding` at `offset` in a table, and adds its size to the 32-bit lengths at `lengths`.
+fn padded(mut table: Vec<u8>, offset: usize, padding: &[u8], lengths: &[usize]) -> Vec<u8> {
+    for &at in lengths {
+        let length: &mut [u8; 4] = table[at..].first_chunk_mut().unwrap();
+        *length = (u32::from_le_bytes(*length) + padding.len() as u32).to_le_bytes();
+    }
+    [&table[..offset], padding, &table[offset..]].concat()
+}
+
+#[test]
+fn a_long_run_of_empty_address_ranges_is_skipped() {
+    let change = |table| padded(table, 16, &vec![0; 2 << 20], &[0]);
+    assert_eq!(line_after(".debug_aranges", change, &[]), Some(line("the read")));
+}
+
+#[test]
+fn debug_information_that_would_fill_the_hosts_memory_is_left_out() {
+    for (size, expected) in [(16, Some(line("the read"))), (4 << 20, None)] {
+        let change = |table| [table, vec![0; 2 * size]].concat();
+        let flags = ["--compress-debug-sections=zlib"];
+        assert_eq!(line_after(".debug_line", change, &flags), expected);
+
+        // Two bytes are a directory, and the host keeps dozens for each.
+        let change = |table: Vec<u8>| {
+            let start = 15 + table[15] as usize;
+            let end = start + table[start..].windows(2).position(|it| it == [0, 0]).unwrap();
+            padded(table, end + 1, &b"d\0".repeat(size / 2), &[0, 6])
+        };
+        assert_eq!(line_after(".debug_line", change, &[]), expected);
+    }
+}
+
 #[test]
 fn a_fingerprint_is_the_same_for_the_same_bug_and_differs_for_another() {
     let library = build(&[]);
