@@ -89,7 +89,7 @@ impl Binary {
             false => 0,
         };
         if span.start + bias < memory.usable().start
-            || span.end + bias > memory.usable().end.min(LOW_ADDRESSES)
+            || span.end + bias > memory.usable().end.min(memory.usable().start + LOW_ADDRESSES)
         {
             let why = format!(
                 "it needs addresses {span:#x?}, and a program gets 1 MiB to 4 GiB: link it as PIE"

@@ -70,7 +70,7 @@ pub(super) fn find_room(
     let end = end.min(usable.end);
     let at_hint = hint.max(usable.start)..hint.saturating_add(length).min(end);
     // A mapping that needs high addresses leaves the low ones, where Regions go.
-    let low_end = end.min(LOW_ADDRESSES);
+    let low_end = if usable.start >= LOW_ADDRESSES { end } else { end.min(LOW_ADDRESSES) };
     let spans =
         [at_hint, layout.mappings..low_end, page_up(layout.heap.end)..low_end, low_end..end];
     let start = spans.into_iter().find_map(|within| table.find_free(within, length, PAGE));
