@@ -66,7 +66,7 @@ impl MemoryCall<'_> {
             // Linux would refuse it too.
             return Err(starve(self.record, None));
         }
-        if self.machine.memory.usable().end > LOW_ADDRESSES {
+        if self.machine.memory.usable().end - self.machine.memory.usable().start > LOW_ADDRESSES {
             // It is on the process engine already.
         } else if !self.move_to_larger_engine()? {
             return match found {

@@ -183,7 +183,9 @@ impl MemoryCall<'_> {
         };
         let (range, is_unreserved) = if is_fixed {
             let (range, memory) = (pages(address, length)?, &self.machine.memory);
-            if range.start < memory.usable().start || range.end > Machine::MOST_ADDRESSES {
+            if range.start < memory.usable().start
+                || range.end > Machine::MOST_ADDRESSES.max(memory.usable().end)
+            {
                 return Err(Denied::Full);
             }
             let freed = memory.table().parts(&range).iter().map(Mapping::charge).sum();
