@@ -32,7 +32,8 @@ static cofferdam_status keep(call_frame *frame, cofferdam_status status) {
     return status;
 }
 
-cofferdam_status cofferdam_go_call(call_frame *frame) {
+cofferdam_status cofferdam_go_call(uintptr_t address) {
+    call_frame *frame = (call_frame *)address;
     cofferdam_value values[MAX_ARGUMENTS];
     size_t passed = 0;
     cofferdam_status status = keep(frame, attempt(frame, values, &passed));

@@ -25,4 +25,5 @@ typedef struct {
     argument result, arguments[MAX_ARGUMENTS];
 } call_frame;
 
-cofferdam_status cofferdam_go_call(call_frame *frame);
+/* Takes a call_frame's address. Given a pointer, cgo would search it for Go's own at each call. */
+cofferdam_status cofferdam_go_call(uintptr_t address);

@@ -184,6 +184,26 @@ func TestAContextEndsItsCallAndNoOther(t *testing.T) {
 	expect(t, err, cofferdam.ErrTimeout, "after 20ms")
 }
 
+func TestAContextEndsTheWaitBehindAnotherCall(t *testing.T) {
+	f := open(t, cofferdam.Options{})
+	pause, rand := must(f.Func("sleep", "unsigned (unsigned)")), must(f.Func("rand", "int ()"))
+	long, cancel := context.WithCancel(background)
+	ended := make(chan error)
+	go func() {
+		_, err := f.Call(long, pause, 1000)
+		ended <- err
+	}()
+	// A call that never got its turn has the context's own error.
+	for err := error(nil); err != context.DeadlineExceeded; {
+		short, stop := context.WithTimeout(background, 50*time.Millisecond)
+		_, err = f.Call(short, rand)
+		stop()
+	}
+	cancel()
+	expect(t, <-ended, context.Canceled, "")
+	must(f.Call(background, rand))
+}
+
 func TestGoroutinesShareAPool(t *testing.T) {
 	f := open(t, cofferdam.Options{})
 	crc, rand, seed := must(f.Func("crc32", checksum)), must(f.Func("rand", "int ()")), must(f.Func("srand", "void (unsigned)"))

@@ -6,12 +6,9 @@ import "C"
 
 import (
 	"context"
-	"errors"
-	"math"
 	"runtime"
 	"strings"
 	"sync"
-	"time"
 	"unsafe"
 )
 
@@ -25,9 +22,9 @@ type Domain struct {
 }
 
 type instance struct {
-	frame     *C.call_frame
-	pinner    runtime.Pinner
-	canceller *C.cofferdam_canceller
+	frame   *C.call_frame
+	pinner  runtime.Pinner
+	watcher watcher
 	// The policy's timeout in seconds, or infinity.
 	timeout float64
 }
@@ -52,7 +49,11 @@ func (l *Library) NewDomain() (*Domain, error) {
 // time of the call: a string, with a NUL added, or a slice of or a pointer to sized numbers or structs
 // of them. A slice or a pointer is copied back after a successful call, unless its parameter points to const.
 func (d *Domain) Call(ctx context.Context, function *Func, arguments ...any) (Value, error) {
-	d.mutex.Lock()
+	if !d.mutex.TryLock() {
+		if err := d.waitForTurn(ctx); err != nil {
+			return Value{}, err
+		}
+	}
 	defer d.mutex.Unlock()
 	if d.instance == nil {
 		return Value{}, d.closedError()
@@ -69,53 +70,40 @@ func (d *Domain) Call(ctx context.Context, function *Func, arguments ...any) (Va
 	}
 	frame.function, frame.count, frame.timeout = function.raw, C.size_t(len(arguments)), C.double(d.timeout)
 	if ctx.Done() != nil {
-		stop, err := d.follow(ctx)
+		left, err := d.watcher.start(ctx, frame.domain)
 		if err != nil {
 			return Value{}, err
 		}
-		defer stop()
+		defer d.watcher.stop()
+		frame.timeout = C.double(min(d.timeout, left))
 	}
-	if kind := C.cofferdam_go_call(frame); kind != C.COFFERDAM_OK {
+	if kind := C.cofferdam_go_call(C.uintptr_t(uintptr(unsafe.Pointer(frame)))); kind != C.COFFERDAM_OK {
 		return Value{}, newError(kind, frame.failure)
 	}
 	return Value{frame.result.kind, frame.result.word, frame.result.origin}, nil
 }
 
-// follow has the next call end when ctx does. Once stop has returned, ctx cannot end a later one.
-func (i *instance) follow(ctx context.Context) (stop func(), err error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
+// waitForTurn locks the domain, unless ctx ends first.
+func (d *Domain) waitForTurn(ctx context.Context) error {
+	if ctx.Done() == nil {
+		d.mutex.Lock()
+		return nil
 	}
-	deadline, hasDeadline := ctx.Deadline()
-	if hasDeadline {
-		left := time.Until(deadline)
-		if left <= 0 {
-			return nil, context.DeadlineExceeded
+	locked := make(chan struct{})
+	go func() {
+		d.mutex.Lock()
+		select {
+		case locked <- struct{}{}:
+		case <-ctx.Done():
+			d.mutex.Unlock()
 		}
-		i.frame.timeout = C.double(math.Min(i.timeout, left.Seconds()))
+	}()
+	select {
+	case <-locked:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
 	}
-	if i.canceller == nil {
-		var made *C.cofferdam_canceller
-		if err := check(func() status { return C.cofferdam_canceller_new(i.frame.domain, &made) }); err != nil {
-			return nil, err
-		}
-		i.canceller = made
-	}
-	var cancelling sync.WaitGroup
-	cancelling.Add(1)
-	forget := context.AfterFunc(ctx, func() {
-		defer cancelling.Done()
-		// The domain's own deadline ends the call as a timeout, which its counters then show.
-		if !hasDeadline || !errors.Is(ctx.Err(), context.DeadlineExceeded) {
-			C.cofferdam_cancel(i.canceller)
-		}
-	})
-	return func() {
-		if !forget() {
-			cancelling.Wait()
-			C.cofferdam_cancel_withdraw(i.canceller)
-		}
-	}, nil
 }
 
 // use runs an operation of the C library on the domain.
@@ -228,7 +216,7 @@ func (d *Domain) Close() error {
 		return invalid("the domain is its pool's: close the pool")
 	}
 	if taken := d.take(); taken != nil {
-		C.cofferdam_canceller_free(taken.canceller)
+		C.cofferdam_canceller_free(taken.watcher.canceller)
 		C.cofferdam_domain_free(taken.frame.domain)
 		C.free(unsafe.Pointer(taken.frame))
 	}
