@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::io::{self, Read, Write};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 
 use cofferdam::ErrorKind::{BadReply, BadWrite, Deadlock, Timeout, Unavailable, Unsupported};
 use cofferdam::sandbox::{configure, counters};
-use cofferdam::{Engine, Result, guest, sandbox};
+use cofferdam::{Engine, OverBudget, Policy, Result, guest, sandbox};
 use testkit::fails;
 
 use crate::{crash, start};
@@ -176,6 +177,29 @@ fn dropping_a_handle_drops_the_object_in_its_domain() {
     let mut words = [0; 3];
     reader.read_exact(&mut words).unwrap();
     assert_eq!((&words, counters("Journal").unwrap().domains), (b"bye", 0));
+}
+
+#[test]
+fn objects_keep_their_state_when_anothers_crash_reloads_the_image() {
+    struct Survivor(u8);
+    fn reload_at_once(policy: Policy) -> Policy {
+        policy.fault_budget(1, Duration::from_secs(3600), OverBudget::Reload)
+    }
+    #[sandbox(policy = reload_at_once)]
+    impl Survivor {
+        fn new(number: u8) -> Self {
+            Self(number)
+        }
+
+        fn get(&self, crashes: bool) -> Result<u8> {
+            if crashes { crash() } else { Ok(self.0) }
+        }
+    }
+    start();
+    let [healthy, crashed] = [1, 2].map(Survivor::new);
+    fails(crashed.get(true), BadWrite, "crash");
+    assert_eq!([healthy, Survivor::new(3)].map(|it| it.get(false).unwrap()), [1, 3]);
+    assert_eq!(counters("Survivor").unwrap().reloads, 1);
 }
 
 #[test]

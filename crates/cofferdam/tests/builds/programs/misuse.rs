@@ -19,7 +19,7 @@ fn text(_: &mut str) {} // this argument cannot be written back from a domain
 fn result() -> Result<Opaque, cofferdam::Error> { todo!() } // this result cannot be copied out
 
 #[sandbox]
-fn error() -> std::io::Result<()> { todo!() } // this result cannot be copied out
+fn error() -> Result<(), std::fmt::Error> { todo!() } // this result cannot be copied out
 
 #[sandbox(init = Vec::<u8>::new)] // an `init` function cannot return `Vec<u8>`
 fn initialised() {}
