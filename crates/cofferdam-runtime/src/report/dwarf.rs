@@ -50,7 +50,7 @@ impl DebugInfo {
         let (sections, supplement) = (sections_of(file), supplement.map(sections_of));
         let mut info = Self { sections, supplement, units: vec![], remembered: Mutex::default() };
         let deadline = Instant::now() + TIME_LIMIT;
-        info.units = Search { dwarf: &info.dwarf(), deadline }.index();
+        info.units = or_nothing(|| Search { dwarf: &info.dwarf(), deadline }.index());
         info
     }
 
@@ -63,7 +63,7 @@ impl DebugInfo {
         let search = Search { dwarf: &dwarf, deadline };
         let units = self.units.iter().filter(|(range, _)| range.contains(&address));
         let mut units = units.take_while(|_| search.has_time());
-        let found = units.find_map(|&(_, offset)| search.scopes(offset, address));
+        let found = or_nothing(|| units.find_map(|&(_, offset)| search.scopes(offset, address)));
         // A search that was cut short could put a line in the wrong function.
         if !search.has_time() {
             return Arc::default();
@@ -82,6 +82,11 @@ impl DebugInfo {
         dwarf.sup = self.supplement.as_ref().map(borrow).map(Arc::new);
         dwarf
     }
+}
+
+/// gimli adds and multiplies numbers from the file unchecked, which panics in a build with overflow checks.
+fn or_nothing<T: Default>(search: impl FnOnce() -> T) -> T {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(search)).unwrap_or_default()
 }
 
 fn borrow(sections: &DwarfSections<Vec<u8>>) -> Dwarf<'_> {
