@@ -15,6 +15,7 @@ use crate::Target;
 
 /// Shorter than a scheduler's time slice, and far longer than reading the clock.
 const ROUND: Duration = Duration::from_millis(1);
+const WARM_UP: Duration = Duration::from_millis(50);
 /// The least time for a row, and the most that is spent on narrowing its margin.
 const TIME_PER_ROW: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(6)];
 const WANTED_MARGIN: f64 = 0.01;
@@ -195,11 +196,13 @@ impl Pair {
     }
 }
 
-/// How many operations fill a round. Measured twice, so that one interruption cannot decide it.
+/// How many operations fill a round. Measured until the first calls, which check more, are past.
 fn fill_round(side: &mut dyn Subject) -> Result<u64> {
-    let mut count = 1;
-    while side.time(count)? < ROUND || side.time(count)? < ROUND {
-        count *= 2;
+    let (start, mut count) = (Instant::now(), 1);
+    while start.elapsed() < WARM_UP {
+        while side.time(count)? < ROUND {
+            count *= 2;
+        }
     }
     Ok(count)
 }
