@@ -227,7 +227,7 @@ class Instance:
         raise error from cause
 
     def _is_starved(self) -> bool:
-        return any("memory=" in it or "4 GiB" in it for it in self.native.refusals())
+        return any("memory=" in it or "addresses" in it for it in self.native.refusals())
 
     def _add_python_frames(self, error: Error) -> None:
         if error.kind in ("cancelled", "refused") or not error.backtrace:

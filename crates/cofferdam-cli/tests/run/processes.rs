@@ -5,7 +5,7 @@ use std::io::Read;
 
 use serde_json::Value;
 
-use crate::harness::{Place, build, run, start};
+use crate::harness::{PYTHON, Place, build, run, start};
 
 #[test]
 fn shells_run_pipelines_jobs_and_substitutions() {
@@ -16,6 +16,14 @@ fn shells_run_pipelines_jobs_and_substitutions() {
         (echo one; yes two | head -n 1) >file; head <file
         missing 2>/dev/null; echo $?"#;
     Place::new().agrees("--write .", &["sh", "-c", script]);
+}
+
+#[test]
+fn a_script_that_is_locked_can_be_run_again() {
+    let place = Place::new().executable("script", "#!/bin/sh\necho ran\n");
+    let lock = "import fcntl, os; fcntl.lockf(file := open('script'), fcntl.LOCK_SH)";
+    let run_twice = format!("{lock}; [os.spawnl(os.P_WAIT, 'script', 'script') for _ in 'ab']");
+    place.agrees("--read .", &[PYTHON, "-Sc", &run_twice]);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! The `ioctl` requests that a guest may make of a terminal. None of them can inject input.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 
 use crate::io::checked;
@@ -67,6 +68,18 @@ impl TerminalRequest {
         // `MAX_SIZE` bytes.
         checked(unsafe { libc::ioctl(terminal.as_raw_fd(), self.number, argument) }).map(drop)
     }
+}
+
+/// Opens the other end of a pseudo-terminal. It does not block, or become the controlling terminal.
+pub fn open_peer(master: BorrowedFd, flags: OFlags) -> Result<OwnedFd> {
+    if !rustix::termios::isatty(master) {
+        return Err(Errno::NOTTY);
+    }
+    let flags = flags | OFlags::NOCTTY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    // SAFETY: on a terminal, this request takes a number.
+    let peer = unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCGPTPEER, flags.bits() as usize) };
+    // SAFETY: its result is a new descriptor.
+    checked(peer).map(|_| unsafe { OwnedFd::from_raw_fd(peer) })
 }
 
 /// The bytes written to a socket that its peer has not received yet.

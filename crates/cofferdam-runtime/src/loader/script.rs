@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -73,9 +73,11 @@ fn interpreter_of(path: &Path) -> Result<Option<Vec<OsString>>> {
 }
 
 /// The interpreter that a file's `#!` line names, and its one argument if there is any.
-pub fn interpreter_line(file: &File) -> Result<Option<Vec<OsString>>, String> {
-    let mut start = Vec::new();
-    file.take(MAX_LINE).read_to_end(&mut start).map_err(|cause| cause.to_string())?;
+pub fn interpreter_line(mut file: &File) -> Result<Option<Vec<OsString>>, String> {
+    let mut start = Vec::with_capacity(MAX_LINE as usize);
+    // While a file is locked, its descriptors are kept and used again.
+    let read = file.rewind().and_then(|()| file.take(MAX_LINE).read_to_end(&mut start));
+    read.map_err(|cause| cause.to_string())?;
     let Some(rest) = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start).strip_prefix(b"#!")
     else {
         return Ok(None);

@@ -17,7 +17,7 @@ use super::splits::Splits;
 use super::table::{LookupHints, Table};
 use super::watch::CodeChanges;
 use super::working_set::WorkingSet;
-use super::{AddressSpace, Backing, BadAddress, GuestMemory, Mapping, Rights, Snapshot};
+use super::{AddressSpace, Backing, BadAddress, GuestMemory, MappedIn, Mapping, Rights, Snapshot};
 use crate::report::Module;
 use crate::{Error, ErrorKind, Policy};
 
@@ -70,6 +70,8 @@ pub struct MemoryManager<S: ?Sized = dyn AddressSpace> {
     /// The generation in which the Regions were mapped. A forked child has its own copies of them.
     pub(super) fork_generation: u32,
     pub(super) charged: u64,
+    /// Some mapping may be unreserved, so the guest must run only while the monitor is watching.
+    pub(crate) has_unreserved: bool,
     /// The other bytes that the host holds for the guest, which count toward the limit too.
     pub held: u64,
     /// The bytes that the domain's other processes have, which count too.
@@ -110,6 +112,7 @@ impl<S: AddressSpace> MemoryManager<S> {
             regions: Arc::default(),
             fork_generation: fork::generation(),
             charged: 0,
+            has_unreserved: false,
             held: 0,
             elsewhere: 0,
             code_changes: CodeChanges::default(),
@@ -327,7 +330,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     fn change(
         &mut self,
         range: &Range<u64>,
-        new: Vec<Mapping>,
+        mut new: Vec<Mapping>,
         contents: Option<Contents>,
         apply: impl FnOnce(&mut S, &[Mapping]) -> Result<(), Errno>,
     ) -> Result<(), Denied> {
@@ -341,7 +344,13 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         if old.iter().any(|mapping| matches!(mapping.backing, Backing::Region(_))) {
             return Err(Errno::PERM.into());
         }
-        let charge = |mappings: &[Mapping]| mappings.iter().map(Mapping::charge).sum::<u64>();
+        let mapped_in = self.space.mapped_in();
+        for mapping in new.iter_mut().filter(|it| matches!(it.backing, Backing::File(_))) {
+            // A child runs such code from a copy, which is as much memory as if it were written.
+            mapping.pristine &=
+                mapped_in != MappedIn::Child || !mapping.rights.contains(Rights::EXEC);
+        }
+        let charge = |all: &[Mapping]| all.iter().map(|it| it.cost(mapped_in)).sum::<u64>();
         let charged = self.charged + charge(&new) - charge(&old);
         if charged.saturating_sub(self.charged) > self.room().saturating_sub(self.held) {
             return Err(Denied::MemoryLimit);
@@ -367,6 +376,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         }
         self.code_changes.layout |=
             old.iter().chain(&new).any(|each| each.rights.contains(Rights::EXEC));
+        self.has_unreserved |= new.iter().any(|each| each.traits.is_unreserved);
         Arc::make_mut(&mut self.table).replace(range, new);
         self.charged = charged;
         self.fit_unmapped_to_limit();

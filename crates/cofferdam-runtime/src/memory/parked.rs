@@ -8,7 +8,8 @@ use rustix::io::Errno;
 use super::snapshot::{ZEROS, for_each_page};
 use super::working_set::Entry;
 use super::{
-    AddressSpace, Backing, Mapping, MemoryManager, PAGE, Rights, Snapshot, Table, page_down,
+    AddressSpace, Backing, MappedIn, Mapping, MemoryManager, PAGE, Rights, Snapshot, Table,
+    page_down,
 };
 use crate::Policy;
 
@@ -54,7 +55,7 @@ impl ParkedMemory {
 impl<S: AddressSpace> MemoryManager<S> {
     /// A manager that knows the mappings of `snapshot`, over a `space` that has none of its own.
     pub fn of_snapshot(space: S, snapshot: &Snapshot, policy: &Policy) -> Self {
-        let (table, charged) = (snapshot.table.clone(), snapshot.table.charge());
+        let (table, charged) = (snapshot.table.clone(), snapshot.table.cost(MappedIn::Nowhere));
         Self { table, charged, ..Self::new(space, policy) }
     }
 }
@@ -102,7 +103,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         self.narrow_offer(None);
         parked.regions.iter().for_each(|region| self.forget_changes(&region.range));
         (self.table, self.regions) = (parked.table.clone(), parked.regions.clone());
-        self.charged = self.table.charge();
+        self.charged = self.table.cost(self.space.mapped_in());
         self.code_changes.layout |= !parked.remapped.is_empty();
         for range in &parked.remapped {
             self.mark_remapped(range.clone());

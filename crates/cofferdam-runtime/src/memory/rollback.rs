@@ -176,7 +176,8 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
 
     fn restore_mappings(&mut self, snapshot: &Snapshot) -> Result<(), Errno> {
         self.table = snapshot.table.clone();
-        self.charged = self.table.charge();
+        self.charged = self.table.cost(self.space.mapped_in());
+        self.has_unreserved = self.table.all().iter().any(|it| it.traits.is_unreserved);
         for region in self.regions.iter() {
             Arc::make_mut(&mut self.table).replace(&region.range, [region.clone()]);
         }

@@ -10,7 +10,7 @@ use cofferdam_os::pages::Source;
 use cofferdam_os::shared::SharedMemory;
 
 use super::ranges::{gaps, overlap};
-use super::{BadAddress, SealedFile};
+use super::{BadAddress, MappedIn, PAGE, SealedFile};
 
 /// What may be done with a page. Any right implies reading, as on the hardware.
 pub type Rights = rustix::mm::ProtFlags;
@@ -130,6 +130,20 @@ impl Mapping {
         if is_free { 0 } else { self.len() }
     }
 
+    /// The most that the kernel's page tables can take for the part beyond 4 GiB, unless the pages
+    /// themselves are charged. Reading fills those too.
+    fn far_page_tables(&self) -> u64 {
+        const ENTRY_BYTES: u64 = 8;
+        let is_free = self.charge() > 0 || (self.pristine && self.rights.is_empty());
+        let far = self.range.end.saturating_sub(self.range.start.max(1 << 32));
+        if is_free { 0 } else { far / PAGE * ENTRY_BYTES }
+    }
+
+    /// All that the mapping takes of the memory limit. Only a child has more addresses than a slot.
+    pub(super) fn cost(&self, mapped_in: MappedIn) -> u64 {
+        self.charge() + if mapped_in == MappedIn::Child { self.far_page_tables() } else { 0 }
+    }
+
     pub fn source(&self) -> Source<'_> {
         match &self.backing {
             Backing::Zeros => Source::Zeros,
@@ -206,8 +220,8 @@ impl Table {
         self.0.iter().any(|mapping| mapping.traits.is_locked || mapping.traits.is_undumped)
     }
 
-    pub(super) fn charge(&self) -> u64 {
-        self.0.iter().map(Mapping::charge).sum()
+    pub(super) fn cost(&self, mapped_in: MappedIn) -> u64 {
+        self.0.iter().map(|mapping| mapping.cost(mapped_in)).sum()
     }
 
     #[inline]

@@ -57,19 +57,36 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         entries.collect::<Result<_, _>>().map(Outline)
     }
 
+    /// What the mappings take now, with the most that their page tables could.
+    pub fn written_bytes(&mut self) -> Result<u64, Errno> {
+        let mapped_in = self.space.mapped_in();
+        let tables =
+            self.table.all().iter().map(|it| it.cost(mapped_in) - it.charge()).sum::<u64>();
+        Ok(tables + self.outline()?.written().map(|run| run.end - run.start).sum::<u64>())
+    }
+
     /// The pages of a mapping that may differ from its backing, in ascending order.
     pub fn written_pages(&mut self, mapping: &Mapping) -> Result<Vec<Range<u64>>, Errno> {
         if mapping.pristine || mapping.backing.is_shared() {
             return Ok(Vec::new());
         }
-        let range = &mapping.range;
-        let mut runs = match self.space.copied_pages(range.clone()) {
-            Some(runs) => runs,
-            None => self.search_for_data(mapping)?,
-        };
+        match self.space.copied_pages(mapping.range.clone()) {
+            Some(runs) => Ok(runs),
+            None => self.search_for_data(mapping),
+        }
+        .map(|runs| self.with_saved_pages(runs, &mapping.range))
+    }
+
+    /// The pages of an anonymous mapping that may hold something other than zeros.
+    pub fn used_pages(&self, range: &Range<u64>) -> Vec<Range<u64>> {
+        let runs = self.space.copied_pages(range.clone());
+        self.with_saved_pages(runs.unwrap_or_else(|| Vec::from([range.clone()])), range)
+    }
+
+    fn with_saved_pages(&self, mut runs: Vec<Range<u64>>, range: &Range<u64>) -> Vec<Range<u64>> {
         runs.extend(self.snapshot.iter().flat_map(|saved| saved.parts_from_files(range)));
         runs.sort_unstable_by_key(|run| run.start);
-        Ok(gaps(gaps(runs.into_iter(), range.clone()), range.clone()).collect())
+        gaps(gaps(runs.into_iter(), range.clone()), range.clone()).collect()
     }
 
     /// Reads a whole mapping, for want of the kernel's help.

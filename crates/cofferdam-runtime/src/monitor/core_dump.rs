@@ -100,12 +100,20 @@ impl Monitor {
         let size = headers.len() as u64 + core.segments.iter().map(|it| it.dumped).sum::<u64>();
         check_file_size(size)?;
         output.write_all_at(&headers, 0)?;
-        let dumped = core.segments.iter().map(|it| it.range.start..it.range.start + it.dumped);
-        let addresses = dumped.flat_map(|range| range.step_by(PAGE as usize));
-        for (address, offset) in addresses.zip((headers.len() as u64..).step_by(PAGE as usize)) {
-            if self.memory().read(address, &mut page).is_ok() && page != ZEROS {
-                output.write_all_at(&page, offset)?;
+        let (memory, mut offset) = (self.memory(), headers.len() as u64);
+        for (segment, mapping) in core.segments.iter().zip(memory.mappings()) {
+            let dumped = segment.range.start..segment.range.start + segment.dumped;
+            // Reading all of a huge mapping would take hours, and make its pages real.
+            let runs = match mapping.traits.is_unreserved {
+                true => memory.used_pages(&dumped),
+                false => Vec::from([dumped.clone()]),
+            };
+            for address in runs.into_iter().flat_map(|run| run.step_by(PAGE as usize)) {
+                if memory.read(address, &mut page).is_ok() && page != ZEROS {
+                    output.write_all_at(&page, offset + (address - dumped.start))?;
+                }
             }
+            offset += segment.dumped;
         }
         output.set_len(size)
     }

@@ -1,7 +1,10 @@
 #include "check.h"
 
+#include <dirent.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <spawn.h>
+#include <stddef.h>
 #include <sys/file.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
@@ -264,7 +267,39 @@ static void *forks(void *unused) {
     return unused;
 }
 
+static void descriptors_stand_for_processes(void) {
+    siginfo_t info;
+    pid_t child = CHILD(linger());
+    struct pollfd handle = {syscall(SYS_pidfd_open, child, O_NONBLOCK), POLLIN, 0};
+    CHECK(fcntl(handle.fd, F_GETFD) == FD_CLOEXEC && poll(&handle, 1, 0) == 0);
+    FAILS(read(handle.fd, &info, sizeof info), EINVAL);
+    FAILS(waitid(P_PIDFD, handle.fd, &info, WEXITED), EAGAIN);
+    CHECK(syscall(SYS_pidfd_send_signal, handle.fd, SIGKILL, NULL, 0) == 0 && poll(&handle, 1, -1) == 1);
+    CHECK(waitid(P_PIDFD, handle.fd, &info, WEXITED) == 0 && info.si_pid == child);
+    FAILS(syscall(SYS_pidfd_send_signal, handle.fd, 0, NULL, 0), ESRCH);
+    FAILS(syscall(SYS_pidfd_open, child, 0), ESRCH);
+    CHECK(close(handle.fd) == 0);
+
+    child = syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &handle.fd, NULL, NULL);
+    if (child == 0) _exit(3);
+    CHECK(poll(&handle, 1, -1) == 1 && ending(child) == EXITED(3) && close(handle.fd) == 0);
+}
+
+// This is how a child gets rid of its parent's descriptors before it runs a program.
+static void descriptors_can_be_closed_as_they_are_listed(void) {
+    _Alignas(8) char entry[32];
+    int listing = open("/proc/self/fd", O_RDONLY | O_DIRECTORY), closed = 0;
+    for (int fd = 100; fd < 110; fd++) CHECK(dup2(listing, fd) == fd);
+    while (getdents64(listing, entry, sizeof entry) > 0) {
+        int fd = atoi(entry + offsetof(struct dirent64, d_name));
+        closed += fd >= 100 && fd < 110 && close(fd) == 0;
+    }
+    CHECK(closed == 10 && close(listing) == 0);
+}
+
 static void checks(void) {
+    descriptors_can_be_closed_as_they_are_listed();
+    descriptors_stand_for_processes();
     memory_is_copied();
     statuses();
     signals();

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::{CType, Provenance};
 use crate::{Error, ErrorKind, Result};
 
-/// No domain holds more than this, so no single transfer can be larger.
+/// The most that one transfer or allocation may have, which bounds a count that a guest chose.
 const MAX_BYTES: usize = 4 << 30;
 
 /// A single value up to this size is converted on the stack.
@@ -68,7 +68,7 @@ impl<T: CType> Incoming for PhantomData<T> {
 pub(crate) fn byte_length<T: CType>(count: usize) -> Result<usize> {
     count.checked_mul(T::SIZE).filter(|&length| length <= MAX_BYTES).ok_or_else(|| {
         let message = format!(
-            "{count} values of size {} are more than the {} GiB that a domain holds: check the \
+            "{count} values of size {} are more than the {} GiB that can pass at once: check the \
              count, or work in pieces",
             T::SIZE,
             MAX_BYTES >> 30

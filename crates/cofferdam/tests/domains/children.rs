@@ -99,6 +99,16 @@ fn children_share_the_memory_limit() {
 }
 
 #[test]
+fn under_the_default_limit_idle_children_count_for_what_they_have_written() {
+    let mut guest = parent();
+    assert_ne!(guest.map(1 << 30).address(), u64::MAX);
+    for _ in 0..6 {
+        assert!(guest.run::<fn() -> i32>("start_server", ()) > 0);
+        assert_eq!(ask(&mut guest, 1), 2);
+    }
+}
+
+#[test]
 fn a_process_that_forks_without_end_meets_the_limit_and_leaves_nothing() {
     child::passes(|| {
         let mut guest = parent();

@@ -237,6 +237,16 @@ fn a_unix_socket_needs_a_grant_of_its_own() {
     };
     fails(attempt(policy().write(&inside)), Refused, "daemon");
     assert_eq!(attempt(policy().write(&path)).unwrap(), 0);
+
+    // Moving it among the guest's own sockets does not make it one.
+    let mut guest = Guest::under(policy().write(&inside).scratch_directory());
+    let paths = (guest.path(&path), guest.path("/tmp/moved"));
+    assert_eq!(guest.run::<fn(Ptr<u8>, Ptr<u8>) -> i32>("rename", paths), 0);
+    let socket =
+        guest.run::<fn(i32, i32, i32) -> i32>("socket", (libc::AF_UNIX, libc::SOCK_STREAM, 0));
+    let address = [&address[..2], b"/tmp/moved"].concat();
+    let args = (socket, guest.copy_in(&address).unwrap(), address.len() as u32);
+    assert_eq!(guest.run::<fn(i32, Ptr<u8>, u32) -> i32>("connect", args), -1);
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Guests that need more than 4 GiB of addresses.
 
+use std::os::unix::fs::MetadataExt;
+
 use cofferdam::ErrorKind::*;
 use cofferdam::{Access, Engine, Policy, Ptr, Region};
 use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
-use testkit::{fails, needs, policy};
+use testkit::{fails, policy};
 
 use crate::support::Guest;
 
@@ -59,7 +61,8 @@ fn a_checkpoint_holds_what_was_written_to_a_huge_mapping() {
     let untouched = start.add(HUGE / 32);
     [places[2], untouched].into_iter().for_each(|place| guest.poke(place, 6).unwrap());
     guest.crash();
-    for mut guest in guest.cloned(&checkpoint).into_iter().chain([guest]) {
+    let clone = Guest { image: guest.image.clone(), domain: checkpoint.spawn().unwrap() };
+    for mut guest in [clone, guest] {
         assert_eq!(places.map(|place| guest.peek(place).unwrap()), [5; 4]);
         assert_eq!(guest.peek(untouched).unwrap(), 0);
     }
@@ -101,11 +104,60 @@ fn written_pages_count_though_the_mapping_did_not() {
     assert_eq!(guest.engine(), engine);
 }
 
+#[cfg(target_arch = "x86_64")]
 #[test]
 fn under_a_named_engine_the_refusal_names_the_option() {
-    needs::engine(&[Engine::Translate, Engine::Keys]);
-    let mut guest = Guest::basic();
+    let mut guest = match testkit::engine() {
+        Engine::Keys => Guest::basic(),
+        _ => Guest::under(Policy::new().engine(Engine::Translate)),
+    };
     assert_eq!(reserve(&mut guest, HUGE, PROT_NONE).address(), u64::MAX);
     guest.was_refused("over 4 GiB of addresses: allow it with Policy::engine(Engine::Process)");
     fails(guest.alloc::<u8>(4 << 30), OutOfMemory, "Policy::engine(Engine::Process)");
+}
+
+#[test]
+fn a_higher_limit_takes_nothing_away() {
+    let mut guest = Guest::under(roomy().memory(5 << 30));
+    let last = reserve(&mut guest, HUGE, WRITABLE).add(HUGE / 8 - 1);
+    guest.poke(last, 8).unwrap();
+    assert_eq!(guest.peek(last).unwrap(), 8);
+}
+
+#[test]
+fn page_tables_count_toward_the_limit() {
+    let mut guest = Guest::under(roomy().memory(64 << 20));
+    // Reading a byte in every 2 MiB would take 200 MiB.
+    assert_eq!(reserve(&mut guest, HUGE, PROT_READ).address(), u64::MAX);
+    guest.was_refused("Policy::memory");
+    let closed = reserve(&mut guest, HUGE, PROT_NONE);
+    let mut open = |length| {
+        guest.run::<fn(Ptr<i64>, usize, i32) -> i32>("mprotect", (closed, length, PROT_READ))
+    };
+    assert_eq!([open(HUGE), open(HUGE / 10)], [-1, 0]);
+}
+
+#[test]
+fn copies_of_code_count_toward_the_limit() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, vec![1; 8 << 20]).unwrap();
+    let policy = Policy::new().engine(Engine::Process).memory(32 << 20);
+    let mut guest = Guest::under(policy.read(file.path()));
+    let path = guest.path(file.path());
+    let fd = guest.run::<fn(Ptr<u8>, i32) -> i32>("open", (path, libc::O_RDONLY));
+    let args = (0, 8 << 20, PROT_READ | libc::PROT_EXEC, MAP_PRIVATE, fd, 0);
+    let mut map = || guest.run::<fn(u64, usize, i32, i32, i32, i64) -> i64>("mmap", args);
+    assert_eq!((0..5).take_while(|_| map() != -1).count(), 2);
+    guest.was_refused("Policy::memory");
+}
+
+#[test]
+fn a_core_file_holds_only_the_used_part_of_a_huge_mapping() {
+    let cores = tempfile::tempdir().unwrap();
+    let mut guest = Guest::under(roomy().core_directory(cores.path()));
+    let start = reserve(&mut guest, HUGE, WRITABLE);
+    guest.run::<fn(Ptr<i64>, i32, usize)>("memset", (start.add(HUGE / 16), 1, 1000 * 4096));
+    let error = guest.attempt::<fn()>("crash", ()).unwrap_err();
+    let bytes = 512 * error.core_file().unwrap().path.metadata().unwrap().blocks();
+    assert!((1000 * 4096..16 << 20).contains(&bytes), "{bytes}");
 }

@@ -137,7 +137,9 @@ fn gdb_opens_a_core_file_with_the_right_backtrace() {
     let said = in_gdb(&error, "thread apply all bt");
     let places = [at("the read"), at("the inlined call"), at("the outer call")];
     assert!(places.iter().all(|place| said.contains(place)), "{said}");
-    assert!(said.contains("SIGSEGV") && said.contains("at=0x8") && said.contains("join"), "{said}");
+    assert!(said.contains("SIGSEGV") && said.contains("at=0x8"), "{said}");
+    // The first thread is there too, though it may have yet to reach `join`.
+    assert!(said.contains("parse_in_thread"), "{said}");
     assert!(format!("{error:#}").contains(&format!("\ncore file: gdb {}", cores.display())));
 
     let [first, again] = [1, 2].map(|it| guest.attempt::<fn(i32)>("give_up", (it,)).unwrap_err());

@@ -96,3 +96,8 @@ fn threads() {
 fn processes() {
     holds_everywhere("linux/processes.c", policy().max_processes(8));
 }
+
+#[test]
+fn sockets_in_tmp_and_pseudo_terminals() {
+    holds_everywhere("linux/meeting.c", policy().scratch_directory().write("/dev/ptmx"));
+}

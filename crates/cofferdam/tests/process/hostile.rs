@@ -113,6 +113,20 @@ fn assert_still(region: &Region) {
 }
 
 #[test]
+fn one_whose_memory_is_counted_only_in_calls_cannot_linger() {
+    let (mut domain, region) = (IMAGE.spawn().unwrap(), Region::new(8).unwrap());
+    domain.grant(&region, Access::ReadWrite).unwrap();
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    let args = (0, 100 << 30, libc::PROT_WRITE, flags, -1, 0);
+    let mapped = call::<fn(u64, usize, i32, i32, i32, i64) -> i64>(&mut domain, "mmap", args);
+    assert_ne!(mapped.unwrap(), -1);
+    // If its turn ends before it has made its claim, it is killed for ignoring the interrupt.
+    let _either = call::<fn(Ptr<u8>)>(&mut domain, "linger", (region.ptr(),));
+    assert_ne!(count(&region), 0);
+    assert_still(&region);
+}
+
+#[test]
 fn one_that_lingers_is_stopped_before_the_host_borrows_its_region() {
     let Lingering { mut domain, region } = Lingering::new();
     assert!(region.bytes().is_err());

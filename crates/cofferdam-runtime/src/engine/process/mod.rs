@@ -28,7 +28,7 @@ use super::backend::{Backend, Context, EngineState};
 use super::layout::TRAMPOLINES;
 use super::{Capabilities, Exit, Fault};
 use crate::arch::{Cpu, Registers};
-use crate::memory::{MemoryManager, PAGE, Snapshot};
+use crate::memory::{GuestMemory, MemoryManager, PAGE, Snapshot, limit_in_force};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
 
 /// The slot and the registers are boxed, so that the other engines' domains stay small.
@@ -169,9 +169,15 @@ impl ProcessBackend {
         }
         let _scope = NoHostCode::enter();
         let used = self.memory.charged() + self.memory.held;
-        let room = self.memory.memory_limit.saturating_sub(used);
+        // Kept pages would be taken for ones that the guest has written to an unreserved mapping.
+        let limit = if self.memory.has_unreserved { 0 } else { self.memory.limit() };
+        let room = limit_in_force(limit).saturating_sub(used);
         let left =
             self.memory.space.ready(room).map(|child| exchange(child, &mut thread.cpu, entry));
+        if self.memory.has_unreserved && matches!(left, Ok(Ok(_))) {
+            // A guest that only claimed to have stopped could go on writing, with nobody counting.
+            self.memory.space.hold_child();
+        }
         if self.is_private {
             cofferdam_os::scrub::wipe_traces(None);
         }

@@ -68,6 +68,7 @@ impl Monitor {
         let Parts { machine, files, group, .. } = self.process.parts();
         robust::abandon_shared(&mut machine.memory, &mut group.threads);
         files.close_all();
+        files.announce_end_of(group.id());
         let cpu_time = process_cpu_time(machine, group) + group.usage.of_children;
         group.threads.end_all();
         (group.timers, group.kin.has_ended) = (Timers::default(), true);

@@ -2,10 +2,11 @@
 
 use rustix::io::Errno;
 
-use super::spaces::bytes_of;
 use super::{Ids, Kin, SpaceId};
 use crate::arch::reg;
-use crate::memory::{Denied, GuestMemory};
+use crate::engine::Memory;
+use crate::memory::{Denied, GuestMemory, limit_in_force};
+use crate::monitor::files::Request;
 use crate::monitor::mappings::{note_denial, share_anonymous_memory};
 use crate::monitor::process::Parts;
 use crate::monitor::syscall::{Reply, Syscall, Wait};
@@ -20,6 +21,7 @@ const OPTIONAL: i32 = libc::CLONE_VFORK
     | libc::CLONE_PARENT_SETTID
     | libc::CLONE_CHILD_SETTID
     | libc::CLONE_CHILD_CLEARTID
+    | libc::CLONE_PIDFD
     | libc::CLONE_UNTRACED
     | libc::CSIGNAL;
 
@@ -55,7 +57,7 @@ impl Monitor {
     pub(in crate::monitor) fn fork(&mut self, fork: Fork, call: &mut Syscall) -> Result<Reply> {
         let child = match call.child {
             Some(child) => child,
-            None => match self.start_child(fork)? {
+            None => match self.start_child_with_handle(fork, call)? {
                 Ok(child) => *call.child.insert(child),
                 Err(errno) => return Ok(Err(errno.into())),
             },
@@ -66,6 +68,38 @@ impl Monitor {
             true => Err(Wait { mask: Some(u64::MAX), ..Wait::for_child() }.into()),
             false => Ok(child.into()),
         })
+    }
+
+    /// Gives the parent a descriptor for the child too, if it has asked for one.
+    fn start_child_with_handle(
+        &mut self,
+        fork: Fork,
+        call: &mut Syscall,
+    ) -> Result<Result<u32, Errno>> {
+        if !fork.has(libc::CLONE_PIDFD) {
+            return self.start_child(fork);
+        }
+        let mut request = self.request(call);
+        let event = match request.memory.check_writable(fork.parent_id, 4) {
+            _ if fork.has(libc::CLONE_PARENT_SETTID) => Err(Errno::INVAL),
+            Ok(()) => request.prepare_process_handle(false),
+            Err(_) => Err(Errno::FAULT),
+        };
+        let event = match event {
+            Ok(event) => event,
+            Err(errno) => return Ok(Err(errno)),
+        };
+        Ok(self.start_child(fork)?.inspect(|&child| {
+            let mut request = self.request(call);
+            // The fork may have lowered the room for open files, and -1 stands for no descriptor.
+            let fd = request.install_process_handle(event, child, 0).map_or(-1, |fd| fd as i32);
+            let _checked_above = request.memory.write_value(fork.parent_id, &fd);
+        }))
+    }
+
+    fn request<'a>(&'a mut self, call: &'a mut Syscall) -> Request<'a, Memory> {
+        let Parts { machine, files, group, .. } = self.process.parts();
+        Request { files, call, group, memory: &mut machine.memory, record: &mut self.record }
     }
 
     fn start_child(&mut self, fork: Fork) -> Result<Result<u32, Errno>> {
@@ -145,12 +179,15 @@ impl Monitor {
         if let Err(denied) = share_anonymous_memory(&mut machine.memory, files, record) {
             return Ok(Err(denied));
         }
-        let needed = bytes_of(machine, &group.layout);
-        let room = (machine.memory.room() + machine.memory.charged()).saturating_sub(needed);
+        let spaces = &mut family.get_or_insert_default().spaces;
+        let needed = spaces.weigh(machine, &group.layout);
+        let limit = limit_in_force(machine.memory.limit());
+        let room = limit.saturating_sub(machine.memory.elsewhere + needed);
         if needed + files.held() > room && needed + files.measure() > room {
             return Ok(Err(Denied::MemoryLimit));
         }
-        let spaces = &mut family.get_or_insert_default().spaces;
-        spaces.copy(machine, &group.layout, policy, |machine| control.is_about_to_end(machine))
+        spaces.copy(machine, (&group.layout, needed), policy, |machine| {
+            control.is_about_to_end(machine)
+        })
     }
 }

@@ -11,11 +11,12 @@
 //! | `turns` | changing the current process |
 //! | `spaces` | the address spaces, and the machines that hold them |
 //! | `programs` | translations that outlast the process that made them |
-//! | `wait`, `kill`, `groups` | the system calls by which processes deal with each other |
+//! | `wait`, `kill`, `groups`, `handles` | the system calls by which processes deal with each other |
 
 mod exit;
 mod fork;
 pub(super) mod groups;
+pub(super) mod handles;
 pub(super) mod kill;
 mod programs;
 mod spaces;

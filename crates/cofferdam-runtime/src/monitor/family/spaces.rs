@@ -10,11 +10,14 @@ use rustix::io::Errno;
 
 use crate::engine::Machine;
 use crate::loader::Layout;
-use crate::memory::{Backing, Denied, GuestMemory, SavedMemory};
+use crate::memory::{Backing, DEFAULT_LIMIT, Denied, GuestMemory, SavedMemory};
 use crate::{Policy, Result};
 
 /// A larger machine is not worth its memory as a spare.
 const MAX_SPARE_BYTES: u64 = 64 << 20;
+
+/// Less than this is quick to measure.
+const MIN_DENSE_BYTES: u64 = 128 << 20;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct SpaceId(u64);
@@ -34,6 +37,8 @@ struct Space {
     charged: u64,
     /// The size of the program's sealed copy, if that counts toward the memory limit.
     program_bytes: u64,
+    /// Most of the space has been found written, so measuring it again would gain little.
+    is_dense: bool,
     /// The space was made by `fork`, and its process has not crashed.
     is_reusable: bool,
     /// The contents, while the machine holds another space.
@@ -50,9 +55,24 @@ pub struct Spaces {
     latest: SpaceId,
 }
 
-/// The bytes of a space that count toward the memory limit.
-pub fn bytes_of(machine: &Machine, layout: &Layout) -> u64 {
-    if layout.has_unreserved_memory { machine.bytes_in_use() } else { machine.memory.charged() }
+impl Space {
+    /// The bytes of this space, which `machine` holds, that count while it waits for its turn.
+    ///
+    /// A hundred idle children would use up the default limit with their stacks. So when that is
+    /// half gone, only written pages count, and each process is checked during its turns.
+    fn weigh(&mut self, machine: &mut Machine, layout: &Layout) -> u64 {
+        let memory = &machine.memory;
+        let full =
+            if layout.has_unreserved_memory { machine.bytes_in_use() } else { memory.charged() };
+        let is_crowded = memory.limit() == u64::MAX && memory.elsewhere + full > DEFAULT_LIMIT / 2;
+        if !is_crowded || self.is_dense || self.users == 0 {
+            return full;
+        }
+        machine.hold_still();
+        let written = machine.memory.written_bytes().unwrap_or(full);
+        self.is_dense = written > (full / 2).max(MIN_DENSE_BYTES);
+        written
+    }
 }
 
 impl Default for Spaces {
@@ -81,21 +101,27 @@ impl Spaces {
         self.current.is_reusable &= !has_crashed;
     }
 
-    /// Makes a copy of the current space, unless `must_stop` says that the call is about to end.
+    /// The bytes that a copy of the current space would count for.
+    pub fn weigh(&mut self, machine: &mut Machine, layout: &Layout) -> u64 {
+        self.current.weigh(machine, layout)
+    }
+
+    /// Makes a copy of the current space, which counts for `charged` bytes, unless `must_stop` says
+    /// that the call is about to end.
     pub fn copy(
         &mut self,
         machine: &mut Machine,
-        layout: &Layout,
+        (layout, charged): (&Layout, u64),
         policy: &Policy,
         mut must_stop: impl FnMut(&mut Machine) -> bool,
     ) -> Result<Result<SpaceId, Denied>> {
-        let (layout, charged) = (layout.clone(), bytes_of(machine, layout));
+        let layout = layout.clone();
         let outline = match machine.memory.outline() {
             Ok(outline) => outline.for_child(),
             Err(errno) => return Ok(Err(errno.into())),
         };
         let space = Space { layout, charged, ..self.new_space(self.current.program_bytes) };
-        if machine.capabilities().has_real_addresses || std::env::var_os("HACK_SWAP").is_some() {
+        if machine.capabilities().has_real_addresses {
             let (saved, machine) = (machine.memory.save(outline), self.current.machine);
             let space = saved.map(|saved| Space { machine, saved: Some(saved), ..space });
             return Ok(space.map(|space| self.add(space, None)).map_err(Denied::from));
@@ -144,9 +170,9 @@ impl Spaces {
         let Some(index) = self.others.iter().position(|space| space.id == id) else {
             return Ok(());
         };
+        self.current.charged = self.weigh(machine, layout);
         let mut left = mem::replace(&mut self.current, self.others.swap_remove(index));
         left.layout = mem::replace(layout, self.current.layout.clone());
-        left.charged = bytes_of(machine, &left.layout);
         let (old, new, memory_limit) = (left.machine, self.current.machine, machine.memory.limit());
         let is_reusable = left.is_reusable && !left.layout.has_unreserved_memory;
         self.others.extend(Some(left).filter(|space| space.users > 0));

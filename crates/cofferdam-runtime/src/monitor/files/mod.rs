@@ -50,6 +50,7 @@ use self::descriptors::table::{DescriptionId, FdTable};
 pub(super) use self::fs::exec::Runnable;
 use self::fs::umask::OwnMask;
 pub use self::load_record::LoadRecord;
+use self::net::own_paths::OwnPaths;
 pub(super) use self::own::OwnFiles;
 pub(super) use self::paths::distribution::{is_system_library, take_indexing_time};
 use self::paths::grants::{Grants, Reach};
@@ -76,6 +77,7 @@ pub struct Files {
     scratch: Option<Scratch>,
     /// Like `scratch`, for a program's files in `/dev/shm`.
     shared_memory: Option<Scratch>,
+    own_paths: OwnPaths,
     /// The files from `memfd_create`, which a mapping can keep alive.
     memory_files: Vec<Weak<Descriptor>>,
     /// Descriptors that the guest has sent to itself, and not yet received.
@@ -170,6 +172,7 @@ impl Files {
             locks: Locks::default(),
             scratch: None,
             shared_memory: None,
+            own_paths: OwnPaths::default(),
             memory_files: Vec::new(),
             in_flight: Vec::new(),
             asynchronous: None,

@@ -125,6 +125,9 @@ impl<M: GuestMemory> Request<'_, M> {
                     Ok(Target::Dentry(dentry))
                 }
                 Some(dentry) if self.takes_temporary(&dentry, intent) => self.temporary(dentry),
+                Some(dentry) if self.is_other_end(&dentry) => {
+                    Ok(Target::Dentry(Dentry { reach: Reach::Write, ..dentry }))
+                }
                 dentry => match dentry.as_ref().and_then(|dentry| self.own_terminal(dentry)) {
                     Some(fd) => Ok(Target::Descriptor(fd)),
                     None => Err(self.refuse_unseen(&path, dentry, intent)),

@@ -3,14 +3,15 @@
 //! Only the process engine has more addresses. If the policy leaves the choice of engine open, the
 //! process moves there in the middle of its system call.
 //!
-//! Runtimes also map far more writable memory than they will use. Unless the policy sets a limit,
-//! such a mapping is *unreserved*: only the pages that have been written count.
+//! Runtimes also map far more writable memory than they will use. Such a mapping is *unreserved*:
+//! only the pages that have been used count. They are counted after the event, so a policy that
+//! has lowered the limit gets no such mapping.
 
 use rustix::io::Errno;
 
 use super::MemoryCall;
 use crate::engine::{LOW_ADDRESSES, Machine};
-use crate::memory::{DEFAULT_LIMIT, Denied, GuestMemory};
+use crate::memory::{DEFAULT_LIMIT, Denied, GuestMemory, limit_in_force};
 use crate::monitor::ending::Ending;
 use crate::monitor::process::Parts;
 use crate::monitor::time::usage::{account_cpu_time, restart_clock};
@@ -45,7 +46,9 @@ impl MemoryCall<'_> {
         }
         let is_over = wanted.charge > memory.room().saturating_sub(memory.held);
         let has_default_limit = memory.memory_limit == u64::MAX;
-        let is_unreserved = has_default_limit
+        // Raising the limit must not stop a runtime that the default let start.
+        let is_raised = memory.memory_limit > DEFAULT_LIMIT && wanted.may_overcommit;
+        let is_unreserved = (has_default_limit || is_raised)
             && wanted.is_private_and_anonymous
             && wanted.length >= LARGE
             && (is_over || (wanted.may_overcommit && wanted.length >= DEFAULT_LIMIT));
@@ -102,16 +105,27 @@ fn memory_and_swap() -> u64 {
 }
 
 impl Monitor {
-    /// Ends the current process if it has written more unreserved memory than the limit allows.
-    /// This comes at every system call and every turn.
+    /// Ends the current process if it has written more than the limit allows: to unreserved
+    /// mappings, or to those that did not count while it waited for its turn. This comes at every
+    /// system call and every turn.
     #[inline]
     pub(in crate::monitor) fn check_unreserved_memory(&mut self) -> Result<()> {
         let group = self.process.group();
-        if !group.layout.has_unreserved_memory || group.kin.has_ended() {
+        let is_unreserved = group.layout.has_unreserved_memory;
+        if !(is_unreserved || group.kin.has_company) || group.kin.has_ended() {
             return Ok(());
         }
         let Parts { machine, .. } = self.process.parts();
-        if machine.bytes_in_use() <= machine.memory.charged() + machine.memory.room() {
+        let (limit, charged) = (machine.memory.limit(), machine.memory.charged());
+        let share = limit_in_force(limit).saturating_sub(machine.memory.elsewhere);
+        let is_over = if is_unreserved {
+            machine.memory_elsewhere() > share.max(if limit == u64::MAX { 0 } else { charged })
+        } else {
+            limit == u64::MAX
+                && charged > share
+                && machine.memory.written_bytes().unwrap_or(charged) > share
+        };
+        if !is_over {
             return Ok(());
         }
         self.record.refuse(Refusal::Limit("memory"));

@@ -227,7 +227,7 @@ impl MemoryCall<'_> {
         self.check_rights(&mapping, rights)?;
         let replaced: u64 =
             self.machine.memory.table().parts(&range).iter().map(Mapping::len).sum();
-        self.check_memory_limits(mapping.len() - replaced, mapping.charge() > 0)?;
+        self.check_memory_limits(mapping.len() - replaced, is_data)?;
         self.machine.memory.map(mapping)?;
         if has(libc::MAP_LOCKED) && self.mlock(range.start, length, true).is_err() {
             return self.machine.memory.unmap(range).and(Err(Errno::AGAIN.into()));
@@ -326,7 +326,7 @@ impl MemoryCall<'_> {
         let mut mapping = mapping.ok_or(Errno::FAULT)?;
         let growth = length.saturating_sub(mapping.len());
         if growth > 0 {
-            self.check_memory_limits(growth, mapping.charge() > 0)?;
+            self.check_memory_limits(growth, mapping.charge() > 0 || mapping.traits.is_unreserved)?;
             if mapping.traits.is_locked {
                 return self.record.unsupported("enlarging locked memory", Errno::AGAIN);
             }

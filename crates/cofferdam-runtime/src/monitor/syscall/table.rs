@@ -22,7 +22,7 @@ use crate::arch::linux::*;
 use crate::engine::Machine;
 use crate::memory::GuestMemory;
 use crate::monitor::ending::Ending;
-use crate::monitor::family::{self, Family, Fork, kill, wait};
+use crate::monitor::family::{self, Family, Fork, handles, kill, wait};
 use crate::monitor::files::arguments::Subject::Descriptor;
 use crate::monitor::files::arguments::Timeout::{Milliseconds, Timespec, Timeval};
 use crate::monitor::files::arguments::*;
@@ -203,12 +203,22 @@ system_calls! {
     // Children, process groups and sessions
     let (family, group, record) = (k.family.get_or_insert_default(), k.group, k.record); {
         SYS_wait4 => wait::wait4(&mut k.machine.memory, family, group, call.args),
-        SYS_waitid => wait::waitid(&mut k.machine.memory, family, group, call.args),
         SYS_getpgrp => Ok(group.kin.group_and_session()[0].into()),
         SYS_getpgid => Ok(family::groups::group_and_session(family, group, record, a)?[0].into()),
         SYS_getsid => Ok(family::groups::group_and_session(family, group, record, a)?[1].into()),
         SYS_setpgid => family::groups::setpgid(family, group, record, a, b as i32),
         SYS_setsid => family::groups::setsid(family, group, record),
+    }
+    let (family, request) = {
+        let Kernel { machine, files, group, family, record, .. } = k;
+        let memory = &mut machine.memory;
+        (family.get_or_insert_default(), Request { files, call, group, memory, record })
+    };
+    {
+        SYS_waitid => handles::waitid(request, family),
+        SYS_pidfd_open lacks "processes outside the domain"
+            => handles::open(request, family, a, b as i32),
+        SYS_pidfd_send_signal => handles::send_signal(request, family),
     }
 
     // Time, resources and limits
@@ -262,6 +272,8 @@ system_calls! {
         SYS_sched_getparam => put(memory, b, &0u32),
         SYS_sched_setparam => scheduling::set_scheduler(memory, record, SCHED_OTHER, b),
         SYS_sched_getscheduler => Ok(SCHED_OTHER as u64),
+        // The length of a turn.
+        SYS_sched_rr_get_interval => put(memory, b, &[0u64, 5_000_000]),
         SYS_sched_setscheduler lacks "other policies"
             => scheduling::set_scheduler(memory, record, b as i32, c),
     }
@@ -294,7 +306,7 @@ system_calls! {
         SYS_uname => put(memory, a, &system::uname()),
         // These calls have a row only so that the manual names them.
         SYS_capget | SYS_capset | SYS_personality | SYS_shmget | SYS_semget | SYS_msgget
-            | SYS_pidfd_open | SYS_openat2 | SYS_io_setup | SYS_io_uring_setup lacks "everything"
+            | SYS_openat2 | SYS_io_setup | SYS_io_uring_setup lacks "everything"
             => not_offered(record, call),
     }
 
@@ -438,7 +450,7 @@ system_calls! {
         // Sockets
         SYS_socket lacks "raw and netlink sockets" => r.make_socket(a as i32, b as i32, c as i32),
         SYS_socketpair => r.make_socket_pair(a as i32, b as i32, c as i32, d),
-        SYS_bind lacks "paths, without `dangerously_allow_all_files_and_network`"
+        SYS_bind lacks "paths outside the guest's own `/tmp`, unless it has the network"
             => r.bind(fd, b, c as u32),
         SYS_listen => r.listen(fd, b as i32),
         SYS_connect holds [0] => r.connect(fd, b, c as u32),

@@ -86,6 +86,8 @@ pub enum Kind {
     Inotify,
     /// A `signalfd` for these signals. The host's descriptor is an eventfd that shows readiness.
     Signals(u64),
+    /// A pidfd for the guest's process with this id. The host's descriptor is an eventfd too.
+    Process(u32),
     Epoll,
     /// A terminal or some other real device.
     Other,
@@ -196,6 +198,7 @@ impl Description {
             (_, Kind::Timer) => Some("a timerfd"),
             (_, Kind::Inotify) => Some("an inotify instance"),
             (_, Kind::Signals(_)) => Some("a signalfd"),
+            (_, Kind::Process(_)) => Some("a pidfd"),
             (_, Kind::Event) => Some("an eventfd"),
             (_, Kind::Epoll) => Some("an epoll instance"),
             (_, Kind::File | Kind::Directory | Kind::Link | Kind::Other) => None,

@@ -32,6 +32,7 @@ impl<M: GuestMemory> Request<'_, M> {
             (libc::FIONREAD, Some(host)) => rustix::io::ioctl_fionread(&host.fd)?,
             (libc::FIONREAD, None) => return Err(Errno::NOTTY.into()),
             (libc::TIOCOUTQ, Some(host)) if host.is_socket() => unsent_bytes(host.fd.as_fd())?,
+            (libc::TIOCGPTPEER, _) => return self.open_other_end(&open, argument as i32),
             _ => return self.control_terminal(&open, request, argument),
         };
         self.memory.write_value(argument, &i32::try_from(count).unwrap_or(i32::MAX))?;

@@ -7,4 +7,5 @@ pub mod ioctl;
 pub mod kernel_memory;
 pub mod locks;
 pub mod offsets;
+mod pseudo_terminals;
 pub mod table;

@@ -2,5 +2,6 @@
 
 pub mod epoll;
 pub mod poll;
+mod processes;
 pub mod signals;
 pub mod sources;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Gid, Mode, Timespec, Timestamps, Uid};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 
 use crate::Refusal;
@@ -72,6 +72,15 @@ impl<M: GuestMemory> Request<'_, M> {
         Ok(0)
     }
 
+    /// True for the file of a Unix socket that the guest has made, or could connect to in any case.
+    fn is_usable_socket(&self, host: &Host) -> bool {
+        rustix::fs::fstat(&host.fd).is_ok_and(|status| {
+            FileType::from_raw_mode(status.st_mode) == FileType::Socket
+                && (self.files.grants.network
+                    || self.files.own_paths.has_file(beneath::identity(&status)))
+        })
+    }
+
     /// Finds a file whose attributes the guest may change. That takes a grant: being open for
     /// writing is not enough.
     pub fn alterable(&mut self, subject: Subject) -> Result<Host, Stall> {
@@ -91,7 +100,9 @@ impl<M: GuestMemory> Request<'_, M> {
             {
                 Err(Errno::PERM.into())
             }
-            Origin::Named(_) if host.kind != Kind::Other => Ok(host),
+            Origin::Named(_) if host.kind != Kind::Other || self.is_usable_socket(&host) => {
+                Ok(host)
+            }
             Origin::Made if matches!(host.kind, Kind::File | Kind::Pipe) => Ok(host),
             Origin::Given => {
                 Err(self.unsupported("changing a given descriptor's attributes", Errno::PERM))?

@@ -26,6 +26,9 @@ use crate::monitor::syscall::Reply;
 const LENGTH_AT: usize = 16;
 const NAME_AT: usize = 19;
 
+/// A position above that of any generated entry whose name is not a number.
+const FIRST_NUMBERED: u64 = 1 << 20;
+
 /// Past this many, it is easier to grant their directory.
 const MAX_NAMED_OMISSIONS: usize = 3;
 
@@ -124,7 +127,8 @@ impl<M: GuestMemory> Request<'_, M> {
         }
     }
 
-    /// Lists a directory of `/proc` or `/sys`, in which the position counts entries.
+    /// Lists a directory of `/proc` or `/sys`. A descriptor's or a thread's position follows from its
+    /// number, so none is missed when earlier ones go during the listing.
     fn list_generated(&mut self, fd: i32, directory: &Path, room: usize) -> Result<Vec<u8>, Errno> {
         let children = self.generated_entries(directory);
         let children = children.iter().map(|child| {
@@ -133,12 +137,18 @@ impl<M: GuestMemory> Request<'_, M> {
         });
         let dots = [&b"."[..], b".."].map(|name| (name, 1, libc::DT_DIR));
         let (offset, mut entries) = (&mut self.table_mut().get_mut(fd)?.offset, Vec::new());
-        for (name, inode, kind) in dots.into_iter().chain(children).skip(*offset as usize) {
+        let all = (0..).zip(dots.into_iter().chain(children)).map(|(index, entry)| {
+            let number = str::from_utf8(entry.0).ok().and_then(|name| name.parse::<u64>().ok());
+            (number.map_or(index, |number| FIRST_NUMBERED + number), entry)
+        });
+        let mut rest = Vec::from_iter(all.filter(|&(position, _)| position >= *offset));
+        rest.sort_unstable();
+        for (position, (name, inode, kind)) in rest {
             let (start, length) = (entries.len(), (NAME_AT + name.len() + 1).next_multiple_of(8));
             if start + length > room {
                 return if start == 0 { Err(Errno::INVAL) } else { Ok(entries) };
             }
-            *offset += 1;
+            *offset = position + 1;
             entries.extend([inode, *offset].map(u64::to_ne_bytes).as_flattened());
             entries.extend((length as u16).to_ne_bytes().iter().chain(&[kind]).chain(name));
             entries.resize(start + length, 0);

@@ -245,7 +245,8 @@ impl<M: GuestMemory> Request<'_, M> {
             _ if dentry.reach < needed => Some(deny(self)),
             // A disk or `/dev/mem` is far more than a grant of its directory meant to give.
             FileType::CharacterDevice | FileType::BlockDevice
-                if !self.files.grants.names_file(&dentry.path, needed) =>
+                if !self.files.grants.names_file(&dentry.path, needed)
+                    && !self.is_other_end(dentry) =>
             {
                 Some(deny(self))
             }

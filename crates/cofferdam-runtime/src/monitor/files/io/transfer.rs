@@ -224,6 +224,9 @@ impl<M: GuestMemory> Request<'_, M> {
         if position.is_some() && (is_stream || matches!(open.object, Object::Standard(_))) {
             return Err(Errno::SPIPE.into());
         }
+        if open.host().is_some_and(|host| matches!(host.kind, Kind::Process(_))) {
+            return Err(Errno::INVAL.into());
+        }
         if !is_allowed(&open) {
             return Err(self
                 .files

@@ -10,6 +10,7 @@ use rustix::net::{SocketAddrAny, SocketAddrUnix};
 use crate::Refusal;
 use crate::memory::GuestMemory;
 use crate::monitor::files::descriptors::description::Host;
+use crate::monitor::files::paths::beneath::is_still_root;
 use crate::monitor::files::paths::grants::Reach;
 use crate::monitor::files::paths::walk::{Last, Target};
 use crate::monitor::files::request::{Intent, Request};
@@ -86,7 +87,12 @@ impl<M: GuestMemory> Request<'_, M> {
         // A daemon is far more than a grant of its directory meant to give.
         let grants = &self.files.grants;
         let is_allowed = grants.names_file(&dentry.path, Reach::Write)
-            || (grants.network && dentry.reach.allows_writing());
+            || (grants.network && dentry.reach.allows_writing())
+            || dentry.found.as_ref().is_some_and(|it| self.files.own_paths.has_file(it.identity));
+        if !is_allowed && dentry.reach == Reach::Scratch {
+            // The guest's own socket has been closed, and no grant could name this path.
+            return Err(Errno::CONNREFUSED);
+        }
         if !is_allowed {
             self.report(Refusal::Write, &dentry.path);
             return Err(Errno::ACCESS);
@@ -96,20 +102,31 @@ impl<M: GuestMemory> Request<'_, M> {
         Ok(Destination { address, _socket_file: Some(file) })
     }
 
-    /// Checks an address that the guest would listen at.
-    pub fn local_address(&mut self, address: Address) -> Result<SocketAddrAny, Errno> {
-        let Address::Path(text) = address else { return self.on_the_network(address) };
+    /// Gives a socket its own address, if the guest may have that one.
+    pub fn bind_to(&mut self, socket: &Host, address: Address) -> Reply {
+        let address = match address {
+            Address::Path(text) if text.is_empty() => {
+                self.check_network().and(Ok(SocketAddrUnix::new_unnamed().into()))
+            }
+            Address::Path(text) => {
+                match self.resolve_text(libc::AT_FDCWD, &text, Last::Entry, Intent::MakeEntry)? {
+                    Target::Dentry(dentry) if dentry.reach == Reach::Scratch => {
+                        return self.bind_in_scratch(socket, &dentry, &text);
+                    }
+                    target => self.public_path(target),
+                }
+            }
+            address => self.on_the_network(address),
+        };
+        Ok(rustix::net::bind(&socket.fd, &address?).map(|()| 0)?)
+    }
+
+    fn public_path(&mut self, target: Target) -> Result<SocketAddrAny, Errno> {
         // The kernel follows this path by itself, which is safe only where every file is granted.
         self.check_network()?;
-        if text.is_empty() {
-            return Ok(SocketAddrUnix::new_unnamed().into());
-        }
-        match self.resolve_text(libc::AT_FDCWD, &text, Last::Entry, Intent::MakeEntry)? {
+        match target {
             Target::Dentry(dentry)
-                if dentry.reach == Reach::Write
-                    && crate::monitor::files::paths::beneath::is_still_root(
-                        &self.files.grants.host_root,
-                    ) =>
+                if dentry.reach == Reach::Write && is_still_root(&self.files.grants.host_root) =>
             {
                 self.note_change_of_entry(&dentry);
                 Ok(SocketAddrUnix::new(dentry.path.as_os_str().as_bytes())?.into())
@@ -136,6 +153,7 @@ impl<M: GuestMemory> Request<'_, M> {
         if into == 0 {
             return Ok(0);
         }
+        let bytes = self.files.own_paths.shown(bytes);
         let space = usize::try_from(self.memory.read_value::<i32>(length_at)?);
         self.memory.write(into, &bytes[..space.map_err(|_| Errno::INVAL)?.min(bytes.len())])?;
         self.memory.write_value(length_at, &(bytes.len() as u32))?;

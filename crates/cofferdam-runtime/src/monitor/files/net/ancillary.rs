@@ -77,7 +77,9 @@ impl<M: GuestMemory> Request<'_, M> {
         for fd in control.descriptors() {
             let open = self.table().get(fd)?.clone();
             // From a directory, the receiver could go anywhere.
-            let can_pass = |host: &&Host| !matches!(host.kind, Kind::Directory | Kind::Signals(_));
+            let can_pass = |host: &&Host| {
+                !matches!(host.kind, Kind::Directory | Kind::Signals(_) | Kind::Process(_))
+            };
             let Some(host) =
                 open.host().filter(can_pass).filter(|_| !open.flags.contains(OFlags::PATH))
             else {

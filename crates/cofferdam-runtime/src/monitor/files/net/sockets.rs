@@ -77,14 +77,13 @@ impl<M: GuestMemory> Request<'_, M> {
 
     pub fn bind(&mut self, fd: i32, address: u64, length: u32) -> Reply {
         let (socket, address) = (self.socket(fd)?, self.read_address(address, length)?);
-        rustix::net::bind(&socket.fd, &self.local_address(address)?)?;
-        Ok(0)
+        self.bind_to(&socket, address)
     }
 
     pub fn listen(&mut self, fd: i32, backlog: i32) -> Reply {
         let socket = self.socket(fd)?;
         // Listening binds a socket that has no address yet.
-        if !sockopt::socket_acceptconn(&socket.fd)? {
+        if !sockopt::socket_acceptconn(&socket.fd)? && !self.files.own_paths.has_socket(&socket) {
             self.check_network()?;
         }
         rustix::net::listen(&socket.fd, backlog)?;

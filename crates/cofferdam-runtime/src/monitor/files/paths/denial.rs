@@ -128,8 +128,10 @@ impl Files {
         for (scratch, top) in [(&self.scratch, SCRATCH), (&self.shared_memory, SHARED_MEMORY)] {
             let scratch = scratch.as_ref().filter(|_| !self.grants.replaces_tmp());
             for (name, is_regular) in scratch.iter().flat_map(|scratch| scratch.entries()) {
-                let path = if is_regular { Path::new(top).join(name) } else { top.into() };
-                record.miss_grant(Refusal::Write(path));
+                let path = Path::new(top).join(name);
+                if !is_dispensable(&path) {
+                    record.miss_grant(Refusal::Write(if is_regular { path } else { top.into() }));
+                }
             }
         }
     }

@@ -99,7 +99,7 @@ impl Drop for Scratch {
     }
 }
 
-fn fresh_name() -> Result<String, Errno> {
+pub fn fresh_name() -> Result<String, Errno> {
     let mut random = [0; 16];
     rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
     Ok(format!("cofferdam-{:032x}", u128::from_ne_bytes(random)))

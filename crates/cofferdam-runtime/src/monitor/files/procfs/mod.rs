@@ -43,6 +43,8 @@ pub enum Node {
     /// A file that describes the thread with this id.
     OfProcess(ProcessFile, u32),
     OfCpu(CpuFile),
+    /// What `uname` says of the kernel. Programs look for this to see whether `/proc` is mounted.
+    Version,
 }
 
 pub fn is_generated(path: &Path) -> bool {
@@ -65,6 +67,7 @@ pub fn look_up(files: &mut Files, group: &mut ThreadGroup, path: &Path) -> Optio
         ["self"] => return Some(Node::Link(id.to_string().into())),
         ["thread-self"] => return Some(Node::Link(format!("{id}/task/{thread}").into())),
         ["mounts"] => return Some(Node::Link("self/mounts".into())),
+        ["version"] => return Some(Node::Version),
         ["cpuinfo"] => return Some(Node::OfCpu(CpuFile::Info)),
         ["stat"] => return Some(Node::OfCpu(CpuFile::Times)),
         [own, ..] if own != id.to_string() => return None,
@@ -123,6 +126,11 @@ impl<M: GuestMemory> Request<'_, M> {
         match file.node {
             Node::OfProcess(which, thread) => self.describe_process(which, thread),
             Node::OfCpu(which) => cpu::describe(which, &self.files.grants.host_root, &file.path),
+            Node::Version => {
+                let kernel = rustix::system::uname();
+                let (release, build) = (kernel.release().to_bytes(), kernel.version().to_bytes());
+                Ok([b"Linux version ", release, b" ", build, b"\n"].concat())
+            }
             _ => Err(Errno::ISDIR),
         }
     }
@@ -141,8 +149,8 @@ impl<M: GuestMemory> Request<'_, M> {
         let names: Vec<String> = match directory.file_name().and_then(|name| name.to_str()) {
             _ if directory.starts_with(CPUS) => cpu::names(&self.files.grants.host_root, directory),
             Some("proc") => {
-                let fixed = ["cpuinfo", "mounts", "stat", "self", "thread-self"].map(String::from);
-                fixed.into_iter().chain([self.group.id().to_string()]).collect()
+                let fixed = ["cpuinfo", "mounts", "stat", "self", "thread-self", "version"];
+                fixed.into_iter().map(String::from).chain([self.group.id().to_string()]).collect()
             }
             Some("fd") => self.table().iter().map(|(fd, _)| fd.to_string()).collect(),
             Some("task") => self.group.tids().map(|id| id.to_string()).collect(),

@@ -52,12 +52,14 @@ pub fn is_system_library(path: &Path) -> bool {
     path == Path::new("/etc/ld.so.cache") || LIBRARIES.iter().any(|top| path.starts_with(top))
 }
 
-/// True if programs give the same answer without this path: a cache, or a setting of the kernel.
+/// True if programs give the same answer without this path: a cache, a runtime's counters for
+/// outside tools, or a setting of the kernel.
 pub fn is_dispensable(path: &Path) -> bool {
     let names: Vec<_> = path.iter().map(|name| name.as_bytes()).collect();
     let is_font_cache = |pair: &[&[u8]]| matches!(pair, [b"cache" | b".cache", b"fontconfig"]);
     path.starts_with("/sys")
         || names.iter().any(|name| matches!(*name, b"__pycache__" | b".fontconfig"))
+        || matches!(names[..], [b"/", b"tmp", top, ..] if top.starts_with(b"hsperfdata_"))
         || names.windows(2).any(is_font_cache)
         || matches!(
             names[..],
