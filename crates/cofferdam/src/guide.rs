@@ -8,6 +8,7 @@ macro_rules! pages {
 }
 
 pages! {
-    alternatives architecture bindgen c cli compatibility cpp debugging engines go hosts linux
-    monitoring performance policy processes python rust sandbox security servers vaults verifier
+    addresses alternatives architecture bindgen c cli compatibility cpp debugging engines go hosts
+    linux monitoring performance policy processes python rust sandbox security servers vaults
+    verifier
 }
