@@ -21,36 +21,48 @@ use crate::{Error, ErrorKind, Result};
 
 /// Empty while the child is in use, since no lock may be held for that long, and once it is lost.
 #[derive(Clone)]
-pub(super) struct Sibling(Arc<Mutex<Option<(Child, Mirror)>>>);
+pub(super) struct Sibling(Arc<Mutex<Option<State>>>);
+
+struct State {
+    child: Child,
+    mirror: Mirror,
+    /// Like the first child, it is then held whenever it claims to have stopped.
+    has_unreserved: bool,
+}
 
 impl Sibling {
-    pub fn start(mappings: &[Mapping], mirror: Mirror) -> Result<Self> {
+    pub fn start(mappings: &[Mapping], mirror: Mirror, has_unreserved: bool) -> Result<Self> {
         let mailbox =
             Mailbox::with_memory_file(Mailbox::BYTES, false).map_err(cannot_make_memory)?;
         let child = Child::start(&mailbox, mappings, false)?;
-        Ok(Self(Arc::new(Mutex::new(Some((child, mirror))))))
+        Ok(Self(Arc::new(Mutex::new(Some(State { child, mirror, has_unreserved })))))
     }
 
     /// Returns `false` if the child is of no more use.
-    pub fn remap(&self, pieces: &[(bool, Mapping)]) -> bool {
-        self.using(|child, mirror| child.change(&mirror.changes_for(pieces))).is_ok()
+    pub fn remap(&self, pieces: &[(bool, Mapping)], has_unreserved: bool) -> bool {
+        let change = |state: &mut State| {
+            state.has_unreserved = has_unreserved;
+            state.child.change(&state.mirror.changes_for(pieces))
+        };
+        self.using(change).is_ok()
     }
 
-    fn using<T>(
-        &self,
-        action: impl FnOnce(&mut Child, &mut Mirror) -> Result<T, Lost>,
-    ) -> Result<T, Lost> {
+    fn using<T>(&self, action: impl FnOnce(&mut State) -> Result<T, Lost>) -> Result<T, Lost> {
         let _scope = NoHostCode::enter();
-        let (mut child, mut mirror) = self.0.lock().take().ok_or(Lost::Died(None))?;
-        let result = action(&mut child, &mut mirror)?;
-        *self.0.lock() = Some((child, mirror));
+        let mut state = self.0.lock().take().ok_or(Lost::Died(None))?;
+        state.child.release()?;
+        let result = action(&mut state)?;
+        if state.has_unreserved {
+            state.child.hold()?;
+        }
+        *self.0.lock() = Some(state);
         Ok(result)
     }
 }
 
 impl Run for Sibling {
     fn run(&mut self, _: &mut Turn<'_>, cpu: &mut Cpu) -> Halt {
-        match self.using(|child, _| exchange(child, cpu, Entry::Resume)) {
+        match self.using(|state| exchange(&mut state.child, cpu, Entry::Resume)) {
             Ok(None) => Halt::at_trampoline(cpu, cpu.ip),
             Ok(Some(Signal::Sent)) => Halt::Paused,
             Ok(Some(Signal::Syscall)) => Halt::Syscall,
@@ -70,6 +82,6 @@ impl Run for Sibling {
     }
 
     fn cpu_time(&self) -> Duration {
-        self.0.lock().as_ref().map_or(Duration::ZERO, |(child, _)| child.cpu_time())
+        self.0.lock().as_ref().map_or(Duration::ZERO, |state| state.child.cpu_time())
     }
 }

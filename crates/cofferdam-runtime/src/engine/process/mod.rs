@@ -29,7 +29,7 @@ use super::backend::{Backend, Context, EngineState};
 use super::layout::TRAMPOLINES;
 use super::{Capabilities, Exit, Fault, Runner};
 use crate::arch::{Cpu, Registers};
-use crate::memory::{MemoryManager, PAGE, Snapshot};
+use crate::memory::{GuestMemory, MemoryManager, PAGE, Snapshot, limit_in_force};
 use crate::{Engine, Error, ErrorKind, Policy, Result};
 
 /// The slot and the registers are boxed, so that the other engines' domains stay small.
@@ -158,6 +158,7 @@ impl Backend for ProcessBackend {
     }
 
     fn hold_still(&mut self) {
+        self.memory.space.end_siblings();
         self.memory.space.hold_child();
     }
 
@@ -171,10 +172,13 @@ impl ProcessBackend {
     #[inline]
     fn ready(&mut self) -> Result<&mut Child> {
         let used = self.memory.charged() + self.memory.held;
-        let room = self.memory.memory_limit.saturating_sub(used);
+        // Kept pages would be taken for ones that the guest has written to an unreserved mapping.
+        let limit = if self.memory.has_unreserved { 0 } else { self.memory.limit() };
+        let room = limit_in_force(limit).saturating_sub(used);
         if self.memory.space.must_remap(room) {
             self.memory.halt_lanes();
         }
+        self.memory.space.has_unreserved = self.memory.has_unreserved;
         self.memory.space.ready(room)
     }
 
@@ -186,6 +190,10 @@ impl ProcessBackend {
         }
         let _scope = NoHostCode::enter();
         let left = self.ready().map(|child| exchange(child, &mut thread.cpu, entry));
+        if self.memory.has_unreserved && matches!(left, Ok(Ok(_))) {
+            // A guest that only claimed to have stopped could go on writing, with nobody counting.
+            self.memory.space.hold_child();
+        }
         if self.is_private {
             cofferdam_os::scrub::wipe_traces(None);
         }

@@ -38,6 +38,8 @@ pub(in crate::engine) struct Slot {
     child: Option<Child>,
     /// The children that run threads on lanes. None outlives the first child, or a rollback.
     siblings: Vec<Sibling>,
+    /// The guest has unreserved memory. Siblings hear of it with the mappings.
+    pub(super) has_unreserved: bool,
     /// The CPU time that earlier children have used.
     past_cpu_time: Duration,
     /// What a child is to have mapped. A gap stands for inaccessible zeros.
@@ -90,6 +92,7 @@ impl Slot {
         Ok(Self {
             child: None,
             siblings: Vec::new(),
+            has_unreserved: false,
             past_cpu_time,
             pieces,
             stale,
@@ -133,7 +136,7 @@ impl Slot {
     pub(super) fn sibling(&mut self, number: usize) -> crate::Result<Sibling> {
         while self.siblings.len() < number {
             let (mapped, mirror) = self.first_mappings();
-            self.siblings.push(Sibling::start(&mapped, mirror)?);
+            self.siblings.push(Sibling::start(&mapped, mirror, self.has_unreserved)?);
         }
         Ok(self.siblings[number - 1].clone())
     }
@@ -232,9 +235,12 @@ impl Slot {
         }
     }
 
-    /// Makes sure that no guest code runs until the next [`ready`](Self::ready).
-    pub(super) fn hold_child(&mut self) {
+    pub(super) fn end_siblings(&mut self) {
         self.siblings.clear();
+    }
+
+    /// Makes sure that the child runs no guest code until the next [`ready`](Self::ready).
+    pub(super) fn hold_child(&mut self) {
         if self.child.as_mut().is_some_and(|child| child.hold().is_err()) {
             self.end_child();
         }
@@ -253,7 +259,7 @@ impl Slot {
         let pieces = Vec::from_iter(pieces.map(|piece| (self.is_own(&piece), piece)));
         child.change(&self.mirror.changes_for(&pieces))?;
         if !pieces.is_empty() {
-            self.siblings.retain(|sibling| sibling.remap(&pieces));
+            self.siblings.retain(|sibling| sibling.remap(&pieces, self.has_unreserved));
         }
         self.forget_stale();
         self.child = Some(child);
