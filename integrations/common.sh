@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the three `run` scripts share. Each is called as:
+# What the `run` scripts share. Each is called as:
 #
 #   run            builds it, starts it on loopback, and runs the short checks
 #   run --full     also runs the long ones
@@ -13,6 +13,9 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
 profile=${PROFILE:-release}
 mode=${1:---short}
 [[ $mode =~ ^--(short|full|build)$ ]] || { echo "usage: $0 [--full | --build]" >&2 && exit 2; }
+
+# shellcheck source=integrations/debian.sh
+. "$here/../debian.sh"
 
 work=$target/integrations
 prefix=$work/$profile/prefix
@@ -36,20 +39,11 @@ install_cofferdam() {
         "$root/scripts/install" --prefix "$prefix" --library-from "$built"
 }
 
-# Unpacks a package's upstream source in $work/NAME, with a private list of Debian's sources.
+# Unpacks a package's upstream source in $work/NAME.
 fetch_source() {
     [[ ! -d $work/$1 ]] || return 0
     local apt=$work/apt
-    local command=(apt-get -q -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts="$apt/parts"
-        -o Dir::State::Lists="$apt/lists" -o Dir::Cache="$apt/cache" -o APT::Sandbox::User="$(id -un)")
-    mkdir -p "$apt"/{parts,lists/partial,cache,"$1"}
-    if [[ -e /etc/apt/sources.list.d/debian.sources ]]; then
-        sed 's/^Types:.*/Types: deb-src/' /etc/apt/sources.list.d/debian.sources >"$apt/parts/debian.sources"
-    else
-        sed -n 's/^deb /deb-src /p' /etc/apt/sources.list >"$apt/parts/debian.list"
-    fi
-    "${command[@]}" update
-    (cd "$apt/$1" && "${command[@]}" source --download-only --tar-only "$1")
+    download_source "$apt" "$1" --tar-only
     mkdir -p "$apt/$1/unpacked"
     tar -xf "$apt/$1"/*.orig.tar.?z -C "$apt/$1/unpacked" --strip-components=1
     mv "$apt/$1/unpacked" "$work/$1"

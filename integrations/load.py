@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import agents
 import servers
 from servers import LOOPBACK, Server, read_all
 
@@ -161,7 +162,12 @@ def resident_bytes(server: Server) -> int:
 
 def main(name: str, metric: str, side: str, built: str) -> None:
     kind, _, scenario = name.partition("-")
-    start = {"memcached": memcached, "nginx": nginx, "https": https}[kind]
+    start = {
+        "memcached": memcached,
+        "nginx": nginx,
+        "https": https,
+        "agent": agents.under_load,
+    }[kind]
     with (
         tempfile.TemporaryDirectory() as folder,
         start(scenario, side, Path(built), Path(folder)) as (server, load),

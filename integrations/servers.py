@@ -48,10 +48,14 @@ def children_of(pid: int) -> list[int]:
 @dataclass
 class Server:
     process: "subprocess.Popen[bytes]"
-    port: int
+    port: int | Path  # on loopback, or a socket's file
     log: Path
 
     def connect(self) -> socket.socket:
+        if isinstance(self.port, Path):
+            client = socket.socket(socket.AF_UNIX)
+            client.connect(str(self.port))
+            return client
         client = socket.create_connection((LOOPBACK, self.port), timeout=30)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return client
@@ -59,7 +63,7 @@ class Server:
     def is_up(self) -> bool:
         if self.process.poll() is not None:
             raise RuntimeError(f"the server has ended: {self.log.read_text()}")
-        with contextlib.suppress(ConnectionError), self.connect():
+        with contextlib.suppress(ConnectionError, FileNotFoundError), self.connect():
             return True
         return False
 
@@ -79,7 +83,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(
-    command: Sequence[object], port: int, log: Path, env: Mapping[str, str] | None = None
+    command: Sequence[object], port: int | Path, log: Path, env: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
     with log.open("ab") as output:
         process = subprocess.Popen(

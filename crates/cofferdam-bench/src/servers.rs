@@ -32,12 +32,17 @@ pub const ROWS: &[Row] = rows! {
     "nginx-with-bugs" => "nginx-bugs", "wall", "unprotected, with no attack";
     "https" => "https", "wall", "unprotected";
     "https-cpu" => "https", "cpu", "unprotected";
+    "ssh-agent" => "agent-ed25519", "wall", "unprotected";
+    "ssh-agent-ecdsa" => "agent-ecdsa", "wall", "unprotected";
+    "ssh-agent-rsa" => "agent-rsa", "wall", "unprotected";
 };
 
 fn both(target: &Target, scenario: &str, metric: &str) -> Result<Pair> {
     // The provider's domains are private, and the other two want calls that cost nanoseconds.
     let (integration, left_out) = match scenario.split('-').next() {
         Some("https") => ("openssl", "translate"),
+        // The agent has vaults and no domain, so translate stands for `pages`.
+        Some("agent") => ("ssh-agent", "process"),
         name => (name.unwrap_or_default(), "process"),
     };
     if target.engine == left_out {

@@ -5,12 +5,14 @@ mod bare;
 use std::hint::black_box;
 use std::io::Write;
 use std::os::fd::AsRawFd;
+use std::process::Command;
 use std::ptr::NonNull;
 use std::time::Instant;
 
 use cofferdam::{Access, Engine, Region, Seal, ShadowStack, Technique, Vault, VaultBuilder};
 use testkit::library::{Library, Place, Result};
 
+use crate::external::{built_by, in_repository, subject};
 use crate::measure::{Pair, Subject, number, repeat, rounds};
 use crate::{Elsewhere, Row, Target, keys};
 
@@ -28,6 +30,9 @@ pub const ROWS: &[Row] = &[
     Row { name: "1000-vaults", baseline: "one vault", prepare: |on| in_turn(on, 1000) },
     Row { name: "100000-vaults", baseline: "one vault", prepare: |on| in_turn(on, 100_000) },
     Row { name: "64-mapped-files", baseline: "bare mprotect", prepare: mapped_files },
+    Row { name: "libsodium", baseline: "its own", prepare: |on| sodium(on, "open-close") },
+    Row { name: "libsodium-threaded", baseline: "its own", prepare: |on| sodium(on, "threaded") },
+    Row { name: "libsodium-allocate", baseline: "its own", prepare: |on| sodium(on, "allocate") },
     Row { name: "private-aes-gcm-32kib", baseline: "native", prepare: private_aes_gcm },
 ];
 
@@ -176,6 +181,19 @@ fn at_random(read: impl Fn(usize, usize, usize) -> u8 + Sync + 'static) -> Box<d
         Ok((start.elapsed(), last.into()))
     };
     rounds((), round, number)
+}
+
+/// A C program's guarded memory, with and without `cofferdam-sodium`.
+fn sodium(target: &Target, operation: &str) -> Result<Pair> {
+    if technique(target)? == Technique::Cipher {
+        return Err(Elsewhere.into());
+    }
+    let script = in_repository("integrations/libsodium/run");
+    let built = built_by(Command::new(script).arg("--build").env("PROFILE", "release"))?;
+    let mut ours = Command::new(built.join("cofferdam-sodium"));
+    ours.arg(built.join("subject")).arg(operation).env("COFFERDAM_TECHNIQUE", target.engine);
+    let theirs = subject(Command::new(built.join("subject")).arg(operation))?;
+    Ok(Pair::new(subject(&mut ours)?, theirs))
 }
 
 /// Encrypts 32 KiB in a Region, with a key that is in a private domain.
