@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the three `run` scripts share. Each is called as:
+# What the `run` scripts share. Each is called as:
 #
 #   run            builds it, starts it on loopback, and runs the short checks
 #   run --full     also runs the long ones

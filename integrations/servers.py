@@ -31,6 +31,14 @@ def passed(what: str) -> None:
     print(f"ok: {what}", flush=True)
 
 
+def output_of(*command: object, env: Mapping[str, str] | None = None) -> str:
+    words, env = list(map(str, command)), {**os.environ, **(env or {})}
+    ended = subprocess.run(words, env=env, input="", capture_output=True, text=True, timeout=900)
+    if ended.returncode:
+        raise RuntimeError(f"{words} has ended with {ended.returncode}: {ended.stderr}")
+    return ended.stdout
+
+
 def read_all(client: socket.socket) -> bytes:
     """Until the server closes the connection, in whatever way."""
     data = b""
@@ -150,5 +158,6 @@ def https(
     settings = f"""
         ssl_certificate {Path(key).stem}.crt; ssl_certificate_key {key};
         ssl_protocols TLSv1.2 TLSv1.3; ssl_session_tickets off;
+        ssl_ecdh_curve X25519:prime256v1:secp384r1;
     """
     return nginx(built / "nginx", folder, "ssl", settings, env)

@@ -36,11 +36,7 @@ static void *duplicate_agreement(const struct agreement *from) {
 }
 
 static int start_agreeing(struct agreement *agreement, const struct key *own, const OSSL_PARAM params[]) {
-    struct operation *base = &agreement->base;
-    EVP_PKEY_CTX_free(base->mirror), OSSL_PARAM_free(base->settings);
-    base->mirror = NULL, base->settings = NULL;
-    return own && use_key(base, own) && (base->mirror = EVP_PKEY_CTX_new_from_pkey(public_context, own->known, NULL)) &&
-           EVP_PKEY_derive_init(base->mirror) > 0 && set_settings(base, params);
+    return start_operation(&agreement->base, own, EVP_PKEY_derive_init, params);
 }
 
 /* OpenSSL has validated the peer's key already, unless the caller said not to. */
@@ -60,7 +56,7 @@ static int agree(struct agreement *agreement, unsigned char *secret, size_t *len
         return refuse("cannot derive a secret", "the peer's key has not been set");
     unsigned char *point = NULL;
     size_t point_length = EVP_PKEY_get1_encoded_public_key(agreement->peer, &point);
-    struct job job = {DERIVE, base->settings, point, point_length, secret, room};
+    struct job job = {DERIVE, base->settings, point, point_length, secret, room, false};
     int is_agreed = point_length && ask(&base->key, &job);
     if (is_agreed)
         *length = job.result_length;

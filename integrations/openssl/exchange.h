@@ -1,9 +1,8 @@
 /* What the provider and its private domains share. No private key ever passes through their region. */
+#include "keepers.h"
+
 #include <openssl/evp.h>
 #include <openssl/params.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 
 /* The longest message that Ed25519 signs. For the others it is a digest. */
 #define MAX_MESSAGE (1 << 20)
@@ -13,23 +12,28 @@
 #define MAX_PARAM_BYTES 8192
 
 enum request {
-    /* Takes no key, and only makes the domain run. */
-    START,
-    /* With a key from a vault. The guest keeps those that it has lately parsed. */
-    DESCRIBE,
-    /* Makes a key that exists only in this domain. */
+    /* With a key from a file. The guest keeps those that it has lately parsed. */
+    DESCRIBE = OWN_REQUESTS,
+    /* Decrypts the file in its vault. The input is the passphrase. */
+    UNLOCK,
+    /* Makes a handshake's key. The vault holds random bytes, with which `masked` hides the private half on its way there. */
     GENERATE,
-    /* With either. */
+    /* With either kind of key. */
     CHECK_PRIVATE,
     CHECK_PAIR,
     SIGN_DIGEST,
     SIGN_MESSAGE,
-    DERIVE,
-    FORGET
+    DECRYPT,
+    DERIVE
 };
 
-/* After FAILED, the result says why. */
-enum outcome { DONE, FAILED, NEEDS_KEY };
+/* After this and FAILED, the result says why. */
+enum { NEEDS_PASSPHRASE = OWN_OUTCOMES };
+
+/* What the vault of a handshake's key holds: the value of an OSSL_PARAM. */
+struct private_half {
+    unsigned char bytes[126], type, size;
+};
 
 /* A list of OSSL_PARAM, with no pointer in it. A zero follows each value. */
 struct packed_params {
@@ -42,13 +46,12 @@ struct packed_params {
 };
 
 struct exchange {
-    /* No two keys in a process have the same. */
-    uint64_t key;
-    /* The type and all that is public of a key that has no vault. */
+    /* The type and all that is public of a handshake's key. Empty for a key from a file. */
     char type[MAX_NAME];
     struct packed_params known;
     /* What the caller has set for the operation. */
     struct packed_params settings;
+    unsigned char masked[sizeof(struct private_half)];
     uint32_t input_length, room, result_length;
     unsigned char result[MAX_RESULT];
     unsigned char input[MAX_MESSAGE];

@@ -14,24 +14,17 @@
 #include <string.h>
 
 #define PARSED 16
-#define BUCKETS 2048
-#define MAX_PRIVATE 128
 
-/* Keys from vaults. Each can be parsed again, so a newer one may take its place. */
+/* Keys from files. Each can be parsed again, so a newer one may take its place. */
 static struct {
     uint64_t id;
     EVP_PKEY *key;
 } parsed[PARSED];
 
-/* The private halves of keys that were made here. A server keeps one for each connection. */
-static struct made {
-    uint64_t id;
-    struct made *next;
-    unsigned char type, size, bytes[];
-} *buckets[BUCKETS];
-
 /* Why the request has failed, where OpenSSL does not say. */
 static const char *cause;
+
+static bool needs_passphrase;
 
 static bool fail(const char *why) { return cause = why, false; }
 
@@ -64,34 +57,23 @@ static bool apply_settings(struct exchange *shared, EVP_PKEY_CTX *operation) {
     return !params->key || EVP_PKEY_CTX_set_params(operation, params) > 0;
 }
 
-static struct made **place_of(uint64_t id) {
-    struct made **place = &buckets[id % BUCKETS];
-    while (*place && (*place)->id != id)
-        place = &(*place)->next;
-    return place;
-}
-
 static void forget(uint64_t id) {
-    struct made **place = place_of(id), *made = *place;
-    if (made)
-        *place = made->next, OPENSSL_clear_free(made, sizeof *made + made->size);
     if (parsed[id % PARSED].id == id)
         EVP_PKEY_free(parsed[id % PARSED].key), parsed[id % PARSED].id = 0, parsed[id % PARSED].key = NULL;
 }
 
-static int keep_private_half(const OSSL_PARAM params[], void *id) {
+static int keep_private_half(const OSSL_PARAM params[], void *place) {
     const OSSL_PARAM *half = OSSL_PARAM_locate_const(params, OSSL_PKEY_PARAM_PRIV_KEY);
-    struct made *made = half && half->data_size <= MAX_PRIVATE ? OPENSSL_malloc(sizeof *made + half->data_size) : NULL;
-    if (!made)
+    struct private_half *made = place;
+    if (!half || half->data_size > sizeof made->bytes)
         return 0;
-    *made = (struct made){*(uint64_t *)id, NULL, (unsigned char)half->data_type, (unsigned char)half->data_size};
+    made->type = (unsigned char)half->data_type, made->size = (unsigned char)half->data_size;
     memcpy(made->bytes, half->data, made->size);
-    *place_of(made->id) = made;
     return 1;
 }
 
 /* From what the host knows, with the private half if there is one yet. */
-static EVP_PKEY *assemble(struct exchange *shared, struct made *made) {
+static EVP_PKEY *assemble(struct exchange *shared, struct private_half *made) {
     OSSL_PARAM params[MAX_PARAMS + 2];
     unpack(&shared->known, params);
     if (made)
@@ -104,31 +86,62 @@ static EVP_PKEY *assemble(struct exchange *shared, struct made *made) {
     return key;
 }
 
-static bool generate(struct exchange *shared, size_t *length) {
+static bool generate(struct exchange *shared, const unsigned char *mask, size_t *length) {
+    struct private_half half = {0};
     EVP_PKEY *curve = shared->known.count ? assemble(shared, NULL) : NULL, *key = NULL;
     EVP_PKEY_CTX *maker = shared->known.count ? EVP_PKEY_CTX_new_from_pkey(NULL, curve, NULL)
                                               : EVP_PKEY_CTX_new_from_name(NULL, shared->type, NULL);
-    bool is_made = maker && EVP_PKEY_keygen_init(maker) > 0 && apply_settings(shared, maker) && EVP_PKEY_keygen(maker, &key) > 0 &&
+    bool is_made = maker && EVP_PKEY_keygen_init(maker) > 0 && EVP_PKEY_keygen(maker, &key) > 0 &&
                    EVP_PKEY_get_octet_string_param(key, OSSL_PKEY_PARAM_ENCODED_PUBLIC_KEY, shared->result, *length, length) &&
-                   EVP_PKEY_export(key, EVP_PKEY_KEYPAIR, keep_private_half, &shared->key);
-    /* A setting may be the seed of the key. */
-    if (shared->settings.count)
-        OPENSSL_cleanse(shared->settings.values, sizeof shared->settings.values);
+                   EVP_PKEY_export(key, EVP_PKEY_KEYPAIR, keep_private_half, &half);
+    for (size_t index = 0; is_made && index < sizeof half; index++)
+        shared->masked[index] = ((unsigned char *)&half)[index] ^ mask[index];
+    OPENSSL_cleanse(&half, sizeof half);
     EVP_PKEY_CTX_free(maker), EVP_PKEY_free(curve), EVP_PKEY_free(key);
     return is_made;
 }
 
-static int no_password(char *buffer, int size, int is_writing, void *context) {
-    (void)buffer, (void)size, (void)is_writing, (void)context;
-    return -1;
+/* `shared` is NULL unless its input is the passphrase. */
+static int give_passphrase(char *buffer, int room, int is_writing, void *shared) {
+    const struct exchange *from = shared;
+    (void)is_writing;
+    needs_passphrase = true;
+    if (!from || from->input_length > (uint32_t)room)
+        return -1;
+    memcpy(buffer, from->input, from->input_length);
+    return (int)from->input_length;
+}
+
+static EVP_PKEY *decode(const unsigned char *file, size_t length, struct exchange *with_passphrase) {
+    BIO *source = BIO_new_mem_buf(file, (int)length);
+    EVP_PKEY *key = source ? PEM_read_bio_PrivateKey(source, NULL, give_passphrase, with_passphrase) : NULL;
+    if (!key && source && !needs_passphrase && BIO_reset(source) > 0)
+        key = d2i_PKCS8PrivateKey_bio(source, NULL, give_passphrase, with_passphrase);
+    if (!key && !needs_passphrase)
+        key = d2i_AutoPrivateKey(NULL, &file, (long)length);
+    BIO_free(source);
+    if (!key)
+        fail(needs_passphrase ? "the passphrase is wrong, or the key's cipher is not one of OpenSSL's default provider"
+                              : "the file must hold a private key in PEM or DER");
+    return key;
+}
+
+/* Deriving a key from a passphrase is slow by design, so it is done once. The plain key is the shorter. */
+static bool unlock(struct exchange *shared, unsigned char *file, size_t length) {
+    EVP_PKEY *key = decode(file, length, shared);
+    PKCS8_PRIV_KEY_INFO *plain = key ? EVP_PKEY2PKCS8(key) : NULL;
+    int needed = plain ? i2d_PKCS8_PRIV_KEY_INFO(plain, NULL) : 0;
+    bool is_unlocked = needed > 0 && (size_t)needed <= length;
+    if (is_unlocked)
+        memset(file, 0, length), is_unlocked = i2d_PKCS8_PRIV_KEY_INFO(plain, &file) > 0;
+    PKCS8_PRIV_KEY_INFO_free(plain), EVP_PKEY_free(key);
+    return is_unlocked;
 }
 
 static EVP_PKEY *parse(uint64_t id, const unsigned char *file, size_t length) {
-    BIO *source = BIO_new_mem_buf(file, (int)length);
-    EVP_PKEY *key = source ? PEM_read_bio_PrivateKey(source, NULL, no_password, NULL) : NULL;
-    BIO_free(source);
-    if (!key && !(key = d2i_AutoPrivateKey(NULL, &file, (long)length)))
-        return fail("it must be an unencrypted PEM or DER key"), NULL;
+    EVP_PKEY *key = decode(file, length, NULL);
+    if (!key)
+        return NULL;
     forget(parsed[id % PARSED].id);
     parsed[id % PARSED].id = id, parsed[id % PARSED].key = key;
     return EVP_PKEY_up_ref(key) ? key : NULL;
@@ -182,6 +195,9 @@ static bool use(struct exchange *shared, enum request request, EVP_PKEY *key, si
         is_done = is_done && (request == CHECK_PAIR ? EVP_PKEY_pairwise_check : EVP_PKEY_private_check)(operation) > 0;
     else if (request == DERIVE)
         is_done = is_done && derive(shared, operation, length);
+    else if (request == DECRYPT)
+        is_done = is_done && EVP_PKEY_decrypt_init(operation) > 0 && apply_settings(shared, operation) &&
+                  EVP_PKEY_decrypt(operation, shared->result, length, shared->input, shared->input_length) > 0;
     else
         is_done = is_done && EVP_PKEY_sign_init(operation) > 0 && apply_settings(shared, operation) &&
                   EVP_PKEY_sign(operation, shared->result, length, shared->input, shared->input_length) > 0;
@@ -189,27 +205,32 @@ static bool use(struct exchange *shared, enum request request, EVP_PKEY *key, si
     return is_done;
 }
 
-/* `file` is the granted copy of the key's vault, or NULL. */
-__attribute__((visibility("default"))) int serve(struct exchange *shared, int request, const void *file,
-                                                 size_t file_length) {
-    uint64_t id = shared->key;
+int serve(void *region, int request, uint64_t id, void *vault, size_t size) {
+    struct exchange *shared = region;
     if (request == FORGET)
         forget(id);
     if (request == FORGET || request == START)
         return DONE;
-    EVP_PKEY *key = NULL;
-    cause = NULL;
-    if (parsed[id % PARSED].id == id)
-        EVP_PKEY_up_ref(key = parsed[id % PARSED].key);
-    else if (*place_of(id))
-        key = assemble(shared, *place_of(id));
-    else if (file)
-        key = parse(id, file, file_length);
-    else if (request != GENERATE)
+    bool is_parsed = id && parsed[id % PARSED].id == id, is_done;
+    if (!is_parsed && !vault)
         return NEEDS_KEY;
 
+    EVP_PKEY *key = NULL;
     size_t length = shared->room;
-    bool is_done = request == GENERATE ? generate(shared, &length) : key && use(shared, request, key, &length);
+    cause = NULL, needs_passphrase = false;
+    if (request == GENERATE) {
+        is_done = generate(shared, vault, &length);
+    } else if (request == UNLOCK) {
+        is_done = unlock(shared, vault, size);
+    } else {
+        if (is_parsed)
+            EVP_PKEY_up_ref(key = parsed[id % PARSED].key);
+        else
+            key = id ? parse(id, vault, size) : assemble(shared, vault);
+        is_done = key && use(shared, request, key, &length);
+    }
+    if (!id)
+        OPENSSL_cleanse(vault, size), free(vault);
     shared->result_length = (uint32_t)length;
     if (!is_done) {
         cause = cause ? cause : ERR_reason_error_string(ERR_peek_error());
@@ -217,5 +238,5 @@ __attribute__((visibility("default"))) int serve(struct exchange *shared, int re
     }
     EVP_PKEY_free(key);
     ERR_clear_error();
-    return is_done ? DONE : FAILED;
+    return is_done ? DONE : needs_passphrase && request == DESCRIBE ? NEEDS_PASSPHRASE : FAILED;
 }

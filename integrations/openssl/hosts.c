@@ -5,6 +5,7 @@
  *   hosts worker REFERENCE   forks a worker that drops root and forbids itself processes and threads
  *   hosts daemon REFERENCE   closes all descriptors, and gives their numbers to a file of its own
  *   hosts busy REFERENCE     fills every domain with keys, within an ordinary user's locked memory
+ *   hosts keyless REFERENCE  takes every protection key first, and so runs as on a CPU with none
  */
 #define _GNU_SOURCE
 #include <openssl/err.h>
@@ -23,6 +24,7 @@
 #define CONNECTIONS 40
 
 static EVP_PKEY *keys[KEYS];
+static SSL_CTX *settings;
 static pthread_barrier_t all;
 
 static void load(const char *path, int count) {
@@ -51,7 +53,10 @@ static void *sign_for_ever(void *key) {
 static void *shake_hands(void *count) {
     pthread_barrier_wait(&all);
     for (long index = 0; index < (long)count; index++) {
-        CHECK(EVP_PKEY_Q_keygen(NULL, NULL, index % 2 ? "EC" : "X25519", "P-256"));
+        SSL *client = SSL_new(settings);
+        CHECK(client && SSL_set1_groups_list(client, index % 2 ? "P-256" : "X25519"));
+        SSL_set_bio(client, BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
+        CHECK(SSL_get_error(client, SSL_connect(client)) == SSL_ERROR_WANT_READ);
         sign(keys[index % KEYS] ? keys[index % KEYS] : keys[0]);
     }
     return NULL;
@@ -87,8 +92,9 @@ static void await_child(void) {
 
 int main(int argc, char **argv) {
     CHECK(argc == 3);
-    /* This makes sure that the provider gets the handshakes' keys. */
-    CHECK(SSL_CTX_new(TLS_server_method()));
+    while (!strcmp(argv[1], "keyless") && pkey_alloc(0, 0) >= 0)
+        continue;
+    CHECK((settings = SSL_CTX_new(TLS_client_method())));
     load(argv[2], strcmp(argv[1], "busy") ? 2 : KEYS);
     if (!strcmp(argv[1], "fork")) {
         sign(keys[0]);
@@ -114,6 +120,8 @@ int main(int argc, char **argv) {
         sign(keys[0]), serve(2, drop_root);
         for (int number = own; number <= 100; number++)
             CHECK(pread(number, kept, 4, 0) == 4 && !memcmp(kept, "mine", 4) && lseek(number, 0, SEEK_END) == 4);
+    } else if (!strcmp(argv[1], "keyless")) {
+        serve(2, drop_root);
     } else {
         serve(CONNECTIONS, drop_root);
     }

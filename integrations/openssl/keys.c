@@ -80,7 +80,8 @@ static int set_params(struct key *key, OSSL_PARAM params[]) {
     for (size_t index = 0; key->secret && index < sizeof of_private_half / sizeof *of_private_half; index++)
         if (OSSL_PARAM_locate(params, of_private_half[index]))
             return refuse(of_private_half[index], "it cannot be changed in a key that a private domain holds");
-    return key->known && accept_params(params, EVP_PKEY_settable_params(key->known)) && EVP_PKEY_set_params(key->known, params);
+    return key->known && (!key->secret || accept_params(params, EVP_PKEY_settable_params(key->known))) &&
+           EVP_PKEY_set_params(key->known, params);
 }
 
 /* A key with a secret is only ever made with halves that match, so the public ones tell. */
@@ -109,6 +110,7 @@ static void *duplicate(const struct key *from, int selection) {
     struct key *key = new_key(from->type);
     if (!key || !from->known)
         return key;
+    key->is_for_handshake = from->is_for_handshake;
     key->known = selection & PAIR ? EVP_PKEY_dup(from->known) : EVP_PKEY_new();
     if (!key->known || (!(selection & PAIR) && EVP_PKEY_copy_parameters(key->known, from->known) <= 0))
         return free_key(key), NULL;
@@ -150,7 +152,10 @@ static void *start_x25519(void *provider, int selection, const OSSL_PARAM params
 static const OSSL_PARAM *ec_settings(void) { return DEFAULT_LIST(KEYMGMT, "EC", gen_settable_params); }
 static const OSSL_PARAM *x25519_settings(void) { return DEFAULT_LIST(KEYMGMT, "X25519", gen_settable_params); }
 
-static const char *ec_operation(int operation) { return operation == OSSL_OP_KEYEXCH ? "ECDH" : "ECDSA"; }
+static const char *ec_operation(int operation) {
+    return operation == OSSL_OP_KEYEXCH ? "ECDH" : operation == OSSL_OP_SIGNATURE ? "ECDSA" : NULL;
+}
+
 static const char *rsa_operation(void) { return "RSA"; }
 
 KEYS(rsa_keys, "RSA");

@@ -2,16 +2,12 @@
  * An ordinary user of OpenSSL, for the checks.
  *
  *   many_keys FOLDER COUNT   makes that many keys, loads them all by reference, and signs with each
- *   many_keys GROUP          says whether the private half of a new X25519, P-256 or P-384 key is on the heap
  */
-#include <openssl/ec.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/provider.h>
 #include <pthread.h>
-#include <stdint.h>
 #include <string.h>
-#include <unistd.h>
 
 #define THREADS 4
 #define CHECK(condition) ((condition) ? (void)0 : (ERR_print_errors_fp(stderr), fprintf(stderr, "failed: %s\n", #condition), exit(1)))
@@ -62,52 +58,8 @@ static void hold_many(const char *folder) {
     printf("%ld keys\n", count);
 }
 
-static int x25519_is_on_heap(const unsigned char *heap) {
-    unsigned char wanted[32], found[32];
-    size_t length = sizeof wanted;
-    EVP_PKEY *key = EVP_PKEY_Q_keygen(NULL, NULL, "X25519");
-    CHECK(key && EVP_PKEY_get_raw_public_key(key, wanted, &length));
-    for (const unsigned char *next = heap, *end = sbrk(0); next + 32 <= end; next += 8) {
-        /* A private key has these bits fixed, and few zeros. */
-        if (next[0] & 7 || next[31] >> 6 != 1 || !(next[7] | next[15] | next[23]))
-            continue;
-        EVP_PKEY *guess = EVP_PKEY_new_raw_private_key_ex(plain, "X25519", NULL, next, 32);
-        CHECK(guess && EVP_PKEY_get_raw_public_key(guess, found, &length));
-        EVP_PKEY_free(guess);
-        if (!memcmp(found, wanted, sizeof wanted))
-            return 1;
-    }
-    return 0;
-}
-
-static int ecdh_is_on_heap(const unsigned char *heap, const char *curve) {
-    unsigned char *encoded;
-    EVP_PKEY *key = EVP_PKEY_Q_keygen(NULL, NULL, "EC", curve);
-    EC_GROUP *group = EC_GROUP_new_by_curve_name_ex(plain, NULL, EC_curve_nist2nid(curve));
-    CHECK(key && group);
-    size_t length = EVP_PKEY_get1_encoded_public_key(key, &encoded);
-    EC_POINT *wanted = EC_POINT_new(group), *found = EC_POINT_new(group);
-    CHECK(wanted && found && EC_POINT_oct2point(group, wanted, encoded, length, NULL));
-    int size = EC_GROUP_order_bits(group) / 8;
-    for (const unsigned char *next = heap, *end = sbrk(0); next + size <= end; next += 16) {
-        /* A number starts an allocation, lowest byte first. Unlike pointers, its words have high bits. */
-        if (!(next[6] | next[7] | next[14] | next[15]) || !(next[22] | next[23] | next[30] | next[31]))
-            continue;
-        BIGNUM *guess = BN_lebin2bn(next, size, NULL);
-        CHECK(guess && EC_POINT_mul(group, found, guess, NULL, NULL, NULL));
-        BN_clear_free(guess);
-        if (!EC_POINT_cmp(group, found, wanted, NULL))
-            return 1;
-    }
-    return 0;
-}
-
 int main(int argc, char **argv) {
-    const unsigned char *heap = (const unsigned char *)((uintptr_t)malloc(1) & ~(uintptr_t)4095);
-    CHECK(argc > 1 && (plain = OSSL_LIB_CTX_new()));
-    if (argc == 3)
-        count = atol(argv[2]), hold_many(argv[1]);
-    else
-        puts((strcmp(argv[1], "X25519") ? ecdh_is_on_heap(heap, argv[1]) : x25519_is_on_heap(heap)) ? "found" : "not found");
+    CHECK(argc == 3 && (plain = OSSL_LIB_CTX_new()));
+    count = atol(argv[2]), hold_many(argv[1]);
     return 0;
 }

@@ -1,4 +1,4 @@
-/* What signatures and key exchanges have in common: a key, a mirror and settings. */
+/* What signatures, decryptions and key exchanges have in common: a key, a mirror and settings. */
 #include "provider.h"
 
 static void drop_key(struct operation *operation) {
@@ -14,6 +14,14 @@ int use_key(struct operation *operation, const struct key *key) {
     drop_key(operation);
     operation->key = *key;
     return 1;
+}
+
+/* With a new mirror, and no settings but `params`. */
+int start_operation(struct operation *operation, const struct key *key, int (*start)(EVP_PKEY_CTX *), const OSSL_PARAM params[]) {
+    EVP_PKEY_CTX_free(operation->mirror), OSSL_PARAM_free(operation->settings);
+    operation->mirror = NULL, operation->settings = NULL;
+    return key && use_key(operation, key) && (operation->mirror = EVP_PKEY_CTX_new_from_pkey(public_context, key->known, NULL)) &&
+           start(operation->mirror) > 0 && set_settings(operation, params);
 }
 
 /* All but the mirror. `to` holds zeros. */

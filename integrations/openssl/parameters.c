@@ -77,6 +77,23 @@ static struct answer derive(OSSL_LIB_CTX *context, EVP_PKEY *key, OSSL_PARAM *ea
     return answer;
 }
 
+/* The key seals the message, and then must get it back. The ordinary key checks that it was sealed as asked. */
+static struct answer decrypt(OSSL_LIB_CTX *context, EVP_PKEY *key, OSSL_PARAM *early, OSSL_PARAM *late) {
+    struct answer sealed = {.length = sizeof sealed.bytes}, answer = sealed;
+    EVP_PKEY_CTX *cipher = EVP_PKEY_CTX_new_from_pkey(context, key, NULL), *copy = NULL;
+    EVP_PKEY_CTX *judge = EVP_PKEY_CTX_new_from_pkey(plain, read_key(plain, "rsa", "key"), NULL);
+    if (EVP_PKEY_encrypt_init_ex(cipher, early) <= 0 || !set(cipher, late) ||
+        EVP_PKEY_encrypt(cipher, sealed.bytes, &sealed.length, message, sizeof message) <= 0 ||
+        EVP_PKEY_decrypt_init_ex(judge, early ? early : late) <= 0 ||
+        EVP_PKEY_decrypt(judge, answer.bytes, &(size_t){sizeof answer.bytes}, sealed.bytes, sealed.length) <= 0 ||
+        !memset(answer.bytes, 0, sizeof answer.bytes) || EVP_PKEY_decrypt_init_ex(cipher, early) <= 0 || !set(cipher, late) ||
+        !(copy = EVP_PKEY_CTX_dup(cipher)) || EVP_PKEY_decrypt(copy, NULL, &answer.length, sealed.bytes, sealed.length) <= 0 ||
+        EVP_PKEY_decrypt(copy, answer.bytes, &answer.length, sealed.bytes, sealed.length) <= 0)
+        answer.length = 0;
+    EVP_PKEY_CTX_free(cipher), EVP_PKEY_CTX_free(copy), EVP_PKEY_CTX_free(judge);
+    return answer;
+}
+
 static bool are_same(struct answer a, struct answer b) { return a.length == b.length && !memcmp(a.bytes, b.bytes, a.length); }
 
 static bool is_honoured(operation *run, const char *name, OSSL_PARAM *params) {
@@ -105,6 +122,8 @@ static void check_operations(void) {
     CHECK(is_honoured(sign_digest, "rsa", LIST()) && is_honoured(sign_digest, "rsa", LIST(TEXT("digest", "SHA3-256"))));
     CHECK(is_honoured(derive, "ecdsa", LIST(TEXT("kdf-type", "X963KDF"), TEXT("kdf-digest", "SHA384"), BYTES("kdf-ukm", "both know"),
                                             OSSL_PARAM_size_t("kdf-outlen", &(size_t){100}))));
+    CHECK(is_honoured(decrypt, "rsa", LIST()));
+    CHECK(is_honoured(decrypt, "rsa", LIST(TEXT("pad-mode", "oaep"), TEXT("digest", "SHA256"), BYTES("oaep-label", "a label"))));
 
     /* OpenSSL ignores these two before 3.2. */
     bool (*is_right)(operation *, const char *, OSSL_PARAM *) = OpenSSL_version_num() >= 0x30200000 ? is_honoured : is_refused;
@@ -113,6 +132,7 @@ static void check_operations(void) {
 
     OSSL_PARAM *unknown = LIST(TEXT("no-such-thing", "1"));
     CHECK(is_refused(sign, "rsa", unknown) && is_refused(sign_digest, "ecdsa", unknown) && is_refused(derive, "ecdsa", unknown));
+    CHECK(is_refused(decrypt, "rsa", unknown));
     CHECK(EVP_DigestSignInit_ex(EVP_MD_CTX_new(), NULL, "SHA256", NULL, NULL, read_key(NULL, "ed25519", "ref"), NULL) <= 0);
 }
 
@@ -134,22 +154,21 @@ static EVP_PKEY *generate(OSSL_LIB_CTX *context, const char *type, OSSL_PARAM *p
     return EVP_PKEY_keygen_init(maker) > 0 && set(maker, params) && EVP_PKEY_keygen(maker, &key) > 0 ? key : NULL;
 }
 
+/* A key that no handshake has asked for is an ordinary one, even in a server that has read a reference. */
 static void check_generating(void) {
     OSSL_PARAM *shape = LIST(TEXT("group", "P-384"), TEXT("encoding", "explicit"));
     /* As in a server that has used its key before it sets up TLS. */
     CHECK(SSL_CTX_new(TLS_server_method()));
     EVP_PKEY *made = generate(NULL, "EC", shape);
-    CHECK(made && !strcmp(OSSL_PROVIDER_get0_name(EVP_PKEY_get0_provider(made)), "cofferdam"));
+    CHECK(made && i2d_PrivateKey(made, NULL) > 0 && i2d_PrivateKey(generate(NULL, "X25519", NULL), NULL) > 0);
     CHECK(i2d_PUBKEY(made, NULL) == i2d_PUBKEY(generate(plain, "EC", shape), NULL));
     CHECK(EVP_PKEY_check(EVP_PKEY_CTX_new(made, NULL)) > 0);
-    CHECK(!generate(NULL, "X25519", LIST(TEXT("no-such-thing", "1"))) && names("no-such-thing"));
-    CHECK(!EVP_PKEY_set_int_param(made, "use-cofactor-flag", 1) && names("use-cofactor-flag"));
+    CHECK(sign(NULL, made, NULL, NULL).length && EVP_PKEY_set_int_param(made, "use-cofactor-flag", 1));
+    CHECK(!EVP_PKEY_set_int_param(read_key(NULL, "ecdsa", "ref"), "use-cofactor-flag", 1) && names("use-cofactor-flag"));
 
     OSSL_PARAM *seed = LIST(BYTES("dhkem-ikm", "thirty-two bytes to derive it from"));
     if (OpenSSL_version_num() >= 0x30200000)
         CHECK(EVP_PKEY_eq(generate(NULL, "X25519", seed), generate(plain, "X25519", seed)) == 1);
-    else
-        CHECK(!generate(NULL, "X25519", seed) && names("dhkem-ikm"));
 }
 
 /* Under this configuration, the provider also gets the EC keys that a program builds by itself. */

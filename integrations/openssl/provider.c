@@ -24,6 +24,7 @@ static const OSSL_ALGORITHM *algorithms(void *provider, int operation, int *is_u
                                              {"ED25519", LAST, ed25519_signatures, NULL},
                                              {0}};
     static const OSSL_ALGORITHM agreeing[] = {{"ECDH", LAST, ecdh_agreements, NULL}, {"X25519", LAST, x25519_agreements, NULL}, {0}};
+    static const OSSL_ALGORITHM decrypting[] = {{"RSA:rsaEncryption", LAST, rsa_ciphers, NULL}, {0}};
     static const OSSL_ALGORITHM decoding[] = {{"DER", LAST ",input=pem", texts, NULL},
                                               {"RSA", LAST ",input=der,structure=" STRUCTURE, references, NULL},
                                               {"RSA-PSS", LAST ",input=der,structure=" STRUCTURE, references, NULL},
@@ -36,6 +37,7 @@ static const OSSL_ALGORITHM *algorithms(void *provider, int operation, int *is_u
     case OSSL_OP_KEYMGMT: return keys;
     case OSSL_OP_SIGNATURE: return signing;
     case OSSL_OP_KEYEXCH: return agreeing;
+    case OSSL_OP_ASYM_CIPHER: return decrypting;
     case OSSL_OP_DECODER: return decoding;
     default: return NULL;
     }
@@ -67,8 +69,7 @@ static int capabilities(void *provider, const char *kind, OSSL_CALLBACK *callbac
         return 1;
     /* This call is the first sign that handshakes will come. */
     regain_preference(provider);
-    start_a_keeper();
-    return OSSL_PROVIDER_get_capabilities(default_provider, kind, callback, context);
+    return announce_groups(default_provider, callback, context);
 }
 
 static const OSSL_PARAM *descriptions(void) {
@@ -87,18 +88,17 @@ static int describe(void *provider, OSSL_PARAM params[]) {
            (!status || OSSL_PARAM_set_int(status, 1));
 }
 
-/* The domains serve the whole process, so every library context must ask for the same. */
+/* The domains serve the whole process, so every library context must ask for the same. None starts until a key is read. */
 static int set_up(const char *allow_swap) {
-    static bool is_loaded;
-    unsigned flags = strcmp(allow_swap, "yes") ? 0 : COFFERDAM_ALLOW_SWAP;
-    if (!flags && strcmp(allow_swap, "no"))
+    bool is_allowed = !strcmp(allow_swap, "yes");
+    if (!is_allowed && strcmp(allow_swap, "no"))
         return complain("allow_swap", "it must be yes or no");
-    if (is_loaded)
-        return flags == vault_flags || complain("allow_swap", "this process has loaded the provider with the other value");
-    if (!public_context && (public_context = OSSL_LIB_CTX_new()))
-        default_provider = OSSL_PROVIDER_load(public_context, "default");
-    vault_flags = flags;
-    return is_loaded = default_provider && load_keepers(flags);
+    if (default_provider)
+        return is_allowed == allows_swap || complain("allow_swap", "this process has loaded the provider with the other value");
+    allows_swap = is_allowed;
+    if (!public_context)
+        public_context = OSSL_LIB_CTX_new();
+    return public_context && (default_provider = OSSL_PROVIDER_load(public_context, "default"));
 }
 
 __attribute__((visibility("default"))) int OSSL_provider_init(const OSSL_CORE_HANDLE *handle, const OSSL_DISPATCH *core,
@@ -109,14 +109,14 @@ __attribute__((visibility("default"))) int OSSL_provider_init(const OSSL_CORE_HA
     const char *allow_swap = "no";
     pthread_mutex_lock(&one_at_a_time);
     for (; core->function_id; core++) {
-        if (core->function_id == OSSL_FUNC_BIO_READ_EX)
-            read_bio = OSSL_FUNC_BIO_read_ex(core);
+        if (core->function_id == OSSL_FUNC_BIO_GETS)
+            read_line = OSSL_FUNC_BIO_gets(core);
         if (core->function_id == OSSL_FUNC_CORE_GET_LIBCTX)
             context_of = OSSL_FUNC_core_get_libctx(core);
         if (core->function_id == OSSL_FUNC_CORE_GET_PARAMS)
             OSSL_FUNC_core_get_params(core)(handle, (OSSL_PARAM[]){OSSL_PARAM_utf8_ptr("allow_swap", &allow_swap, 0), OSSL_PARAM_END});
     }
-    int is_ready = read_bio && context_of && set_up(allow_swap);
+    int is_ready = read_line && context_of && set_up(allow_swap);
     pthread_mutex_unlock(&one_at_a_time);
     *functions = ours, *provider = (void *)handle;
     return is_ready;

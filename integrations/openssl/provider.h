@@ -1,6 +1,5 @@
 /* What the files of the provider share. */
 #include "exchange.h"
-#include "glue.h"
 
 #include <openssl/core_dispatch.h>
 #include <openssl/core_names.h>
@@ -12,17 +11,20 @@ extern OSSL_LIB_CTX *public_context;
 /* Where a private key is. Reference-counted, since copies of a key share one secret. */
 struct secret {
     _Atomic int references;
+    /* 0 for a handshake's key, of which no domain keeps a copy. */
     uint64_t id;
-    /* A key from a file is in a vault. A handshake's key is only in the domain that made it. */
+    /* It holds the key's file, or the private half of a handshake's key. */
     cofferdam_vault *vault;
-    struct keeper *home;
 };
 
 struct key {
     const char *type;
     /* An ordinary key with all that is public, or NULL while there is nothing. */
     EVP_PKEY *known;
+    /* NULL for an ordinary key, which `known` holds whole. */
     struct secret *secret;
+    /* libssl has made it, so the keys that are made from it are a handshake's too. */
+    bool is_for_handshake;
 };
 
 /* One request. Fill it in, and `ask` fills in the result. */
@@ -34,24 +36,31 @@ struct job {
     unsigned char *result;
     /* The room for the result, and then its length. */
     size_t result_length;
+    bool needs_passphrase;
 };
 
 /* errors.c. Each adds to OpenSSL's error queue, and returns 0. A complaint goes to standard error too. */
 int refuse(const char *what, const char *why);
 int complain(const char *what, const char *why);
 
-/* keepers.c */
-int load_keepers(bool allows_swap);
-void start_a_keeper(void);
-struct secret *new_secret(cofferdam_vault *vault);
+/* secrets.c */
+extern bool allows_swap;
+struct secret *secret_from_file(const char *path);
+struct secret *empty_secret(void);
 void release_secret(struct secret *secret);
 int ask(const struct key *key, struct job *job);
 
+/* key_files.c. With no `passphrase_path`, an encrypted key's passphrase comes from `prompt`. */
+struct key *read_key(const char *path, const char *passphrase_path, OSSL_PASSPHRASE_CALLBACK *prompt, void *context);
+
 /* references.c */
 #define STRUCTURE "cofferdam"
-extern OSSL_FUNC_BIO_read_ex_fn *read_bio;
-extern unsigned vault_flags;
+extern OSSL_FUNC_BIO_gets_fn *read_line;
 extern const OSSL_DISPATCH texts[], references[];
+
+/* groups.c. libssl names a group to the provider with HANDSHAKE before it, and nobody else does. */
+#define HANDSHAKE "cofferdam-handshake:"
+int announce_groups(OSSL_PROVIDER *from, OSSL_CALLBACK *callback, void *context);
 
 /* keys.c */
 struct key *new_key(const char *type);
@@ -70,7 +79,7 @@ int accept_params(const OSSL_PARAM params[], const OSSL_PARAM settable[]);
 int add_settings(OSSL_PARAM **settings, const OSSL_PARAM more[]);
 int pack_params(struct packed_params *packed, const OSSL_PARAM params[]);
 
-/* A signature or a key exchange. OpenSSL comes here only with a key that it could not export. */
+/* A signature, a decryption or a key exchange. OpenSSL comes here only with a key that it could not export. */
 struct operation {
     /* A share of the caller's key. */
     struct key key;
@@ -83,6 +92,7 @@ struct operation {
 
 /* operation.c */
 int use_key(struct operation *operation, const struct key *key);
+int start_operation(struct operation *operation, const struct key *key, int (*start)(EVP_PKEY_CTX *), const OSSL_PARAM params[]);
 int copy_operation(struct operation *to, const struct operation *from);
 void clear_operation(struct operation *operation);
 int get_settings(struct operation *operation, OSSL_PARAM params[]);
@@ -103,4 +113,4 @@ extern const OSSL_PARAM no_params[];
 
 extern const OSSL_DISPATCH rsa_keys[], rsa_pss_keys[], ec_keys[], ed25519_keys[], x25519_keys[];
 extern const OSSL_DISPATCH rsa_signatures[], ecdsa_signatures[], ed25519_signatures[];
-extern const OSSL_DISPATCH ecdh_agreements[], x25519_agreements[];
+extern const OSSL_DISPATCH ecdh_agreements[], x25519_agreements[], rsa_ciphers[];

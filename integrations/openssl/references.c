@@ -3,76 +3,74 @@
 
 #include <limits.h>
 #include <openssl/core_object.h>
-#include <openssl/x509.h>
+#include <stdio.h>
 
-OSSL_FUNC_BIO_read_ex_fn *read_bio;
-unsigned vault_flags;
+OSSL_FUNC_BIO_gets_fn *read_line;
 
-/* Finds the path in "cofferdam key: PATH", however an editor has saved that. */
-static char *path_in(char *text) {
-    static const char label[] = "cofferdam key:", blank[] = " \t\r\n";
-    text += strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3;
-    text += strspn(text, blank);
-    if (strncmp(text, label, strlen(label)))
-        return NULL;
-    text += strlen(label), text += strspn(text, blank);
-    /* What follows may be anything, and a path goes into error messages. */
-    text[strcspn(text, "\r\n")] = 0;
-    for (size_t length = strlen(text); length && strchr(blank, text[length - 1]);)
-        text[--length] = 0;
-    return text;
+#define KEY "cofferdam key:"
+#define PASSPHRASE "cofferdam passphrase:"
+#define MAX_LINE (PATH_MAX + 64)
+
+/* Two paths. The second is empty unless a line before the key's has given it. */
+struct reference {
+    char key[MAX_LINE], passphrase[MAX_LINE];
+};
+
+/* Copies the path from "LABEL PATH", however an editor has saved that. */
+static bool take_path(const char *line, const char *label, char *path) {
+    static const char blank[] = " \t\r\n";
+    line += strncmp(line, "\xef\xbb\xbf", 3) ? 0 : 3;
+    line += strspn(line, blank);
+    if (strncmp(line, label, strlen(label)))
+        return false;
+    line += strlen(label), line += strspn(line, blank);
+    size_t length = strcspn(line, "\r\n");
+    while (length && strchr(blank, line[length - 1]))
+        length--;
+    memcpy(path, line, length), path[length] = 0;
+    return true;
 }
 
-static struct key *read_key(const char *path) {
-    static const char *const types[] = {"RSA", "RSA-PSS", "EC", "ED25519"};
-    cofferdam_vault *vault;
-    if (cofferdam_vault_from_file("a private key", path, NULL, vault_flags, &vault))
-        return complain("cannot read the key", cofferdam_error()), NULL;
-    struct secret *secret = new_secret(vault);
-    struct key *key = new_key(NULL);
-    unsigned char public[MAX_RESULT];
-    struct job job = {.request = DESCRIBE, .result = public, .result_length = sizeof public};
-    if (!key)
-        return release_secret(secret), NULL;
-    if (!(key->secret = secret) || !ask(key, &job))
-        return free_key(key), NULL;
-    key->known = d2i_PUBKEY_ex(NULL, &(const unsigned char *){public}, (long)job.result_length, public_context, NULL);
-    for (size_t index = 0; key->known && index < sizeof types / sizeof *types; index++)
-        if (EVP_PKEY_is_a(key->known, key->type = types[index]))
-            return key;
-    complain(path, "only RSA, EC and Ed25519 keys can be kept");
-    return free_key(key), NULL;
-}
-
-#define MAX_REFERENCE (PATH_MAX + 64)
-
-/* NULL if the input is something else, which another decoder may know. */
-static char *read_path(OSSL_CORE_BIO *source, char *text) {
-    size_t length;
-    char *path = read_bio(source, text, MAX_REFERENCE - 1, &length) ? path_in(text) : NULL;
-    if (!path)
-        OPENSSL_cleanse(text, MAX_REFERENCE);
-    return path;
+/*
+ * Like PEM's decoder, this skips other text and reads one object. It stops where a PEM block begins, so
+ * that the caller gets a file's certificates, keys and references in their order.
+ */
+static bool find_reference(OSSL_CORE_BIO *source, struct reference *reference) {
+    char line[MAX_LINE];
+    bool is_found = false;
+    reference->passphrase[0] = 0;
+    while (!is_found && read_line(source, line, sizeof line) > 0 && !strstr(line, "-----BEGIN "))
+        is_found = !take_path(line, PASSPHRASE, reference->passphrase) && take_path(line, KEY, reference->key);
+    /* It may have been an ordinary key in DER. */
+    OPENSSL_cleanse(line, sizeof line);
+    return is_found;
 }
 
 /* OpenSSL looks for keys only in what it takes for DER, so a reference is first passed off as that. */
 static int recognise(void *decoder, OSSL_CORE_BIO *source, int selection, OSSL_CALLBACK *deliver, void *context) {
     (void)decoder, (void)selection;
-    char text[MAX_REFERENCE] = "";
-    return !read_path(source, text) || deliver((OSSL_PARAM[]){
+    struct reference reference;
+    char text[sizeof reference + sizeof PASSPHRASE KEY "\n\n"];
+    if (!find_reference(source, &reference))
+        return 1;
+    int length = snprintf(text, sizeof text, PASSPHRASE "%s\n" KEY "%s\n", reference.passphrase, reference.key);
+    return deliver((OSSL_PARAM[]){
         OSSL_PARAM_int(OSSL_OBJECT_PARAM_TYPE, &(int){OSSL_OBJECT_PKEY}),
         OSSL_PARAM_construct_utf8_string(OSSL_OBJECT_PARAM_DATA_STRUCTURE, STRUCTURE, 0),
-        OSSL_PARAM_octet_string(OSSL_OBJECT_PARAM_DATA, text, strlen(text)),
+        OSSL_PARAM_octet_string(OSSL_OBJECT_PARAM_DATA, text, (size_t)length),
         OSSL_PARAM_END,
     }, context);
 }
 
-static int decode(void *decoder, OSSL_CORE_BIO *source, int selection, OSSL_CALLBACK *deliver, void *context) {
+static int decode(void *decoder, OSSL_CORE_BIO *source, int selection, OSSL_CALLBACK *deliver, void *context,
+                  OSSL_PASSPHRASE_CALLBACK *prompt, void *prompt_context) {
     (void)decoder, (void)selection;
-    char text[MAX_REFERENCE] = "", *path = read_path(source, text);
-    struct key *key = path ? read_key(path) : NULL;
+    struct reference reference;
+    if (!find_reference(source, &reference))
+        return 1;
+    struct key *key = read_key(reference.key, *reference.passphrase ? reference.passphrase : NULL, prompt, prompt_context);
     if (!key)
-        return !path;
+        return 0;
     int is_delivered = deliver((OSSL_PARAM[]){
         OSSL_PARAM_int(OSSL_OBJECT_PARAM_TYPE, &(int){OSSL_OBJECT_PKEY}),
         OSSL_PARAM_construct_utf8_string(OSSL_OBJECT_PARAM_DATA_TYPE, (char *)key->type, 0),

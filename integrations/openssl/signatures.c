@@ -63,11 +63,10 @@ static int apply_settings(struct signer *signer, const OSSL_PARAM params[]) {
     return (!kept || EVP_PKEY_CTX_set_params(signer->base.mirror, kept) > 0) && set_settings(&signer->base, params);
 }
 
-static int start_on_digest(struct signer *signer, const struct key *key, const OSSL_PARAM params[], bool is_verifying) {
-    return restart(signer, key, is_verifying) &&
+static int start_on_digest(struct signer *signer, const struct key *key, const OSSL_PARAM params[], int (*start)(EVP_PKEY_CTX *)) {
+    return restart(signer, key, start != EVP_PKEY_sign_init) &&
            (signer->base.mirror = EVP_PKEY_CTX_new_from_pkey(public_context, signer->base.key.known, NULL)) &&
-           (is_verifying ? EVP_PKEY_verify_init : EVP_PKEY_sign_init)(signer->base.mirror) > 0 &&
-           apply_settings(signer, params);
+           start(signer->base.mirror) > 0 && apply_settings(signer, params);
 }
 
 static int start_on_message(struct signer *signer, const char *digest, const struct key *key, const OSSL_PARAM params[],
@@ -90,11 +89,15 @@ static int start_on_message(struct signer *signer, const char *digest, const str
 }
 
 static int start_signing_digest(struct signer *signer, const struct key *key, const OSSL_PARAM params[]) {
-    return start_on_digest(signer, key, params, false);
+    return start_on_digest(signer, key, params, EVP_PKEY_sign_init);
 }
 
 static int start_verifying_digest(struct signer *signer, const struct key *key, const OSSL_PARAM params[]) {
-    return start_on_digest(signer, key, params, true);
+    return start_on_digest(signer, key, params, EVP_PKEY_verify_init);
+}
+
+static int start_recovering(struct signer *signer, const struct key *key, const OSSL_PARAM params[]) {
+    return start_on_digest(signer, key, params, EVP_PKEY_verify_recover_init);
 }
 
 static int start_signing(struct signer *signer, const char *digest, const struct key *key, const OSSL_PARAM params[]) {
@@ -109,7 +112,7 @@ static int ask_to_sign(struct signer *signer, enum request request, unsigned cha
                        const unsigned char *input, size_t input_length) {
     if (!signature)
         return *length = (size_t)EVP_PKEY_get_size(signer->base.key.known), 1;
-    struct job job = {request, signer->base.settings, input, input_length, signature, room};
+    struct job job = {request, signer->base.settings, input, input_length, signature, room, false};
     return ask(&signer->base.key, &job) && (*length = job.result_length, 1);
 }
 
@@ -144,6 +147,12 @@ static int verify_digest(struct signer *signer, const unsigned char *signature, 
     return EVP_PKEY_verify(signer->base.mirror, signature, length, digest, digest_length);
 }
 
+static int recover(struct signer *signer, unsigned char *digest, size_t *length, size_t room, const unsigned char *signature,
+                   size_t signature_length) {
+    *length = room;
+    return EVP_PKEY_verify_recover(signer->base.mirror, digest, length, signature, signature_length) > 0;
+}
+
 static int finish_verifying(struct signer *signer, const unsigned char *signature, size_t length) {
     return EVP_DigestVerifyFinal(signer->whole, signature, length);
 }
@@ -172,6 +181,8 @@ static const OSSL_PARAM *digest_params(void) { return no_params; }
         ENTRY(SIGNATURE_SIGN, sign_digest),                                                        \
         ENTRY(SIGNATURE_VERIFY_INIT, start_verifying_digest),                                      \
         ENTRY(SIGNATURE_VERIFY, verify_digest),                                                    \
+        ENTRY(SIGNATURE_VERIFY_RECOVER_INIT, start_recovering),                                    \
+        ENTRY(SIGNATURE_VERIFY_RECOVER, recover),                                                  \
         ENTRY(SIGNATURE_DIGEST_SIGN_INIT, start_signing),                                          \
         ENTRY(SIGNATURE_DIGEST_SIGN_UPDATE, add_to_message),                                       \
         ENTRY(SIGNATURE_DIGEST_SIGN_FINAL, finish_signing),                                        \

@@ -1,23 +1,18 @@
 /*
- * Plays an over-read inside a server, when it is preloaded. After SIGRTMAX, the next wait for events
- * first writes all the memory that it can read to the file that OVER_READ names, and then renames it.
+ * Plays an over-read inside a server, when it is preloaded. If the file $OVER_READ.wanted exists, the next
+ * thread that accepts a connection removes it, and writes all the memory that it can read to $OVER_READ.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define PAGE 4096
 #define BATCH 65536
-
-static volatile sig_atomic_t is_asked;
-
-static void note(int signal) { is_asked = signal; }
-__attribute__((constructor)) static void listen_for_signal(void) { signal(SIGRTMAX, note); }
 
 /* The kernel reads with this thread's rights, and fails where a load would fault. */
 static void write_resident(int output, char *start, size_t pages) {
@@ -45,8 +40,12 @@ static void over_read(const char *path) {
     fclose(maps), close(output), rename(partial, path);
 }
 
-int epoll_wait(int set, struct epoll_event *events, int room, int timeout) {
-    if (is_asked)
-        is_asked = 0, over_read(getenv("OVER_READ"));
-    return epoll_pwait(set, events, room, timeout, NULL);
+int accept4(int listener, __SOCKADDR_ARG address, socklen_t *length, int flags) {
+    int client = (int)syscall(SYS_accept4, listener, address.__sockaddr__, length, flags);
+    char wanted[4096];
+    if (client >= 0 && snprintf(wanted, sizeof wanted, "%s.wanted", getenv("OVER_READ")) > 0 && !unlink(wanted))
+        over_read(getenv("OVER_READ"));
+    return client;
 }
+
+int accept(int listener, __SOCKADDR_ARG address, socklen_t *length) { return accept4(listener, address, length, 0); }
