@@ -7,8 +7,8 @@ time, or with the metric "cpu", of the server's own CPU time.
 """
 
 import contextlib
+import os
 import re
-import subprocess
 import sys
 import tempfile
 import threading
@@ -17,16 +17,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import servers
-from servers import LOOPBACK, Server, read_all
+import tls_servers
+from servers import LOOPBACK, Server, output_of, read_all
 
 # Does one round, and returns its time and its number of good requests.
 Load = Callable[[], tuple[float, int]]
-
-
-def output_of(*command: object) -> str:
-    return subprocess.run(
-        list(map(str, command)), check=True, capture_output=True, text=True
-    ).stdout
 
 
 def found(pattern: str, text: str) -> str:
@@ -36,7 +31,8 @@ def found(pattern: str, text: str) -> str:
 
 
 def wrk(url: str, *options: str) -> tuple[float, int]:
-    text = output_of("wrk", "-t1", "-c16", "-d1s", *options, url)
+    # The machine's own settings could choose a slower key exchange, which would hide our cost.
+    text = output_of("wrk", "-t1", "-c16", "-d1s", *options, url, env={"OPENSSL_CONF": os.devnull})
     if "Non-2xx" in text:
         raise RuntimeError(f"a good request has failed: {text}")
     count = int(found(r"(\d+) requests in", text))
@@ -141,17 +137,48 @@ def nginx(scenario: str, side: str, built: Path, folder: Path) -> Iterator[tuple
         yield server, with_attacks(server, bug, load) if is_attacked else load
 
 
+def key_for(side: str, built: Path, folder: Path) -> tuple[str, dict[str, str]]:
+    """An RSA key's file, and the environment of an OpenSSL that reads it."""
+    servers.make_key(folder, "rsa", "rsa:2048")
+    if side == "protected":
+        return "rsa.ref", {"OPENSSL_CONF": f"{built}/openssl.cnf"}
+    return "rsa.key", {}
+
+
 @contextlib.contextmanager
 def https(scenario: str, side: str, built: Path, folder: Path) -> Iterator[tuple[Server, Load]]:
     (folder / "file").write_bytes(bytes(1 << 10))
-    servers.make_key(folder, "rsa", "rsa:2048")
-    key, env = (
-        ("rsa.ref", {"OPENSSL_CONF": f"{built}/openssl.cnf"})
-        if side == "protected"
-        else ("rsa.key", {})
-    )
-    with servers.https(built, folder, key, env) as server:
+    with servers.https(built, folder, *key_for(side, built, folder)) as server:
         yield server, lambda: wrk(f"https://{LOOPBACK}:{server.port}/file", "-HConnection: close")
+
+
+@contextlib.contextmanager
+def httpd(scenario: str, side: str, built: Path, folder: Path) -> Iterator[tuple[Server, Load]]:
+    (folder / "file").write_bytes(bytes(1 << 10))
+    with tls_servers.apache(folder, *key_for(side, built, folder)) as server:
+        # It listens before it has a worker.
+        tls_servers.fetch(server, folder / "rsa.crt")
+        url = f"https://{LOOPBACK}:{server.port}/file"
+        yield server, lambda: wrk(url, "-c32", "-HConnection: close")
+
+
+@contextlib.contextmanager
+def mbedtls(scenario: str, side: str, built: Path, folder: Path) -> Iterator[tuple[Server, Load]]:
+    """The sample serves one client at a time."""
+    servers.make_key(folder, "rsa", "rsa:2048")
+    client = tls_servers.client_for(folder / "rsa.crt", "ECDHE-RSA-AES128-GCM-SHA256")
+    env = {"LD_PRELOAD": f"{built}/mbedtls.so"} if side == "protected" else {}
+    with tls_servers.mbedtls(built, folder, "rsa", env) as server:
+
+        def load() -> tuple[float, int]:
+            start, count = time.perf_counter(), 0
+            while (seconds := time.perf_counter() - start) < 1:
+                if b"200 OK" not in tls_servers.fetch_with(client, server):
+                    raise RuntimeError(f"a good request has failed: {server.log.read_text()}")
+                count += 1
+            return seconds, count
+
+        yield server, load
 
 
 def resident_bytes(server: Server) -> int:
@@ -161,7 +188,13 @@ def resident_bytes(server: Server) -> int:
 
 def main(name: str, metric: str, side: str, built: str) -> None:
     kind, _, scenario = name.partition("-")
-    start = {"memcached": memcached, "nginx": nginx, "https": https}[kind]
+    start = {
+        "memcached": memcached,
+        "nginx": nginx,
+        "https": https,
+        "httpd": httpd,
+        "mbedtls": mbedtls,
+    }[kind]
     with (
         tempfile.TemporaryDirectory() as folder,
         start(scenario, side, Path(built), Path(folder)) as (server, load),

@@ -32,12 +32,17 @@ pub const ROWS: &[Row] = rows! {
     "nginx-with-bugs" => "nginx-bugs", "wall", "unprotected, with no attack";
     "https" => "https", "wall", "unprotected";
     "https-cpu" => "https", "cpu", "unprotected";
+    "httpd" => "httpd", "wall", "unprotected";
+    "httpd-cpu" => "httpd", "cpu", "unprotected";
+    "mbedtls" => "mbedtls", "wall", "unprotected";
+    "mbedtls-cpu" => "mbedtls", "cpu", "unprotected";
 };
 
 fn both(target: &Target, scenario: &str, metric: &str) -> Result<Pair> {
-    // The provider's domains are private, and the other two want calls that cost nanoseconds.
+    // Domains that use keys are private, and the others want calls that cost nanoseconds.
     let (integration, left_out) = match scenario.split('-').next() {
         Some("https") => ("openssl", "translate"),
+        Some(name @ ("httpd" | "mbedtls")) => (name, "translate"),
         name => (name.unwrap_or_default(), "process"),
     };
     if target.engine == left_out {
