@@ -88,14 +88,15 @@ def check_references(folder: Path, provider: dict[str, str]) -> None:
     passed("a reference reads the same as editors save it, and a bad one says why")
 
 
-def check_encrypted(folder: Path, provider: dict[str, str]) -> None:
+def check_encrypted(folder: Path, provider: dict[str, str], is_full: bool) -> None:
     key, reference, passphrase = folder / "locked", folder / "locked.ref", folder / "passphrase"
     passphrase.write_text("right\n")
     reference.write_text(f"cofferdam key: {key}\n")
     source = ["-in", folder / "ecdsa.key"]
     wanted = output_of("openssl", "pkey", *source, "-pubout")
     command = ["openssl", "pkey", "-in", reference, "-pubout", "-passin"]
-    for form in ["ec", "-aes128"], ["pkcs8", "-topk8", "-outform", "DER"], ["pkey", "-aes256"]:
+    rarer = [["ec", "-aes128"], ["pkcs8", "-topk8", "-outform", "DER"]]
+    for form in [*rarer * is_full, ["pkey", "-aes256"]]:
         output_of("openssl", *form, *source, "-passout", "pass:right", "-out", key)
         assert output_of(*command, "pass:right", env=provider) == wanted
     assert "the passphrase is wrong" in failure_of(*command, "pass:wrong", env=provider)
@@ -254,7 +255,7 @@ def main(out: str, mode: str) -> None:
         check_parameters(built, folder, provider)
         check_hosts(built, folder, provider)
         check_swap(built, folder, provider)
-        check_encrypted(folder, provider)
+        check_encrypted(folder, provider, mode == "--full")
         check_shared_files(folder, provider)
         check_other_uses(folder, provider)
         check_hybrid(folder, provider)
