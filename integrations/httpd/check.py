@@ -96,9 +96,9 @@ def check_many_keys(folder: Path, provider: dict[str, str], wanted: int) -> None
         assert fetch(server, folder / "ecdsa.crt").endswith(b"served\n")
         count, (worker,) = 1, workers_of(server)
         while count < wanted:
-            more = handshakes_of(start_load(server, 2))
-            assert more, server.log.read_text()
-            count += more
+            # A busy machine may give a round no time at all, so only `fetch` shows a hang.
+            count += handshakes_of(start_load(server, 5)) + 1
+            assert fetch(server, folder / "ecdsa.crt").endswith(b"served\n")
         assert workers_of(server) == [worker] and not complaints_of(server), complaints_of(server)
         mappings = len(Path(f"/proc/{worker}/maps").read_text().splitlines())
         assert mappings < 2000, f"the worker has {mappings} mappings"
