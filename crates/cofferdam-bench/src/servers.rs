@@ -38,14 +38,19 @@ pub const ROWS: &[Row] = rows! {
     "ssh-agent" => "agent-ed25519", "wall", "unprotected";
     "ssh-agent-ecdsa" => "agent-ecdsa", "wall", "unprotected";
     "ssh-agent-rsa" => "agent-rsa", "wall", "unprotected";
+    "httpd" => "httpd", "wall", "unprotected";
+    "httpd-cpu" => "httpd", "cpu", "unprotected";
+    "mbedtls" => "mbedtls", "wall", "unprotected";
+    "mbedtls-cpu" => "mbedtls", "cpu", "unprotected";
 };
 
 fn both(target: &Target, scenario: &str, metric: &str) -> Result<Pair> {
-    // The provider's domains are private, and the other two want calls that cost nanoseconds.
+    // Domains that use keys are private, and the others want calls that cost nanoseconds.
     let (integration, left_out) = match scenario.split('-').next() {
         Some("https") => ("openssl", "translate"),
         // The agent has vaults and no domain, so translate stands for `pages`.
         Some("agent") => ("ssh-agent", "process"),
+        Some(name @ ("httpd" | "mbedtls")) => (name, "translate"),
         name => (name.unwrap_or_default(), "process"),
     };
     if target.engine == left_out {
