@@ -237,6 +237,8 @@ cofferdam_status cofferdam_policy_allow_swap(cofferdam_policy *policy);
 
 /* For the translate engine: a return to a changed address is COFFERDAM_STACK_SMASHED. */
 cofferdam_status cofferdam_policy_check_return_addresses(cofferdam_policy *policy);
+/* A guest can run the code of its files, and not read it. See docs/vaults.md. */
+cofferdam_status cofferdam_policy_execute_only_code(cofferdam_policy *policy);
 /* For the keys engine. See docs/engines.md before you allow the second. */
 cofferdam_status cofferdam_policy_strict_inspection(cofferdam_policy *policy);
 cofferdam_status cofferdam_policy_dangerously_allow_reading_host_memory(cofferdam_policy *policy);
@@ -434,6 +436,11 @@ cofferdam_status cofferdam_callback_error(const char *message);
 /* Makes the present state the one that rollbacks return to. `checkpoint` may be NULL. */
 cofferdam_status cofferdam_domain_checkpoint(cofferdam_domain *domain,
                                              cofferdam_checkpoint **checkpoint);
+/*
+ * Does the same at the cost of the pages that have been written, but nothing can be spawned from it.
+ * A transaction is some calls, and then this or a rollback.
+ */
+cofferdam_status cofferdam_domain_commit(cofferdam_domain *domain);
 cofferdam_status cofferdam_domain_rollback(cofferdam_domain *domain);
 
 typedef cofferdam_status cofferdam_set_up(cofferdam_domain *domain, cofferdam_ptr *output,
@@ -468,6 +475,17 @@ cofferdam_status cofferdam_region_free(cofferdam_region *region);
 cofferdam_status cofferdam_region_ptr(cofferdam_region *region, cofferdam_ptr *ptr);
 /* Where you see it, until you free it. A guest that may write can change it under you. */
 cofferdam_status cofferdam_region_span(cofferdam_region *region, cofferdam_span *span);
+
+/*
+ * Blocks, aligned to 16, for the host and for any guest that may write the region. Addresses are
+ * where the caller sees them. No rollback releases a block, and no guest can change their record.
+ */
+cofferdam_status cofferdam_region_alloc(cofferdam_region *region, size_t size, void **block);
+cofferdam_status cofferdam_region_release(cofferdam_region *region, void *block);
+cofferdam_status cofferdam_region_release_all(cofferdam_region *region);
+/* Checks that a block starts at a guest's address, and says where you see it, with its padding. */
+cofferdam_status cofferdam_region_block(cofferdam_region *region, uint64_t address,
+                                        cofferdam_span *block);
 
 /* Sets a domain's rights to it. The guest can then use the handle too, and pass them on. */
 cofferdam_status cofferdam_domain_grant(cofferdam_domain *domain, cofferdam_region *region,
@@ -535,7 +553,8 @@ void cofferdam_vault_free(cofferdam_vault *vault);
 
 enum {
     COFFERDAM_INTEGRITY_ONLY = 1, /* anybody may read it, and only a scope can write */
-    COFFERDAM_ALLOW_SWAP = 2      /* it is no error if its memory cannot be locked */
+    COFFERDAM_ALLOW_SWAP = 2,     /* it is no error if its memory cannot be locked */
+    COFFERDAM_EXECUTE_ONLY = 4    /* anybody may run it, and only a scope can read: needs keys */
 };
 
 cofferdam_status cofferdam_vault_make(const char *name, size_t size, const char *technique,

@@ -163,6 +163,9 @@ table! {
     CheckReturnAddresses "check_return_addresses": Flag, Precaution,
         [rust, c, file, python],
         "Under the translate engine, end it if it returns to a changed address";
+    ExecuteOnlyCode "execute_only_code": Flag, Precaution,
+        [rust, c, file],
+        "Let it run the code of its files, and not read it";
     StrictInspection "strict_inspection": Flag, Precaution,
         [rust, c, file],
         "Under the keys engine, refuse to run it if its code could change its own rights";

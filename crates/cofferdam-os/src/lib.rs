@@ -4,7 +4,7 @@
 //! | Job | Modules |
 //! |---|---|
 //! | errors | [`error`] |
-//! | memory | [`pages`], [`shared`], [`sealed`], [`locked`], [`pkey`], [`scrub`] |
+//! | memory | [`pages`], [`blocks`], [`shared`], [`sealed`], [`locked`], [`pkey`], [`scrub`] |
 //! | files and sockets | [`descriptor`], [`io`] |
 //! | living in a host | [`signals`], [`fork`], [`thread`], [`lane`], [`host`], `cpu` |
 //!
@@ -15,6 +15,8 @@
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("Cofferdam runs on Linux, on x86-64 and aarch64");
 
+#[forbid(unsafe_code)]
+pub mod blocks;
 #[cfg(target_arch = "x86_64")]
 pub mod cpu;
 pub mod descriptor;

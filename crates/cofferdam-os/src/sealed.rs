@@ -52,14 +52,34 @@ impl SealedBytes {
         Self::around(above_streams(file.into()).into())
     }
 
+    /// Seals only the size of a [`memory_file`]. `used` gives the parts that may hold data.
+    ///
+    /// # Safety
+    /// Nothing writes the file while a slice from [`bytes`](Self::bytes) lives.
+    pub unsafe fn rewritable(
+        file: File,
+        used: impl Fn() -> Vec<Range<u64>> + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        rustix::fs::fcntl_add_seals(&file, SEALS - SealFlags::WRITE)?;
+        Self::with_extents(file, used)
+    }
+
     fn around(file: File) -> io::Result<Self> {
-        let (length, extents) = (file.metadata()?.len() as usize, written_parts(file.as_fd())?);
+        let extents = written_parts(file.as_fd())?;
         rustix::fs::seek(&file, SeekFrom::Start(0))?;
+        Self::with_extents(file, move || extents.clone())
+    }
+
+    fn with_extents(
+        file: File,
+        extents: impl Fn() -> Vec<Range<u64>> + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let length = file.metadata()?.len() as usize;
         let view = Pages::new(length.max(1), ProtFlags::READ, Source::Private(file.as_fd(), 0))?;
         let view = Arc::new(view);
         let original = view.clone();
         let copy = move || {
-            let copy = copy_of(bytes(&original, length), &extents);
+            let copy = copy_of(bytes(&original, length), &extents());
             copy.map_err(|cause| Errno::from_io_error(&cause).unwrap_or(Errno::IO))
         };
         Ok(Self { file: Descriptor::lasting(file.into(), copy), view, length })
@@ -85,7 +105,8 @@ impl SealedBytes {
 #[inline]
 fn bytes(view: &Pages, length: usize) -> &[u8] {
     // SAFETY: the view is read-only, and the seals keep the file from changing or shrinking. An
-    // installed file changes only if root writes into running code, which no program survives.
+    // installed file changes only if root writes into running code, which no program survives. The
+    // owner of a rewritable one has promised not to write it meanwhile.
     unsafe { std::slice::from_raw_parts(view.pointer(0..length), length) }
 }
 

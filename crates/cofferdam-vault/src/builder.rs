@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use cofferdam_os::pkey;
+use cofferdam_os::fork::Mutex;
+use cofferdam_os::pkey::{self, Key};
 
 use super::{Technique, Vault, VaultStack, explain, file};
 use crate::sys::{Contents, Stack, VaultConfig, VaultError};
@@ -21,12 +22,20 @@ pub struct VaultBuilder {
     is_secret: bool,
     must_lock: bool,
     prefers_keys: bool,
+    pub(crate) is_code: bool,
 }
 
 impl VaultBuilder {
     pub(super) fn new(name: &str) -> Self {
         let (name, technique) = (name.into(), Technique::Auto);
-        Self { name, technique, is_secret: true, must_lock: true, prefers_keys: false }
+        Self {
+            name,
+            technique,
+            is_secret: true,
+            must_lock: true,
+            prefers_keys: false,
+            is_code: false,
+        }
     }
 
     /// Lets `Auto` take a protection key when one is free. For a vault whose scopes run only our
@@ -43,6 +52,14 @@ impl VaultBuilder {
     /// Lets all of the process read the vault at any time. Writing still takes a scope.
     pub fn integrity_only(self) -> Self {
         Self { is_secret: false, ..self }
+    }
+
+    /// Lets all of the process run the vault's bytes as code, except while a scope writes them.
+    /// Reading still takes a scope, which opens the vault as under [`Technique::Pages`].
+    ///
+    /// All such vaults share one protection key. Without one, making the vault fails.
+    pub fn execute_only(self) -> Self {
+        Self { is_code: true, ..self }
     }
 
     /// Carries on if the memory cannot be locked, which is otherwise an error.
@@ -71,8 +88,8 @@ impl VaultBuilder {
     pub fn stack(&self, length: usize) -> Result<VaultStack> {
         if length < MIN_STACK {
             return Err(self.invalid(&format!("a stack needs {MIN_STACK} bytes, not {length}")));
-        } else if !self.is_secret {
-            return Err(self.invalid("a stack cannot be integrity-only"));
+        } else if !self.is_secret || self.is_code {
+            return Err(self.invalid("a stack cannot be integrity-only or execute-only"));
         }
         let stack = Stack::new(self.config_for(length)?, length);
         stack.map(VaultStack).map_err(|error| explain("make", &self.label(), error))
@@ -85,6 +102,7 @@ impl VaultBuilder {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let Self { is_secret, must_lock, .. } = *self;
+        let code_key = self.is_code.then(|| self.code_key()).transpose()?;
         let label = self.label().into_boxed_str();
         let lacking = |why| {
             let message = format!("cannot make the vault {label}: {why}: use auto or pages");
@@ -102,7 +120,28 @@ impl VaultBuilder {
             (named, _) => named,
         };
         let may_fall_back = self.technique == Technique::Auto;
-        Ok(VaultConfig { label, technique, may_fall_back, is_secret, must_lock })
+        Ok(VaultConfig { label, technique, may_fall_back, is_secret, must_lock, code_key })
+    }
+
+    /// The key that keeps execute-only vaults from being read. No thread ever opens it.
+    fn code_key(&self) -> Result<Key> {
+        static KEY: Mutex<Option<Key>> = Mutex::new(None);
+        if !self.is_secret {
+            return Err(self.invalid("it cannot be both integrity-only and execute-only"));
+        } else if !matches!(self.technique, Technique::Auto | Technique::Pages) {
+            return Err(self.invalid("an execute-only vault opens by mprotect: use auto or pages"));
+        }
+        let mut key = KEY.lock();
+        *key = key.or_else(Key::set_aside);
+        key.ok_or_else(|| {
+            let why = pkey::check().err().unwrap_or("all are in use");
+            let message = format!(
+                "cannot make the vault {}: execute-only memory needs a protection key, and {why}: \
+                 run the code in a domain with execute_only_code, under the translate engine",
+                self.label()
+            );
+            Error::new(ErrorKind::Unsupported, message)
+        })
     }
 
     pub(crate) fn finish<T: ?Sized>(

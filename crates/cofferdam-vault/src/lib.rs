@@ -2,7 +2,6 @@
 //!
 //! [Cofferdam](https://docs.rs/cofferdam) exports them under its feature `vault`. Use that crate.
 
-mod blocks;
 mod builder;
 mod file;
 mod sealed;
@@ -15,10 +14,10 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use cofferdam_os::blocks::Blocks;
 use cofferdam_os::fork::Mutex;
 use cofferdam_os::{Access, Error, ErrorKind, Result};
 
-use self::blocks::Blocks;
 pub use self::builder::VaultBuilder;
 pub use self::sealed::{Seal, Sealed};
 pub use self::shadow_stack::ShadowStack;

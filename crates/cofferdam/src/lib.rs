@@ -89,7 +89,7 @@ pub use cofferdam_vault::{Seal, Sealed, ShadowStack, Technique, Vault, VaultBuil
 #[cfg(feature = "metrics")]
 pub use self::metrics::record_metrics;
 #[cfg(feature = "domains")]
-pub use domain::{Canceller, Checkpoint, Domain, Image};
+pub use domain::{Canceller, Checkpoint, Domain, Image, RegionAllocator};
 #[cfg(feature = "domains")]
 pub use image::{Counters, Failures};
 #[cfg(feature = "domains")]

@@ -3,12 +3,13 @@
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use cofferdam_os::blocks::Blocks;
 use cofferdam_os::fork::Mutex;
 use cofferdam_os::shared::{BorrowGuard, SharedMemory, View, ViewMut};
 use cofferdam_runtime::memory::{Backing, Mapping, PAGE, Rights, page_up};
 
-use crate::value::Epoch;
-use crate::{Access, Error, ErrorKind, Ptr, Result};
+use crate::value::{self, Epoch};
+use crate::{Access, CType, Error, ErrorKind, Ptr, Result};
 
 /// Regions are placed from the top down, and guests' own mappings from the bottom up.
 const WINDOW: Range<u64> = 1 << 30..(4 << 30) - (1 << 20);
@@ -33,6 +34,7 @@ struct Placed {
     memory: Arc<SharedMemory>,
     pages: Range<u64>,
     length: usize,
+    blocks: Mutex<Blocks>,
 }
 
 impl Region {
@@ -56,7 +58,12 @@ impl Region {
         let memory = SharedMemory::new(size as usize)
             .map_err(|cause| Error::system("make a Region", cause))?;
         placed.insert(index, top - size..top);
-        Ok(Self(Arc::new(Placed { memory, pages: top - size..top, length })))
+        Ok(Self(Arc::new(Placed {
+            memory,
+            pages: top - size..top,
+            length,
+            blocks: Mutex::default(),
+        })))
     }
 
     /// The Region's size in bytes. A guest can reach the rest of its last page too.
@@ -81,6 +88,57 @@ impl Region {
     pub fn offset_of<T>(&self, ptr: Ptr<T>) -> Option<usize> {
         let offset = ptr.address().checked_sub(self.0.pages.start)?;
         usize::try_from(offset).ok().filter(|&offset| offset <= self.len())
+    }
+
+    /// Sets aside a block for `count` values, aligned to 16. It holds whatever was there before.
+    ///
+    /// The record of blocks is in the host's memory, where no guest can change it, and no rollback
+    /// frees one. Guests allocate through [`Domain::region_allocator`](crate::Domain::region_allocator).
+    pub fn alloc<T: CType>(&self, count: usize) -> Result<Ptr<T>> {
+        let length = value::byte_length::<T>(count)?;
+        self.take_block(length).map(Ptr::cast).ok_or_else(|| {
+            let message = format!(
+                "the Region of {} bytes has no room for {length}: free some blocks, or make it larger",
+                self.len()
+            );
+            Error::new(ErrorKind::OutOfMemory, message)
+        })
+    }
+
+    /// Gives back a block, whether the host or a guest allocated it. Null is ignored.
+    pub fn free<T>(&self, block: Ptr<T>) -> Result<()> {
+        let mut blocks = self.0.blocks.lock();
+        if block.is_null() {
+            Ok(())
+        } else {
+            self.find(&blocks, block).map(|it| blocks.give_back(it))
+        }
+    }
+
+    /// Gives back every block, such as those that a failed call has left.
+    pub fn free_all(&self) {
+        *self.0.blocks.lock() = Blocks::default();
+    }
+
+    /// Checks that a pointer, such as one from a guest, is the start of a block. Returns where the
+    /// block lies in [`bytes`](Self::bytes), with its padding.
+    pub fn block<T>(&self, ptr: Ptr<T>) -> Result<Range<usize>> {
+        self.find(&self.0.blocks.lock(), ptr)
+    }
+
+    pub(crate) fn take_block(&self, length: usize) -> Option<Ptr<u8>> {
+        let block = self.0.blocks.lock().take(length, self.len())?;
+        Some(self.ptr().add(block.start))
+    }
+
+    fn find<T>(&self, blocks: &Blocks, ptr: Ptr<T>) -> Result<Range<usize>> {
+        self.offset_of(ptr).and_then(|start| blocks.find(start, self.len())).ok_or_else(|| {
+            let message = format!(
+                "no block of the Region starts at {:#x}: it has been freed, or came from elsewhere",
+                ptr.address()
+            );
+            Error::new(ErrorKind::BadPointer, message)
+        })
     }
 
     /// Fails in a forked child that could not be given a copy of the contents.

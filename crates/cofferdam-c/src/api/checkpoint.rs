@@ -48,6 +48,16 @@ pub fn take(caller: Caller, domain: Handle, checkpoint: Option<Out<Handle>>) -> 
     keep(caller, domain, checkpoint, |domain, _| Ok(domain.checkpoint()?))
 }
 
+pub fn commit(caller: Caller, domain: Handle) -> Result {
+    domain::with(caller, domain, |domain, record| {
+        // The committed pages are a second copy, as a checkpoint's are.
+        let charge = caller.charge(domain.memory(), 1)?;
+        domain.commit()?;
+        record.handles().checkpoint = charge.map(Arc::new);
+        Ok(())
+    })
+}
+
 pub fn rollback(caller: Caller, domain: Handle) -> Result {
     domain::with(caller, domain, |domain, _| Ok(domain.rollback()?))
 }

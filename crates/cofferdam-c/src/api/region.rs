@@ -3,13 +3,13 @@
 use std::ffi::c_uint;
 use std::sync::Arc;
 
-use cofferdam::{Access, Domain, Region};
+use cofferdam::{Access, Domain, Ptr, Region};
 
 use super::domain;
 use crate::caller::{Caller, shared};
 use crate::nesting::{Charge, Record};
 use crate::status::{Result, Status, invalid};
-use crate::sys::{MAX_BYTES, Out};
+use crate::sys::{Address, MAX_BYTES, Out};
 use crate::table::Handle;
 use crate::value::{CPtr, Span};
 
@@ -63,12 +63,60 @@ pub fn ptr(caller: Caller, region: Handle, ptr: Out<CPtr>) -> Result {
 
 pub fn span(caller: Caller, region: Handle, span: Out<Span>) -> Result {
     let region = &caller.get::<CRegion>(region)?.region;
+    span.write(Span { address: start(caller, region)?, size: region.len() })
+}
+
+/// Where the caller sees a region.
+fn start(caller: Caller, region: &Region) -> Result<u64> {
     cofferdam::embed::check_contents(region)?;
-    let address = match caller {
+    Ok(match caller {
         Caller::Host => region.as_host_ptr().expose_provenance() as u64,
         Caller::Guest(_) => region.ptr().address(),
-    };
-    span.write(Span { address, size: region.len() })
+    })
+}
+
+/// A region whose blocks the caller may take and give back.
+fn writable(caller: Caller, handle: Handle) -> Result<Arc<CRegion>> {
+    let region = caller.get::<CRegion>(handle)?;
+    match caller {
+        Caller::Guest(guest) if guest.record().handles().rights(handle) != Access::ReadWrite => {
+            Err(Status::DENIED.because("a guest that may only read a region cannot allocate there"))
+        }
+        _ => Ok(region),
+    }
+}
+
+pub fn alloc(caller: Caller, region: Handle, size: usize, block: Out<u64>) -> Result {
+    let region = &writable(caller, region)?.region;
+    let (start, taken) = (start(caller, region)?, region.alloc::<u8>(size)?);
+    block.write(start + (taken.address() - region.ptr().address())).inspect_err(|_| {
+        // Only a guest can have given it back meanwhile.
+        let _ = region.free(taken);
+    })
+}
+
+pub fn release(caller: Caller, region: Handle, block: Option<Address>) -> Result {
+    let region = &writable(caller, region)?.region;
+    let Some(block) = block else { return Ok(()) };
+    let offset = block.get().wrapping_sub(start(caller, region)?);
+    if offset >= region.len() as u64 {
+        return Err(Status::BAD_POINTER.because(format!(
+            "{:#x} is not in the region: pass an address from cofferdam_region_alloc or \
+             cofferdam_region_block",
+            block.get()
+        )));
+    }
+    Ok(region.free(region.ptr().add(offset as usize))?)
+}
+
+pub fn release_all(caller: Caller, region: Handle) -> Result {
+    writable(caller, region).map(|it| it.region.free_all())
+}
+
+pub fn block(caller: Caller, region: Handle, address: u64, block: Out<Span>) -> Result {
+    let region = &caller.get::<CRegion>(region)?.region;
+    let found = region.block(Ptr::<u8>::at(address))?;
+    block.write(Span { address: start(caller, region)? + found.start as u64, size: found.len() })
 }
 
 pub fn grant(caller: Caller, domain: Handle, handle: Handle, access: c_uint) -> Result {

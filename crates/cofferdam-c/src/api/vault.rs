@@ -18,6 +18,7 @@ use crate::value::{CPtr, Span, with_scratch};
 
 const INTEGRITY_ONLY: c_uint = 1;
 const ALLOW_SWAP: c_uint = 2;
+const EXECUTE_ONLY: c_uint = 4;
 
 shared!(Vault, b'V', "vault");
 
@@ -43,11 +44,12 @@ pub fn builder(
     flags: c_uint,
 ) -> Result<VaultBuilder> {
     caller.host_only("make a vault")?;
-    if flags & !(INTEGRITY_ONLY | ALLOW_SWAP) != 0 {
+    if flags & !(INTEGRITY_ONLY | ALLOW_SWAP | EXECUTE_ONLY) != 0 {
         return Err(invalid(format!("{flags:#x} has bits that are not a vault's flags")));
     }
     let builder = Vault::builder(&name.name()?).technique(technique(how)?);
     let builder = if flags & INTEGRITY_ONLY == 0 { builder } else { builder.integrity_only() };
+    let builder = if flags & EXECUTE_ONLY == 0 { builder } else { builder.execute_only() };
     Ok(if flags & ALLOW_SWAP == 0 { builder } else { builder.allow_swap() })
 }
 

@@ -107,6 +107,7 @@ served! {
     cofferdam_policy_allow_swap(policy: Handle) = policy::flag[Key::AllowSwap];
     cofferdam_policy_check_return_addresses(policy: Handle)
         = policy::flag[Key::CheckReturnAddresses];
+    cofferdam_policy_execute_only_code(policy: Handle) = policy::flag[Key::ExecuteOnlyCode];
     cofferdam_policy_strict_inspection(policy: Handle) = policy::flag[Key::StrictInspection];
     cofferdam_policy_dangerously_allow_reading_host_memory(policy: Handle)
         = policy::flag[Key::ReadHostMemory];
@@ -183,6 +184,7 @@ served! {
     cofferdam_callback_error(message: Text) = callback::error;
 
     cofferdam_domain_checkpoint(domain: Handle, checkpoint: Option<Out<Handle>>) = checkpoint::take;
+    cofferdam_domain_commit(domain: Handle) = checkpoint::commit;
     cofferdam_domain_rollback(domain: Handle) = checkpoint::rollback;
     cofferdam_domain_set_up(domain: Handle, set_up: Function<DomainUser> [context: u64], checkpoint: Option<Out<Handle>>)
         = checkpoint::set_up;
@@ -194,6 +196,10 @@ served! {
     cofferdam_region_free(region: Handle) = region::free;
     cofferdam_region_ptr(region: Handle, ptr: Out<CPtr>) = region::ptr;
     cofferdam_region_span(region: Handle, span: Out<Span>) = region::span;
+    cofferdam_region_alloc(region: Handle, size: usize, block: Allocated) = region::alloc;
+    cofferdam_region_release(region: Handle, block: Option<Address>) = region::release;
+    cofferdam_region_release_all(region: Handle) = region::release_all;
+    cofferdam_region_block(region: Handle, address: u64, block: Out<Span>) = region::block;
     cofferdam_domain_grant(domain: Handle, region: Handle, access: c_uint) = region::grant;
 
     cofferdam_pool_new(capacity: usize, make: Function<Maker> [context: u64], pool: Made) = pool::new;

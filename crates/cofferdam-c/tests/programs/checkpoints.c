@@ -57,6 +57,65 @@ TEST(rollbacks_and_clones_start_from_the_checkpoint) {
     CHECK(caller == clone);
 }
 
+TEST(a_commit_keeps_what_a_transient_call_did) {
+    image = own_image(new_policy());
+    cofferdam_domain *domain = spawn(image, COFFERDAM_TRANSIENT);
+    for (long round = 1; round <= 3; round++) {
+        CHECK(add_in(domain, 1) == round);
+        OK(cofferdam_domain_commit(domain));
+        CHECK(add_in(domain, 100) == round + 100);
+        crash_in(domain);
+    }
+}
+
+struct node { struct node *next; long number; };
+
+static struct node *count_up_to(cofferdam_region *region, long count) {
+    struct node *first = NULL;
+    for (void *block; count > 0; count--) {
+        if (cofferdam_region_alloc(region, sizeof *first, &block) == COFFERDAM_DENIED)
+            return NULL;
+        *(struct node *)block = (struct node){first, count};
+        first = block;
+    }
+    return first;
+}
+
+TEST(a_guest_builds_a_list_in_a_region) {
+    image = own_image(new_policy());
+    cofferdam_domain *domain = spawn(image, 0);
+    cofferdam_function function = OWN(image, count_up_to, "uint64_t (long, long)");
+    cofferdam_region *region;
+    cofferdam_value first;
+    cofferdam_span block;
+    void *own;
+    OK(cofferdam_region_new(64, &region));
+    OK(cofferdam_region_alloc(region, 1, &own));
+    cofferdam_value args[] = {cofferdam_int((intptr_t)region), cofferdam_int(3)};
+    OK(cofferdam_domain_grant(domain, region, COFFERDAM_READ));
+    OK(cofferdam_call(domain, &function, args, 2, &first));
+    CHECK(first.u == 0);
+    OK(cofferdam_domain_grant(domain, region, COFFERDAM_READ_WRITE));
+    OK(cofferdam_call(domain, &function, args, 2, &first));
+    crash_in(domain);
+    FAILS(cofferdam_region_alloc(region, 1, &own), COFFERDAM_OUT_OF_MEMORY, "no room");
+
+    long expected = 1;
+    for (uint64_t next = first.u; next; expected++) {
+        OK(cofferdam_region_block(region, next, &block));
+        struct node *node = block.data;
+        CHECK(block.size == sizeof *node && node->number == expected);
+        next = (uintptr_t)node->next;
+        OK(cofferdam_region_release(region, node));
+    }
+    CHECK(expected == 4);
+    FAILS(cofferdam_region_block(region, first.u, &block), COFFERDAM_BAD_POINTER, "no block");
+    FAILS(cofferdam_region_release(region, &block), COFFERDAM_BAD_POINTER, "not in the region");
+    OK(cofferdam_region_release(region, NULL));
+    OK(cofferdam_region_release_all(region));
+    OK(cofferdam_region_alloc(region, 64, &own));
+}
+
 static cofferdam_status load_dictionary(cofferdam_domain *domain, cofferdam_ptr *output, void *runs) {
     if (!runs)
         return add_in(domain, 1), cofferdam_callback_error("no dictionary");
@@ -131,3 +190,17 @@ TEST(each_domain_has_its_own_rights_to_a_region) {
     OK(cofferdam_call(writer, &function, read, 2, &old));
     CHECK(old.i == 8);
 }
+
+#ifdef __x86_64__
+TEST(execute_only_code_cannot_be_read) {
+    cofferdam_policy *policy;
+    OK(cofferdam_policy_new(&policy));
+    OK(cofferdam_policy_execute_only_code(policy));
+    image = own_image(policy);
+    cofferdam_domain *domain = spawn(image, 0);
+    cofferdam_function function = OWN(image, exchange, "long (long *, long)");
+    CHECK(add_in(domain, 1) == 1);
+    FAILS(cofferdam_call(domain, &function, ARGS(cofferdam_pointer(function.code), cofferdam_int(0)), NULL),
+          COFFERDAM_BAD_READ, "cofferdam_policy_execute_only_code");
+}
+#endif

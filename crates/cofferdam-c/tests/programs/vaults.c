@@ -77,7 +77,9 @@ TEST(mistakes_are_errors) {
     FAILS(cofferdam_vault_with(NULL, 0, get, NULL), COFFERDAM_BAD_HANDLE, "NULL");
     FAILS(cofferdam_vault_with(vault, 0, NULL, NULL), COFFERDAM_INVALID_INPUT, "NULL");
     FAILS(cofferdam_vault_close(vault), COFFERDAM_INVALID_INPUT, "has not opened");
-    FAILS(cofferdam_vault_make("key", 1, NULL, 4, &vault), COFFERDAM_INVALID_INPUT, "flags");
+    FAILS(cofferdam_vault_make("key", 1, NULL, 8, &vault), COFFERDAM_INVALID_INPUT, "flags");
+    FAILS(cofferdam_vault_make("key", 1, "cipher", COFFERDAM_EXECUTE_ONLY, &vault), COFFERDAM_INVALID_INPUT,
+          "execute-only");
     cofferdam_vault_free(vault), cofferdam_vault_free(vault), cofferdam_vault_free(NULL);
 }
 

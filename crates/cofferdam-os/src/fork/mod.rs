@@ -46,7 +46,8 @@ pub fn generation() -> u32 {
     GENERATION.load(Ordering::Relaxed)
 }
 
-/// The number of forks that this process and its ancestors have begun.
+/// A number that changes as each fork begins, in this process or an ancestor. If it is read under a
+/// [`Mutex`], no fork is under way.
 pub fn count() -> u32 {
     FORKS.load(Ordering::Relaxed)
 }
@@ -60,6 +61,7 @@ pub(crate) fn watch() {
             let regions = crate::shared::copy_regions();
             let guard = NO_FORK.write().unwrap_or_else(PoisonError::into_inner);
             LOCKS_HELD.set(1);
+            FORKS.fetch_add(1, Ordering::Relaxed);
             crate::shared::before_fork(regions);
             HOOKS.iter().for_each(|hook| (hook.before)());
             FORKING.set(Some(ManuallyDrop::new(guard)));

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cofferdam_options::Interface;
+use cofferdam_os::pkey;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::errors::{check_headroom, no_room, system_or_lock};
@@ -62,6 +63,9 @@ pub(super) trait Backend: Sized {
         snapshot: &Arc<Snapshot>,
     ) -> Result<Self::Shared>;
 
+    /// What to keep with a commit, which has the same code as the checkpoint that it follows.
+    fn share_again(last: &Self::Shared) -> Self::Shared;
+
     /// What lets another process of the same domain run this one's translations, if it has any.
     fn lend_code(&mut self, _: &mut Self::Context) -> Result<Option<Self::Shared>> {
         Ok(None)
@@ -74,6 +78,11 @@ pub(super) trait Backend: Sized {
 
     /// Readies the backend for another checkpoint, before that one's snapshot is mapped.
     fn adopt_checkpoint(&mut self, _: &Arc<EngineState>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Like [`adopt_checkpoint`](Self::adopt_checkpoint), for a commit. The guest's life goes on.
+    fn adopt_commit(&mut self, _: &Arc<EngineState>) -> Result<()> {
         Ok(())
     }
 
@@ -188,6 +197,8 @@ pub struct Capabilities {
     /// The guest's memory can be hidden from the host, as a private domain needs.
     pub hides_memory: bool,
     pub checks_returns: bool,
+    /// Execute-only code takes protection keys.
+    pub hides_code_by_keys: bool,
     /// The guest can be allowed to read the host's memory.
     pub reads_host_memory: bool,
     /// Guest addresses are the host's too, so only one domain at a time can run from a checkpoint.
@@ -214,6 +225,12 @@ impl Capabilities {
                 "only the translate engine can check return addresses: choose that engine, or do \
                  without {}",
                 Interface::current().option("check_return_addresses")
+            )
+        } else if policy.hides_code && self.hides_code_by_keys && pkey::check().is_err() {
+            format!(
+                "without protection keys, only the translate engine can make code execute-only: \
+                 choose that engine, or do without {}",
+                Interface::current().option("execute_only_code")
             )
         } else {
             return Ok(());
@@ -319,6 +336,27 @@ impl<B: Backend> Instance<B> {
         let shared = Box::new(self.backend.share(&mut self.thread, &snapshot)?);
         let cpu = self.thread.cpu().clone();
         Ok(EngineState { snapshot, cpu, capabilities: B::CAPABILITIES, shared })
+    }
+
+    pub fn freeze_changes(
+        &mut self,
+        last: &EngineState,
+        (dead, is_shared): (&Range<u64>, bool),
+        visit: &mut dyn FnMut(u64, &[u8]),
+    ) -> Result<Option<EngineState>> {
+        check_headroom("commit")?;
+        Ok(last.shared::<B>().and_then(|shared| {
+            let snapshot =
+                Arc::new(self.backend.memory_mut().save_changes(dead, is_shared, visit)?);
+            let (shared, cpu) = (Box::new(B::share_again(shared)), self.thread.cpu().clone());
+            Some(EngineState { snapshot, cpu, capabilities: B::CAPABILITIES, shared })
+        }))
+    }
+
+    pub fn go_on_from_changes(&mut self, state: &Arc<EngineState>) -> Result<()> {
+        self.backend.adopt_commit(state)?;
+        let adopted = self.backend.memory_mut().go_on_from_changes(state.snapshot.clone());
+        adopted.map_err(|cause| no_room("commit", cause))
     }
 
     pub fn restore(&mut self, state: &Arc<EngineState>) -> Result<()> {

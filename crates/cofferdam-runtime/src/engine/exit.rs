@@ -87,7 +87,14 @@ impl Fault {
                     libc::SIGSEGV => SEGV_MAPERR,
                     _ => code,
                 };
-                Self { address: Some(address), code, ..fault(kind) }
+                let is_hidden = memory.table().at(address).is_some_and(|it| it.is_execute_only());
+                let detail = (is_hidden && kind == ErrorKind::BadRead).then(|| {
+                    let option =
+                        cofferdam_options::Interface::current().option("execute_only_code");
+                    format!("that is code: if the library keeps data there, do without {option}")
+                        .into()
+                });
+                Self { address: Some(address), code, detail, ..fault(kind) }
             }
         }
     }
@@ -113,7 +120,8 @@ impl Fault {
 #[cfg(target_arch = "x86_64")]
 fn is_privileged(memory: &MemoryManager, ip: u64) -> bool {
     use iced_x86::{Decoder, DecoderOptions, Mnemonic};
-    let byte = |offset| memory.read_value::<u8>(ip.wrapping_add(offset)).ok();
+    let mut one = [0];
+    let byte = |offset| memory.read_code(ip.wrapping_add(offset), &mut one).map(|()| one[0]);
     let bytes: Vec<_> = (0..15).map_while(byte).collect();
     let instruction = Decoder::new(64, &bytes, DecoderOptions::NONE).decode();
     instruction.is_privileged() || instruction.mnemonic() == Mnemonic::Int

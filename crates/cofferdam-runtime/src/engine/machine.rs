@@ -164,6 +164,23 @@ impl Machine {
         dispatch!(self.backend_mut(), it => it.freeze(dead, &mut visit))
     }
 
+    /// Like [`freeze`](Self::freeze), at the cost of what has changed since `last`. This spoils
+    /// `last`, unless it `is_shared`. `None` means that only `freeze` can do it.
+    pub fn freeze_changes(
+        &mut self,
+        last: &EngineState,
+        dead: &Range<u64>,
+        is_shared: bool,
+        mut visit: impl FnMut(u64, &[u8]),
+    ) -> Result<Option<EngineState>> {
+        dispatch!(self.backend_mut(), it => it.freeze_changes(last, (dead, is_shared), &mut visit))
+    }
+
+    /// Adopts the state that [`freeze_changes`](Self::freeze_changes) has just returned.
+    pub fn go_on_from_changes(&mut self, state: &Arc<EngineState>) -> Result<()> {
+        dispatch!(self.backend_mut(), it => it.go_on_from_changes(state))
+    }
+
     /// Switches to another checkpoint.
     pub fn restore(&mut self, state: &Arc<EngineState>) -> Result<()> {
         self.wake()?;

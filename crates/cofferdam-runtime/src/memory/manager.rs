@@ -85,6 +85,8 @@ pub struct MemoryManager<S: ?Sized = dyn AddressSpace> {
     pub memory_limit: u64,
     pub(super) mapping_limit: usize,
     pub(super) is_private: bool,
+    /// Code from files is execute-only.
+    pub(super) hides_code: bool,
     pub(crate) space: S,
 }
 
@@ -92,7 +94,8 @@ impl<S: AddressSpace> MemoryManager<S> {
     /// `space` must have nothing mapped.
     pub fn new(space: S, policy: &Policy) -> Self {
         let (mapping_limit, is_private) = (policy.max_mappings, policy.is_private);
-        Self { mapping_limit, is_private, ..Self::with_table(space, Arc::default(), policy.memory) }
+        let empty = Self::with_table(space, Arc::default(), policy.memory);
+        Self { mapping_limit, is_private, hides_code: policy.hides_code, ..empty }
     }
 
     pub(super) fn with_table(space: S, table: Arc<Table>, memory_limit: u64) -> Self {
@@ -122,6 +125,7 @@ impl<S: AddressSpace> MemoryManager<S> {
             memory_limit,
             mapping_limit: 0,
             is_private: false,
+            hides_code: false,
             space,
         }
     }
@@ -157,6 +161,13 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         &self.table
     }
 
+    /// The mappings that a snapshot holds.
+    pub(super) fn table_without_regions(&self) -> Table {
+        let mut table = (*self.table).clone();
+        self.regions.iter().for_each(|region| table.replace(&region.range, []));
+        table
+    }
+
     pub fn has_regions(&self) -> bool {
         !self.regions.is_empty()
     }
@@ -185,7 +196,8 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     }
 
     /// Replaces whatever is in the mapping's range.
-    pub fn map(&mut self, mapping: Mapping) -> Result<(), Denied> {
+    pub fn map(&mut self, mut mapping: Mapping) -> Result<(), Denied> {
+        self.hide_code(&mut mapping);
         let (range, room) = (mapping.range.clone(), self.room());
         if let (Backing::Sealed(file), Some(_)) = (&mapping.backing, &self.snapshot) {
             self.late_files.keep(file, room);
@@ -214,8 +226,11 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     pub fn protect(&mut self, range: Range<u64>, rights: Rights) -> Result<(), Denied> {
         let mut parts = self.mapped_parts(&range)?;
         parts.iter_mut().for_each(|part| part.set_rights(rights));
+        parts.iter_mut().for_each(|part| self.hide_code(part));
         self.change(&range, parts, Some(Contents::Kept), |space, new| {
-            space.protect(range.clone(), new[0].rights)
+            new.chunk_by(|one, next| one.rights == next.rights).try_for_each(|run| {
+                space.protect(run[0].range.start..run[run.len() - 1].range.end, run[0].rights)
+            })
         })?;
         self.lock_within(&range)
     }

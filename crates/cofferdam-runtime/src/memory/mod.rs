@@ -18,9 +18,12 @@
 mod access;
 mod address_space;
 mod bounce;
+mod commit;
 mod copy_on_write;
+mod execute_only;
 mod in_place;
 pub mod installed;
+mod ledger;
 mod manager;
 #[cfg(translate)]
 mod parked;
@@ -31,6 +34,7 @@ mod rollback;
 mod sealed_file;
 mod snapshot;
 mod splits;
+mod sys;
 mod table;
 mod transplant;
 mod watch;

@@ -42,7 +42,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
     }
 
     #[inline]
-    fn has_changed(&mut self, index: usize, saved: &[u8]) -> bool {
+    pub(super) fn has_changed(&mut self, index: usize, saved: &[u8]) -> bool {
         let Entry { page, changed_line, .. } = self.working.entries()[index];
         let differs = |lines: Range<usize>| {
             let bytes = lines.start * LINE..lines.end * LINE;

@@ -70,6 +70,9 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
 
     /// Makes the address space hold `snapshot`, whatever it held before, and keeps the Regions.
     pub fn restore(&mut self, snapshot: Arc<Snapshot>) -> Result<(), Errno> {
+        if !snapshot.is_whole() {
+            return Err(Errno::STALE);
+        }
         let is_new = self.table.all().is_empty() && self.remapped.is_empty();
         if !is_new {
             self.mark_remapped(self.usable());
@@ -133,7 +136,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
 
     /// Makes clean again the pages that recent calls have left alone, so that rollbacks skip them.
     #[cold]
-    fn give_up_stale_pages(&mut self) -> Result<(), Errno> {
+    pub(super) fn give_up_stale_pages(&mut self) -> Result<(), Errno> {
         for run in self.working.take_stale() {
             let is_tracked_by_faults = |it: &Mapping| {
                 it.rights.contains(WRITABLE) && (self.kernel.is_none() || !it.is_data())
@@ -175,7 +178,7 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
         self.reprotected.remove(range);
     }
 
-    fn restore_mappings(&mut self, snapshot: &Snapshot) -> Result<(), Errno> {
+    pub(super) fn restore_mappings(&mut self, snapshot: &Snapshot) -> Result<(), Errno> {
         self.table = snapshot.table.clone();
         self.charged = self.table.charge();
         for region in self.regions.iter() {

@@ -11,6 +11,7 @@ use cofferdam_os::locked::Locks;
 use cofferdam_os::sealed::{SealedBytes, check_file_size, memory_file};
 use rustix::io::Errno;
 
+use super::ledger::Ledger;
 use super::ranges::overlap;
 use super::table::Table;
 use super::{AddressSpace, Backing, Bounce, Mapping, MemoryManager, PAGE, Rights, SealedFile};
@@ -30,6 +31,8 @@ pub struct Snapshot {
     pub(super) contents: Table,
     pub has_locked_memory: bool,
     _locks: Option<Locks>,
+    /// A commit's ledger, and the version of it that this needs.
+    ledger: Option<(Arc<Ledger>, u64)>,
 }
 
 impl Snapshot {
@@ -41,8 +44,7 @@ impl Snapshot {
         dead: Range<u64>,
         visit: &mut dyn FnMut(u64, &[u8]),
     ) -> io::Result<Self> {
-        let mut table = (*memory.table).clone();
-        memory.regions.iter().for_each(|region| table.replace(&region.range, []));
+        let table = memory.table_without_regions();
         let (file, mut saved) = (memory_file("snapshot")?, Vec::new());
         for mapping in table.all() {
             if !mapping.pristine && !mapping.backing.is_shared() && !mapping.traits.wiped_in_copies
@@ -67,24 +69,39 @@ impl Snapshot {
         contents.keep_out_of_core_dumps()?;
         let file = Backing::Sealed(SealedFile::around(contents, "snapshot".as_ref()));
 
-        let clean = |mapping: &Mapping, backing: &Backing, offset| {
-            let kept = if backing.is_shared() { Rights::all() } else { Rights::READ };
-            let mut piece =
-                Mapping::new(mapping.range.clone(), mapping.rights & kept, backing.clone(), offset);
-            piece.traits.is_undumped = mapping.traits.is_undumped;
-            piece
-        };
         let mut contents = Table::default();
-        table.all().iter().for_each(|each| contents.push(clean(each, &each.backing, each.offset)));
+        table
+            .all()
+            .iter()
+            .for_each(|each| contents.push(clean_piece(each, &each.backing, each.offset)));
         for run @ Run { range, .. } in &saved {
             let parts = table.parts(range);
             contents.replace(
                 range,
-                parts.iter().map(|part| clean(part, &file, run.offset_of(part.range.start))),
+                parts.iter().map(|part| clean_piece(part, &file, run.offset_of(part.range.start))),
             );
         }
         let has_locked_memory = table.locked().next().is_some();
-        Ok(Self { table: Arc::new(table), contents, has_locked_memory, _locks })
+        Ok(Self { table: Arc::new(table), contents, has_locked_memory, _locks, ledger: None })
+    }
+
+    pub(super) fn of_commit(
+        table: Table,
+        contents: Table,
+        ledger: Arc<Ledger>,
+        version: u64,
+    ) -> Self {
+        let (table, ledger) = (Arc::new(table), Some((ledger, version)));
+        Self { table, contents, has_locked_memory: false, _locks: None, ledger }
+    }
+
+    pub(super) fn ledger(&self) -> Option<&Arc<Ledger>> {
+        self.ledger.as_ref().map(|(ledger, _)| ledger)
+    }
+
+    /// False once a later commit has begun to overwrite some of the pages.
+    pub(super) fn is_whole(&self) -> bool {
+        self.ledger.as_ref().is_none_or(|(ledger, version)| ledger.version() == *version)
     }
 
     /// Maps a piece of the contents. Only an engine that runs code natively needs its executable
@@ -132,6 +149,15 @@ impl Snapshot {
         let Backing::Sealed(file) = &piece.backing else { return None };
         file.bytes().get((piece.offset + (address - piece.range.start)) as usize..)?.get(..length)
     }
+}
+
+/// The piece of a snapshot's contents that gives a slot `mapping`, from `backing`.
+pub(super) fn clean_piece(mapping: &Mapping, backing: &Backing, offset: u64) -> Mapping {
+    let kept = if backing.is_shared() { Rights::all() } else { Rights::READ };
+    let mut piece =
+        Mapping::new(mapping.range.clone(), mapping.rights & kept, backing.clone(), offset);
+    piece.traits.is_undumped = mapping.traits.is_undumped;
+    piece
 }
 
 /// A range of saved addresses, and its offset in the snapshot's file.

@@ -12,7 +12,7 @@ use cofferdam_os::shared::SharedMemory;
 use super::ranges::{gaps, overlap};
 use super::{BadAddress, SealedFile};
 
-/// What may be done with a page. Any right implies reading, as on the hardware.
+/// What may be done with a page. Any right implies reading, unless the page is execute-only.
 pub type Rights = rustix::mm::ProtFlags;
 
 /// Where a mapping's pages come from.

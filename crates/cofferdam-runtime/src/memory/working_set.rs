@@ -85,6 +85,12 @@ impl WorkingSet {
         (entry.changed_at, entry.changed_line) = (self.clock, line);
     }
 
+    /// Hears that a commit has changed what the snapshot has for a page.
+    pub fn note_saved(&mut self, page: u64) {
+        let span = self.span(&(page..page + PAGE));
+        self.entries[span].iter_mut().for_each(|entry| entry.is_saved_as_zeros = None);
+    }
+
     /// What `snapshot`, which must be the same each time, has for a page. `None` stands for zeros.
     #[inline]
     pub fn saved_data<'a>(&mut self, index: usize, snapshot: &'a Snapshot) -> Option<&'a [u8]> {

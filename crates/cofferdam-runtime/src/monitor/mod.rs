@@ -129,6 +129,34 @@ impl Monitor {
 
     /// Takes a checkpoint of a guest that is between calls, with its stack pointer at `sp`.
     pub fn save(&mut self, sp: u64) -> Result<MonitorState> {
+        self.prepare_to_save()?;
+        let process = self.process.save(sp, self.policy.is_private)?;
+        Ok(self.state_around(process))
+    }
+
+    /// Like [`save`](Self::save), at the cost of what has changed since `last`, which is the present
+    /// checkpoint. This spoils `last`, unless it `is_shared`. `None` means that only `save` can do it.
+    pub fn save_changes(
+        &mut self,
+        last: &MonitorState,
+        sp: u64,
+        is_shared: bool,
+    ) -> Result<Option<MonitorState>> {
+        self.prepare_to_save()?;
+        let process = self.process.save_changes(&last.process, sp, is_shared)?;
+        Ok(process.map(|process| self.state_around(process)))
+    }
+
+    /// Adopts the state that [`save_changes`](Self::save_changes) has just returned.
+    pub fn go_on_from_changes(&mut self, saved: &MonitorState) -> Result<()> {
+        self.process.go_on_from_changes(&saved.process)
+    }
+
+    fn state_around(&self, process: ProcessState) -> MonitorState {
+        MonitorState { process, missing_grants: self.record.missing_grants().to_vec() }
+    }
+
+    fn prepare_to_save(&mut self) -> Result<()> {
         self.notice_fork()?;
         if let Some(id) = self.family.as_mut().and_then(|family| family.any_child()) {
             let message =
@@ -136,8 +164,7 @@ impl Monitor {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         self.drop_family();
-        let process = self.process.save(sp, self.policy.is_private)?;
-        Ok(MonitorState { process, missing_grants: self.record.missing_grants().to_vec() })
+        Ok(())
     }
 
     /// Switches to another checkpoint.

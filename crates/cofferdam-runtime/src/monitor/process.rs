@@ -182,12 +182,48 @@ impl Process {
         if is_private {
             self.machine.cover_tracks(false);
         }
+        let (dead, mut search) =
+            (self.set_stack(sp), CanarySearch::new(&self.machine, &self.group));
+        let machine = self.machine.freeze(dead, |page, bytes| search.visit(page, bytes))?;
+        Ok(self.state_around(machine, files, search))
+    }
+
+    pub fn save_changes(
+        &mut self,
+        last: &ProcessState,
+        sp: u64,
+        is_shared: bool,
+    ) -> Result<Option<ProcessState>> {
+        let files = self.files.checkpoint()?;
+        self.machine.wake()?;
+        let dead = self.set_stack(sp);
+        let mut search = CanarySearch::after(last.life.canary(), &self.machine, &self.group);
+        let visit = |page, bytes: &[u8]| search.visit(page, bytes);
+        let machine = self.machine.freeze_changes(&last.machine, &dead, is_shared, visit)?;
+        Ok(machine.map(|machine| self.state_around(machine, files, search)))
+    }
+
+    pub fn go_on_from_changes(&mut self, saved: &ProcessState) -> Result<()> {
+        if self.is_dirty {
+            self.files.roll_back(&saved.files);
+        }
+        self.machine.go_on_from_changes(&saved.machine)
+    }
+
+    /// Puts the stack pointer at `sp`, and returns the dead part of the stack.
+    fn set_stack(&mut self, sp: u64) -> Range<u64> {
         self.machine.cpu_mut().general[reg::SP] = sp;
-        let dead_stack = self.group.layout.stack.start..page_down(sp);
-        let mut search = CanarySearch::new(&self.machine, &self.group);
-        let machine = self.machine.freeze(dead_stack, |page, bytes| search.visit(page, bytes))?;
+        self.group.layout.stack.start..page_down(sp)
+    }
+
+    fn state_around(
+        &self,
+        machine: EngineState,
+        files: Files,
+        search: CanarySearch,
+    ) -> ProcessState {
         let life = self.life.save(&self.machine.memory, search, machine.has_locked_memory());
-        Ok(ProcessState { machine: Arc::new(machine), files, group: self.group.clone(), life })
+        ProcessState { machine: Arc::new(machine), files, group: self.group.clone(), life }
     }
 
     /// Takes a machine that suits the checkpoint, if the guest or the checkpoint has changed engines.

@@ -17,8 +17,15 @@ const MAX_BYTES: usize = 4 << 20;
 
 /// Keys that a file of version 1 may also use as the names of variables. Add each new key here, or a
 /// file that has a variable of that name would no longer open.
-const ALSO_VARIABLES: [&str; 6] =
-    ["hide", "presets", "discard_output", "max_processes", "cpus", "core_directory"];
+const ALSO_VARIABLES: [&str; 7] = [
+    "hide",
+    "presets",
+    "discard_output",
+    "max_processes",
+    "cpus",
+    "core_directory",
+    "execute_only_code",
+];
 
 const BUDGET_KEYS: [&str; 3] = ["faults", "period", "then"];
 

@@ -124,6 +124,7 @@ pub struct Policy {
     pub(crate) reads_host_memory: bool,
     pub(crate) strict_inspection: bool,
     pub(crate) checks_returns: bool,
+    pub(crate) hides_code: bool,
     pub(crate) is_private: bool,
     pub(crate) allows_swap: bool,
 }
@@ -155,6 +156,7 @@ impl Default for Policy {
             reads_host_memory: false,
             strict_inspection: false,
             checks_returns: false,
+            hides_code: false,
             is_private: false,
             allows_swap: false,
         }
@@ -209,6 +211,15 @@ impl Policy {
     /// Only [`Engine::Translate`] can do this. The others refuse to load.
     pub fn check_return_addresses(mut self) -> Self {
         self.checks_returns = true;
+        self
+    }
+
+    /// Lets a guest run the code of its files and not read it, so that an over-read cannot reveal
+    /// it. A library that keeps data among its code fails with [`BadRead`](crate::ErrorKind::BadRead).
+    ///
+    /// [`Engine::Translate`] does this on any CPU. The others need protection keys, or refuse to load.
+    pub fn execute_only_code(mut self) -> Self {
+        self.hides_code = true;
         self
     }
 

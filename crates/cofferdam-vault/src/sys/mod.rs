@@ -58,6 +58,8 @@ pub(crate) struct VaultConfig {
     pub may_fall_back: bool,
     pub is_secret: bool,
     pub must_lock: bool,
+    /// The key that an execute-only vault is under while it is closed.
+    pub code_key: Option<cofferdam_os::pkey::Key>,
 }
 
 /// Why a vault was not made or opened.

@@ -70,6 +70,7 @@ impl Handle {
         alignment: usize,
     ) -> Result<Self, VaultError> {
         let (origin, idle) = match config.technique {
+            _ if config.code_key.is_some() => (Origin::Code, ProtFlags::empty()),
             _ if config.is_secret => (Origin::Secret, ProtFlags::empty()),
             Technique::Cipher => (Origin::Readable, WRITABLE),
             _ => (Origin::Readable, ProtFlags::READ),

@@ -17,6 +17,9 @@ impl VaultBuilder {
     /// Until the vault is dropped, the pages stay mapped, nothing else refers to them, and no other
     /// process changes them during a scope.
     pub unsafe fn adopt(&self, memory: NonNull<[u8]>, access: Access) -> Result<Vault> {
+        if self.is_code {
+            return Err(self.invalid("adopted memory cannot be execute-only: copy it into a vault"));
+        }
         let config = self.config()?;
         let (start, length, page) = (memory.cast::<u8>().as_ptr(), memory.len(), page_size());
         let is_whole = length > 0 && (start.addr() | length).is_multiple_of(page);

@@ -272,7 +272,7 @@ impl Domain {
     fn address_of(&mut self, address: u64, epoch: Epoch) -> Result<u64> {
         // Most functions come from the image, whose epoch is the first.
         let state = self.lifecycle.state();
-        if state.epochs.first() == Some(&epoch) {
+        if state.epochs.first().is_some_and(|image| image.first == epoch) {
             Ok(address.wrapping_add(state.shift))
         } else {
             self.locate_function(address, epoch)

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use cofferdam_os::signals;
+use cofferdam_runtime::monitor::MonitorState;
 
 use super::Domain;
 use super::parts::callbacks::CallbackTable;
@@ -97,16 +98,33 @@ impl Domain {
 
     /// Takes a checkpoint, which `set_ups` have led to.
     pub(super) fn freeze(&mut self, set_ups: SetUps) -> Result<Checkpoint> {
-        self.check_idle("take a checkpoint")?;
+        self.check_may_save("take a checkpoint")?;
+        let saved = self.monitor.save(self.lifecycle.runtime().stack)?;
+        self.go_on_from(saved, set_ups)
+    }
+
+    /// Fails unless the present state may become the one that rollbacks return to.
+    pub(super) fn check_may_save(&self, action: &str) -> Result<()> {
+        self.check_idle(action)?;
         signals::check::when_due();
-        if self.grants.has_vault_copy() {
-            let message = "cannot take a checkpoint while a vault is granted: it would keep a copy";
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
+        let obstacle = if self.grants.has_vault_copy() {
+            "while a vault is granted: it would keep a copy"
+        } else if self.lifecycle.is_in_transaction() {
+            "inside a transaction, which could then not be undone: wait until it has ended"
+        } else {
+            return self.lifecycle.check_health();
+        };
+        Err(Error::new(ErrorKind::InvalidInput, format!("cannot {action} {obstacle}")))
+    }
+
+    /// Adopts a state that has just been saved whole.
+    pub(super) fn go_on_from(
+        &mut self,
+        saved: MonitorState,
+        set_ups: SetUps,
+    ) -> Result<Checkpoint> {
         let lifecycle = &mut self.lifecycle;
-        lifecycle.check_health()?;
-        let saved = self.monitor.save(lifecycle.runtime().stack)?;
-        let state = lifecycle.state().successor(saved, lifecycle.epoch(), lifecycle.host().clone());
+        let state = lifecycle.successor(saved);
         let checkpoint = Checkpoint {
             library: lifecycle.library().clone(),
             state: Arc::new(state),
@@ -115,8 +133,14 @@ impl Domain {
         };
         lifecycle.advance_to(checkpoint.clone());
         self.monitor.go_on_from(&checkpoint.state.monitor)?;
-        self.start_epoch();
+        self.start_epoch_after_saving();
         Ok(checkpoint)
+    }
+
+    pub(super) fn start_epoch_after_saving(&mut self) {
+        self.lifecycle.start_next_epoch();
+        self.publish_figures();
+        self.rest();
     }
 
     #[inline]

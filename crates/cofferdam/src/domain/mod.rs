@@ -14,10 +14,12 @@ mod ext;
 mod for_sandbox;
 mod image;
 mod parts;
+mod region_allocator;
 mod regions;
 mod runtime;
 mod set_up;
 mod symbols;
+mod transaction;
 #[cfg(feature = "vault")]
 mod vaults;
 
@@ -37,6 +39,7 @@ pub use self::image::Image;
 use self::parts::callbacks::Callbacks;
 use self::parts::grants::Grants;
 use self::parts::lifecycle::{Health, Lifecycle};
+pub use self::region_allocator::RegionAllocator;
 use crate::image::LoadLease;
 use crate::{Engine, Refusal, Result};
 

@@ -59,6 +59,9 @@ impl Domain {
         &mut self,
         set_up: impl Fn(&mut Domain) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Checkpoint> {
+        if self.lifecycle.is_in_transaction() {
+            self.check_may_save("run a set-up")?;
+        }
         self.rollback()?;
         let body = Arc::new(move |domain: &mut Domain| Ok(Arc::new(set_up(domain)?) as Output));
         self.take_step(Step { body, timeout: self.lifecycle.settings().timeout })

@@ -65,7 +65,8 @@ pub(super) fn library(
         monitor.save(runtime.stack)
     });
     let monitor = saved.map_err(|error| library.while_loading(error))?;
-    Ok(CheckpointState { monitor, runtime, host, epochs: vec![Epoch::fresh()], shift: 0, reloads })
+    let epochs = vec![Epoch::fresh().into()];
+    Ok(CheckpointState { monitor, runtime, host, epochs, shift: 0, reloads })
 }
 
 /// Gives a new guest the host's locale. It was started with the host's variables already.

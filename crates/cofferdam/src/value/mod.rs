@@ -29,7 +29,7 @@ pub use complex::Complex;
 pub use dynamic::{Prototype, Type, Value};
 pub use function::Function;
 pub use long_double::LongDouble;
-pub(crate) use provenance::{Epoch, Provenance};
+pub(crate) use provenance::{Epoch, Epochs, Provenance};
 pub use ptr::Ptr;
 pub use signature::Signature;
 pub(crate) use transfer::{byte_length, encode_slice, read_value, read_vec, write_value};

@@ -10,6 +10,7 @@ mod data;
 mod deaths;
 mod dynamic;
 mod events;
+mod execute_only;
 mod following;
 mod grants;
 mod hoarding;
@@ -25,6 +26,7 @@ mod own;
 mod parallel;
 #[cfg(target_arch = "x86_64")]
 mod patching;
+mod region_blocks;
 mod regions;
 #[cfg(target_arch = "x86_64")]
 mod registers;
@@ -34,5 +36,6 @@ mod returns;
 mod runtimes;
 mod sources;
 mod support;
+mod transactions;
 #[cfg(target_arch = "x86_64")]
 mod translations;

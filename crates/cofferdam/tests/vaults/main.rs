@@ -6,6 +6,7 @@ extern crate testkit;
 
 mod adopted;
 mod contents;
+mod execute_only;
 mod faults;
 mod fork;
 mod grants;

@@ -34,6 +34,7 @@ impl Backend for KeysBackend {
         engine: Engine::Keys,
         hides_memory: true,
         checks_returns: false,
+        hides_code_by_keys: true,
         reads_host_memory: true,
         has_real_addresses: true,
         has_own_process: false,
@@ -96,6 +97,10 @@ impl Backend for KeysBackend {
 
     fn share(&mut self, _: &mut GuestThread, _: &Arc<Snapshot>) -> Result<Self::Shared> {
         Ok(self.memory.space.raw.reservation().clone())
+    }
+
+    fn share_again(last: &Self::Shared) -> Self::Shared {
+        last.clone()
     }
 
     fn adopt_checkpoint(&mut self, state: &Arc<EngineState>) -> Result<()> {

@@ -65,6 +65,7 @@ impl Backend for ProcessBackend {
         engine: Engine::Process,
         hides_memory: true,
         checks_returns: false,
+        hides_code_by_keys: true,
         reads_host_memory: false,
         has_real_addresses: false,
         has_own_process: true,
@@ -121,6 +122,8 @@ impl Backend for ProcessBackend {
     fn share(&mut self, _: &mut GuestThread, _: &Arc<Snapshot>) -> Result<()> {
         Ok(())
     }
+
+    fn share_again((): &()) {}
 
     fn adopt_checkpoint(&mut self, _: &Arc<EngineState>) -> Result<()> {
         self.memory.space.end_child();

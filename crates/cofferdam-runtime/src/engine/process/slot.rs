@@ -365,7 +365,11 @@ impl Slot {
 
     fn set(&mut self, range: Range<u64>, rights: Rights, backing: Backing, offset: u64) {
         let is_gap = rights.is_empty() && matches!(backing, Backing::Zeros);
-        let piece = (!is_gap).then(|| Mapping::new(range.clone(), rights, backing, offset));
+        let mut piece = (!is_gap).then(|| Mapping::new(range.clone(), rights, backing, offset));
+        if rights == Rights::EXEC {
+            // Linux puts such pages under a protection key that forbids reading.
+            piece.iter_mut().for_each(|piece| piece.rights = rights);
+        }
         if !piece.as_ref().is_some_and(|piece| self.is_own(piece)) {
             self.origins.replace(&range, []);
         }

@@ -73,6 +73,7 @@ impl Backend for TranslateBackend {
         engine: Engine::Translate,
         hides_memory: false,
         checks_returns: true,
+        hides_code_by_keys: false,
         reads_host_memory: false,
         has_real_addresses: false,
         has_own_process: false,
@@ -164,6 +165,10 @@ impl Backend for TranslateBackend {
         Ok(Shared { code: self.code.share(snapshot)?, is_lent: false, spares: Spares::default() })
     }
 
+    fn share_again(last: &Shared) -> Shared {
+        Shared { code: last.code.clone(), is_lent: false, spares: Spares::default() }
+    }
+
     fn lend_code(&mut self, thread: &mut GuestThread) -> Result<Option<Shared>> {
         let code = self.code.lend(&mut self.memory, thread)?;
         Ok(Some(Shared { code, is_lent: true, spares: Spares::default() }))
@@ -179,6 +184,10 @@ impl Backend for TranslateBackend {
             handle.set_checkpoint(state);
         }
         Ok(())
+    }
+
+    fn adopt_commit(&mut self, state: &Arc<EngineState>) -> Result<()> {
+        self.adopt_checkpoint(state)
     }
 
     #[inline]

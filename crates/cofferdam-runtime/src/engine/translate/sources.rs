@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::sys::code::CODE_BYTES;
-use crate::memory::{GuestMemory, MemoryManager, PAGE, Ranges, Rights, page_down, page_up};
+use crate::memory::{MemoryManager, PAGE, Ranges, Rights, page_down, page_up};
 use crate::report::Module;
 
 /// Keeps the copies from taking more memory than the code may.
@@ -81,7 +81,7 @@ impl Sources {
 pub(super) fn read_executable(memory: &MemoryManager, start: u64, end: u64) -> Vec<u8> {
     let end = memory.table().first_without(start..end, Rights::EXEC).unwrap_or(end);
     let mut bytes = vec![0; (end - start) as usize];
-    memory.read(start, &mut bytes).map(|()| bytes).unwrap_or_default()
+    memory.read_code(start, &mut bytes).map(|()| bytes).unwrap_or_default()
 }
 
 pub(super) fn is_among(module: &Module, others: &[Module]) -> bool {

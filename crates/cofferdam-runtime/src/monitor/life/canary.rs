@@ -48,16 +48,35 @@ impl CanarySearch {
         }
     }
 
+    /// A search that will see only the pages that have changed since the copies were `known`. If
+    /// that search gave up, some copies would be missed, so this one gives up too.
+    pub fn after(known: &[u64], machine: &Machine, group: &ThreadGroup) -> Self {
+        let mut search = Self::new(machine, group);
+        search.canary.take_if(|_| known.is_empty());
+        if let Some(canary) = &search.canary {
+            let read = |at| machine.memory.read_value::<[u8; 8]>(at);
+            let is_copy = |&at: &u64| read(at).is_ok_and(|it| it == canary.needle());
+            search.copies = known.iter().copied().filter(is_copy).collect();
+        }
+        search
+    }
+
     pub fn visit(&mut self, page: u64, bytes: &[u8]) {
         if let Some(canary) = self.canary.as_ref().filter(|_| !self.stack.contains(&page)) {
             let aligned = canary.find_iter(bytes).filter(|offset| offset % 8 == 0);
-            let room = (MAX_COPIES + 1).saturating_sub(self.copies.len());
+            // Each known copy may be found again.
+            let room = (2 * MAX_COPIES + 1).saturating_sub(self.copies.len());
             self.copies.extend(aligned.map(|offset| page + offset as u64).take(room));
         }
     }
 
     /// The addresses of the copies to renew.
     pub(super) fn finish(mut self, memory: &Memory) -> Arc<[u64]> {
+        if self.copies.len() > 2 * MAX_COPIES {
+            return [].into();
+        }
+        self.copies.sort_unstable();
+        self.copies.dedup();
         self.copies.retain(|&at| memory.check(at, 8, Rights::WRITE).is_ok());
         if self.copies.len() > MAX_COPIES { [].into() } else { self.copies.into() }
     }

@@ -168,6 +168,10 @@ impl LifeState {
         self.has_fork_handlers
     }
 
+    pub fn canary(&self) -> &[u64] {
+        &self.canary
+    }
+
     /// Must come before the guest runs from this checkpoint.
     #[inline]
     pub fn renew_canary(&self, memory: &mut Memory) -> Result<()> {

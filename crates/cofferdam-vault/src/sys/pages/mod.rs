@@ -25,6 +25,8 @@ pub(super) enum Origin {
     Secret,
     /// A `Backing` whose contents are not kept between scopes.
     Stack,
+    /// The area's own pages, which are never parked, since they may be run at any time.
+    Code,
     /// An arena of readable pages.
     Readable,
     /// The host, which had given the pages this protection.
@@ -181,6 +183,10 @@ impl VaultPages {
         };
         let is_written = state.scopes.iter().any(|scope| scope.1);
         let is_read = self.config.is_secret && !state.scopes.is_empty();
+        if let Some(key) = self.config.code_key.filter(|_| !is_written) {
+            let readable = (ProtFlags::READ | ProtFlags::EXEC, Key::HOST);
+            return if is_read { readable } else { (ProtFlags::EXEC, key) };
+        }
         match state.key {
             Some(key) if !is_written && !is_read => (most, key),
             Some(_) => (most, Key::HOST),

@@ -17,6 +17,7 @@ impl VaultPages {
         let mut state = self.lock();
         let protection = match self.origin {
             Origin::Adopted(protection) => protection,
+            Origin::Code => ProtFlags::empty(),
             _ => self.wanted(&state).0,
         };
         state.protection = Some((protection, Key::HOST));
@@ -112,6 +113,10 @@ impl VaultPages {
                 if self.config.is_secret {
                     let _ = (self.area.unlock(), self.area.advise(Advice::LinuxDoDump));
                 }
+            } else if self.origin == Origin::Code {
+                self.set(&mut state, (WRITABLE, Key::HOST))?;
+                wipe(start, length);
+                self.area.empty();
             } else if self.area.advise(Advice::LinuxDontNeed).is_err() {
                 // The advice fails if the host has locked all of its memory.
                 self.set(&mut state, (WRITABLE, Key::HOST))?;
@@ -125,7 +130,7 @@ impl VaultPages {
 
     /// Locks the current pages: adopted ones, or any that a forked child keeps.
     pub fn lock_in_place(&self, state: &mut PageState) -> Result<(), VaultError> {
-        if state.protection.is_some_and(|(protection, _)| protection.is_empty()) {
+        if state.protection.is_some_and(|(protection, _)| !protection.contains(ProtFlags::READ)) {
             self.set(state, (ProtFlags::READ, Key::HOST))?;
         }
         let key = state.protection.map_or(Key::HOST, |(_, key)| key);

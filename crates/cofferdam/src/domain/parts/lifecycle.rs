@@ -4,19 +4,24 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_runtime::monitor::MonitorState;
 use cofferdam_runtime::policy::HostState;
 
 use super::stopwatch::Stopwatch;
 use crate::domain::Checkpoint;
 use crate::domain::set_up::unrepeatable;
 use crate::image::{CheckpointState, DomainStats, Library, LoadLease, Meter, Runtime};
-use crate::value::{Epoch, Provenance};
+use crate::value::{Epoch, Epochs, Provenance};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Lifecycle {
     /// What a rollback returns to.
     checkpoint: Checkpoint,
     epoch: Epoch,
+    /// The epochs that follow checkpoints and commits. Consecutive ones take no room in a state.
+    reserved: Option<Epochs>,
+    /// The epoch in which a transaction was begun. A rollback ends both.
+    transaction: Option<Epoch>,
     health: Health,
     /// True if the guest may differ from the checkpoint.
     has_changed: bool,
@@ -69,6 +74,8 @@ impl Lifecycle {
         let timeout = checkpoint.library.settings().timeout;
         Self {
             epoch: Epoch::fresh(),
+            reserved: None,
+            transaction: None,
             health: Health::Ready,
             has_changed: false,
             host: checkpoint.state.host.clone(),
@@ -229,8 +236,40 @@ impl Lifecycle {
         }
     }
 
+    /// Like [`start_epoch`](Self::start_epoch), after [`advance_to`](Self::advance_to).
+    pub fn start_next_epoch(&mut self) {
+        self.epoch = self
+            .reserved
+            .and_then(|it| it.after(self.epoch))
+            .unwrap_or_else(|| self.reserved.insert(Epochs::reserve()).first);
+        (self.health, self.has_changed) = (Health::Ready, false);
+    }
+
+    /// The state of the guest at the end of this epoch. [`advance_to`](Self::advance_to) must follow.
+    pub fn successor(&mut self, monitor: MonitorState) -> CheckpointState {
+        CheckpointState::after(&mut self.checkpoint.state, monitor, self.epoch, self.host.clone())
+    }
+
+    /// True if something else may yet return to the domain's checkpoint.
+    pub fn is_state_shared(&self) -> bool {
+        Arc::strong_count(&self.checkpoint.state) > 1
+    }
+
+    pub fn begin_transaction(&mut self) {
+        self.transaction = Some(self.epoch);
+    }
+
+    pub fn is_in_transaction(&self) -> bool {
+        self.transaction == Some(self.epoch)
+    }
+
+    /// Returns false if a rollback has ended the transaction already.
+    pub fn end_transaction(&mut self) -> bool {
+        self.transaction.take() == Some(self.epoch)
+    }
+
     /// Adopts a checkpoint that has just been taken of this domain, and refuses calls until
-    /// [`start_epoch`](Self::start_epoch).
+    /// [`start_next_epoch`](Self::start_next_epoch).
     pub fn advance_to(&mut self, checkpoint: Checkpoint) {
         self.checkpoint = checkpoint;
         self.discard_load();

@@ -101,7 +101,7 @@ fn an_impossible_count_is_an_error() {
 #[test]
 fn only_live_epochs_are_encoded_at_any_depth() {
     let [current, inherited, stale] = [(); 3].map(|()| Epoch::fresh());
-    let provenance = Provenance { current, inherited: &[inherited], shift: 0 };
+    let provenance = Provenance { current, inherited: &[inherited.into()], shift: 0 };
     let streams = |epoch| [ZStream { zfree: Function::new(0x1234, epoch), ..ZStream::default() }];
     for epoch in [current, inherited, Epoch::ANY, Epoch::REGION] {
         assert_eq!(encoded(streams(epoch), &provenance).unwrap()[72..74], [0x34, 0x12]);

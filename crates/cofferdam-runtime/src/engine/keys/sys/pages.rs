@@ -148,6 +148,8 @@ impl KeyedPages {
     }
 
     fn set(&self, range: Range<usize>, protection: ProtFlags, key: Key) -> Result<()> {
+        // Keys do not govern running code, and no guest can read under the idle one.
+        let key = if protection == ProtFlags::EXEC { self.idle_key } else { key };
         // SAFETY: no reference points into the pages.
         unsafe { self.pages.protect_with_key(self.offsets(&range), protection, key.number()) }
     }

@@ -253,8 +253,8 @@ struct Context {
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Frame {
     context: Context,
-    /// An `xsave` area, and room for the marker after it.
-    vector: [u8; Extended::VECTOR_BYTES + 8],
+    /// An `xsave` area, and room for PKRU and the marker after it.
+    vector: [u8; Extended::VECTOR_BYTES + 16],
 }
 
 const _: () = assert!(offset_of!(Frame, vector) % 64 == 0);
@@ -291,6 +291,14 @@ pub(crate) fn put_frame(
     area[..size].copy_from_slice(&cpu.extended.vector[..size]);
     x87_into_area(&cpu.extended.x87, area);
     let present = bytemuck::pod_read_unaligned::<u32>(&area[HEADER..][..4]) & components | 1;
+    // Left out, PKRU would open every key, and with that the guest's execute-only code.
+    let (components, present, size) = match place_of_pkru() {
+        Some(at) => {
+            area[at..][..4].copy_from_slice(&FIRST_PKRU.to_le_bytes());
+            (components | 1 << PKRU, present | 1 << PKRU, size.max(at + 8))
+        }
+        None => (components, present, size),
+    };
     let description = [MARKERS[0], size as u32 + 4, components, 0, size as u32];
     area[KERNELS_PART..HEADER + 64].fill(0);
     area[KERNELS_PART..][..20].copy_from_slice(bytemuck::bytes_of(&description));
@@ -340,10 +348,21 @@ fn x87_from_area(area: &[u8], x87: &mut [u8]) {
     }
 }
 
+const PKRU: u32 = 9;
+
+/// What Linux gives a new process: no access under any key but the first.
+const FIRST_PKRU: u32 = 0x5555_5554;
+
+/// Where an `xsave` area has PKRU, if the CPU has keys.
+fn place_of_pkru() -> Option<usize> {
+    static PLACE: OnceLock<Option<usize>> = OnceLock::new();
+    let place = || cofferdam_os::cpu::cpuid(0xd, PKRU)[1] as usize;
+    *PLACE.get_or_init(|| cofferdam_os::pkey::check().ok().map(|()| place()))
+}
+
 /// The `xsave` components that a guest keeps, and the size of their area. Tiles do not fit, but no
 /// process has them without asking.
 fn vector_state() -> (u32, usize) {
-    const PKRU: u32 = 9;
     static STATE: OnceLock<(u32, usize)> = OnceLock::new();
     *STATE.get_or_init(|| {
         if !is_x86_feature_detected!("xsave") {
