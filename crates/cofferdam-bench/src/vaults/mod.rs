@@ -1,6 +1,7 @@
 //! Vaults, with each technique as the engine, and private domains.
 
 mod bare;
+mod strings;
 
 use std::hint::black_box;
 use std::io::Write;
@@ -28,6 +29,7 @@ pub const ROWS: &[Row] = &[
     Row { name: "1000-vaults", baseline: "one vault", prepare: |on| in_turn(on, 1000) },
     Row { name: "100000-vaults", baseline: "one vault", prepare: |on| in_turn(on, 100_000) },
     Row { name: "64-mapped-files", baseline: "bare mprotect", prepare: mapped_files },
+    Row { name: "string-replace", baseline: "unprotected", prepare: strings::string_replace },
     Row { name: "private-aes-gcm-32kib", baseline: "native", prepare: private_aes_gcm },
 ];
 
@@ -147,12 +149,16 @@ fn mapped_files(target: &Target) -> Result<Pair> {
 }
 
 fn mapped_file() -> Result<NonNull<[u8]>> {
+    mapped(&vec![bare::BYTE; FILE_BYTES], libc::PROT_READ)
+}
+
+fn mapped(contents: &[u8], rights: i32) -> Result<NonNull<[u8]>> {
     let mut file = tempfile::tempfile()?;
-    file.write_all(&vec![bare::BYTE; FILE_BYTES])?;
+    file.write_all(contents)?;
     let flags = libc::MAP_SHARED | libc::MAP_POPULATE;
     // SAFETY: the kernel picks unused addresses.
     match unsafe {
-        libc::mmap(std::ptr::null_mut(), FILE_BYTES, libc::PROT_READ, flags, file.as_raw_fd(), 0)
+        libc::mmap(std::ptr::null_mut(), FILE_BYTES, rights, flags, file.as_raw_fd(), 0)
     } {
         libc::MAP_FAILED => Err(std::io::Error::last_os_error().into()),
         start => {
@@ -163,6 +169,13 @@ fn mapped_file() -> Result<NonNull<[u8]>> {
 
 /// `read` takes the thread's number, a file and an offset.
 fn at_random(read: impl Fn(usize, usize, usize) -> u8 + Sync + 'static) -> Box<dyn Subject> {
+    at_random_with(read, number)
+}
+
+fn at_random_with(
+    read: impl Fn(usize, usize, usize) -> u8 + Sync + 'static,
+    output: impl Fn(&mut (), u64) -> Result<Vec<u8>> + 'static,
+) -> Box<dyn Subject> {
     let round = move |(): &mut (), count: u64| {
         let work = |thread| {
             let pick = || read(thread, fastrand::usize(..FILES), fastrand::usize(..FILE_BYTES));
@@ -175,7 +188,7 @@ fn at_random(read: impl Fn(usize, usize, usize) -> u8 + Sync + 'static) -> Box<d
         });
         Ok((start.elapsed(), last.into()))
     };
-    rounds((), round, number)
+    rounds((), round, output)
 }
 
 /// Encrypts 32 KiB in a Region, with a key that is in a private domain.
