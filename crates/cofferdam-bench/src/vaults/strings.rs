@@ -11,6 +11,8 @@ use crate::{Elsewhere, Target};
 
 const STRING_BYTES: usize = 512;
 
+type Edit<'a> = &'a mut dyn FnMut(&mut [u8]);
+
 /// Each is replaced by the other, so that there is always something to find.
 const WORDS: [&[u8; 4]; 2] = [b"lock", b"weir"];
 
@@ -54,12 +56,9 @@ fn replace(file: &mut [u8], offset: usize, old: &[u8; 4], new: &[u8; 4]) -> u8 {
 }
 
 /// `open` lends a file's bytes. On both sides, a lock keeps a file to one thread at a time.
-fn replacing<F: Send + 'static>(
-    files: Vec<F>,
-    open: fn(&mut F, &mut dyn FnMut(&mut [u8])),
-) -> Box<dyn Subject> {
+fn replacing<F: Send + 'static>(files: Vec<F>, open: fn(&mut F, Edit)) -> Box<dyn Subject> {
     let files: Arc<[_]> = files.into_iter().map(Mutex::new).collect();
-    let with = move |file: usize, edit: &mut dyn FnMut(&mut [u8])| {
+    let with = move |file: usize, edit: Edit| {
         open(&mut files[file].lock().expect("no thread panics"), edit);
     };
     let for_output = with.clone();

@@ -11,12 +11,13 @@ use crate::support::{BASIC, Guest, Unary};
 
 const PAGE_WORDS: usize = 512;
 
+type Peek = fn(Ptr<i64>) -> i64;
+type Poke = fn(Ptr<i64>, i64);
+
 // These are called thousands of times, and a look-up takes far longer than a call.
 static COUNT: LazyLock<Function<fn() -> i64>> = LazyLock::new(|| BASIC.function("count").unwrap());
-static PEEK: LazyLock<Function<fn(Ptr<i64>) -> i64>> =
-    LazyLock::new(|| BASIC.function("peek").unwrap());
-static POKE: LazyLock<Function<fn(Ptr<i64>, i64)>> =
-    LazyLock::new(|| BASIC.function("poke").unwrap());
+static PEEK: LazyLock<Function<Peek>> = LazyLock::new(|| BASIC.function("peek").unwrap());
+static POKE: LazyLock<Function<Poke>> = LazyLock::new(|| BASIC.function("poke").unwrap());
 
 fn count(domain: &mut Domain) -> Result<i64> {
     domain.call(&COUNT, ())
