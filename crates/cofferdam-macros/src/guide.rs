@@ -5,7 +5,7 @@ use std::path::PathBuf;
 /// The text of `docs/PAGE.md`, in the crate that is being documented.
 pub fn for_rustdoc(page: &str) -> String {
     let crate_root = std::env::var_os("CARGO_MANIFEST_DIR").expect("Cargo runs rustdoc");
-    let path = PathBuf::from(crate_root).join(format!("docs/{page}.md"));
+    let path = PathBuf::from(crate_root).join(format!("docs/{}.md", page.replace('_', "-")));
     let text = std::fs::read_to_string(&path).expect("the manual is part of the crate");
     // Fences split the page into prose and code, by turns.
     let parts = text.split("```").enumerate().map(|(index, part)| match index % 2 {
@@ -28,7 +28,7 @@ fn with_rustdoc_links(prose: &str) -> String {
                 format!("[{label}]({target})")
             }
             Some((page, anchor)) if !page.contains('/') => {
-                format!("[{label}](crate::guide::{page}{anchor})")
+                format!("[{label}](crate::guide::{}{anchor})", page.replace('-', "_"))
             }
             _ => format!("{label} (in `{}`)", target.trim_start_matches("../")),
         };

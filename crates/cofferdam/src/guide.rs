@@ -9,6 +9,6 @@ macro_rules! pages {
 
 pages! {
     addresses alternatives architecture bindgen c cli compatibility cpp debugging engines go hosts
-    linux monitoring performance policy processes python rust sandbox security servers vaults
-    verifier
+    linux monitoring performance policy processes python rust safe_regions sandbox secrets security servers
+    tls_keys vaults verifier
 }
