@@ -137,12 +137,12 @@ fn each_is_an_error_that_leaks_nothing_and_lets_nothing_out() {
                     witness.saw_no_change(&format!("{outcome:?}"));
                     let after_failure = held();
                     live(&witness).unwrap();
-                    // The process keeps a few things for good, such as its `pagemap` and the two
-                    // pages that probe it. A failure leaves no more.
+                    // The process keeps a few things for good, such as its `pagemap`, the two pages
+                    // that probe it, and under keys the trampolines. A failure leaves no more.
                     let after_success = held();
                     assert!(after_failure <= after_success, "{outcome:?}");
                     assert!(
-                        after_success.0 <= descriptors + 2 && after_success.1 <= mappings + 3,
+                        after_success.0 <= descriptors + 3 && after_success.1 <= mappings + 3,
                         "{after_success:?} from {:?} after {outcome:?}",
                         (descriptors, mappings)
                     );

@@ -50,7 +50,7 @@ impl Visit for Line {
 impl Subscriber for Lines {
     fn enabled(&self, about: &Metadata<'_>) -> bool {
         // The keys engine reports what its inspection finds in this program.
-        let is_muted = about.target() == "muted" || about.target().starts_with("cofferdam::engine");
+        let is_muted = about.target() == "muted" || about.target().contains("::engine::keys");
         *about.level() <= Level::INFO && !is_muted
     }
 
