@@ -72,7 +72,12 @@ impl Drop for Grant {
         let Some(mapped) = all.get_mut(&self.range.start) else { return };
         mapped.grants -= 1;
         if mapped.grants == 0 {
-            mapped.owner.evict();
+            // The key table would keep the address taken. With no pages left, no key need be moved.
+            if !mapped.owner.evict() {
+                let _ =
+                    mapped.owner.pages.map(self.range.clone(), ProtFlags::empty(), Source::Zeros);
+                mapped.owner.evict();
+            }
             all.remove(&self.range.start);
         }
     }
