@@ -579,6 +579,7 @@ typedef struct cofferdam_vault_state {
     cofferdam_span bytes;    /* which never move */
     const char *technique;   /* a constant */
     cofferdam_access access; /* that this thread's scopes have */
+    int has_key;             /* a scope now need not take a protection key from another vault */
 } cofferdam_vault_state;
 
 cofferdam_status cofferdam_vault_query(cofferdam_vault *vault, cofferdam_vault_state *state);

@@ -4,7 +4,7 @@
 //! | Job | Modules |
 //! |---|---|
 //! | errors | [`error`] |
-//! | memory | [`pages`], [`blocks`], [`shared`], [`sealed`], [`locked`], [`pkey`], [`scrub`] |
+//! | memory | [`pages`], [`blocks`], [`shared`], [`sealed`], [`locked`], [`pkey`], [`checked`], [`scrub`] |
 //! | files and sockets | [`descriptor`], [`io`] |
 //! | living in a host | [`signals`], [`fork`], [`thread`], [`lane`], [`host`], `cpu` |
 //!
@@ -17,6 +17,7 @@ compile_error!("Cofferdam runs on Linux, on x86-64 and aarch64");
 
 #[forbid(unsafe_code)]
 pub mod blocks;
+pub mod checked;
 #[cfg(target_arch = "x86_64")]
 pub mod cpu;
 pub mod descriptor;

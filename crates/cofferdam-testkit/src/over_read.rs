@@ -190,7 +190,7 @@ pub fn mappings() -> Vec<Mapping> {
 }
 
 /// Leaves out the pages that are not in memory: gigabytes that nothing has ever touched.
-fn pages_in_use(range: Range<usize>, page: usize) -> Vec<usize> {
+pub fn pages_in_use(range: Range<usize>, page: usize) -> Vec<usize> {
     static NONE: [u8; 512] = [0; 512];
     let mut states = vec![0; range.len() / page];
     // SAFETY: there is a byte for each page. It fails only for pages that have just been unmapped.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use cofferdam_os::checked::Checked;
 use cofferdam_os::fork::Mutex;
 use cofferdam_os::pkey::{self, Key};
 
@@ -125,15 +126,15 @@ impl VaultBuilder {
 
     /// The key that keeps execute-only vaults from being read. No thread ever opens it.
     fn code_key(&self) -> Result<Key> {
-        static KEY: Mutex<Option<Key>> = Mutex::new(None);
+        static KEY: Mutex<Option<Checked<Key>>> = Mutex::new(None);
         if !self.is_secret {
             return Err(self.invalid("it cannot be both integrity-only and execute-only"));
         } else if !matches!(self.technique, Technique::Auto | Technique::Pages) {
             return Err(self.invalid("an execute-only vault opens by mprotect: use auto or pages"));
         }
         let mut key = KEY.lock();
-        *key = key.or_else(Key::set_aside);
-        key.ok_or_else(|| {
+        *key = key.take().or_else(|| Key::set_aside().map(Checked::new));
+        key.as_deref().copied().ok_or_else(|| {
             let why = pkey::check().err().unwrap_or("all are in use");
             let message = format!(
                 "cannot make the vault {}: execute-only memory needs a protection key, and {why}: \

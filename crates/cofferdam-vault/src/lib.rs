@@ -127,6 +127,12 @@ impl<T: ?Sized> Vault<T> {
         self.contents.handle.set_pinned(pinned).map_err(|error| self.cannot("pin", error))
     }
 
+    /// True if the vault has a protection key at this moment, so that a scope need not take one
+    /// from another. A scheduler can prefer the work whose vault has.
+    pub fn has_key(&self) -> bool {
+        self.contents.handle.has_key()
+    }
+
     /// The access that this thread's open scopes give.
     pub fn access(&self) -> Access {
         match self.contents.handle.opened_here() {

@@ -30,7 +30,7 @@ pub struct State {
     /// The address of a static string.
     technique: u64,
     access: c_uint,
-    padding: c_uint,
+    has_key: c_int,
 }
 
 pub fn technique(name: Option<Text>) -> Result<Technique> {
@@ -117,14 +117,10 @@ fn take_scope(handle: Handle) -> Option<Arc<Vault>> {
 
 pub fn close(caller: Caller, handle: Handle) -> Result {
     caller.host_only("close a vault")?;
-    let Some(vault) = take_scope(handle) else {
-        let advice = "close it on the thread that did (in Go, see runtime.LockOSThread)";
-        return caller
-            .get::<Vault>(handle)?
-            .close_raw()
-            .map_err(|it| invalid(format!("{it}: {advice}")));
-    };
-    Ok(vault.close_raw()?)
+    let kept = take_scope(handle);
+    let vault = caller.get::<Vault>(handle).or_else(|freed| kept.ok_or(freed))?;
+    let advice = "close it on the thread that did (in Go, see runtime.LockOSThread)";
+    vault.close_raw().map_err(|it| invalid(format!("{it}: {advice}")))
 }
 
 pub fn free(handle: Handle) -> Result {
@@ -143,7 +139,7 @@ pub fn query(caller: Caller, vault: Handle, state: Out<State>) -> Result {
     };
     let technique = name.as_ptr().expose_provenance() as u64;
     let access = region::number_of(vault.access());
-    state.write(State { bytes: span(&vault), technique, access, padding: 0 })
+    state.write(State { bytes: span(&vault), technique, access, has_key: vault.has_key().into() })
 }
 
 pub fn set_pinned(caller: Caller, vault: Handle, pinned: u8) -> Result {

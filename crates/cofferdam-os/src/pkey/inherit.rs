@@ -3,6 +3,7 @@
 //! Linux gives a thread that starts inside a scope its parent's rights, and no other thread can
 //! take them away. So the key is *retired* until every thread that could have it has ended.
 
+use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fs, io};
 
@@ -22,9 +23,15 @@ pub(super) struct Retired {
     blocker: Option<String>,
 }
 
+impl Hash for Retired {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.key, self.kind, self.since.0).hash(hasher);
+    }
+}
+
 /// Time since boot, as `/proc` gives the start of a thread.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-pub(super) struct Ticks(u64);
+pub(super) struct Ticks(pub u64);
 
 impl Ticks {
     pub fn now() -> Self {

@@ -7,6 +7,7 @@
 //!   | pins | outer scopes .. | .. inner scopes | .. calls |
 //! ```
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use rustix::io::Result;
@@ -31,6 +32,15 @@ pub(super) struct KeyEntry {
     pub since: Ticks,
     /// A new thread may have the key open, so it goes to no other owner.
     pub is_inherited: bool,
+}
+
+impl Hash for KeyEntry {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        // The small fields share a word, since each word is a step of the hash.
+        let small = self.since.0 << 16 | u64::from(self.key.0) << 8 | u64::from(self.is_inherited);
+        small.hash(hasher);
+        self.owner.iter().for_each(|owner| Arc::as_ptr(owner).hash(hasher));
+    }
 }
 
 pub(super) struct KeyPool {
@@ -90,7 +100,7 @@ impl KeyPool {
 
     /// Evicts the least recently used candidate that is not held, and returns its index.
     pub fn evict_oldest(&mut self, usage: Use) -> Result<Option<usize>> {
-        let indices = self.candidates(usage).map(|(index, _)| index).collect();
+        let indices = self.candidates(usage).fold(0, |all, (index, _)| all | 1 << index);
         self.evict_oldest_of(indices)
     }
 
@@ -114,7 +124,8 @@ impl KeyPool {
     pub fn shrink_scopes(&mut self, fewer: usize) -> bool {
         while self.used(Use::InnerScope) + fewer > self.limit(Use::InnerScope) {
             let is_scopes = |&index: &usize| self.entries[index].usage() >= Some(Use::InnerScope);
-            let indices = (0..self.entries.len()).filter(is_scopes).collect();
+            let of_scopes = (0..self.entries.len()).filter(is_scopes);
+            let indices = of_scopes.fold(0, |all, index| all | 1 << index);
             if !matches!(self.evict_oldest_of(indices), Ok(Some(_))) {
                 return false;
             }
@@ -137,16 +148,17 @@ impl KeyPool {
         self.entries.extract_if(.., is_over).collect()
     }
 
-    fn evict_oldest_of(&mut self, mut indices: Vec<usize>) -> Result<Option<usize>> {
-        // Cached, since other threads change the times meanwhile.
-        let last_used = |&index: &usize| self.entries[index].owner.as_ref().map(|t| t.last_used());
-        indices.sort_by_cached_key(last_used);
-        for index in indices {
-            if self.entries[index].evict()? {
+    /// `indices` has a bit for each entry to try.
+    fn evict_oldest_of(&mut self, mut indices: u16) -> Result<Option<usize>> {
+        loop {
+            let left = self.entries.iter_mut().enumerate().filter(|it| indices & 1 << it.0 != 0);
+            let oldest = left.min_by_key(|(_, entry)| entry.owner.as_ref().map(|t| t.last_used()));
+            let Some((index, entry)) = oldest else { return Ok(None) };
+            if entry.evict()? {
                 return Ok(Some(index));
             }
+            indices &= !(1 << index);
         }
-        Ok(None)
     }
 
     fn used(&self, at_least: Use) -> usize {

@@ -1,20 +1,20 @@
 //! Keys, and the register that says what a thread may do under each.
 
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rustix::mm::ProtFlags;
 
 use super::check;
+use crate::checked::CheckedWord;
 
 const DENY_ACCESS: u32 = 0b01;
 const DENY_WRITING: u32 = 0b10;
 
 /// The bits of PKRU for the keys that any thread may read under.
-static READABLE: AtomicU32 = AtomicU32::new(0);
+static READABLE: CheckedWord = CheckedWord::new(0);
 
 /// A protection key. Any key but [`HOST`](Self::HOST) proves that the CPU has keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key(pub(super) u32);
 
 impl Key {
@@ -54,13 +54,13 @@ impl Key {
 
     /// Lets every thread read under the key, for good: other threads' rights cannot be taken away.
     pub(super) fn make_readable(self) {
-        READABLE.fetch_or(self.bits(), Relaxed);
+        READABLE.update(|bits| Some(bits | u64::from(self.bits())));
     }
 
     /// What a thread that does not hold the key may do under it.
     #[inline(always)]
     pub(super) fn at_rest(self) -> ProtFlags {
-        if READABLE.load(Relaxed) & self.bits() == 0 { ProtFlags::empty() } else { ProtFlags::READ }
+        if READABLE.get() as u32 & self.bits() == 0 { ProtFlags::empty() } else { ProtFlags::READ }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Opening an owner's pages to the host's own code, on one thread.
 
-use std::cell::Cell;
+use std::hash::{Hash, Hasher};
 use std::io;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -9,14 +9,13 @@ use std::thread::{Builder, JoinHandle};
 use rustix::mm::ProtFlags;
 
 use super::{HoldError, Key, KeyKind, KeyOwner, KeyRights, Keyed, inherit, table};
+use crate::checked::CheckedWord;
 
 thread_local! {
-    /// For each key, this thread's count of writing scopes in the high half, and of reading scopes
-    /// in the low half. One word holds both, since a load stalls after a narrower store.
-    static SCOPES: [Cell<u64>; 16] = const { [const { Cell::new(0) }; 16] };
+    /// For each key, this thread's counts of reading scopes and of writing ones.
+    static SCOPES: [[CheckedWord; 2]; 16] =
+        const { [const { [const { CheckedWord::new(0) }; 2] }; 16] };
 }
-
-const ONE_WRITING: u64 = 1 << 32;
 
 /// A [`KeyOwner`] whose pages the host opens in scopes. Dropping it gives up the key.
 #[derive(Debug)]
@@ -62,7 +61,7 @@ impl<P: Keyed> ScopedPages<P> {
 
     /// `None` if this thread has no scope. Otherwise, true if one of its scopes writes.
     pub fn opened_here(&self) -> Option<bool> {
-        self.held_here().map(|key| scopes(key) >= ONE_WRITING)
+        self.held_here().map(|key| scopes(key, true) > 0)
     }
 
     /// True if the pages have a key. Another thread can change that at any time.
@@ -113,6 +112,12 @@ impl<P: Keyed> Drop for ScopedPages<P> {
     }
 }
 
+impl Hash for KeyScope<'_> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (std::ptr::from_ref(self.owner), self.key, self.writable).hash(hasher);
+    }
+}
+
 impl Drop for KeyScope<'_> {
     #[inline(always)]
     fn drop(&mut self) {
@@ -150,8 +155,9 @@ pub(super) fn close_inherited(key: Key) {
 pub(super) fn note_new_threads() -> bool {
     #[cold]
     fn note_open_keys() {
-        let least = |key: Key| if key.at_rest().is_empty() { 1 } else { ONE_WRITING };
-        (1..16).map(Key).filter(|&key| scopes(key) >= least(key)).for_each(table::note_inherited);
+        let is_open =
+            |&key: &Key| rights(key, scopes(key, false), scopes(key, true)) != key.at_rest();
+        (1..16).map(Key).filter(is_open).for_each(table::note_inherited);
     }
     let has_started = inherit::has_started_thread();
     if has_started {
@@ -162,7 +168,7 @@ pub(super) fn note_new_threads() -> bool {
 
 /// The number of this thread's scopes under `key`.
 pub(super) fn count(key: Key) -> u32 {
-    (scopes(key) / ONE_WRITING + scopes(key) % ONE_WRITING) as u32
+    (scopes(key, false) + scopes(key, true)) as u32
 }
 
 #[cold]
@@ -171,24 +177,31 @@ fn acquire_key(owner: Arc<KeyOwner>, may_sleep: bool) -> Result<Key, HoldError> 
     table::hold_for_scope(&owner, held, may_sleep)
 }
 
-fn scopes(key: Key) -> u64 {
-    SCOPES.with(|all| all[key.0 as usize % 16].get())
+#[inline(always)]
+fn scopes(key: Key, writable: bool) -> u64 {
+    SCOPES.with(|all| all[key.0 as usize % 16][usize::from(writable)].get())
+}
+
+/// What a thread with so many scopes may do under `key`.
+#[inline(always)]
+fn rights(key: Key, reading: u64, writing: u64) -> ProtFlags {
+    match (reading, writing) {
+        (0, 0) => key.at_rest(),
+        (_, 0) => ProtFlags::READ,
+        _ => ProtFlags::WRITE,
+    }
 }
 
 /// Adds `by` to this thread's count of scopes, and sets its rights to match.
 #[inline(always)]
 fn change(key: Key, writable: bool, by: i64) {
-    let counts = SCOPES.with(|all| {
-        let cell = &all[key.0 as usize % 16];
-        let step = if writable { by * ONE_WRITING as i64 } else { by };
-        cell.set(cell.get().wrapping_add_signed(step));
-        cell.get()
+    let (own, other) = SCOPES.with(|all| {
+        let counts = &all[key.0 as usize % 16];
+        let own = counts[usize::from(writable)].get().wrapping_add_signed(by);
+        counts[usize::from(writable)].set(own);
+        (own, counts[usize::from(!writable)].get())
     });
-    let protection = match counts {
-        0 => key.at_rest(),
-        1..ONE_WRITING => ProtFlags::READ,
-        _ => ProtFlags::WRITE,
-    };
+    let protection = if writable { rights(key, other, own) } else { rights(key, own, other) };
     // SAFETY: there is a key, and whatever refers to its pages borrows from one of the scopes.
     unsafe { KeyRights::current().with(key, protection).apply() };
 }

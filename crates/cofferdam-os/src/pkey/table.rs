@@ -5,6 +5,7 @@
 //! that it could take is not held by another sleeper.
 
 use std::collections::VecDeque;
+use std::hash::{Hash, Hasher};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -18,7 +19,7 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 use super::inherit::Retired;
 use super::pool::{KeyEntry, KeyPool, Use};
 use super::{Key, KeyKind, KeyOwner, Keyed, scope};
-use crate::fork::{Guard, Mutex};
+use crate::checked::{CheckedGuard, CheckedMutex, CheckedWord};
 use crate::signals;
 
 /// The keys kept for calls. One instruction can touch a domain's own memory and two Regions.
@@ -36,7 +37,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// The futex bit of every thread that waits for a scope. Calls use the other bits.
 const SCOPES: u32 = 1 << 31;
 
-static TABLE: Mutex<KeyTable> = Mutex::new(KeyTable {
+static TABLE: CheckedMutex<KeyTable> = CheckedMutex::new(KeyTable {
+    is_kernel_exhausted: false,
     secret: KeyPool::new(2),
     readable: KeyPool::new(1),
     retired: Vec::new(),
@@ -47,7 +49,7 @@ static TABLE: Mutex<KeyTable> = Mutex::new(KeyTable {
 });
 
 /// The bits of the keys that are inherited, and not retired yet.
-static INHERITED: AtomicU32 = AtomicU32::new(0);
+static INHERITED: CheckedWord = CheckedWord::new(0);
 
 /// The futex bits of the waiters to wake when a key is released.
 static WAITING: AtomicU32 = AtomicU32::new(0);
@@ -67,6 +69,8 @@ pub enum HoldError {
 }
 
 struct KeyTable {
+    /// The kernel had no key left when it was last asked.
+    is_kernel_exhausted: bool,
     secret: KeyPool,
     readable: KeyPool,
     retired: Vec<Retired>,
@@ -79,9 +83,16 @@ struct KeyTable {
     last_served: Option<Instant>,
 }
 
+/// The queues decide only who waits, so they are not checked.
+impl Hash for KeyTable {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (&self.secret.entries, &self.readable.entries, &self.retired).hash(hasher);
+    }
+}
+
 /// Takes `count` keys out of the table for good, and reserves [`FOR_CALLS`] more for calls.
 pub fn set_aside(count: usize) -> Option<Vec<Key>> {
-    let mut table = TABLE.lock();
+    let mut table = TABLE.lock_against_forks();
     let needed = count + FOR_CALLS;
     while !table.secret.shrink_scopes(needed) {
         table.grow(KeyKind::Secret)?;
@@ -128,7 +139,7 @@ fn hold_slowly<P: Keyed>(owners: &[Arc<KeyOwner<P>>], held: usize) -> Result<(),
 }
 
 fn queue_for(owners: &[Arc<KeyOwner>]) -> Result<(), HoldError> {
-    let mut table = TABLE.lock();
+    let mut table = TABLE.lock_against_forks();
     if table.calls.is_empty() && table.hold_all(owners)? {
         return Ok(());
     }
@@ -164,7 +175,7 @@ pub(super) fn hold_for_scope(
     may_sleep: bool,
 ) -> Result<Key, HoldError> {
     let usage = if held == 0 { Use::OuterScope } else { Use::InnerScope };
-    let mut table = TABLE.lock();
+    let mut table = TABLE.lock_against_forks();
     match table.hold(owner, usage)? {
         Some(key) => return Ok(key),
         None if !may_sleep => return Err(HoldError::Busy),
@@ -181,8 +192,8 @@ pub(super) fn hold_for_scope(
         let waited = table.last_served.map_or(started, |served| served.max(started)).elapsed();
         // A thread that holds no key blocks nobody, so it can wait for the sleepers' keys too.
         let stuck = if held == 0 { 0 } else { table.scopes.iter().fold(0, |all, bits| all | bits) };
-        let any_inherited = !table.retired.is_empty() || INHERITED.load(SeqCst) != 0;
-        let pool = table.pool(owner.kind);
+        let any_inherited = !table.retired.is_empty() || INHERITED.get() != 0;
+        let pool = table.pool(*owner.kind);
         let is_stuck = |(_, entry): (_, &KeyEntry)| entry.key.bits() & stuck != 0;
         if any_inherited && waited >= STALL_TIMEOUT {
             break Err(HoldError::Inherited);
@@ -206,10 +217,10 @@ pub(super) fn hold_for_scope(
 
 /// Records that a new thread may have inherited `key`, which this thread holds.
 pub(super) fn note_inherited(key: Key) {
-    let table = &mut *TABLE.lock();
+    let table = &mut *TABLE.lock_against_forks();
     let all = table.secret.entries.iter_mut().chain(&mut table.readable.entries);
     all.filter(|entry| entry.key == key).for_each(|entry| entry.is_inherited = true);
-    INHERITED.fetch_or(key.bits(), SeqCst);
+    INHERITED.update(|bits| Some(bits | u64::from(key.bits())));
 }
 
 /// Called after a scope has released `key`. If the key is inherited, the last release moves the
@@ -218,9 +229,9 @@ pub(super) fn note_inherited(key: Key) {
 pub(super) fn retire_if_inherited(key: Key) {
     #[cold]
     fn retire() {
-        TABLE.lock().retire_inherited();
+        TABLE.lock_against_forks().retire_inherited();
     }
-    if INHERITED.load(SeqCst) & key.bits() != 0 {
+    if INHERITED.get() as u32 & key.bits() != 0 {
         retire();
     }
 }
@@ -228,34 +239,34 @@ pub(super) fn retire_if_inherited(key: Key) {
 impl Key {
     /// Takes one key out of the table for good. The key is closed in every thread.
     pub fn set_aside() -> Option<Self> {
-        TABLE.lock().spare()
+        TABLE.lock_against_forks().spare()
     }
 }
 
 impl<P: Keyed> KeyOwner<P> {
     /// Gives up the owner's key now. `false` if the key is held, or the pages could not be moved.
     pub fn evict(self: &Arc<Self>) -> bool {
-        TABLE.lock().pool(self.kind).evict(&(self.clone() as _)) == Ok(true)
+        TABLE.lock_against_forks().pool(*self.kind).evict(&(self.clone() as _)) == Ok(true)
     }
 
     /// Pins or unpins the owner. A pinned owner keeps its key, or the next that it gets. `false` if
     /// pinning would leave too few keys.
     pub fn set_pinned(&self, pinned: bool) -> bool {
-        let mut table = TABLE.lock();
+        let mut table = TABLE.lock_against_forks();
         if pinned == self.is_pinned() {
             return true;
         }
         // From here on, the owner's entry does not count as a scope's.
         self.is_pinned.store(pinned, Relaxed);
         while pinned
-            && !(table.pool(self.kind).has_spare() && table.pool(self.kind).shrink_scopes(1))
+            && !(table.pool(*self.kind).has_spare() && table.pool(*self.kind).shrink_scopes(1))
         {
-            if table.grow(self.kind).is_none() {
+            if table.grow(*self.kind).is_none() {
                 self.is_pinned.store(false, Relaxed);
                 return false;
             }
         }
-        let pool = table.pool(self.kind);
+        let pool = table.pool(*self.kind);
         pool.pinned = if pinned { pool.pinned + 1 } else { pool.pinned - 1 };
         drop(table);
         wake();
@@ -268,7 +279,7 @@ impl<P: Keyed> KeyOwner<P> {
 /// # Safety
 /// The caller is the fork handler of a new child, which has no other thread.
 pub(crate) unsafe fn after_fork_in_child() {
-    let table = &mut *TABLE.lock_while_forking();
+    let table = &mut *TABLE.lock();
     // No other thread is left to have inherited a retired key.
     for Retired { key, kind, .. } in std::mem::take(&mut table.retired) {
         table.pool(kind).add(key);
@@ -278,7 +289,7 @@ pub(crate) unsafe fn after_fork_in_child() {
         entry.is_inherited = false;
         scope::close_inherited(entry.key);
     }
-    INHERITED.store(0, SeqCst);
+    INHERITED.set(0);
     table.calls.clear();
     table.scopes.clear();
     table.publish_waiters();
@@ -293,12 +304,23 @@ impl KeyTable {
     }
 
     fn spare(&mut self) -> Option<Key> {
-        Key::allocate().or_else(|| self.secret.has_spare().then(|| self.secret.remove())?)
+        self.allocate().or_else(|| self.secret.has_spare().then(|| self.secret.remove())?)
+    }
+
+    fn allocate(&mut self) -> Option<Key> {
+        let key = Key::allocate();
+        self.is_kernel_exhausted = key.is_none();
+        key
+    }
+
+    /// False if growing would only cost a system call that has already failed.
+    fn can_grow(&self) -> bool {
+        !self.is_kernel_exhausted || !self.retired.is_empty()
     }
 
     fn grow(&mut self, kind: KeyKind) -> Option<()> {
         if kind == KeyKind::Secret {
-            let key = Key::allocate().or_else(|| self.reclaim(kind));
+            let key = self.allocate().or_else(|| self.reclaim(kind));
             return key.map(|key| self.secret.add(key));
         } else if let Some(key) = self.reclaim(kind) {
             self.readable.add(key);
@@ -318,7 +340,7 @@ impl KeyTable {
     fn retire_inherited(&mut self) {
         for kind in [KeyKind::Secret, KeyKind::Readable] {
             for entry in self.pool(kind).remove_inherited() {
-                INHERITED.fetch_and(!entry.key.bits(), SeqCst);
+                INHERITED.update(|bits| Some(bits & !u64::from(entry.key.bits())));
                 self.retired.push(Retired::new(entry.key, kind, entry.since));
             }
         }
@@ -344,17 +366,32 @@ impl KeyTable {
             return Ok(Some(key));
         }
         // The owner may still have the entry of an inherited key that it has just lost.
-        self.retire_inherited();
-        let allowance = use_of(owner, usage);
-        let mut index = self.pool(owner.kind).free_entry(owner, allowance);
-        while index.is_none() && self.grow(owner.kind).is_some() {
-            index = self.pool(owner.kind).free_entry(owner, allowance);
+        if INHERITED.get() != 0 {
+            self.retire_inherited();
         }
-        let pool = self.pool(owner.kind);
-        if index.is_none() {
-            index = pool.evict_oldest(allowance).map_err(HoldError::System)?;
-        }
+        let index = self.find_entry(owner, use_of(owner, usage)).map_err(HoldError::System)?;
+        let pool = self.pool(*owner.kind);
         index.map(|index| pool.assign(index, owner, usage)).transpose().map_err(HoldError::System)
+    }
+
+    /// A free entry, a new one or an idle owner's, in that order.
+    fn find_entry(&mut self, owner: &Arc<KeyOwner>, usage: Use) -> Result<Option<usize>, Errno> {
+        let kind = *owner.kind;
+        loop {
+            if let Some(index) = self.pool(kind).free_entry(owner, usage) {
+                return Ok(Some(index));
+            }
+            // The readable pool can also grow at the cost of the other.
+            let grows_first = kind == KeyKind::Readable || self.can_grow();
+            if grows_first && self.grow(kind).is_some() {
+                continue;
+            }
+            let evicted = self.pool(kind).evict_oldest(usage)?;
+            // With nothing to evict, ask the kernel again: the host may have freed a key since.
+            if evicted.is_some() || grows_first || self.grow(kind).is_none() {
+                return Ok(evicted);
+            }
+        }
     }
 
     /// Holds every owner's key, or none. `false` if the call has to wait.
@@ -391,18 +428,18 @@ fn bit(ticket: u32) -> u32 {
 }
 
 fn sleep(
-    table: Guard<'static, KeyTable>,
+    table: CheckedGuard<'static, KeyTable>,
     wake_count: u32,
     bit: u32,
     at_most: Option<Duration>,
-) -> (Guard<'static, KeyTable>, Result<(), Errno>) {
+) -> (CheckedGuard<'static, KeyTable>, Result<(), Errno>) {
     drop(table);
     let bit = NonZeroU32::new(bit).expect("each sleeper has a bit");
     let at_most = at_most.and_then(|time| Timespec::try_from(time).ok());
     let until = at_most.map(|time| clock_gettime(ClockId::Monotonic) + time);
     let woken =
         futex::wait_bitset(&WAKE_COUNT, futex::Flags::PRIVATE, wake_count, until.as_ref(), bit);
-    (TABLE.lock(), woken)
+    (TABLE.lock_against_forks(), woken)
 }
 
 #[inline(always)]

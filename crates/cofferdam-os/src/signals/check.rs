@@ -5,16 +5,21 @@
 //! every few milliseconds, for as long as it stays that busy.
 
 use std::cell::Cell;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::install;
 use crate::thread;
 
-/// A budget gains one use in each of its intervals, and holds at most `BURST`.
+/// A budget gains one use in each of its intervals, and holds at most its burst.
 const BURST: u32 = 256;
 const CHECK_INTERVAL: Duration = Duration::from_micros(250);
 /// Under the keys engine a check also reads all 64 signals' actions, which can take 50 µs.
 const WRAP_INTERVAL: Duration = Duration::from_millis(5);
+/// A whole burst of those would cost each new thread 13 ms. So threads share one, and each has a
+/// small one of its own, which busier threads cannot use up.
+const OWN_WRAPS: u32 = 4;
+static SHARED_WRAPS: Mutex<Budget> = Mutex::new(Budget(Cell::new(None)));
 
 /// How often a busy thread checks.
 const BUSY_PERIOD: Duration = Duration::from_millis(4);
@@ -26,9 +31,9 @@ const STRIDE: u32 = 63;
 struct Budget(Cell<Option<Instant>>);
 
 impl Budget {
-    fn spend(&self, now: Instant, interval: Duration) -> bool {
+    fn spend(&self, now: Instant, interval: Duration, burst: u32) -> bool {
         let full_at = self.0.get().map_or(now, |at| at.max(now)) + interval;
-        let is_affordable = full_at <= now + interval * BURST;
+        let is_affordable = full_at <= now + interval * burst;
         if is_affordable {
             self.0.set(Some(full_at));
         }
@@ -65,7 +70,7 @@ pub fn when_due() {
 fn look_at_clock() {
     let now = Instant::now();
     let is_busy = match BUSY.get() {
-        None => !CHECKS.with(|budget| budget.spend(now, CHECK_INTERVAL)),
+        None => !CHECKS.with(|budget| budget.spend(now, CHECK_INTERVAL, BURST)),
         Some(Busy { since, calls, stride }) => {
             let (elapsed, calls) = (now - since, calls + stride + 1);
             if elapsed < BUSY_PERIOD {
@@ -88,6 +93,11 @@ pub fn now() {
     check(Instant::now());
 }
 
+fn can_afford_wrapping(now: Instant) -> bool {
+    WRAPS.with(|own| own.spend(now, WRAP_INTERVAL, OWN_WRAPS))
+        || SHARED_WRAPS.try_lock().is_ok_and(|shared| shared.spend(now, WRAP_INTERVAL, BURST))
+}
+
 fn check(now: Instant) {
     if !install::is_installed() {
         return;
@@ -95,7 +105,7 @@ fn check(now: Instant) {
     thread::unblock();
     let outcome = match install::is_in_front() {
         false => install::put_in_front(),
-        true if WRAPS.with(|budget| budget.spend(now, WRAP_INTERVAL)) => install::wrap_installed(),
+        true if can_afford_wrapping(now) => install::wrap_installed(),
         true => Ok(()),
     };
     if let Err(cause) = outcome {

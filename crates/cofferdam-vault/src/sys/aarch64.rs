@@ -30,7 +30,7 @@ pub(super) unsafe extern "C" fn call_on(
 }
 
 /// aarch64 has no detector, so a signal is always assumed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(super) enum SignalDetector {}
 
 impl SignalDetector {

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::ptr;
 
+use cofferdam_os::checked::{Checked, ensure};
 use cofferdam_os::fork::Mutex;
 use cofferdam_os::io::checked;
 use cofferdam_os::pages::{Pages, Source};
@@ -27,16 +28,16 @@ static ARENAS: Mutex<BTreeMap<u32, Arena>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
 struct Arena {
-    unused: Range<usize>,
+    unused: Option<Checked<Range<usize>>>,
     /// Freed areas by length. The oldest is reused first, so that a dangling pointer faults for
     /// longer.
-    freed: BTreeMap<usize, VecDeque<usize>>,
+    freed: BTreeMap<usize, VecDeque<Checked<Range<usize>>>>,
 }
 
 /// A range of whole pages. Unless it is adopted, it has a guard page on each side.
 #[derive(Debug)]
 pub(super) struct Area {
-    pages: Range<usize>,
+    pages: Checked<Range<usize>>,
     source: Owner,
 }
 
@@ -59,7 +60,7 @@ impl Area {
         } else {
             (ARENAS.lock().entry(idle.bits()).or_default().take(whole, idle)?, Owner::Arena(idle))
         };
-        let area = Self { pages: start + guard..start + guard + length, source };
+        let area = Self { pages: Checked::new(start + guard..start + guard + length), source };
         if idle == WRITABLE {
             const GUARD_INSTALL: libc::c_int = 102;
             for page in [start, area.pages.end] {
@@ -72,12 +73,12 @@ impl Area {
     }
 
     pub fn of_host(pages: Range<usize>) -> Self {
-        Self { pages, source: Owner::Host }
+        Self { pages: Checked::new(pages), source: Owner::Host }
     }
 
     #[inline(always)]
     pub fn pages(&self) -> Range<usize> {
-        self.pages.clone()
+        self.pages.start..self.pages.end
     }
 
     pub fn with_guards(&self) -> Range<usize> {
@@ -154,22 +155,26 @@ impl Drop for Area {
         if let Owner::Arena(idle) = self.source {
             let (whole, mut arenas) = (self.with_guards(), ARENAS.lock());
             let freed = &mut arenas.entry(idle.bits()).or_default().freed;
-            freed.entry(whole.len()).or_default().push_back(whole.start);
+            freed.entry(whole.len()).or_default().push_back(Checked::new(whole));
         }
     }
 }
 
 impl Arena {
     fn take(&mut self, length: usize, idle: ProtFlags) -> Result<usize> {
-        if let Some(start) = self.freed.get_mut(&length).and_then(VecDeque::pop_front) {
-            return Ok(start);
+        if let Some(freed) = self.freed.get_mut(&length).and_then(VecDeque::pop_front) {
+            ensure(freed.len() == length);
+            return Ok(freed.start);
         }
-        if self.unused.len() < length {
-            let kept = std::mem::ManuallyDrop::new(reserve(RESERVATION, idle)?);
-            self.unused = kept.address()..kept.address() + RESERVATION;
-        }
-        self.unused.start += length;
-        Ok(self.unused.start - length)
+        let (start, end) = match self.unused.as_ref().filter(|unused| unused.len() >= length) {
+            Some(unused) => (unused.start, unused.end),
+            None => {
+                let kept = std::mem::ManuallyDrop::new(reserve(RESERVATION, idle)?);
+                (kept.address(), kept.address() + RESERVATION)
+            }
+        };
+        self.unused = Some(Checked::new(start + length..end));
+        Ok(start)
     }
 }
 
@@ -194,7 +199,11 @@ fn reserve(length: usize, idle: ProtFlags) -> Result<Pages> {
 /// The pages are ours, and the change takes away no right that a live reference needs.
 pub(super) unsafe fn protect(pages: Range<usize>, protection: ProtFlags, key: Key) -> Result<()> {
     let (bits, key) = (protection.bits() as usize, key.number() as usize);
-    let call = if pkey::check().is_ok() { libc::SYS_pkey_mprotect } else { libc::SYS_mprotect };
+    let call = if key != 0 || pkey::check().is_ok() {
+        libc::SYS_pkey_mprotect
+    } else {
+        libc::SYS_mprotect
+    };
     // SAFETY: passed on to the caller. Without keys, there is only the host's.
     checked(unsafe { libc::syscall(call, pages.start, pages.len(), bits, key) }).map(drop)
 }

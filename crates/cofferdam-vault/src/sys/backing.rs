@@ -13,7 +13,7 @@ use rustix::mm::{self, MremapFlags};
 use super::WRITABLE;
 use super::area::{self, Area};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum BackingKind {
     Swappable,
     Locked,

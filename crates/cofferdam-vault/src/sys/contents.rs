@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 
+use cofferdam_os::checked::{Checked, ensure};
 use cofferdam_os::scrub::wipe;
 
 use super::{Handle, VaultConfig, VaultError};
@@ -13,7 +14,7 @@ const ALIGNMENT: usize = 16;
 
 pub(crate) struct Contents<T: ?Sized> {
     pub handle: Handle,
-    value: NonNull<T>,
+    value: Checked<NonNull<T>>,
     owns: PhantomData<T>,
 }
 
@@ -28,12 +29,12 @@ impl Contents<[u8]> {
     }
 
     pub(super) fn of(handle: Handle) -> Self {
-        Self { value: handle.bytes(), handle, owns: PhantomData }
+        Self { value: Checked::new(handle.bytes()), handle, owns: PhantomData }
     }
 
     /// Wipes `range` and touches no other byte, since other threads may use those through pointers.
     pub fn wipe(&mut self, range: Range<usize>) -> Result<(), VaultError> {
-        assert!(range.start <= range.end && range.end <= self.value.len());
+        assert!(range.start <= range.end && range.end <= self.pointer().len());
         let start = self.value.cast::<u8>().as_ptr();
         // SAFETY: the range is inside the vault, which is open for writing and borrowed mutably.
         self.handle.with(true, || unsafe { wipe(start.add(range.start), range.len()) })
@@ -47,27 +48,30 @@ impl<T: Copy> Contents<T> {
         let place = handle.bytes().cast::<T>();
         // SAFETY: the vault is open for writing, and has the value's size and alignment.
         handle.with(true, || unsafe { place.write(value) })?;
-        Ok(Self { handle, value: place, owns: PhantomData })
+        Ok(Self { handle, value: Checked::new(place), owns: PhantomData })
     }
 }
 
 impl<T: ?Sized> Contents<T> {
     #[inline(always)]
     pub fn pointer(&self) -> NonNull<T> {
-        self.value
+        // A handle that had been changed to another vault's would open that one.
+        ensure(self.value.cast::<u8>() == self.handle.bytes().cast());
+        *self.value
     }
 
     #[inline(always)]
     pub fn read<R>(&self, body: impl FnOnce(&T) -> R) -> Result<R, VaultError> {
+        let value = self.pointer();
         // SAFETY: the value is there for as long as the scope, which the reference cannot outlive.
         // If it is lent to a thread without the protection key, that thread's access ends the
         // process.
-        self.handle.with(false, || body(unsafe { self.value.as_ref() }))
+        self.handle.with(false, || body(unsafe { value.as_ref() }))
     }
 
     #[inline(always)]
     pub fn write<R>(&mut self, body: impl FnOnce(&mut T) -> R) -> Result<R, VaultError> {
-        let mut value = self.value;
+        let mut value = self.pointer();
         // SAFETY: as above, and `self` is borrowed mutably.
         self.handle.with(true, || body(unsafe { value.as_mut() }))
     }

@@ -5,8 +5,10 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, MutexGuard};
+
+use cofferdam_os::checked::CheckedGuard;
 
 use super::backing::BackingKind;
 use super::keyring::Keyring;
@@ -16,7 +18,7 @@ use super::resident::{RESIDENT_SET, ResidentSet};
 use super::state::{RESIDENT, VaultState};
 use super::{VaultError, print_message};
 
-type Held = (Vec<MutexGuard<'static, PageState>>, Option<MutexGuard<'static, usize>>);
+type Held = (Vec<CheckedGuard<'static, PageState>>, Option<CheckedGuard<'static, usize>>);
 
 thread_local! {
     static HELD: Cell<Option<ManuallyDrop<Held>>> = const { Cell::new(None) };
@@ -29,7 +31,7 @@ pub(super) fn before_fork() {
         // SAFETY: the registry keeps the vault alive until after the guard is dropped.
         let vault: &'static VaultState = unsafe { &*Arc::as_ptr(vault) };
         let (pages, mut state) = (vault.pages(), vault.pages().lock());
-        if pages.origin == Origin::Secret {
+        if *pages.origin == Origin::Secret {
             let opened = vault.scoped.opened_here().max(pages.entered_here(&state));
             pages.copy_for_child(&mut state, opened == Some(true));
         }
@@ -53,7 +55,7 @@ pub(super) fn reinit_in_child() {
     // every vault is detached first.
     all.retain(|vault| detach_from_parent(vault, &mut resident_set));
     for vault in all {
-        let holds = vault.holds.load(Relaxed);
+        let holds = vault.holds.get();
         let is_open = holds > 0 || vault.scoped.opened_here().is_some();
         if resident_set.admit(&vault, false, holds).is_err() && is_open {
             die(&vault);
@@ -67,9 +69,9 @@ fn detach_from_parent(vault: &VaultState, resident_set: &mut ResidentSet) -> boo
     let pages = vault.pages();
     let holds = pages.keep_own_scopes(&mut pages.lock());
     let is_open = holds > 0 || vault.scoped.opened_here().is_some();
-    let loses_pages = pages.origin == Origin::Secret || pages.origin == Origin::Stack && !is_open;
+    let loses_pages = *pages.origin == Origin::Secret || *pages.origin == Origin::Stack && !is_open;
     if !loses_pages {
-        vault.holds.store(RESIDENT | holds, Relaxed);
+        vault.holds.set(RESIDENT | holds);
         let mut state = pages.lock();
         let locked = if pages.config.is_secret { pages.lock_in_place(&mut state) } else { Ok(()) };
         pages.close_unneeded(&mut state);
@@ -77,7 +79,7 @@ fn detach_from_parent(vault: &VaultState, resident_set: &mut ResidentSet) -> boo
         return false;
     }
     resident_set.forget(vault);
-    vault.holds.store(holds, Relaxed);
+    vault.holds.set(holds);
     // SAFETY: a scope of this thread's gets the same bytes back before it goes on.
     unsafe { pages.discard(&mut pages.lock()) };
     if !is_open {
@@ -88,7 +90,7 @@ fn detach_from_parent(vault: &VaultState, resident_set: &mut ResidentSet) -> boo
 }
 
 fn is_resident(vault: &VaultState) -> bool {
-    vault.holds.load(Relaxed) & RESIDENT != 0
+    vault.holds.get() & RESIDENT != 0
 }
 
 fn die(vault: &VaultState) -> ! {

@@ -5,8 +5,8 @@
 
 use std::hash::Hasher;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use cofferdam_os::checked::{Checked, CheckedGuard, CheckedMutex};
 use cofferdam_os::fork::{self, OnceLock};
 use cofferdam_os::pkey::Key;
 use cofferdam_os::scrub::wipe;
@@ -27,14 +27,14 @@ pub(super) struct Keyring {
     area: Area,
     /// The page's protection key, or the host's if none is free. A vault's pages are under it while
     /// they are being parked or unparked.
-    pub key: Key,
+    pub key: Checked<Key>,
     /// Without a protection key, the number of threads that have the page open.
-    openers: Mutex<usize>,
+    openers: CheckedMutex<usize>,
     is_hidden: bool,
     is_locked: AtomicBool,
     nonces: Nonces,
-    after_cipher: Scrubber,
-    after_mac: Scrubber,
+    after_cipher: Checked<Scrubber>,
+    after_mac: Checked<Scrubber>,
 }
 
 #[repr(C)]
@@ -89,7 +89,7 @@ impl Keyring {
 
         let backing = Backing::best(area.len()).or_else(|_| Backing::swappable(area.len()))?;
         let is_locked = AtomicBool::new(backing.kind != BackingKind::Swappable);
-        let (is_hidden, openers) = (backing.kind == BackingKind::Hidden, Mutex::new(0));
+        let (is_hidden, openers) = (backing.kind == BackingKind::Hidden, CheckedMutex::new(0));
         let key = Key::set_aside().unwrap_or(Key::HOST);
         backing.put_under(key)?;
         let mut made = Ok(());
@@ -102,6 +102,8 @@ impl Keyring {
                 area.reprotect(ProtFlags::empty())?;
             }
         }
+        let [after_cipher, after_mac] = [after_cipher, after_mac].map(Checked::new);
+        let key = Checked::new(key);
         Ok(Self { area, key, openers, is_hidden, is_locked, nonces, after_cipher, after_mac })
     }
 
@@ -113,7 +115,7 @@ impl Keyring {
             let keys = unsafe { &*self.area.pointer().cast() };
             body(OpenKeyring { keyring: self, keys })
         };
-        if self.key != Key::HOST {
+        if *self.key != Key::HOST {
             // SAFETY: the key is set aside, so no scope uses it.
             return unsafe { self.key.with_access(run) };
         }
@@ -140,8 +142,8 @@ impl Keyring {
         }
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, usize> {
-        self.openers.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn lock(&self) -> CheckedGuard<'_, usize> {
+        self.openers.lock()
     }
 
     /// Closes the page if another thread had it open, and locks it again. The keys never change,

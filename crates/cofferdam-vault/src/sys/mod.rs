@@ -16,6 +16,8 @@
 //! | pages | inaccessible, or read-only if it is not secret | `mprotect` has opened them |
 //! | cipher | zeros, or the bytes with a tag if it is not secret | decrypted, or checked |
 //!
+//! Whatever decides which pages open, or when they close, is a [`cofferdam_os::checked`] record.
+//!
 //! Locks are taken in this order: the resident set, the key table, a vault's pages, the keyring.
 #![allow(unsafe_code)]
 
@@ -37,6 +39,8 @@ mod seals;
 mod stack;
 mod state;
 mod unsafe_api;
+
+use std::hash::{Hash, Hasher};
 
 use cofferdam_os::pages::WRITABLE;
 use rustix::io::Errno;
@@ -60,6 +64,16 @@ pub(crate) struct VaultConfig {
     pub must_lock: bool,
     /// The key that an execute-only vault is under while it is closed.
     pub code_key: Option<cofferdam_os::pkey::Key>,
+}
+
+/// All but the label, in few words, since each scope checks them.
+impl Hash for VaultConfig {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let Self { technique, may_fall_back, is_secret, must_lock, code_key, label: _ } = *self;
+        let flags = [technique as u8, may_fall_back.into(), is_secret.into(), must_lock.into()];
+        (u32::from_ne_bytes(flags), code_key).hash(hasher);
+    }
 }
 
 /// Why a vault was not made or opened.

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use cofferdam_os::checked::CheckedWord;
 use cofferdam_os::pkey::Key;
 use rustix::io::{Result, retry_on_intr};
 use rustix::mm::{Advice, ProtFlags};
@@ -12,51 +13,48 @@ use super::area::Area;
 
 pub(super) type Nonce = [u8; 12];
 
-/// The counter's page, which the kernel zeroes in any child, even one that ran no fork handler.
-pub(super) struct Nonces(Area);
-
-#[repr(C)]
-struct Counter {
-    /// The random start, or zero before its first use.
-    start: [AtomicU64; 2],
-    count: AtomicU64,
+pub(super) struct Nonces {
+    /// Holds the start. The kernel zeroes it in any child, even one that ran no fork handler.
+    page: Area,
+    /// Turning it back would repeat nonces. It lasts for decades of nothing but encrypting.
+    count: CheckedWord<52>,
 }
 
 impl Nonces {
     pub fn new() -> Result<Self> {
-        let area = Area::new(size_of::<Counter>(), ProtFlags::empty())?;
-        // SAFETY: the area is new, and zeros are what a child's counter is to hold.
+        let area = Area::new(size_of::<Nonce>(), ProtFlags::empty())?;
+        // SAFETY: the area is new, and zeros are what a child's start is to be.
         unsafe {
             area.advise(Advice::LinuxWipeOnFork)?;
             area.protect(WRITABLE, Key::HOST)?;
         }
-        Ok(Self(area))
+        Ok(Self { page: area, count: CheckedWord::new(0) })
     }
 
     #[inline]
     pub fn next(&self) -> Nonce {
-        let counter = self.counter();
-        let [low, high] = [drawn(&counter.start[0]), drawn(&counter.start[1])].map(u128::from);
-        let sum = (high << 64 | low).wrapping_add(counter.count.fetch_add(1, Relaxed).into());
+        let [low, high] = self.start().each_ref().map(|word| u128::from(drawn(word)));
+        let sum = (high << 64 | low).wrapping_add(self.count.add(1).into());
         *sum.to_le_bytes().first_chunk().expect("a nonce is shorter")
     }
 
     /// Forces a new random start, for a child under an emulator that ignores `MADV_WIPEONFORK`.
     pub fn reseed(&self) {
-        self.counter().start.iter().for_each(|word| word.store(0, Relaxed));
+        self.start().iter().for_each(|word| word.store(0, Relaxed));
     }
 
+    /// The random start, or zeros before its first use.
     #[inline(always)]
-    fn counter(&self) -> &Counter {
-        // SAFETY: the page is writable, and holds only the counter.
-        unsafe { &*self.0.pointer().cast() }
+    fn start(&self) -> &[AtomicU64; 2] {
+        // SAFETY: the page is writable, and holds nothing else.
+        unsafe { &*self.page.pointer().cast() }
     }
 }
 
 impl Drop for Nonces {
     fn drop(&mut self) {
         // SAFETY: no reference outlives `self`.
-        unsafe { self.0.empty() };
+        unsafe { self.page.empty() };
     }
 }
 

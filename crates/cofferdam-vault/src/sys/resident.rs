@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use cofferdam_os::fork::Mutex;
 use rustix::io::Errno;
@@ -38,7 +38,7 @@ pub(super) fn admit_new(vault: &Arc<VaultState>) -> Result<(), VaultError> {
     if vault.pages().is_parkable() {
         return resident_set.admit(vault, true, 0);
     }
-    vault.holds.store(RESIDENT, Release);
+    vault.holds.set(RESIDENT);
     vault.pages().init_protection()
 }
 
@@ -55,7 +55,7 @@ pub(super) fn set_pinned(vault: &VaultState, pinned: bool) {
     let mut resident_set = RESIDENT_SET.lock();
     vault.is_pinned.store(pinned, Relaxed);
     resident_set.dequeue(vault);
-    if vault.pages().is_parkable() && vault.holds.load(Relaxed) & RESIDENT != 0 {
+    if vault.pages().is_parkable() && vault.holds.get() & RESIDENT != 0 {
         resident_set.enqueue(vault);
     }
 }
@@ -68,7 +68,7 @@ pub(crate) fn yield_locked_memory() -> bool {
 /// Wipes a vault that has no handle left, and so no scope unless one was jumped out of.
 pub(super) fn retire(vault: &VaultState) -> Result<(), VaultError> {
     let (mut resident_set, pages) = (RESIDENT_SET.lock(), vault.pages());
-    if vault.holds.swap(0, Acquire) & RESIDENT == 0 {
+    if vault.holds.update(|holds| (holds & RESIDENT != 0).then_some(0)).is_none() {
         return Ok(());
     }
     vault.scoped.set_pinned(false);
@@ -91,7 +91,7 @@ impl ResidentSet {
         &mut self,
         vault: &VaultState,
         is_new: bool,
-        holds: usize,
+        holds: u64,
     ) -> Result<(), VaultError> {
         let backing = self.backing_for(vault)?;
         let locked = if backing.kind.is_counted() { vault.pages().area.len() } else { 0 };
@@ -100,7 +100,7 @@ impl ResidentSet {
         unsafe { vault.pages().unpark(backing, is_new) }?;
         self.locked += locked;
         self.enqueue(vault);
-        vault.holds.store(RESIDENT | holds, Release);
+        vault.holds.set(RESIDENT | holds);
         Ok(())
     }
 
@@ -117,7 +117,7 @@ impl ResidentSet {
         let length = pages.area.len();
         let is_lockable = length <= limit;
         // A forked child would share hidden pages, and must not share its parent's stack.
-        let may_hide = pages.origin != Origin::Stack;
+        let may_hide = *pages.origin != Origin::Stack;
         // Once the host has dropped root, a vault of this size could not be locked again.
         if may_hide
             && limit == usize::MAX
@@ -177,13 +177,13 @@ impl ResidentSet {
     }
 
     fn park(&mut self, vault: &VaultState, wanted: usize) -> Option<Option<Backing>> {
-        vault.holds.compare_exchange(RESIDENT, 0, Acquire, Relaxed).ok()?;
+        vault.holds.update(|holds| (holds == RESIDENT).then_some(0))?;
         // SAFETY: the vault has no hold and no key, and getting either again needs our lock.
         let parked = vault.scoped.evict().then(|| unsafe { vault.pages().park(true, wanted) });
         let parked = parked.and_then(Result::ok);
         match parked {
             Some(_) => self.forget(vault),
-            None => vault.holds.store(RESIDENT, Release),
+            None => vault.holds.set(RESIDENT),
         }
         parked
     }

@@ -9,7 +9,7 @@ use super::cpu::SignalDetector;
 use super::stack;
 
 /// Wipes the traces of one kind of work, whose depth of stack it has measured.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(super) struct Scrubber {
     depth: usize,
     detector: Option<SignalDetector>,

@@ -73,9 +73,9 @@ impl Table {
     fn new() -> Result<Self, VaultError> {
         let keyring = Keyring::get(true)?;
         let generations = Area::new(Ticket::MOST as usize * size_of::<u64>(), ProtFlags::READ)?;
-        if keyring.key != Key::HOST {
+        if *keyring.key != Key::HOST {
             // SAFETY: the area is new.
-            unsafe { generations.protect(WRITABLE, keyring.key) }?;
+            unsafe { generations.protect(WRITABLE, *keyring.key) }?;
         }
         Ok(Self { keyring, generations })
     }
@@ -91,7 +91,7 @@ impl Table {
 
     /// Revokes a ticket's seals. The caller holds the lock on [`TICKETS`].
     fn advance(&self, ticket: u64) -> Result<(), Errno> {
-        let (entry, key) = (self.entry(ticket), self.keyring.key);
+        let (entry, key) = (self.entry(ticket), *self.keyring.key);
         let start = entry.addr() - entry.addr() % page_size();
         let page = start..start + page_size();
         // SAFETY: the entry is in the table, and its page is writable meanwhile and never

@@ -1,12 +1,14 @@
 //! The state that a vault's handles share, and the scopes that open it.
 
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use cofferdam_os::checked::CheckedWord;
 use cofferdam_os::pkey::{HoldError, KeyKind, KeyScope, ScopedPages};
 use cofferdam_os::signals;
 use rustix::mm::ProtFlags;
@@ -19,20 +21,20 @@ use super::{VaultConfig, VaultError, WRITABLE, raw_scope, registry, resident};
 use crate::Technique;
 
 /// In [`VaultState::holds`]: the vault has its pages.
-pub(super) const RESIDENT: usize = 1 << 63;
+pub(super) const RESIDENT: u64 = 1 << 31;
 
 pub(crate) struct VaultState {
     /// The pages, which have a protection key only while they are resident.
     pub(super) scoped: ScopedPages<VaultPages>,
     /// [`RESIDENT`], and the count of [`ResidencyGuard`]s. A scope that holds a protection key
     /// needs no guard.
-    pub(super) holds: AtomicUsize,
+    pub(super) holds: CheckedWord,
     /// The vault has been opened since parking last passed it over.
     pub(super) is_recent: AtomicBool,
     pub(super) is_pinned: AtomicBool,
     /// The vault's place in the queue for parking.
     pub(super) queue_position: AtomicU64,
-    handles: AtomicUsize,
+    handles: CheckedWord,
 }
 
 /// Owns a vault, which is wiped when the last handle goes.
@@ -42,6 +44,7 @@ pub(crate) struct Handle(Arc<VaultState>);
 pub(super) struct ResidencyGuard<'a>(pub &'a VaultState);
 
 /// Keeps a vault open on this thread.
+#[derive(Hash)]
 pub(super) struct Scope<'a> {
     // Fields are dropped in order.
     _cleanup: ScopeCleanup<'a>,
@@ -109,7 +112,7 @@ impl Handle {
         }
         let kind = if pages.config.is_secret { KeyKind::Secret } else { KeyKind::Readable };
         let (holds, is_recent, is_pinned, queue_position) = Default::default();
-        let (scoped, handles) = (ScopedPages::new(pages, kind), 1.into());
+        let (scoped, handles) = (ScopedPages::new(pages, kind), CheckedWord::new(1));
         let vault =
             Arc::new(VaultState { scoped, holds, is_recent, is_pinned, queue_position, handles });
         registry::add(&vault)?;
@@ -135,7 +138,7 @@ impl Deref for Handle {
 
 impl Clone for Handle {
     fn clone(&self) -> Self {
-        self.handles.fetch_add(1, Relaxed);
+        self.handles.add(1);
         Self(self.0.clone())
     }
 }
@@ -143,7 +146,7 @@ impl Clone for Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         // A vault that could not be wiped keeps its addresses for ever.
-        if self.handles.fetch_sub(1, AcqRel) == 1 && resident::retire(self).is_ok() {
+        if self.handles.add(-1) == 0 && resident::retire(self).is_ok() {
             registry::remove(self);
         }
     }
@@ -165,8 +168,12 @@ impl VaultState {
         self.pages().bytes()
     }
 
+    pub fn has_key(&self) -> bool {
+        self.scoped.has_key()
+    }
+
     pub fn is_adopted(&self) -> bool {
-        matches!(self.pages().origin, Origin::Adopted(_))
+        matches!(*self.pages().origin, Origin::Adopted(_))
     }
 
     /// Runs `body` with the vault open.
@@ -174,8 +181,7 @@ impl VaultState {
     pub fn with<R>(&self, writable: bool, body: impl FnOnce() -> R) -> Result<R, VaultError> {
         let pages = self.pages();
         // The fast path builds no `Scope`, which would live in memory and cost half as much again.
-        if pages.config.technique == Technique::Keys
-            && self.allows(writable)
+        if self.allows(writable)
             && let Some(_key) = self.scoped.open_if_keyed(writable)
         {
             let _cleanup = ScopeCleanup { pages, writable };
@@ -235,7 +241,7 @@ impl VaultState {
 
     #[inline(always)]
     fn allows(&self, writable: bool) -> bool {
-        !writable || self.pages().origin != Origin::Adopted(ProtFlags::READ)
+        !writable || *self.pages().origin != Origin::Adopted(ProtFlags::READ)
     }
 
     #[inline(always)]
@@ -276,15 +282,33 @@ impl VaultState {
 
     #[inline(always)]
     pub(super) fn try_hold(&self) -> Option<ResidencyGuard<'_>> {
-        let add = |holds: usize| (holds & RESIDENT != 0).then(|| holds + 1);
-        self.holds.fetch_update(Acquire, Relaxed, add).ok().map(|_| ResidencyGuard(self))
+        let add = |holds: u64| (holds & RESIDENT != 0).then(|| holds + 1);
+        self.holds.update(add).map(|_| ResidencyGuard(self))
     }
 }
 
 impl Drop for ResidencyGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.holds.fetch_sub(1, Release);
+        self.0.holds.add(-1);
+    }
+}
+
+impl Hash for Handle {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        Arc::as_ptr(&self.0).hash(hasher);
+    }
+}
+
+impl Hash for ScopeCleanup<'_> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (ptr::from_ref(self.pages), self.writable).hash(hasher);
+    }
+}
+
+impl Hash for UnkeyedScope<'_> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (ptr::from_ref(self.hold.0), self.writable).hash(hasher);
     }
 }
 

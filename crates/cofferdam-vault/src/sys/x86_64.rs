@@ -34,7 +34,7 @@ pub(super) unsafe extern "C" fn call_on(
 ///
 /// Linux clears a thread's pointer to its restartable sequence whenever it preempts the thread or
 /// gives it a signal. So the pointer is set to a sequence of no instructions, and read again later.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(super) struct SignalDetector {
     /// The offset of the C library's `struct rseq` from the thread pointer.
     offset: isize,

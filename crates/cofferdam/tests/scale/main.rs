@@ -7,6 +7,8 @@ extern crate testkit;
 mod costs;
 #[cfg(target_arch = "x86_64")]
 mod domains;
+#[cfg(target_arch = "x86_64")]
+mod stray_writes;
 mod vaults;
 
 use testkit::harness::main;

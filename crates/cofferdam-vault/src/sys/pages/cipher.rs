@@ -49,19 +49,19 @@ impl VaultPages {
         let (keyring, length) = (keyring(), self.area.len());
         self.reserve_copy(state)?;
         let scratch = Backing::locked(length).or_else(|_| Backing::swappable(length))?;
-        scratch.put_under(keyring.key)?;
+        scratch.put_under(*keyring.key)?;
         if state.protection.is_some_and(|(protection, _)| protection.is_empty()) {
-            self.set(state, (ProtFlags::READ, keyring.key))?;
+            self.set(state, (ProtFlags::READ, *keyring.key))?;
         }
         let key = state.protection.map_or(Key::HOST, |(_, key)| key);
         let (auth, saved) = state.copy.get_or_insert_default();
         // SAFETY: both ranges are accessible. If another thread is writing, its scope outlasts the
         // fork, so the child can no more reach the torn bytes than it could in ordinary memory.
         keyring.with(|keys| unsafe {
-            let bytes = std::slice::from_raw_parts_mut(scratch.pointer(), self.length);
+            let bytes = std::slice::from_raw_parts_mut(scratch.pointer(), self.length());
             let source = self.bytes().as_ptr().cast();
-            key.with_access(|| ptr::copy_nonoverlapping(source, bytes.as_mut_ptr(), self.length));
-            *auth = keys.encrypt(bytes, self.start);
+            key.with_access(|| ptr::copy_nonoverlapping(source, bytes.as_mut_ptr(), self.length()));
+            *auth = keys.encrypt(bytes, self.start());
             saved.copy_from_slice(bytes);
         });
         self.close_or_die(state);
@@ -70,8 +70,8 @@ impl VaultPages {
 
     pub(super) fn reserve_copy(&self, state: &mut PageState) -> Result<(), VaultError> {
         let (_, saved) = state.copy.get_or_insert_default();
-        saved.try_reserve_exact(self.length - saved.len()).map_err(|_| Errno::NOMEM)?;
-        saved.resize(self.length, 0);
+        saved.try_reserve_exact(self.length() - saved.len()).map_err(|_| Errno::NOMEM)?;
+        saved.resize(self.length(), 0);
         Ok(())
     }
 
@@ -81,9 +81,9 @@ impl VaultPages {
         // SAFETY: nothing else writes the bytes, and with the keyring open they are accessible.
         keyring().with(|keys| unsafe {
             if self.config.is_secret {
-                *auth = keys.encrypt(self.bytes().as_mut(), self.start);
+                *auth = keys.encrypt(self.bytes().as_mut(), self.start());
                 saved.copy_from_slice(self.bytes().as_ref());
-                wipe(self.bytes().as_ptr().cast(), self.length);
+                wipe(self.bytes().as_ptr().cast(), self.length());
             } else {
                 *auth = keys.authenticate(self.bytes().as_ref());
             }
@@ -98,11 +98,11 @@ impl VaultPages {
         keyring().with(|keys| unsafe {
             if !self.config.is_secret {
                 return keys.verify(self.bytes().as_ref(), auth);
-            } else if saved.len() != self.length {
+            } else if saved.len() != self.length() {
                 return Err(VaultError::Tampered);
             }
             self.bytes().as_mut().copy_from_slice(saved);
-            keys.decrypt(self.bytes().as_mut(), self.start, auth)
+            keys.decrypt(self.bytes().as_mut(), self.start(), auth)
         })
     }
 }

@@ -3,10 +3,11 @@
 mod cipher;
 mod parking;
 
+use std::hash::{Hash, Hasher};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use cofferdam_os::checked::{Checked, CheckedGuard, CheckedMutex, ensure};
 use cofferdam_os::pkey::{Key, Keyed};
 use cofferdam_os::scrub::wipe;
 use rustix::io::Errno;
@@ -19,7 +20,7 @@ use super::{VaultConfig, VaultError, WRITABLE, print_message};
 use crate::Technique;
 
 /// Where a vault's pages come from.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub(super) enum Origin {
     /// A `Backing`, which the vault gives up while it is parked.
     Secret,
@@ -34,14 +35,14 @@ pub(super) enum Origin {
 }
 
 pub(super) struct VaultPages {
-    pub config: VaultConfig,
-    pub origin: Origin,
+    pub config: Checked<VaultConfig>,
+    pub origin: Checked<Origin>,
     pub area: Area,
-    start: usize,
-    length: usize,
+    /// The start and the length of the bytes.
+    span: Checked<(usize, usize)>,
     /// Under keys and pages: the encrypted copy matches the pages, so a write must drop it.
     has_copy: AtomicBool,
-    state: Mutex<PageState>,
+    state: CheckedMutex<PageState>,
 }
 
 pub(super) struct PageState {
@@ -55,6 +56,14 @@ pub(super) struct PageState {
     /// The tag and the ciphertext. An integrity-only vault has a tag alone.
     copy: Option<(AuthTag, Vec<u8>)>,
     pub backing_kind: BackingKind,
+}
+
+/// All but the copy, which has its own tag.
+impl Hash for PageState {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.protection, self.key, &self.scopes, self.is_dirty, self.backing_kind).hash(hasher);
+    }
 }
 
 impl VaultPages {
@@ -81,29 +90,38 @@ impl VaultPages {
             backing_kind: BackingKind::Swappable,
         };
         Self {
-            config,
-            origin,
+            config: Checked::new(config),
+            origin: Checked::new(origin),
             area,
-            start,
-            length,
+            span: Checked::new((start, length)),
             has_copy: false.into(),
-            state: Mutex::new(state),
+            state: CheckedMutex::new(state),
         }
     }
 
     #[inline(always)]
     pub fn bytes(&self) -> NonNull<[u8]> {
-        let start = NonNull::new(ptr::with_exposed_provenance_mut(self.start));
-        NonNull::slice_from_raw_parts(start.unwrap_or(NonNull::dangling()), self.length)
-    }
-
-    pub fn is_parkable(&self) -> bool {
-        matches!(self.origin, Origin::Secret | Origin::Stack)
+        let start = NonNull::new(ptr::with_exposed_provenance_mut(self.start()));
+        NonNull::slice_from_raw_parts(start.unwrap_or(NonNull::dangling()), self.length())
     }
 
     #[inline(always)]
-    pub fn lock(&self) -> MutexGuard<'_, PageState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn start(&self) -> usize {
+        self.span.0
+    }
+
+    #[inline(always)]
+    fn length(&self) -> usize {
+        self.span.1
+    }
+
+    pub fn is_parkable(&self) -> bool {
+        matches!(*self.origin, Origin::Secret | Origin::Stack)
+    }
+
+    #[inline(always)]
+    pub fn lock(&self) -> CheckedGuard<'_, PageState> {
+        self.state.lock()
     }
 
     /// Begins a scope that is open to every thread. The vault is resident.
@@ -123,9 +141,8 @@ impl VaultPages {
     pub fn leave(&self, writable: bool) {
         let mut state = self.lock();
         let own = (this_thread(), writable);
-        if let Some(index) = state.scopes.iter().rposition(|&scope| scope == own) {
-            state.scopes.swap_remove(index);
-        }
+        let index = state.scopes.iter().rposition(|&scope| scope == own);
+        ensure(index.map(|index| state.scopes.swap_remove(index)).is_some());
         self.close_unneeded(&mut state);
     }
 
@@ -136,12 +153,12 @@ impl VaultPages {
     }
 
     /// In a forked child, forgets the scopes of other threads, and counts this thread's.
-    pub fn keep_own_scopes(&self, state: &mut PageState) -> usize {
+    pub fn keep_own_scopes(&self, state: &mut PageState) -> u64 {
         state.scopes.retain(|scope| scope.0 == this_thread());
-        if self.origin == Origin::Secret && state.scopes.is_empty() {
+        if *self.origin == Origin::Secret && state.scopes.is_empty() {
             state.is_dirty = false;
         }
-        state.scopes.len()
+        state.scopes.len() as u64
     }
 
     /// Closes whatever the remaining scopes do not need.
@@ -154,7 +171,7 @@ impl VaultPages {
                 self.encipher(state);
             } else if self.config.is_secret {
                 // SAFETY: the last scope has ended, and the pages are writable.
-                unsafe { wipe(self.bytes().as_ptr().cast(), self.length) };
+                unsafe { wipe(self.bytes().as_ptr().cast(), self.length()) };
             }
         }
     }
@@ -171,13 +188,13 @@ impl VaultPages {
     /// technique.
     #[inline(always)]
     fn is_ciphered(&self) -> bool {
-        self.config.technique == Technique::Cipher && self.origin != Origin::Stack
+        self.config.technique == Technique::Cipher && *self.origin != Origin::Stack
     }
 
     /// The protection and key that the current scopes need.
     #[inline(always)]
     fn wanted(&self, state: &PageState) -> (ProtFlags, Key) {
-        let most = match self.origin {
+        let most = match *self.origin {
             Origin::Adopted(protection) => protection,
             _ => WRITABLE,
         };

@@ -15,7 +15,7 @@ impl VaultPages {
     /// Gives a vault that is not parkable its first protection.
     pub fn init_protection(&self) -> Result<(), VaultError> {
         let mut state = self.lock();
-        let protection = match self.origin {
+        let protection = match *self.origin {
             Origin::Adopted(protection) => protection,
             Origin::Code => ProtFlags::empty(),
             _ => self.wanted(&state).0,
@@ -38,13 +38,13 @@ impl VaultPages {
     pub unsafe fn unpark(&self, backing: Backing, is_new: bool) -> Result<(), VaultError> {
         let mut state = self.lock();
         let is_blank = self.is_ciphered() && state.scopes.is_empty();
-        let key = if is_new || is_blank { Key::HOST } else { keyring().key };
+        let key = if is_new || is_blank { Key::HOST } else { *keyring().key };
         (state.backing_kind, state.protection) = (backing.kind, Some((WRITABLE, key)));
         // SAFETY: passed on to the caller.
         let mut outcome = unsafe { backing.move_to(&self.area) }.map_err(VaultError::from);
         // SAFETY: as above.
         outcome = outcome.and_then(|()| Ok(unsafe { self.area.protect(WRITABLE, key) }?));
-        if outcome.is_ok() && self.origin == Origin::Secret {
+        if outcome.is_ok() && *self.origin == Origin::Secret {
             match (is_new, is_blank) {
                 (true, true) => {
                     outcome = self.reserve_copy(&mut state).map(|()| self.encipher(&mut state));
@@ -69,11 +69,11 @@ impl VaultPages {
     pub unsafe fn park(&self, keeps: bool, wanted: usize) -> Result<Option<Backing>, VaultError> {
         let mut state = self.lock();
         let is_saved = self.is_ciphered() || self.has_copy.load(Relaxed);
-        let saves = keeps && self.origin == Origin::Secret && !is_saved;
+        let saves = keeps && *self.origin == Origin::Secret && !is_saved;
         if saves {
             self.reserve_copy(&mut state)?;
         }
-        let key = if self.is_ciphered() { Key::HOST } else { keyring().key };
+        let key = if self.is_ciphered() { Key::HOST } else { *keyring().key };
         self.set(&mut state, (WRITABLE, key))?;
         if saves {
             self.encipher(&mut state);
@@ -108,12 +108,12 @@ impl VaultPages {
         let (start, length) = (self.area.pointer(), self.area.len());
         // SAFETY: the caller vouches that nothing refers to the pages.
         unsafe {
-            if let Origin::Adopted(protection) = self.origin {
+            if let Origin::Adopted(protection) = *self.origin {
                 self.set(&mut state, (protection, Key::HOST))?;
                 if self.config.is_secret {
                     let _ = (self.area.unlock(), self.area.advise(Advice::LinuxDoDump));
                 }
-            } else if self.origin == Origin::Code {
+            } else if *self.origin == Origin::Code {
                 self.set(&mut state, (WRITABLE, Key::HOST))?;
                 wipe(start, length);
                 self.area.empty();
