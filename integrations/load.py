@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import agents
+import databases
 import servers
 import tls_servers
 from servers import LOOPBACK, Server, output_of, read_all
@@ -201,6 +202,7 @@ def main(name: str, metric: str, side: str, built: str) -> None:
         "agent": agents.under_load,
         "httpd": httpd,
         "mbedtls": mbedtls,
+        "mariadb": databases.under_load,
     }[kind]
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -42,6 +42,9 @@ pub const ROWS: &[Row] = rows! {
     "httpd-cpu" => "httpd", "cpu", "unprotected";
     "mbedtls" => "mbedtls", "wall", "unprotected";
     "mbedtls-cpu" => "mbedtls", "cpu", "unprotected";
+    "mariadb" => "mariadb", "wall", "unprotected";
+    "mariadb-8-connections" => "mariadb-8", "wall", "unprotected";
+    "mariadb-128-connections" => "mariadb-128", "wall", "unprotected";
 };
 
 fn both(target: &Target, scenario: &str, metric: &str) -> Result<Pair> {
@@ -50,6 +53,7 @@ fn both(target: &Target, scenario: &str, metric: &str) -> Result<Pair> {
         Some("https") => ("openssl", "translate"),
         // The agent has vaults and no domain, so translate stands for `pages`.
         Some("agent") => ("ssh-agent", "process"),
+        Some("mariadb") if target.engine != "keys" => return Err(Elsewhere.into()),
         Some(name @ ("httpd" | "mbedtls")) => (name, "translate"),
         name => (name.unwrap_or_default(), "process"),
     };
