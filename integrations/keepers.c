@@ -1,5 +1,4 @@
 /* Cofferdam's own pool cannot serve here: its domains start on demand, which a server may have forbidden by then. */
-#define _GNU_SOURCE
 #include "keepers.h"
 
 #include <dlfcn.h>

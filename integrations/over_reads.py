@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from servers import Server, output_of, wait_until
+from sweeps import Memory
 
 
 def pieces_of(key: Path) -> list[bytes]:
@@ -29,16 +30,14 @@ class OverRead:
         return {"LD_PRELOAD": libraries, "OVER_READ": str(self.dump)}
 
     def memory_of(self, server: Server) -> bytes:
-        """All that the thread which accepts its connections can read. It stays in `dump`."""
+        """All that the thread which accepts its connections can read."""
         self.dump.unlink(missing_ok=True)
         self.dump.with_suffix(".wanted").touch()
         with server.connect() as client:
             # Apache has the kernel hold a connection back until it sends something.
             client.sendall(b"\x16")
             wait_until(self.dump.exists, "the over-read")
-        memory = self.dump.read_bytes()
-        assert b"OVER_READ" in memory
-        return memory
+        return Memory(self.dump.read_bytes()).bytes
 
     def finds(self, server: Server, pieces: list[bytes]) -> bool:
         memory = self.memory_of(server)

@@ -37,9 +37,9 @@ def finds_handshakes_key(built: Path, folder: Path, server: Server, over_read: O
             assert piece, server.log.read_text()
             incoming.write(piece)
             received += piece
-        over_read.memory_of(server)
+        (memory := folder / "memory").write_bytes(over_read.memory_of(server))
     share = received.partition(KEY_SHARE)[2][:32].hex()
-    return output_of(built / "handshake_keys", "search", over_read.dump, share) == "found\n"
+    return output_of(built / "handshake_keys", "search", memory, share) == "found\n"
 
 
 def start_load(server: Server, seconds: int) -> "subprocess.Popen[str]":

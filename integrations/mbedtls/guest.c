@@ -1,5 +1,4 @@
 /* In a private domain, with its own mbed TLS: all that needs a private key. */
-#define _GNU_SOURCE
 #include "exchange.h"
 
 #include <mbedtls/entropy.h>

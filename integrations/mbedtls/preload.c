@@ -2,7 +2,6 @@
  * Preloaded into a program that uses mbed TLS. A key that it reads with mbedtls_pk_parse_keyfile goes to a
  * vault, and the program gets the public half, with a kind of key whose private operations run in a keeper.
  */
-#define _GNU_SOURCE
 #include "exchange.h"
 
 #include <dlfcn.h>

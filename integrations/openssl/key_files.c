@@ -1,5 +1,4 @@
 /* Loading the key that a reference names. Only its public half comes back. */
-#define _GNU_SOURCE
 #include "provider.h"
 
 #include <errno.h>
