@@ -7,6 +7,7 @@
  *   hosts busy REFERENCE     fills every domain with keys, within an ordinary user's locked memory
  *   hosts keyless REFERENCE  takes every protection key first, and so runs as on a CPU with none
  */
+#define _GNU_SOURCE
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
