@@ -80,6 +80,8 @@ struct exchange {
     time_t process_started;
     uint16_t log_flags;
     uint32_t has_earlier_replies, input_length;
+    /* The host has already answered a GET of the key at this place in the input, unless it is empty. */
+    struct { uint32_t start, length; int32_t item; } fetched;
 
     uint32_t changed_settings, consumed, output_length, drops_earlier_replies, wants_more_room;
     int32_t pending_item;

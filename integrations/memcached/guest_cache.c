@@ -29,6 +29,10 @@ static uint32_t no_hash(const void *key, size_t length) { return 0; }
 __attribute__((constructor)) static void do_without_hashes(void) { hash = no_hash; }
 
 item *__wrap_item_get(const char *key, size_t nkey, conn *c, bool bumps) {
+    if (bumps && nkey && nkey == exchange->fetched.length && key == exchange->input + exchange->fetched.start) {
+        exchange->fetched.length = 0;
+        return item_numbered(exchange->fetched.item);
+    }
     put_key(key, nkey);
     return item_numbered(ask(GET, bumps, 0, 0));
 }

@@ -79,7 +79,7 @@ static void give_state(conn *c, struct exchange *shared, const char *input, size
 #undef X
     shared->now = current_time, shared->process_started = process_started;
     shared->log_flags = c->thread->l->eflags, shared->has_earlier_replies = c->resp_head != NULL;
-    shared->changed_settings = shared->output_length = 0;
+    shared->changed_settings = shared->output_length = shared->fetched.length = 0;
     shared->drops_earlier_replies = shared->wants_more_room = false;
     memcpy(shared->input, input, shared->input_length = (uint32_t)length);
     shared->input[length] = 0;
@@ -256,6 +256,24 @@ static int close_connection(conn *c, const char *why) {
     return 1;
 }
 
+/*
+ * Most commands are a plain `get`, whose callback would cost as much as the call. So its first key is
+ * fetched beforehand. This is only a guess: the guest still parses the line, and may ask for another.
+ */
+static void fetch_ahead(struct command *command, const char *line, size_t length) {
+    static const char get[] = "get ";
+    size_t start = sizeof get - 1, end = start;
+    if (length <= start || memcmp(line, get, start) || line[length - 1] != '\n' || !is_admitted(command->conn))
+        return;
+    end += strcspn(line + start, " \r\n");
+    if (end == start || end - start > KEY_MAX_LENGTH || (line[end] != ' ' && (line[end] != '\r' || end + 2 != length)))
+        return;
+    char key[KEY_MAX_LENGTH + 1];
+    memcpy(key, line + start, end - start), key[end - start] = 0;
+    command->shared->fetched.item = (int32_t)serve_cache(command, GET, (int64_t[]){true}, key, end - start);
+    command->shared->fetched.start = (uint32_t)start, command->shared->fetched.length = (uint32_t)(end - start);
+}
+
 static int step(conn *c, enum entry entry, const char *input, size_t length) {
     if (length > MAX_COMMAND)
         return close_connection(c, "the command is over 4 MiB long");
@@ -268,6 +286,8 @@ static int step(conn *c, enum entry entry, const char *input, size_t length) {
     give_state(c, command->shared, input, length);
     if (continues)
         show_read_item(command, entry);
+    else if (entry == READ_ASCII)
+        fetch_ahead(command, input, length);
 
     cofferdam_value result, args[] = {thread.worker.region_in_guest, cofferdam_pointer(thread.callback.code), cofferdam_int(entry)};
     cofferdam_status status = cofferdam_call(thread.worker.domain, &run_step, args, 3, &result);
