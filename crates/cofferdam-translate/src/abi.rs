@@ -16,8 +16,6 @@ pub struct Cells {
     pub table: u64,
     /// `u32::MAX`, which no comparison of 64 bits can have as its constant.
     pub last_address: u64,
-    /// [`FAR_OFFSET`], for the same reason.
-    pub far_offset: u64,
     /// The guest address that an exit or a look-up is about.
     pub target: u32,
     /// The [`Reason`] for an exit.
@@ -71,7 +69,7 @@ impl Reason {
 }
 
 /// No pointer lies above this, and a 32-bit index that has gone a little below zero does.
-pub const FAR_OFFSET: u64 = (1 << 32) - (1 << 20);
+pub(crate) const FAR_OFFSET: u64 = (1 << 32) - (1 << 20);
 
 /// The AC bit of the flags.
 pub const ALIGNMENT_CHECK: u32 = 1 << 18;

@@ -65,7 +65,7 @@ mod relocation;
 mod vetted;
 
 pub use abi::{
-    ALIGNMENT_CHECK, Cells, FAR_OFFSET, Reason, STACK_RESERVE, TABLE_ENTRY_BYTES, XSAVE_COMPONENTS,
+    ALIGNMENT_CHECK, Cells, Reason, STACK_RESERVE, TABLE_ENTRY_BYTES, XSAVE_COMPONENTS,
 };
 pub use code::{Code, Trap, WildAccess};
 pub use cpuid::filter_cpuid;

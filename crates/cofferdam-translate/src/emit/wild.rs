@@ -1,7 +1,11 @@
 //! Makes an address that lies outside the slot a fault, before it is cut to 32 bits.
 //!
-//! A quick comparison of one register lets nearly all good addresses through. Whatever fails it is
-//! added up in full, out of line, so no good address ever faults.
+//! A quick comparison of one register lets nearly all good addresses through. Whatever fails it gets
+//! an exact look, out of line, so no good address ever faults.
+//!
+//! The comparison is with a constant, and a constant cannot be above 2 GiB. So pointers into the
+//! upper half of the slot, where Regions are, take the second look. Comparing with a cell would
+//! spare them that, but makes interpreters about 5% slower.
 
 use std::mem::offset_of;
 
@@ -11,10 +15,12 @@ use crate::access::{Access, Unless};
 use crate::assembler::{ADDRESS_32, Branch, Destination, GS, Label, Place, Width};
 use crate::checks::Check;
 use crate::flags::{self, Origin};
-use crate::frame::{RCX, RSP, Stretch};
+use crate::frame::{RCX, RSP, Reg, Stretch};
 use crate::vetted::Test;
-use crate::{Cells, FAR_OFFSET, Frame};
+use crate::abi::FAR_OFFSET;
+use crate::{Cells, Frame};
 
+const IF_NOT_ABOVE: Branch = Branch::If(6);
 const IF_ABOVE: Branch = Branch::If(7);
 const IF_GREATER: Branch = Branch::If(15);
 
@@ -29,8 +35,8 @@ pub(super) struct Doubt {
     label: Label,
     index: usize,
     frame: Frame,
-    /// The access and the way back, unless the address is wild for certain.
-    second_look: Option<(Access, Label)>,
+    access: Access,
+    back: Label,
 }
 
 impl Emitter<'_> {
@@ -48,28 +54,19 @@ impl Emitter<'_> {
     }
 
     fn check_quickly(&mut self, Check { access, tests, .. }: Check) {
-        let label = self.asm.label();
+        let (label, back) = (self.asm.label(), self.asm.label());
         for test in tests.into_iter().flatten() {
-            let (last, far) = (offset_of!(Cells, last_address), offset_of!(Cells, far_offset));
-            match test {
-                Test::Pointer(register) => self.asm.compare_wide(register, Place::Cell(last)),
-                Test::Offset(register) => self.asm.compare_wide(register, Place::Cell(far)),
-                Test::Index(register, shift) => {
-                    self.asm.compare_wide_constant(register, (FAR_OFFSET >> shift) as i32)
-                }
-            }
-            let failed = if matches!(test, Test::Pointer(_)) { IF_ABOVE } else { IF_GREATER };
+            let (register, limit, failed) = match test {
+                Test::Pointer(register) => (register, i32::MAX, IF_ABOVE),
+                Test::Offset(register) => (register, i32::MAX, IF_GREATER),
+                Test::Index(register, shift) => (register, (FAR_OFFSET >> shift) as i32, IF_GREATER),
+            };
+            self.asm.compare_wide_constant(register, limit);
             self.asm.branch(failed, Destination::Label(label));
         }
-        let is_certain = access.index.is_none()
-            && access.displacement.unsigned_abs() < SHORT
-            && access.unless == Unless::Never;
-        let second_look = (!is_certain).then(|| (access, self.asm.label()));
-        if let Some((_, back)) = second_look {
-            self.asm.bind(back);
-            self.x87_claimed = false;
-        }
-        self.doubts.push(Doubt { label, index: self.index, frame: self.frame, second_look });
+        self.asm.bind(back);
+        self.x87_claimed = false;
+        self.doubts.push(Doubt { label, index: self.index, frame: self.frame, access, back });
     }
 
     /// Faults unless the upper half of the address is zero. Changes no flag.
@@ -113,21 +110,30 @@ impl Emitter<'_> {
 
     pub(super) fn write_doubts(&mut self) {
         let doubts = std::mem::take(&mut self.doubts);
-        for &Doubt { label, index, frame, second_look } in &doubts {
+        for &Doubt { label, index, frame, access, back } in &doubts {
             (self.index, self.frame) = (index, frame);
             self.asm.bind(label);
-            match second_look {
-                None => self.fault(),
-                Some((access, back)) => {
-                    self.mark(Stretch::Inside);
-                    self.check_in_full(access);
-                    self.asm.branch(Branch::Jump, Destination::Label(back));
-                }
+            self.mark(Stretch::Inside);
+            if let Some(pointer) = sole_pointer(access) {
+                self.asm.compare_wide(pointer, Place::Cell(offset_of!(Cells, last_address)));
+                self.asm.branch(IF_NOT_ABOVE, Destination::Label(back));
+                self.fault();
+            } else {
+                self.check_in_full(access);
+                self.asm.branch(Branch::Jump, Destination::Label(back));
             }
         }
         // This code is never reached, but the verifier requires a piece to end in a jump or return.
-        if doubts.last().is_some_and(|doubt| doubt.second_look.is_none()) {
+        if doubts.last().is_some_and(|doubt| sole_pointer(doubt.access).is_some()) {
             self.asm.raw(&[RET]);
         }
     }
+}
+
+/// The base of an access that is wild exactly if that register lies outside the slot.
+fn sole_pointer(access: Access) -> Option<Reg> {
+    let is_plain = access.index.is_none()
+        && access.displacement.unsigned_abs() < SHORT
+        && access.unless == Unless::Never;
+    access.base.filter(|_| is_plain)
 }

@@ -121,7 +121,7 @@ impl Domain {
     }
 
     /// The engine that runs the domain. Under [`Engine::Auto`], that is the process engine if
-    /// there was no address space left for the image's own.
+    /// there was no address space left for the image's own, or once the guest has mapped over 4 GiB.
     pub fn engine(&self) -> Engine {
         self.monitor.engine()
     }

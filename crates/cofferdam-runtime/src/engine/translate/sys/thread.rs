@@ -7,7 +7,7 @@ use cofferdam_os::cpu::Features;
 use cofferdam_os::lane::Annex;
 use cofferdam_os::pages::{Pages, Source};
 use cofferdam_os::thread;
-use cofferdam_translate::{ALIGNMENT_CHECK, Cells, FAR_OFFSET, Reason};
+use cofferdam_translate::{ALIGNMENT_CHECK, Cells, Reason};
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 
@@ -114,7 +114,6 @@ impl<S: Seat> GuestThread<S> {
         context.cells = Cells {
             slot: base as u64,
             last_address: u32::MAX.into(),
-            far_offset: FAR_OFFSET,
             exit: routine(S::GATE.exit),
             link: routine(S::GATE.link),
             look_up: routine(S::GATE.look_up),
