@@ -16,9 +16,10 @@ const BURST: u32 = 256;
 const CHECK_INTERVAL: Duration = Duration::from_micros(250);
 /// Under the keys engine a check also reads all 64 signals' actions, which can take 50 µs.
 const WRAP_INTERVAL: Duration = Duration::from_millis(5);
-/// A whole burst of those would cost each new thread 13 ms. So threads share one, and each has a
-/// small one of its own, which busier threads cannot use up.
+/// Threads share that budget, or a server with many would pay at every call. Each also has a small
+/// one of its own, which busier threads cannot use up.
 const OWN_WRAPS: u32 = 4;
+const OWN_WRAP_INTERVAL: Duration = Duration::from_secs(1);
 static SHARED_WRAPS: Mutex<Budget> = Mutex::new(Budget(Cell::new(None)));
 
 /// How often a busy thread checks.
@@ -94,7 +95,7 @@ pub fn now() {
 }
 
 fn can_afford_wrapping(now: Instant) -> bool {
-    WRAPS.with(|own| own.spend(now, WRAP_INTERVAL, OWN_WRAPS))
+    WRAPS.with(|own| own.spend(now, OWN_WRAP_INTERVAL, OWN_WRAPS))
         || SHARED_WRAPS.try_lock().is_ok_and(|shared| shared.spend(now, WRAP_INTERVAL, BURST))
 }
 
