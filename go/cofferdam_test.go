@@ -94,6 +94,15 @@ func TestOnlyWhatIsNotConstIsCopiedBack(t *testing.T) {
 	}
 }
 
+func TestARollbackReturnsToTheLastCommit(t *testing.T) {
+	f := open(t, cofferdam.Options{})
+	must(f.call("rand", "int (void)"))
+	equal(t, f.Commit(), nil)
+	second := must(f.call("rand", "int (void)")).Int()
+	equal(t, f.Rollback(), nil)
+	equal(t, must(f.call("rand", "int (void)")).Int(), second)
+}
+
 func TestPointersAreFollowedThroughTheirDomain(t *testing.T) {
 	f := open(t, cofferdam.Options{})
 	text := must(f.Alloc(8))

@@ -205,6 +205,15 @@ func (d *Domain) Checkpoint() error {
 	return d.use(func(handle *C.cofferdam_domain) status { return C.cofferdam_domain_checkpoint(handle, nil) })
 }
 
+// Commit does the same as Checkpoint, at the cost of the pages that have been written. A transaction
+// is some calls, and then Commit or Rollback.
+func (d *Domain) Commit() error {
+	if d.isLent {
+		return invalid("a commit would show this work to the pool's next user: do it in the pool's set-up")
+	}
+	return d.use(func(handle *C.cofferdam_domain) status { return C.cofferdam_domain_commit(handle) })
+}
+
 // Rollback puts the domain back as it was at its checkpoint, or else after loading.
 func (d *Domain) Rollback() error {
 	return d.use(func(handle *C.cofferdam_domain) status { return C.cofferdam_domain_rollback(handle) })

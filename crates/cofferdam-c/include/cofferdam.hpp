@@ -521,6 +521,9 @@ class domain {
     // Makes the present state the one that rollbacks return to.
     result<void> try_checkpoint() { return detail::check(cofferdam_domain_checkpoint(get(), nullptr)); }
     void checkpoint() { *try_checkpoint(); }
+    // The same, at the cost of the pages that have been written. It ends a transaction.
+    result<void> try_commit() { return detail::check(cofferdam_domain_commit(get())); }
+    void commit() { *try_commit(); }
     result<void> try_rollback() { return detail::check(cofferdam_domain_rollback(get())); }
     void rollback() { *try_rollback(); }
     // What the policy has refused since the last rollback, a line each.

@@ -64,9 +64,7 @@ mod region;
 mod relocation;
 mod vetted;
 
-pub use abi::{
-    ALIGNMENT_CHECK, Cells, Reason, STACK_RESERVE, TABLE_ENTRY_BYTES, XSAVE_COMPONENTS,
-};
+pub use abi::{ALIGNMENT_CHECK, Cells, Reason, STACK_RESERVE, TABLE_ENTRY_BYTES, XSAVE_COMPONENTS};
 pub use code::{Code, Trap, WildAccess};
 pub use cpuid::filter_cpuid;
 pub use frame::{Frame, Mark};

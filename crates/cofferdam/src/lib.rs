@@ -71,8 +71,9 @@ mod value;
 /// copies**, as they were before `main`. A function that cannot return an [`Error`] panics with it.
 ///
 /// The options are `timeout`, `memory`, `stack`, `max_reply`, `persistent`, `transient`, `domain`,
-/// `init`, `instances`, `calls`, `read`, `write`, `hide`, `presets`, `engine`, `core_directory` and
-/// `policy`. On an `impl` block, the attribute gives each object a domain of its own.
+/// `init`, `instances`, `calls`, `cpus`, `max_processes`, `read`, `write`, `hide`, `presets`,
+/// `engine`, `core_directory` and `policy`. On an `impl` block, the attribute gives each object a
+/// domain of its own, and `handle` names the type that stands for one.
 /// [The guide](guide::sandbox) explains them, and [`sandbox::configure`] changes a policy at run time.
 #[cfg(feature = "sandbox")]
 pub use cofferdam_macros::sandbox;

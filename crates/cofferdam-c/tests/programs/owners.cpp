@@ -124,6 +124,17 @@ TEST(lambdas_are_callbacks) {
     CHECK(strstr(domain.try_call(sort, numbers, 3, 4, code).error().what(), "has been destroyed"));
 }
 
+TEST(a_rollback_returns_to_the_last_commit) {
+    auto libc = open("libc.so.6");
+    auto domain = libc.spawn();
+    auto next = libc.lookup<int()>("rand");
+    domain.call(next);
+    domain.commit();
+    int second = domain.call(next);
+    domain.rollback();
+    CHECK(domain.call(next) == second);
+}
+
 TEST(owners_free_themselves) {
     auto libc = cd::image::open("libc.so.6", cd::policy().engine(getenv("COFFERDAM_TEST_ENGINE")).memory(32 << 20));
     {

@@ -11,13 +11,13 @@ use std::mem::offset_of;
 
 use super::Emitter;
 use super::control::{JRCXZ, RET};
+use crate::abi::FAR_OFFSET;
 use crate::access::{Access, Unless};
 use crate::assembler::{ADDRESS_32, Branch, Destination, GS, Label, Place, Width};
 use crate::checks::Check;
 use crate::flags::{self, Origin};
 use crate::frame::{RCX, RSP, Reg, Stretch};
 use crate::vetted::Test;
-use crate::abi::FAR_OFFSET;
 use crate::{Cells, Frame};
 
 const IF_NOT_ABOVE: Branch = Branch::If(6);
@@ -59,7 +59,9 @@ impl Emitter<'_> {
             let (register, limit, failed) = match test {
                 Test::Pointer(register) => (register, i32::MAX, IF_ABOVE),
                 Test::Offset(register) => (register, i32::MAX, IF_GREATER),
-                Test::Index(register, shift) => (register, (FAR_OFFSET >> shift) as i32, IF_GREATER),
+                Test::Index(register, shift) => {
+                    (register, (FAR_OFFSET >> shift) as i32, IF_GREATER)
+                }
             };
             self.asm.compare_wide_constant(register, limit);
             self.asm.branch(failed, Destination::Label(label));
