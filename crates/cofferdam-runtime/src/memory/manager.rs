@@ -88,7 +88,7 @@ pub struct MemoryManager<S: ?Sized = dyn AddressSpace> {
     pub(super) mapping_limit: usize,
     pub(super) is_private: bool,
     /// Code from files is execute-only.
-    pub(super) hides_code: bool,
+    pub hides_code: bool,
     pub(crate) space: S,
 }
 
@@ -135,6 +135,11 @@ impl<S: AddressSpace> MemoryManager<S> {
 }
 
 impl<S: AddressSpace + ?Sized> MemoryManager<S> {
+    /// What `mapping` takes of the memory limit.
+    pub fn cost_of(&self, mapping: &Mapping) -> u64 {
+        mapping.cost(self.space.mapped_in())
+    }
+
     /// The guest addresses that can be mapped.
     #[inline]
     pub fn usable(&self) -> Range<u64> {

@@ -198,7 +198,7 @@ impl Monitor {
 
         let stack = group.limits.of(libc::RLIMIT_STACK).max(loader::STACK_SIZES.start);
         let policy = Policy { stack, ..Policy::new() };
-        let own_path = env.iter().find(|it| it.as_bytes().starts_with(b"LD_LIBRARY_PATH="));
+        let own_path = library_path_in(&env);
         let loader_env = vec![own_path.cloned().unwrap_or_else(|| loader::library_path(&policy))];
         let launch = Launch { env: Some(&env), slides, ..Launch::new(&binary, &args, loader_env) };
         match self.map_program(&launch, &policy, Some(binary.file().clone())) {
@@ -225,6 +225,10 @@ pub(super) fn execve(
         (request.group.limits.of(libc::RLIMIT_STACK) / 4).saturating_sub(ARGUMENT_MARGIN);
     let mut args = read_strings(memory, args, &mut room)?;
     let env = read_strings(memory, env, &mut room)?;
+    // The dynamic loader is given two more copies of its path.
+    if library_path_in(&env).is_some_and(|path| 2 * path.len() as u64 > room) {
+        return Err(Errno::TOOBIG.into());
+    }
     if args.is_empty() {
         args.push(OsString::new());
     }
@@ -251,9 +255,9 @@ pub(super) fn execve(
     Err(Errno::LOOP.into())
 }
 
-/// Each child could run another large file that the guest has made, so those count as its memory.
+/// Each process could run another large file that the guest has made, so those count as its memory.
 fn charge_for(found: &Runnable, request: &mut Request<'_, impl GuestMemory>) -> Result<u64, Errno> {
-    if !found.is_writable || request.group.kin.is_first() {
+    if !found.is_writable {
         return Ok(0);
     }
     let size = rustix::fs::fstat(&found.file)?.st_size as u64;
@@ -262,6 +266,10 @@ fn charge_for(found: &Runnable, request: &mut Request<'_, impl GuestMemory>) -> 
         return Err(Errno::NOMEM);
     }
     Ok(size)
+}
+
+fn library_path_in(env: &[OsString]) -> Option<&OsString> {
+    env.iter().find(|it| it.as_bytes().starts_with(b"LD_LIBRARY_PATH="))
 }
 
 /// Reads a vector such as `argv`, and takes its size off `room`.

@@ -297,7 +297,16 @@ static void descriptors_can_be_closed_as_they_are_listed(void) {
     CHECK(closed == 10 && close(listing) == 0);
 }
 
+static void *join_and_exit(void *thread) { _exit(pthread_join(*(pthread_t *)thread, NULL) ? 1 : 4); }
+
+static void a_childs_first_thread_can_be_joined(void) {
+    static pthread_t first, second;
+    CHECK(ending(CHILD(first = pthread_self(); CHECK(pthread_create(&second, NULL, join_and_exit, &first) == 0);
+                       syscall(SYS_exit, 0))) == EXITED(4));
+}
+
 static void checks(void) {
+    a_childs_first_thread_can_be_joined();
     descriptors_can_be_closed_as_they_are_listed();
     descriptors_stand_for_processes();
     memory_is_copied();

@@ -139,7 +139,8 @@ impl Monitor {
         }
         group.kin.has_company = true;
         group.request_rearm();
-        let group = group.fork(id, kin, cpu);
+        let clear_on_exit = if fork.has(libc::CLONE_CHILD_CLEARTID) { fork.child_id } else { 0 };
+        let group = group.fork(id, kin, cpu, clear_on_exit);
         let id_address = if fork.has(libc::CLONE_CHILD_SETTID) { fork.child_id } else { 0 };
         let child = self.process.fork(group, id_address, &self.policy);
         self.family.get_or_insert_default().waiting.push_back(Box::new(child));

@@ -115,11 +115,14 @@ impl Monitor {
         if !(is_unreserved || group.kin.has_company) || group.kin.has_ended() {
             return Ok(());
         }
-        let Parts { machine, .. } = self.process.parts();
+        let Parts { machine, files, .. } = self.process.parts();
         let (limit, charged) = (machine.memory.limit(), machine.memory.charged());
         let share = limit_in_force(limit).saturating_sub(machine.memory.elsewhere);
         let is_over = if is_unreserved {
-            machine.memory_elsewhere() > share.max(if limit == u64::MAX { 0 } else { charged })
+            let (used, least) =
+                (machine.memory_elsewhere(), if limit == u64::MAX { 0 } else { charged });
+            let exceeds = |in_files: u64| used > share.saturating_sub(in_files).max(least);
+            exceeds(files.held()) && exceeds(files.measure())
         } else {
             limit == u64::MAX
                 && charged > share

@@ -260,10 +260,12 @@ impl MemoryCall<'_> {
         let sizes = copies.iter().map(|copy| (&*copy.path, copy.bytes().len() as u64));
         let sizes = sizes.chain([(path, size)]);
         let chosen: u64 = sizes.clone().filter(|it| is_guests_choice(it.0)).map(|it| it.1).sum();
-        if elf::check_library(file.as_fd()).is_err()
-            || (is_guests_choice(path) && chosen > self.machine.memory.memory_limit)
-        {
+        if elf::check_library(file.as_fd()).is_err() {
             return Ok(Backing::File(file));
+        } else if is_guests_choice(path) && chosen > self.machine.memory.memory_limit {
+            // Only the code of a sealed copy is execute-only.
+            let may_be_plain = !self.machine.memory.hides_code;
+            return may_be_plain.then_some(Backing::File(file)).ok_or(Denied::MemoryLimit);
         }
         if sizes.map(|it| it.1).sum::<u64>() > MAX_SEALED_BYTES {
             return Err(Denied::Full);
@@ -380,7 +382,7 @@ impl MemoryCall<'_> {
         }
         // The old pages are about to go, so they do not count against the new ones.
         let limit = memory.memory_limit;
-        memory.memory_limit = limit_in_force(limit).saturating_add(old.len());
+        memory.memory_limit = limit_in_force(limit).saturating_add(memory.cost_of(old));
         let mapped = memory.map(Mapping { range: new.clone(), ..old.clone() });
         memory.memory_limit = limit;
         mapped?;

@@ -26,6 +26,11 @@ pub fn share_anonymous_memory(
         if mapping.rights.contains(Rights::EXEC) {
             return record.unsupported("running code from a shared mapping", Errno::NOMEM);
         }
+        // The whole file counts, and the guest can make all of it writable at no further charge.
+        let uncharged = mapping.len() - mapping.charge();
+        if uncharged > 0 && uncharged + files.measure() > memory.room() {
+            return Err(Denied::MemoryLimit);
+        }
         let file = copy_to_file(memory, &mapping);
         let file = file.map_err(|cause| Errno::from_io_error(&cause).unwrap_or(Errno::IO))?;
         let file = Descriptor::shared(OwnedFd::from(file));

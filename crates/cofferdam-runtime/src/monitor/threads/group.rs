@@ -74,10 +74,10 @@ impl ThreadGroup {
     }
 
     /// A child, whose one thread starts with the registers `cpu`.
-    pub fn fork(&self, id: u32, kin: Kin, cpu: Box<Cpu>) -> Self {
+    pub fn fork(&self, id: u32, kin: Kin, cpu: Box<Cpu>, clear_on_exit: u64) -> Self {
         Self {
             layout: Layout::default(),
-            threads: self.threads.for_child(id, cpu),
+            threads: self.threads.for_child(id, cpu, clear_on_exit),
             signals: self.signals.for_child(),
             timers: Timers::default(),
             limits: self.limits.clone(),

@@ -228,10 +228,18 @@ impl Threads {
     }
 
     /// The one thread of a child, which is yet to be [resumed](Self::resume).
-    fn for_child(&self, id: ThreadId, cpu: Box<Cpu>) -> Self {
+    fn for_child(&self, id: ThreadId, cpu: Box<Cpu>, clear_on_exit: u64) -> Self {
         let &Thread { name, forbidden_cpus, ref signals, .. } = self.running();
         let (signals, cpu) = (signals.for_child(), Some(Saved::InHost(cpu)));
-        Self::only(Thread { id, name, signals, cpu, forbidden_cpus, ..Thread::default() })
+        Self::only(Thread {
+            id,
+            name,
+            signals,
+            cpu,
+            forbidden_cpus,
+            clear_on_exit,
+            ..Thread::default()
+        })
     }
 
     pub fn end_all(&mut self) {

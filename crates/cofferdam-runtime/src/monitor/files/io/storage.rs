@@ -60,9 +60,10 @@ impl<M: GuestMemory> Request<'_, M> {
         if !file.is_made() {
             return Ok(limit);
         }
-        // Files in memory get what the guest's mappings have left of its memory limit.
+        // Files in memory get what all processes' mappings have left of the memory limit.
         let length = rustix::fs::fstat(&file.fd)?.st_size as u64;
-        let room = memory_figures(self.memory)[1].saturating_sub(self.files.measure()) + length;
+        let left = memory_figures(self.memory)[1].min(self.memory.room());
+        let room = left.saturating_sub(self.files.measure()) + length;
         if size > room {
             self.record.refuse(Refusal::Limit("memory"));
             return Err(Errno::NOSPC);
