@@ -235,6 +235,39 @@ def test_colliding_keys_cannot_hold_the_host_past_the_timeout():
         reply.Decoder(bytes([wire.SET]) + keys[1:], 0, 1 << 30, 0.01, Sources(())).next()
 
 
+def test_keys_that_are_slow_to_compare_are_refused():
+    import decimal
+
+    long = (1 << 80_000) // sys.hash_info.modulus * sys.hash_info.modulus + 1
+    keys = [long, decimal.Decimal(1 + sys.hash_info.modulus)]
+    with pytest.raises(cofferdam.Error, match="return a list"):
+        reply.Decoder(tagged(wire.SET, *keys), 0, 1 << 30, None, Sources(())).next()
+    for honest in {long, 1}, {keys[1]: long}, [{keys[1]}, {long}]:
+        assert reply.Decoder(encoded(honest), 0, 1 << 30, None, Sources(())).next() == honest
+
+
+def test_an_exceptions_text_is_cut_before_it_is_escaped():
+    data = tagged(wire.EXCEPTION, "ValueError", "\x01" * (3 << 20), [], "ValueError", None, {})
+    assert str(reply.Decoder(data, 0, 1 << 30, None, Sources(())).next()) == "\\x01" * (1 << 20)
+
+
+def test_long_warnings_do_not_pile_up():
+    import gc
+
+    @cofferdam.isolate(engine=ENGINE)
+    def warn(number):
+        warnings.warn(f"pile {number} " + "x" * (1 << 19), stacklevel=1)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")
+        warnings.showwarning = lambda *_: None
+        for number in range(24):
+            warn(number)
+        keys = [key for it in gc.get_objects() if type(it) is dict for key in list(it)]
+    kept = [key for key in keys if type(key) is tuple and str(key[:1]).startswith("('pile ")]
+    assert 0 < len(kept) <= 9
+
+
 def test_damaged_replies_give_only_values_and_errors():
     import datetime
     import decimal

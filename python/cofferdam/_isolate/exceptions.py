@@ -7,7 +7,7 @@ from typing import Any
 
 from . import named, wire
 from .sources import Sources
-from .untrusted import escaped, expect, line, number
+from .untrusted import expect, line, number, paragraph
 
 _BUILT_IN: dict[str, type[Exception]] = {
     name: cls
@@ -46,7 +46,7 @@ def build(
     if cls is not None and base in cls.__mro__ and args is not None:
         error = _as_itself(cls, base, expect(tuple, args), given)
     if error is None:
-        message = escaped(expect(str, text))
+        message = paragraph(text)
         if cls is not base:
             message = f"{line(name)}: {message}".removesuffix(": ")
         error = next(it for it in base.__mro__ if it not in (*_PARTICULAR, BaseExceptionGroup))(
@@ -110,7 +110,7 @@ def _as_itself(
         if name in attributes and hasattr(base, name):
             getattr(base, name).__set__(error, _member(base, name, attributes.pop(name)))
     if (notes := attributes.pop("__notes__", None)) is not None:
-        notes = [escaped(expect(str, it)) for it in expect(list, notes)]
+        notes = [paragraph(it) for it in expect(list, notes)]
         object.__getattribute__(error, "__dict__")["__notes__"] = notes
     named.set_attributes(error, attributes)
     return error
@@ -130,7 +130,7 @@ def traceback(sources: Sources, chain: object) -> GuestTraceback:
     for link in reversed(expect(list, chain)[:_MAX_CAUSES]):
         title, frames = expect(tuple, link)
         shown = format_frames(sources, expect(list, frames)[-_MAX_FRAMES:])
-        parts.append(f"{shown}{escaped(expect(str, title))}")
+        parts.append(f"{shown}{paragraph(title)}")
     return GuestTraceback("\n" + "\n\nThat led to:\n\n".join(parts))
 
 

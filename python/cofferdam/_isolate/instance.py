@@ -9,7 +9,7 @@ from .. import _native
 from .._errors import Error, Timeout, of_kind
 from . import exceptions, frames, named, relay, reply, request, wire
 from .sources import Sources
-from .untrusted import escaped, expect, line
+from .untrusted import expect, line, paragraph
 
 # Setting up may take this long, even if calls get less.
 _MIN_TIME_TO_SET_UP = 30.0
@@ -252,7 +252,7 @@ class Instance:
             return of_kind("invalid_input", line(value))
         if status == wire.ENDED:
             name, text, chain, code = expect(tuple, value)
-            message = f"the function raised {line(name)}: {escaped(expect(str, text))}"
+            message = f"the function raised {line(name)}: {paragraph(text)}"
             error = of_kind(
                 "exited" if name == "SystemExit" else "failed", message.removesuffix(": ")
             )

@@ -13,6 +13,7 @@ from .untrusted import escaped, expect, line, number
 # What one call may log and warn in all, and the least that a record counts for.
 _MAX_BYTES, _MIN_RECORD_BYTES = 16 << 20, 128
 _MAX_REGISTERED = 4096
+_SHORT_WARNING, _MAX_REGISTERED_TEXT = 1 << 10, 4 << 20
 
 _PACKAGE = os.path.dirname(__file__)
 
@@ -112,7 +113,11 @@ class Relay:
         return self._warn, warning, *place
 
     def _warn(self, warning: Warning, file: str, position: int, module: str) -> bytes:
-        if len(self._registry) > _MAX_REGISTERED:
+        # The registry keeps each text, so that it is shown only once.
+        texts = (key[0] for key in self._registry if type(key) is tuple)
+        if len(self._registry) > _MAX_REGISTERED or (
+            len(warning.args[0]) > _SHORT_WARNING and sum(map(len, texts)) > _MAX_REGISTERED_TEXT
+        ):
             self._registry.clear()
         try:
             warnings.warn_explicit(warning, type(warning), file, position, module, self._registry)

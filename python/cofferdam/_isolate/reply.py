@@ -23,6 +23,8 @@ from .wire import NUMBER, REAL
 _NUMBER_BYTES, _VALUE_BYTES, _CONTAINER_BYTES, _OBJECT_BYTES = 40, 64, 192, 512
 
 _KEYS_AT_ONCE = 256
+# Comparing an int with a Decimal takes time in the square of its length, and cannot be interrupted.
+_LONG_INT_BYTES = 1 << 10
 
 Read = Callable[[int, int, bool], bytes]
 
@@ -30,7 +32,10 @@ Read = Callable[[int, int, bool], bytes]
 class Decoder:
     """Reads the values in `data`. `read` copies large buffers out of the guest."""
 
-    __slots__ = ("at", "data", "deadline", "limit", "read", "room", "sources", "timeout", "types")
+    __slots__ = (
+        *("at", "data", "deadline", "last_long_int", "last_object", "limit"),
+        *("read", "room", "sources", "timeout", "types"),
+    )
 
     def __init__(
         self,
@@ -45,6 +50,8 @@ class Decoder:
         self.data, self.at, self.limit, self.room = data, at, limit, limit
         self.timeout, self.sources, self.types, self.read = timeout, sources, types, read
         self.deadline: float | None = None
+        # Where in the data the latest of each was.
+        self.last_long_int = self.last_object = -1
 
     def next(self) -> Any:
         try:
@@ -75,11 +82,13 @@ class Decoder:
         if tag == wire.TUPLE:
             return tuple(items)
         if tag == wire.DICT:
-            return self._fill({}, list(zip(items, self._run(depth), strict=True)))
+            step = self._step_for_keys(at)
+            return self._fill({}, list(zip(items, self._run(depth), strict=True)), step)
         if tag == wire.SET:
-            return self._fill(set(), items)
+            return self._fill(set(), items, self._step_for_keys(at))
         if tag == wire.FROZENSET:
-            return frozenset(self._fill(set(), items))
+            return frozenset(self._fill(set(), items, self._step_for_keys(at)))
+        self.last_object = at
         self._check_time()
         if tag == wire.STANDARD:
             return standard.build(*items)
@@ -106,6 +115,8 @@ class Decoder:
         if tag == wire.BIG_INT:
             if length > wire.MAX_INT_BYTES:
                 raise ValueError("an int is too large")
+            if length > _LONG_INT_BYTES:
+                self.last_long_int = self.at
             return int.from_bytes(data, sys.byteorder, signed=True)
         return data if tag == wire.BYTES else bytearray(data)
 
@@ -134,11 +145,20 @@ class Decoder:
         numbers = memoryview(self._take(8 * count))
         return (numbers.cast("q") if kind == wire.INTS else numbers.cast("d")).tolist()
 
-    def _fill(self, table: dict[Any, Any] | set[Any], entries: list[Any]) -> Any:
+    def _step_for_keys(self, start: int) -> int:
+        """How many of the keys that have been read since `start` can go in between time checks."""
+        if self.last_object < start:
+            return _KEYS_AT_ONCE
+        if self.last_long_int > start:
+            what = f"both objects and ints of over {_LONG_INT_BYTES} bytes"
+            raise of_kind("invalid_input", f"the result has {what} as keys: return a list")
+        return 1
+
+    def _fill(self, table: dict[Any, Any] | set[Any], entries: list[Any], step: int) -> Any:
         self._charge(len(entries) * _NUMBER_BYTES)
-        for start in range(0, len(entries), _KEYS_AT_ONCE):
+        for start in range(0, len(entries), step):
             self._check_time()
-            table.update(entries[start : start + _KEYS_AT_ONCE])
+            table.update(entries[start : start + step])
         return table
 
     def _count(self) -> int:

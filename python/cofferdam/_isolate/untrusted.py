@@ -22,6 +22,11 @@ def expect(cls: type[T], value: object) -> T:
     return value
 
 
+def paragraph(value: object) -> str:
+    """An exception's text. An honest guest has cut it to this length already."""
+    return escaped(expect(str, value)[: 1 << 20])
+
+
 def line(value: object, limit: int = 1000) -> str:
     """A name or a path from a guest, fit to be shown within a line."""
     return escaped(expect(str, value)[:limit]).replace("\n", "\\n")
