@@ -89,6 +89,8 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
 
     /// The last commit's ledger, or else a new one to which all of that one's pages are to move.
     fn ledger_after(&mut self, old: &Snapshot, is_shared: bool) -> Option<Arc<Ledger>> {
+        // The host may have lowered the limit since, and a write past it would be fatal.
+        cofferdam_os::sealed::check_file_size(LEDGER_BYTES).ok()?;
         if let Some(last) = old.ledger().filter(|it| !is_shared && it.may_change()) {
             return Some(last.clone());
         }
@@ -141,7 +143,13 @@ impl<S: AddressSpace + ?Sized> MemoryManager<S> {
             let written = self.written_pages(&part)?;
             let chunks = written.iter().map(|run| chunks_around(run, &part));
             let joined = gaps(gaps(chunks, part.range.clone()), part.range.clone());
-            parts.extend(joined.map(|range| part.part(&range)));
+            for range in Vec::from_iter(joined) {
+                if let Backing::Sealed(_) = part.backing {
+                    // A chunk that passes the file's end must fail now, while the ledger is whole.
+                    self.read_pages(range.end - PAGE, &mut [0; PAGE as usize])?;
+                }
+                parts.push(part.part(&range));
+            }
         }
         Ok(parts)
     }

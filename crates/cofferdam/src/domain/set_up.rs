@@ -94,6 +94,7 @@ impl Domain {
         load_lease.into_iter().for_each(LoadLease::discard);
         // An enclosing call's deadline may be the very thing that has just run out.
         let (timeout, _apart) = (self.lifecycle.settings().timeout, Enclosure::none());
+        let transaction = self.lifecycle.swap_transaction(None);
         let rebuilt = self.reset().and_then(|()| {
             steps.iter().try_for_each(|step| {
                 self.set_timeout(step.timeout);
@@ -101,6 +102,7 @@ impl Domain {
             })
         });
         self.set_timeout(timeout);
+        self.lifecycle.swap_transaction(transaction);
         rebuilt.inspect_err(|_| drop(self.lifecycle.switch_to(old)))
     }
 

@@ -61,6 +61,48 @@ fn success_is_kept_and_each_kind_of_failure_is_dropped() {
 }
 
 #[test]
+fn nothing_is_kept_of_a_transaction_in_which_a_call_has_failed() {
+    let mut guest = Guest::basic();
+    let nested = guest.transaction(|it| crash(it).or(Ok(())).and_then(|()| it.transaction(count)));
+    fails(nested, InvalidInput, "inside a transaction");
+    cofferdam::embed::DomainExt::defer_rollbacks(&mut *guest);
+    fails(guest.transaction(|it| count(it).and(crash(it).or(Ok(())))), InvalidInput, "midst");
+    assert_eq!(guest.count(), 1);
+}
+
+#[test]
+fn a_mapping_past_a_librarys_end_cannot_spoil_earlier_commits() {
+    type Map = fn(usize, usize, i32, i32, i32, i64) -> Ptr<i64>;
+    let path = std::fs::canonicalize(&*crate::support::BASIC_FILE).unwrap();
+    let size = path.metadata().unwrap().len() as usize;
+    let mut guest = Guest::under(policy().read(&path));
+    let (open, map) =
+        (guest.function::<fn(Ptr<u8>, i32) -> i32>("open"), guest.function::<Map>("mmap"));
+    let (open, map, kept) = (open.unwrap(), map.unwrap(), guest.copy_in(&[7_i64]).unwrap());
+    let outcome = guest.transaction(|it| {
+        let name = it.copy_in_c_string(path.to_str().unwrap())?;
+        let (file, flags) = (it.call(&open, (name, 0))?, libc::MAP_PRIVATE | libc::MAP_DENYWRITE);
+        let start = it.call(&map, (0, size + (64 << 10), 3, flags, file, 0))?;
+        poke(it, kept, 8).and(poke(it, start.add(size / 8 - 1), 1))
+    });
+    guest.rollback().unwrap();
+    assert_eq!(peek(&mut guest, kept), if outcome.is_ok() { 8 } else { 7 });
+}
+
+#[test]
+fn a_limit_on_files_that_is_lowered_between_commits_does_not_kill_the_host() {
+    child::passes(|| {
+        let mut guest = Guest::basic();
+        guest.transaction(count).unwrap();
+        child::set_limit(libc::RLIMIT_FSIZE, 16 << 20);
+        match guest.transaction(count) {
+            Ok(_) => assert_eq!(guest.count(), 3),
+            Err(error) => assert!(error.kind() == System, "{error}"),
+        }
+    });
+}
+
+#[test]
 fn earlier_work_and_a_transient_call_can_be_kept() {
     let mut guest = Guest::basic();
     let id = guest.run::<fn() -> i32>("getpid", ());

@@ -20,7 +20,7 @@ pub struct Lifecycle {
     epoch: Epoch,
     /// The epochs that follow checkpoints and commits. Consecutive ones take no room in a state.
     reserved: Option<Epochs>,
-    /// The epoch in which a transaction was begun. A rollback ends both.
+    /// The epoch in which the transaction in progress was begun. A rollback ends that epoch.
     transaction: Option<Epoch>,
     health: Health,
     /// True if the guest may differ from the checkpoint.
@@ -260,12 +260,17 @@ impl Lifecycle {
     }
 
     pub fn is_in_transaction(&self) -> bool {
-        self.transaction == Some(self.epoch)
+        self.transaction.is_some()
     }
 
-    /// Returns false if a rollback has ended the transaction already.
+    /// For making the checkpoint again, which a rollback may do in the midst of a transaction.
+    pub fn swap_transaction(&mut self, transaction: Option<Epoch>) -> Option<Epoch> {
+        std::mem::replace(&mut self.transaction, transaction)
+    }
+
+    /// Returns false if the domain has been rolled back meanwhile, or is about to be.
     pub fn end_transaction(&mut self) -> bool {
-        self.transaction.take() == Some(self.epoch)
+        self.transaction.take() == Some(self.epoch) && self.health != Health::Spent
     }
 
     /// Adopts a checkpoint that has just been taken of this domain, and refuses calls until
