@@ -2,10 +2,12 @@
 
 use std::any::Any;
 use std::ffi::CString;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use cofferdam::Domain;
+use cofferdam::embed::Checked;
 use cofferdam::embed::DomainExt;
 
 use crate::nesting::Charge;
@@ -23,14 +25,25 @@ pub enum Caller<'a> {
 
 /// An object that any number of threads and guests can use at once.
 pub trait Shared: Any + Send + Sync + Sized {
-    fn table() -> &'static Table<Arc<Self>>;
+    fn table() -> &'static SharedTable<Self>;
 }
+
+/// Its address is checked: a stray write could otherwise make a handle lead to another vault.
+pub struct ByAddress<T>(Arc<T>);
+
+impl<T> Hash for ByAddress<T> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        Arc::as_ptr(&self.0).hash(hasher);
+    }
+}
+
+pub type SharedTable<T> = Table<Checked<ByAddress<T>>>;
 
 macro_rules! shared {
     ($type:ty, $tag:literal, $name:literal) => {
         impl $crate::caller::Shared for $type {
-            fn table() -> &'static $crate::table::Table<std::sync::Arc<Self>> {
-                static TABLE: $crate::table::Table<std::sync::Arc<$type>> =
+            fn table() -> &'static $crate::caller::SharedTable<Self> {
+                static TABLE: $crate::caller::SharedTable<$type> =
                     $crate::table::Table::new($tag, $name);
                 &TABLE
             }
@@ -66,7 +79,7 @@ impl Activation {
 impl Caller<'_> {
     pub fn get<T: Shared>(self, handle: Handle) -> Result<Arc<T>> {
         match self {
-            Self::Host => T::table().with(handle, |object| Ok(object.clone())),
+            Self::Host => T::table().with(handle, |object| Ok(object.0.clone())),
             Self::Guest(guest) => guest.record().handles().get(handle),
         }
     }
@@ -74,7 +87,7 @@ impl Caller<'_> {
     /// Gives the caller a handle to a new object.
     pub fn publish<T: Shared>(self, to: Out<Handle>, object: T) -> Result {
         let handle = match self {
-            Self::Host => T::table().insert(Arc::new(object))?,
+            Self::Host => T::table().insert(Checked::new(ByAddress(Arc::new(object))))?,
             Self::Guest(guest) => guest.record().handles().insert(object),
         };
         to.write(handle)
@@ -87,7 +100,7 @@ impl Caller<'_> {
 
     pub fn remove<T: Shared>(self, handle: Handle) -> Result<Arc<T>> {
         match self {
-            Self::Host => T::table().remove(handle),
+            Self::Host => T::table().remove(handle).map(|object| object.0.clone()),
             Self::Guest(guest) => guest.record().handles().remove(handle),
         }
     }

@@ -13,7 +13,7 @@
 //! | let its code in a guest ask the host for a service | [`host_call`], [`DomainExt::on_host_call`] |
 //! | give counters and refusals for domains that it manages | [`Meter`] |
 //! | show or clear the cache on disk | [`DiskCache`] |
-//! | keep global tables that survive `fork` | [`Mutex`], [`OnceLock`] |
+//! | keep global tables that survive `fork`, and notice stray writes | [`Mutex`], [`OnceLock`], [`Checked`] |
 //! | tell a callback from a coroutine that runs while the callback waits | [`StackMark`] |
 //!
 //! ```
@@ -41,6 +41,7 @@
 use std::ops::DerefMut;
 
 pub use cofferdam_options::{Interface, Key, Value};
+pub use cofferdam_os::checked::Checked;
 pub use cofferdam_os::fork::OnceLock;
 use cofferdam_os::{fork, thread};
 pub use cofferdam_runtime::disk::DiskCache;

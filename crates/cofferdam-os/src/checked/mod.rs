@@ -24,6 +24,7 @@ pub struct Checked<T: Hash> {
 }
 
 impl<T: Hash> Checked<T> {
+    /// Each later use of `value` stops the process if it has changed.
     #[inline(always)]
     pub fn new(value: T) -> Self {
         Self { sum: checksum(&value), value }
