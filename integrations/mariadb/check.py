@@ -120,6 +120,21 @@ def check_parallel_repair(built: Path, server: Server) -> None:
     passed("the threads of a parallel repair use their connection's stack")
 
 
+def check_flushes(built: Path, server: Server) -> None:
+    """Aria's flushes find each other on their stacks, and so do those who wait for a table's."""
+    work = [
+        f"CREATE OR REPLACE TABLE flushed_{number} (n INT) ENGINE = Aria TRANSACTIONAL = 0;"
+        + f"INSERT INTO flushed_{number} SELECT seq FROM seq_1_to_5000;" * 100
+        for number in range(4)
+    ]
+    sql(built, server, "CREATE OR REPLACE TABLE busy ENGINE = InnoDB SELECT 1 AS n")
+    work += ["SELECT SLEEP(0.01) FROM busy;" * 100] * 4
+    work += ["OPTIMIZE TABLE busy; FLUSH TABLES;" * 20]
+    for client in [begin(built, server, statements) for statements in work]:
+        finish(server, client)
+    passed("connections flush tables at once, and wait for each other's flushes")
+
+
 def check_work(built: Path, folder: Path, *options: str) -> None:
     with start(built, folder, "protected", *options) as server:
         for engine in "memory", "innodb":
@@ -131,6 +146,7 @@ def check_work(built: Path, folder: Path, *options: str) -> None:
         check_waiting(built, server)
         check_long_statements(built, server)
         check_parallel_repair(built, server)
+        check_flushes(built, server)
         sql(built, server, "SHUTDOWN")
         assert server.process.wait(120) == 0, server.log.read_text()
 

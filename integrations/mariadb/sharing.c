@@ -1,13 +1,15 @@
 /*
  * MariaDB keeps some objects on one thread's stack for another to use, such as a commit's place in
  * the binary log's queue. Touching one faults. If the code is a listed function or its callee, the
- * stack is opened for that one instruction. A thread that a connection has started, as a parallel
- * repair does, gets that connection's stack until it ends. Any other access stops the server.
+ * stack is opened for that one instruction. So it is for the server's background threads. A thread
+ * that a connection has started, as a parallel repair does, gets that connection's stack until it
+ * ends. Any other access, by a connection's thread, stops the server.
  */
 #include <cpuid.h>
 #include <errno.h>
 #include <execinfo.h>
 #include <string.h>
+#include <unwind.h>
 
 #include "stacks.h"
 
@@ -32,6 +34,8 @@ static const char *const SHARING[] = {
     "_ZN13MYSQL_BIN_LOG34write_transaction_to_binlog_eventsEPNS_18group_commit_entryE",
     "_Z10log_in_usePKc",
     "_Z20adjust_linfo_offsetsy",
+    /* Aria's list of the files that are being flushed */
+    "flush_pagecache_blocks_with_filter",
     /* MASTER_GTID_WAIT */
     "_ZN12gtid_waiting13wait_for_gtidEP3THDP8rpl_gtidP8timespec",
     /* waiting for a table's flush, and the search for deadlocks */
@@ -44,12 +48,12 @@ static const char *const SHARING[] = {
     "_ZN11TABLE_SHARE20wait_for_old_versionEP3THDP8timespecj",
 };
 
-#define MOST_FUNCTIONS 256
-/* A listed function must be among these, of which the handler takes a few. */
-#define MOST_FRAMES 20
+#define MOST_FUNCTIONS 1024
+#define FRAMES_TO_SHOW 20
+#define JUMP 0xe9
 #define PKRU_COMPONENT 9
 
-static cofferdam_span functions[MOST_FUNCTIONS];
+static void *functions[MOST_FUNCTIONS];
 static size_t function_count;
 static unsigned rights_offset;
 static struct sigaction displaced[NSIG];
@@ -80,13 +84,22 @@ void leave_rights_in(ucontext_t *frame) {
     *components_in(frame) |= 1 << PKRU_COMPONENT;
 }
 
-static bool is_sharing(void) {
-    void *frames[MOST_FRAMES];
-    for (int index = backtrace(frames, MOST_FRAMES); index--;)
-        for (size_t function = 0; function < function_count; function++)
-            if ((uintptr_t)frames[index] - (uintptr_t)functions[function].data < functions[function].size)
-                return true;
+static bool is_listed(const void *function) {
+    for (size_t index = 0; index < function_count; index++)
+        if (functions[index] == function)
+            return true;
     return false;
+}
+
+static _Unwind_Reason_Code look_at_frame(struct _Unwind_Context *frame, void *is_found) {
+    *(bool *)is_found = is_listed((void *)_Unwind_GetRegionStart(frame));
+    return *(bool *)is_found ? _URC_END_OF_STACK : _URC_NO_REASON;
+}
+
+static bool is_sharing(void) {
+    bool is_found = false;
+    _Unwind_Backtrace(look_at_frame, &is_found);
+    return is_found;
 }
 
 static void pass_on(int number, siginfo_t *info, void *frame) {
@@ -118,19 +131,19 @@ int start_helper(pthread_t *thread, const pthread_attr_t *attributes, void *(*bo
 
 /* Opens `stack` to the code that has faulted on it, if that code may have it. */
 static bool admit(struct stack *stack, greg_t *registers) {
+    if (stack == helper.stack && stack->thread == helper.parent && !helper.is_visiting)
+        return helper.is_visiting = begin_visit(stack);
     /* A thread's own stack is closed to its signal handlers, and while it waits. */
-    bool is_brief = stack == own_stack || is_sharing();
-    if (is_brief && visit_count < sizeof visited / sizeof *visited && begin_visit(stack)) {
+    bool may_visit = !own_stack || stack == own_stack || is_sharing();
+    if (may_visit && visit_count < sizeof visited / sizeof *visited && begin_visit(stack)) {
         visited[visit_count++] = stack;
         registers[REG_EFL] |= TRAP_FLAG;
         return true;
     }
-    if (stack == helper.stack && stack->thread == helper.parent && !helper.is_visiting)
-        return helper.is_visiting = begin_visit(stack);
     fputs("cofferdam: this code has touched another connection's stack. If that is no bug, add one of its\n"
           "functions to COFFERDAM_MARIADB_SHARING:\n", stderr);
-    void *frames[MOST_FRAMES];
-    backtrace_symbols_fd(frames, backtrace(frames, MOST_FRAMES), fileno(stderr));
+    void *frames[FRAMES_TO_SHOW];
+    backtrace_symbols_fd(frames, backtrace(frames, FRAMES_TO_SHOW), fileno(stderr));
     return false;
 }
 
@@ -158,10 +171,29 @@ static void on_step(int signal, siginfo_t *info, void *context) {
     errno = error;
 }
 
-static void allow(const char *name) {
+static void list(void *function) {
     if (function_count == MOST_FUNCTIONS)
-        stop("COFFERDAM_MARIADB_SHARING can name 200 functions: name a caller that they have in common");
-    functions[function_count++] = server_symbol(name);
+        stop("COFFERDAM_MARIADB_SHARING names too many functions: name a caller that they have in common");
+    functions[function_count++] = function;
+}
+
+/*
+ * A tail call leaves no frame of its caller, and a static function cannot be named. So any function
+ * with no symbol that a listed one jumps to is listed too. Bytes that only look like a jump do not
+ * lead to the start of a function.
+ */
+static void allow(const char *name) {
+    cofferdam_span code = server_symbol(name);
+    list(code.data);
+    for (unsigned char *at = code.data; at + 5 <= (unsigned char *)code.data + code.size; at++) {
+        int32_t distance;
+        memcpy(&distance, at + 1, sizeof distance);
+        unsigned char *target = at + 5 + distance;
+        Dl_info symbol;
+        if (*at == JUMP && _Unwind_FindEnclosingFunction(target + 1) == target && !is_listed(target) &&
+            dladdr(target, &symbol) && !symbol.dli_sname)
+            list(target);
+    }
 }
 
 void start_sharing(void) {

@@ -64,6 +64,8 @@ void step_aside(void);
 /* Waits until taking a key for this client's next request costs the others little. */
 void await_turn(void);
 void start_turns(void);
+/* Set by the signal that asks a thread to step aside, which may come late and interrupt a wait. */
+extern THREAD_LOCAL volatile bool has_been_signalled;
 
 /* In RFLAGS: the thread traps after one instruction, which may be visiting. */
 #define TRAP_FLAG 0x100

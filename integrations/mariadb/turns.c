@@ -9,6 +9,8 @@
  */
 #include <errno.h>
 #include <sched.h>
+#include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -21,6 +23,8 @@
 #define IDLE_NS 8000
 #define TICK_US 5000
 #define PREEMPT (SIGRTMAX - 1)
+
+THREAD_LOCAL volatile bool has_been_signalled;
 
 static _Atomic unsigned long tick = 1, served_with_key;
 static _Atomic unsigned waiters;
@@ -89,13 +93,26 @@ static void *object_at(void *address) {
     return _dl_find_object(address, &found) ? NULL : found.dlfo_link_map;
 }
 
+/* True if the signal has interrupted a system call that waits, and that no allocator makes. */
+static bool was_blocked(const greg_t *registers) {
+    static const long restarted[] = {SYS_read, SYS_write, SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_connect, SYS_openat,
+                                     SYS_flock, SYS_fcntl, SYS_wait4};
+    static const char instruction[] = {0x0f, 0x05};
+    const char *next = (const char *)registers[REG_RIP];
+    for (size_t index = 0; index < sizeof restarted / sizeof *restarted; index++)
+        if (registers[REG_RAX] == restarted[index])
+            return !memcmp(next, instruction, sizeof instruction);
+    return registers[REG_RAX] == -EINTR && !memcmp(next - sizeof instruction, instruction, sizeof instruction);
+}
+
 /* Opening a vault may allocate, and Cofferdam's own locks are never held on a protected stack. */
 static void on_preempt(int signal, siginfo_t *info, void *context) {
     (void)signal, (void)info;
     ucontext_t *frame = context;
     greg_t *registers = frame->uc_mcontext.gregs;
+    has_been_signalled = true;
     if (!is_on_own_stack((void *)registers[REG_RSP]) || registers[REG_EFL] & TRAP_FLAG ||
-        object_at((void *)registers[REG_RIP]) == allocator)
+        (object_at((void *)registers[REG_RIP]) == allocator && !was_blocked(registers)))
         return;
     int error = errno;
     take_rights_from(frame);

@@ -30,7 +30,10 @@ static void make_call(void *context) {
     long *a = it->arguments;
     if (it->awaited == A_CONNECTION)
         wipe_unused_stack();
-    it->result = it->function(a[0], a[1], a[2], a[3], a[4], a[5]);
+    do {
+        has_been_signalled = false;
+        it->result = it->function(a[0], a[1], a[2], a[3], a[4], a[5]);
+    } while ((int)it->result == -1 && errno == EINTR && has_been_signalled);
     int error = errno;
     if (it->awaited == A_REQUEST)
         await_turn();
@@ -80,7 +83,11 @@ EXPORT int select(int count, fd_set *reading, fd_set *writing, fd_set *failing, 
 }
 
 EXPORT int nanosleep(const struct timespec *time, struct timespec *left) {
-    return WAIT(nanosleep, 0, sizeof *time, (long)time, (long)left);
+    static THREAD_LOCAL struct timespec remaining;
+    int result = WAIT(nanosleep, 0, sizeof *time, (long)time, (long)&remaining);
+    if (result && errno == EINTR && left)
+        *left = remaining;
+    return result;
 }
 
 EXPORT int usleep(useconds_t time) { return WAIT(usleep, 0, 0, time); }
