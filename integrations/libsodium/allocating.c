@@ -105,6 +105,11 @@ EXPORT void sodium_free(void *bytes) {
     pthread_mutex_unlock(&allocations_lock);
 }
 
+/* A freed vault is used again, so it must stay locked. */
+EXPORT int sodium_munlock(void *const bytes, const size_t size) {
+    return find_allocation(bytes) ? explicit_bzero(bytes, size), 0 : NEXT(sodium_munlock)(bytes, size);
+}
+
 static int protect(void *bytes, enum rights rights, bool is_lent) {
     pthread_mutex_lock(&allocations_lock);
     struct allocation *allocation = allocation_at(bytes);

@@ -80,6 +80,24 @@ static void threads(void) {
 static void clean_up(void) { poke(key), sodium_free(key), sodium_free(sodium_malloc(1)); }
 static void at_exit(void) { atexit(clean_up); }
 
+static void main_ends_first(void) { in_thread(replace_key), atexit(clean_up), pthread_exit(NULL); }
+
+static long locked_kibibytes(void) {
+    char line[256];
+    long size = -1;
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status) && sscanf(line, "VmLck: %ld", &size) != 1) {}
+    return fclose(status), size;
+}
+
+static void unlocked_then_reused(void) {
+    long before = locked_kibibytes();
+    key[0] = 1;
+    assert(!sodium_munlock(key, BYTES) && !key[0]);
+    sodium_free(key);
+    assert(sodium_malloc(BYTES) && locked_kibibytes() == before);
+}
+
 static void hashes(void) {
     unsigned char expected[crypto_auth_BYTES];
     crypto_auth(expected, key, BYTES, key);
@@ -119,7 +137,7 @@ int main(int argc, char **argv) {
     static const struct { const char *name; void (*run)(void); } cases[] = {
         CASE(sizes), CASE(overrun), CASE(underrun), CASE(read_closed), CASE(read_readonly), CASE(write_readonly),
         CASE(read_freed), CASE(free_twice), CASE(read_closed_elsewhere), CASE(forks), CASE(threads), CASE(at_exit),
-        CASE(hashes), CASE(hash_closed), CASE(many), CASE(leak),
+        CASE(hashes), CASE(hash_closed), CASE(many), CASE(leak), CASE(main_ends_first), CASE(unlocked_then_reused),
     };
     if (argc < 2 || sodium_init() < 0 || !(key = sodium_malloc(BYTES)))
         return 1;

@@ -22,6 +22,7 @@ ENDINGS = {
     "sizes": 0,
     "forks": 0,
     "hashes": 0,
+    "unlocked_then_reused": 0,
     "read_readonly": 0,
     "overrun": -SIGSEGV,
     "read_closed": -SIGSEGV,
@@ -30,7 +31,7 @@ ENDINGS = {
     "read_freed": -SIGSEGV,
 }
 # Under keys, rights belong to a thread.
-OF_THE_PROCESS = {"threads": 0, "at_exit": 0, "read_closed_elsewhere": -SIGSEGV}
+OF_THE_PROCESS = {"threads": 0, "at_exit": 0, "main_ends_first": 0,"read_closed_elsewhere": -SIGSEGV}
 
 
 def run(*command: object, env: Env, stdin: bytes = b"") -> "subprocess.CompletedProcess[bytes]":

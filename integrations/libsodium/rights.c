@@ -5,6 +5,8 @@
  */
 #include <semaphore.h>
 #include <signal.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "allocation.h"
 #include "settings.h"
@@ -12,7 +14,7 @@
 pthread_mutex_t allocations_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static LIST_HEAD(, allocation) open_allocations;
-static _Atomic bool needs_keeper;
+static _Atomic bool needs_keeper, main_has_ended;
 static bool has_keeper;
 static pthread_t keeper;
 static sem_t asked, answered;
@@ -54,9 +56,29 @@ static void wait_for(sem_t *event) {
     pthread_setcancelstate(state, NULL);
 }
 
+/* Linux still lists the main thread, and gives a directory two links of its own. */
+static bool keeper_is_alone(void) {
+    struct stat threads;
+    return !stat("/proc/self/task", &threads) && threads.st_nlink == 2 + 2;
+}
+
+/* A process ends with its last thread, and the keeper is not one of the program's. */
+static void wait_for_request(void) {
+    while (main_has_ended) {
+        struct timespec until;
+        clock_gettime(CLOCK_MONOTONIC, &until);
+        until.tv_nsec += 20000000, until.tv_sec += until.tv_nsec / 1000000000, until.tv_nsec %= 1000000000;
+        if (!sem_clockwait(&asked, CLOCK_MONOTONIC, &until))
+            return;
+        if (keeper_is_alone())
+            exit(0);
+    }
+    wait_for(&asked);
+}
+
 static void *keep_scopes(void *unused) {
     for (;;) {
-        wait_for(&asked);
+        wait_for_request();
         change_here(request);
         sem_post(&answered);
     }
@@ -75,7 +97,9 @@ static bool start_keeper(void) {
 }
 
 static void change_in_keeper(struct change *change) {
-    if (has_keeper || start_keeper()) {
+    if (has_keeper && pthread_equal(keeper, pthread_self())) {
+        change_here(change);
+    } else if (has_keeper || start_keeper()) {
         request = change;
         sem_post(&asked);
         wait_for(&answered);
@@ -161,7 +185,7 @@ static void after_fork_in_child(void) {
             LIST_REMOVE(each, among_open);
         }
     }
-    needs_keeper = has_keeper = false;
+    needs_keeper = has_keeper = main_has_ended = false;
     pthread_mutex_unlock(&allocations_lock);
 }
 
@@ -192,6 +216,19 @@ bool set_rights(struct allocation *allocation, enum rights rights) {
             watch_this_thread();
     }
     return true;
+}
+
+EXPORT void pthread_exit(void *result) {
+    if (gettid() == getpid()) {
+        pthread_mutex_lock(&allocations_lock);
+        main_has_ended = true;
+        /* A change of nothing has the keeper look. */
+        if (has_keeper)
+            change_in_keeper(&(struct change){.from = CLOSED, .to = CLOSED});
+        pthread_mutex_unlock(&allocations_lock);
+    }
+    NEXT(pthread_exit)(result);
+    abort();
 }
 
 EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *), void *argument) {

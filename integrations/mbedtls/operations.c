@@ -70,8 +70,13 @@ int main(int argc, char **argv) {
     CHECK(!mbedtls_pk_check_pair(&plain, kept) && mbedtls_pk_check_pair(&other, kept) == mbedtls_pk_check_pair(&other, &plain));
     CHECK(mbedtls_pk_write_key_der(kept, text, sizeof text) < 0 && mbedtls_pk_write_key_pem(kept, text, sizeof text) < 0);
     CHECK(!mbedtls_pk_write_key_pem(&plain, text, sizeof text) && !mbedtls_pk_write_pubkey_pem(kept, text, sizeof text));
+    CHECK(!mbedtls_pk_check_pair(kept, &plain));
     if (mbedtls_pk_get_type(kept) == MBEDTLS_PK_RSA)
         check_rsa(MBEDTLS_RSA_PKCS_V15), check_rsa(MBEDTLS_RSA_PKCS_V21);
+    else
+        CHECK(mbedtls_ecp_write_key(mbedtls_pk_ec(*kept), text, 66) < 0 && !mbedtls_ecp_write_key(mbedtls_pk_ec(plain), text, 66));
+    /* The two now have different paddings. */
+    CHECK(!mbedtls_pk_check_pair(&kept[1], kept));
     for (int index = 0; index < COPIES; index++)
         mbedtls_pk_free(&kept[index]);
     return 0;

@@ -153,10 +153,22 @@ EXPORT int mbedtls_pk_parse_keyfile(mbedtls_pk_context *context, const char *pat
 
 static bool is_kept(const mbedtls_pk_context *key) { return key->pk_info && key->pk_info->ctx_free_func == free_kept; }
 
-/* A signature shows that the domain's private half belongs to this public one. */
+static bool have_same_public_half(const mbedtls_pk_context *one, const mbedtls_pk_context *other) {
+    const mbedtls_rsa_context *rsa[] = {one->pk_ctx, other->pk_ctx};
+    const mbedtls_ecp_keypair *ec[] = {one->pk_ctx, other->pk_ctx};
+    if (mbedtls_pk_get_type(one) == MBEDTLS_PK_RSA)
+        return !mbedtls_mpi_cmp_mpi(&rsa[0]->N, &rsa[1]->N) && !mbedtls_mpi_cmp_mpi(&rsa[0]->E, &rsa[1]->E);
+    return ec[0]->grp.id == ec[1]->grp.id && !mbedtls_ecp_point_cmp(&ec[0]->Q, &ec[1]->Q);
+}
+
+/* A signature shows that the domain's private half belongs to the kept public one. */
 EXPORT int mbedtls_pk_check_pair(const mbedtls_pk_context *public, const mbedtls_pk_context *private) {
-    if (!is_kept(private))
-        return THEIRS(mbedtls_pk_check_pair)(public, private);
+    if (!is_kept(private)) {
+        mbedtls_pk_context plain = *public;
+        if (is_kept(public))
+            plain.pk_info = mbedtls_pk_info_from_type(mbedtls_pk_get_type(public));
+        return THEIRS(mbedtls_pk_check_pair)(&plain, private);
+    }
     if (!public->pk_info)
         return MBEDTLS_ERR_PK_BAD_INPUT_DATA;
     mbedtls_pk_type_t type = mbedtls_pk_get_type(private);
@@ -165,7 +177,8 @@ EXPORT int mbedtls_pk_check_pair(const mbedtls_pk_context *public, const mbedtls
     unsigned char hash[32] = {1}, signature[MAX_BYTES];
     size_t length;
     int status = sign(private->pk_ctx, MBEDTLS_MD_SHA256, hash, sizeof hash, signature, &length, NULL, NULL);
-    if (status || !private->pk_info->verify_func(public->pk_ctx, MBEDTLS_MD_SHA256, hash, sizeof hash, signature, length))
+    if (status || (have_same_public_half(public, private) &&
+                   !private->pk_info->verify_func(private->pk_ctx, MBEDTLS_MD_SHA256, hash, sizeof hash, signature, length)))
         return status;
     return type == MBEDTLS_PK_RSA ? MBEDTLS_ERR_RSA_KEY_CHECK_FAILED : MBEDTLS_ERR_ECP_BAD_INPUT_DATA;
 }
@@ -181,6 +194,10 @@ EXPORT int mbedtls_pk_write_key_der(mbedtls_pk_context *key, unsigned char *byte
 
 EXPORT int mbedtls_pk_write_key_pem(mbedtls_pk_context *key, unsigned char *text, size_t room) {
     return is_kept(key) ? refuse_to_write() : THEIRS(mbedtls_pk_write_key_pem)(key, text, room);
+}
+
+EXPORT int mbedtls_ecp_write_key(mbedtls_ecp_keypair *key, unsigned char *bytes, size_t room) {
+    return mbedtls_mpi_cmp_int(&key->d, 0) ? THEIRS(mbedtls_ecp_write_key)(key, bytes, room) : refuse_to_write();
 }
 
 /* Static ECDH copies the private half straight out of the key. */
