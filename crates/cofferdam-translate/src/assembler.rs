@@ -329,7 +329,7 @@ impl Assembler {
         for (index, (&(byte, gap), &size)) in self.gaps.iter().zip(&sizes).enumerate() {
             assembly.bytes.extend_from_slice(&self.bytes[copied..byte as usize]);
             copied = byte as usize;
-            let Gap::Branch(branch, to) = gap else {
+            let (Gap::Branch(branch, to), 1..) = (gap, size) else {
                 pad(&mut assembly.bytes, size);
                 continue;
             };
@@ -354,10 +354,16 @@ impl Assembler {
 
     /// Starts from the largest sizes, so a branch that is found to be short stays short.
     fn settle_sizes(&self) -> Vec<u32> {
-        let mut sizes: Vec<u32> = (self.gaps.iter())
-            .map(|&(_, gap)| match gap {
+        let mut sizes: Vec<u32> = (self.gaps.iter().zip(1..))
+            .map(|(&(byte, gap), gaps)| match gap {
                 Gap::Align(_) => 15,
                 Gap::Branch(branch, Destination::Link(..)) => branch.long_size() + 3,
+                // Such a jump passes over code that has been translated apart.
+                Gap::Branch(Branch::Jump, Destination::Label(label))
+                    if self.labels[label.0] == (Position { byte, gaps }) =>
+                {
+                    0
+                }
                 Gap::Branch(branch, _) => branch.long_size(),
             })
             .collect();
@@ -368,7 +374,7 @@ impl Assembler {
                     let target = self.labels[label.0];
                     let target = target.byte + shifts[target.gaps as usize];
                     if i8::try_from(target.wrapping_sub(byte + shifts[index + 1]) as i32).is_ok() {
-                        sizes[index] = 2;
+                        sizes[index] = sizes[index].min(2);
                     }
                 }
             }

@@ -127,7 +127,7 @@ TEST(lambdas_are_callbacks) {
 TEST(a_rollback_returns_to_the_last_commit) {
     auto libc = open("libc.so.6");
     auto domain = libc.spawn();
-    auto next = libc.lookup<int()>("rand");
+    auto next = COFFERDAM_FUNCTION(libc, rand);
     domain.call(next);
     domain.commit();
     int second = domain.call(next);

@@ -83,10 +83,10 @@ fn a_mapping_past_a_librarys_end_cannot_spoil_earlier_commits() {
         let name = it.copy_in_c_string(path.to_str().unwrap())?;
         let (file, flags) = (it.call(&open, (name, 0))?, libc::MAP_PRIVATE | libc::MAP_DENYWRITE);
         let start = it.call(&map, (0, size + (64 << 10), 3, flags, file, 0))?;
-        poke(it, kept, 8).and(poke(it, start.add(size / 8 - 1), 1))
+        it.write(kept, &8).and(it.write(start.add(size / 8 - 1), &1))
     });
     guest.rollback().unwrap();
-    assert_eq!(peek(&mut guest, kept), if outcome.is_ok() { 8 } else { 7 });
+    assert_eq!(guest.read(kept).unwrap(), if outcome.is_ok() { 8 } else { 7 }, "{outcome:?}");
 }
 
 #[test]
