@@ -1,7 +1,7 @@
 //! Plans the checks that make a wild address a fault: which registers to test, before which access.
 
 use crate::access::Access;
-use crate::region::{Flow, Region};
+use crate::region::{Flow, Node, Region};
 use crate::vetted::{Test, Vetted};
 
 #[derive(Clone, Copy)]
@@ -30,9 +30,11 @@ pub(crate) fn plan(region: &Region, is_whole: bool) -> Vec<Check> {
     }
     let mut at_leaders = vec![Vetted::ALL; nodes.len()];
     // To save time, reads trust the arguments unless nothing is called, as in a string function.
-    at_leaders[0] = if region.usual_delta.is_none() { Vetted::NOTHING } else { Vetted::READABLE };
+    // A region with a tail is a case of a `switch`, and has no arguments.
+    let is_leaf = region.usual_delta.is_none() && region.laid_out == nodes.len();
+    at_leaders[0] = if is_leaf { Vetted::NOTHING } else { Vetted::READABLE };
     // The leaders whose blocks have yet to be followed from what is known there now.
-    let mut is_pending = Vec::from_iter(nodes.iter().map(|node| node.is_leader));
+    let mut is_pending = Vec::from_iter(nodes[..region.laid_out].iter().map(|node| node.is_leader));
     let mut from = 0;
     while let Some(skipped) = is_pending[from..].iter().position(|&is_pending| is_pending) {
         let leader = from + skipped;
@@ -42,13 +44,15 @@ pub(crate) fn plan(region: &Region, is_whole: bool) -> Vec<Check> {
         if has_unseen_paths {
             vetted.doubt_distances();
         }
-        let first = checks.partition_point(|check| check.node < leader);
-        let mut ahead = checks[first..].iter_mut().peekable();
+        let mut ahead = first_of(&checks, leader);
         for (index, node) in nodes.iter().enumerate().skip(leader).take(length) {
-            while let Some(check) = ahead.next_if(|check| check.node == index) {
-                check.tests = vetted.vet(&check.access);
+            follow(node, index, &mut vetted, &mut checks, &mut ahead);
+            if !node.tail.is_empty() {
+                let (mut vetted, mut ahead) = (vetted, first_of(&checks, node.tail.start));
+                for index in node.tail.clone() {
+                    follow(&nodes[index], index, &mut vetted, &mut checks, &mut ahead);
+                }
             }
-            vetted.step(node);
             if node.flow == Flow::Next && index + 1 < leader + length {
                 continue;
             }
@@ -62,4 +66,19 @@ pub(crate) fn plan(region: &Region, is_whole: bool) -> Vec<Check> {
     }
     checks.retain(|check| check.tests.iter().any(Option::is_some));
     checks
+}
+
+/// The place of the first check of this node or a later one.
+pub(crate) fn first_of(checks: &[Check], node: usize) -> usize {
+    checks.partition_point(|check| check.node < node)
+}
+
+/// Plans the checks of one node, which start at `ahead`.
+#[inline(always)]
+fn follow(node: &Node, index: usize, vetted: &mut Vetted, checks: &mut [Check], ahead: &mut usize) {
+    while let Some(check) = checks.get_mut(*ahead).filter(|check| check.node == index) {
+        check.tests = vetted.vet(&check.access);
+        *ahead += 1;
+    }
+    vetted.step(node);
 }

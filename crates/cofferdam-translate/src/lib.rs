@@ -34,6 +34,8 @@
 //! needs last, and each loop starts with the one that it uses least. A loop with one register to spare
 //! pays nothing.
 //!
+//! **A case of a `switch` gets its own copy** of the dispatch that it jumps back to, if that is short.
+//!
 //! **The private stack is only a prediction.** It can be emptied at any time, after which returns are
 //! looked up. The host's signal handlers run on it, so each function that calls first stores 254 KiB
 //! below its top: an overflow faults there, while the handlers still have room.
@@ -62,6 +64,7 @@ mod pack;
 mod rebase;
 mod region;
 mod relocation;
+mod tails;
 mod vetted;
 
 pub use abi::{ALIGNMENT_CHECK, Cells, Reason, STACK_RESERVE, TABLE_ENTRY_BYTES, XSAVE_COMPONENTS};

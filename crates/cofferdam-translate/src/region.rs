@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::access::Access;
 use crate::code::{MAX_INSTRUCTION_BYTES, fixed_slot};
 use crate::frame::{R11, Reg, Regs};
-use crate::{Code, Reason, Surroundings, allow, loops};
+use crate::{Code, Reason, Surroundings, allow, loops, tails};
 
 /// Bounds the time and the space that one translation takes.
 const MAX_INSTRUCTIONS: usize = 4096;
@@ -80,11 +80,15 @@ pub(crate) struct Node {
     pub starts_loop: bool,
     /// The register that the enclosing loop can best spare.
     pub best_holder: Option<Reg>,
+    /// The nodes that are written in place of the jump which is, or follows, this one.
+    pub tail: Range<usize>,
 }
 
 /// Instructions in the order in which they are laid out: the compiler's own, from the entry.
 pub(crate) struct Region {
     pub nodes: Vec<Node>,
+    /// How many nodes are in that order. The rest are [`tails`].
+    pub laid_out: usize,
     /// The node of each leader, by guest address.
     pub leaders: FxHashMap<u32, usize>,
     /// The delta that its indirect jumps need, or else the one that its calls need and leave.
@@ -127,10 +131,13 @@ impl Region {
         let is_call = |node: &Node| matches!(node.flow, Flow::Call(_) | Flow::IndirectCall);
         let usual_delta =
             nodes.iter().any(is_switch).then_some(0).or(nodes.iter().any(is_call).then_some(8));
-        let mut region = Self { nodes, leaders, usual_delta };
+        let mut region = Self { laid_out: nodes.len(), nodes, leaders, usual_delta };
         region.find_leaders(entry);
         if region.nodes.iter().any(|node| node.named.has(R11)) {
             loops::choose_holders(&mut region);
+        }
+        if !is_fresh && !surroundings.may_change() {
+            tails::add(&mut region, code, &extent);
         }
         region
     }
@@ -149,7 +156,7 @@ impl Region {
     /// Where node `index` goes on, if that is not the next node.
     pub fn detached_successor(&self, index: usize) -> Option<u32> {
         let next = self.nodes[index].instruction.next_ip32();
-        let follows = self.nodes.get(index + 1).is_some_and(|node| node.address() == next);
+        let follows = index + 1 < self.laid_out && self.nodes[index + 1].address() == next;
         (!follows && self.nodes[index].flow.falls_through()).then_some(next)
     }
 
@@ -213,7 +220,7 @@ impl Unseen {
 }
 
 impl Node {
-    fn new(instruction: Instruction) -> Self {
+    pub fn new(instruction: Instruction) -> Self {
         let operands = (0..instruction.op_count()).map(|operand| instruction.op_register(operand));
         let named = operands
             .chain([instruction.memory_base(), instruction.memory_index()])
@@ -229,6 +236,7 @@ impl Node {
             is_leader: false,
             starts_loop: false,
             best_holder: None,
+            tail: 0..0,
         }
     }
 

@@ -78,7 +78,9 @@ impl Emitter<'_> {
         let closes_loop = self.region.leaders.get(&target).is_some_and(|&index| {
             index <= self.index && self.region.nodes[index].best_holder == self.node().best_holder
         });
-        if to.holder == self.frame.holder || closes_loop {
+        // A tail is the usual way on, so its branches are not.
+        let is_rare = self.index >= self.region.laid_out && to != self.frame;
+        if to.holder == self.frame.holder && !is_rare || closes_loop {
             let probed = self.frame.probed || to.probed;
             self.conform(Frame { probed, ..to });
             self.asm.branch(condition, destination);

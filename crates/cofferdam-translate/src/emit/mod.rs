@@ -7,7 +7,6 @@ mod special;
 mod stack;
 mod wild;
 
-use std::collections::VecDeque;
 use std::mem::offset_of;
 
 use iced_x86::Instruction;
@@ -35,8 +34,9 @@ pub(crate) struct Emitter<'a> {
     blocks: Vec<(u32, Position, Frame)>,
     cold: control::Cold,
     doubts: Vec<wild::Doubt>,
-    /// The checks that are still to be written.
-    checks: VecDeque<Check>,
+    checks: Vec<Check>,
+    /// The first check that has not been written, of the nodes that are being written.
+    next_check: usize,
 
     /// The node being translated.
     index: usize,
@@ -66,7 +66,8 @@ impl<'a> Emitter<'a> {
             blocks: Vec::with_capacity(region.leaders.len()),
             cold: control::Cold::default(),
             doubts: Vec::new(),
-            checks: checks::plan(region, surroundings.is_untouched()).into(),
+            checks: checks::plan(region, surroundings.is_untouched()),
+            next_check: 0,
             index: 0,
             frame: Frame::STANDARD,
             borrowed: Regs::default(),
@@ -80,10 +81,15 @@ impl<'a> Emitter<'a> {
         self.asm.align(TABLE_ENTRY_BYTES);
         self.asm.load(Width::Qword, RCX, Place::Private(-8));
         let mut falls_in = true;
-        for (index, node) in self.region.nodes.iter().enumerate() {
+        for (index, node) in self.region.nodes[..self.region.laid_out].iter().enumerate() {
             self.index = index;
             if node.is_leader {
                 self.begin_block(falls_in);
+            }
+            if !node.tail.is_empty() {
+                self.translate_with_tail();
+                falls_in = false;
+                continue;
             }
             self.translate_or_trap();
             falls_in = node.flow.falls_through();
@@ -153,6 +159,20 @@ impl<'a> Emitter<'a> {
         let leader = self.leaders[index].get_or_insert_with(fresh);
         leader.1.probed &= is_written || self.frame.probed;
         *leader
+    }
+
+    fn translate_with_tail(&mut self) {
+        let node = self.node();
+        if node.flow.falls_through() {
+            self.translate_or_trap();
+        }
+        let first = checks::first_of(&self.checks, node.tail.start);
+        let next_check = std::mem::replace(&mut self.next_check, first);
+        for index in node.tail.clone() {
+            self.index = index;
+            self.translate_or_trap();
+        }
+        self.next_check = next_check;
     }
 
     fn translate_or_trap(&mut self) {

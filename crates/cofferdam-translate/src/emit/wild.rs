@@ -43,8 +43,10 @@ impl Emitter<'_> {
     /// Comes before each instruction, once the holder is out of its way.
     pub(super) fn check_addresses(&mut self) {
         let index = self.index;
-        while let Some(&check) = self.checks.front().filter(|check| check.node == index) {
-            self.checks.pop_front();
+        while let Some(&check) =
+            self.checks.get(self.next_check).filter(|check| check.node == index)
+        {
+            self.next_check += 1;
             self.mark(Stretch::Start);
             match flags::are_live(self.code, self.node().address(), Origin::Return) {
                 true => self.check_in_full(check.access),
