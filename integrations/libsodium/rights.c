@@ -62,6 +62,11 @@ static bool keeper_is_alone(void) {
     return !stat("/proc/self/task", &threads) && threads.st_nlink == 2 + 2;
 }
 
+static void *end_process(void *unused) {
+    (void)unused;
+    exit(0);
+}
+
 /* A process ends with its last thread, and the keeper is not one of the program's. */
 static void wait_for_request(void) {
     while (main_has_ended) {
@@ -70,8 +75,9 @@ static void wait_for_request(void) {
         until.tv_nsec += 20000000, until.tv_sec += until.tv_nsec / 1000000000, until.tv_nsec %= 1000000000;
         if (!sem_clockwait(&asked, CLOCK_MONOTONIC, &until))
             return;
+        /* On this thread, exit() would close every scope before the program's handlers ran. */
         if (keeper_is_alone())
-            exit(0);
+            NEXT(pthread_create)(&(pthread_t){0}, NULL, end_process, NULL);
     }
     wait_for(&asked);
 }
@@ -97,9 +103,7 @@ static bool start_keeper(void) {
 }
 
 static void change_in_keeper(struct change *change) {
-    if (has_keeper && pthread_equal(keeper, pthread_self())) {
-        change_here(change);
-    } else if (has_keeper || start_keeper()) {
+    if (has_keeper || start_keeper()) {
         request = change;
         sem_post(&asked);
         wait_for(&answered);
