@@ -31,7 +31,12 @@ ENDINGS = {
     "read_freed": -SIGSEGV,
 }
 # Under keys, rights belong to a thread.
-OF_THE_PROCESS = {"threads": 0, "at_exit": 0, "main_ends_first": 0,"read_closed_elsewhere": -SIGSEGV}
+OF_THE_PROCESS = {
+    "threads": 0,
+    "at_exit": 0,
+    "main_ends_first": 0,
+    "read_closed_elsewhere": -SIGSEGV,
+}
 
 
 def run(*command: object, env: Env, stdin: bytes = b"") -> "subprocess.CompletedProcess[bytes]":

@@ -66,7 +66,9 @@ def check_stray_read(built: Path, folder: Path) -> None:
             answer = begin(built, server, "SELECT peek()").communicate(timeout=120)[0]
             assert answer == ("65\n" if env else ""), answer
             assert env or server.process.wait(120)
-            assert "add one of its\nfunctions to COFFERDAM_MARIADB_SHARING" in server.log.read_text()
+            assert (
+                "add one of its\nfunctions to COFFERDAM_MARIADB_SHARING" in server.log.read_text()
+            )
         holder.communicate(timeout=120)
     passed("a read of another stack stops the server, with a message that names the fix")
 
@@ -142,7 +144,9 @@ def check_work(built: Path, folder: Path, *options: str) -> None:
             assert load(server, engine, CONNECTIONS, 2)[1] > 0
             assert sql(built, server, "SELECT COUNT(*) FROM sbtest1") == "1000\n"
             sysbench(server, engine, "cleanup")
-        passed(f"sysbench runs on {CONNECTIONS} connections, in memory and in InnoDB {options or ''}")
+        passed(
+            f"sysbench runs on {CONNECTIONS} connections, in memory and in InnoDB {options or ''}"
+        )
         check_waiting(built, server)
         check_long_statements(built, server)
         check_parallel_repair(built, server)
