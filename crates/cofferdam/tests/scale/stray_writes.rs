@@ -102,7 +102,7 @@ struct StrayWrite<'a> {
 
 impl StrayWrite<'_> {
     fn then(self, patience: Duration, body: impl FnOnce()) -> ExitStatus {
-        let (mut status, mut pages) = (0, [0; 1024]);
+        let (mut status, mut pages) = (0, [0; 4096]);
         pages[..self.pages.len()].copy_from_slice(self.pages);
         let [seconds, micros] = [patience.as_secs() as i64, patience.subsec_micros().into()];
         // SAFETY: the copy never returns. It runs no fork handler, which would rebuild the records.
