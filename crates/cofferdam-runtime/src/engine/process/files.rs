@@ -93,6 +93,8 @@ pub(super) fn write_as_mapped(file: BorrowedFd<'_>, offset: u64, bytes: &[u8]) -
 }
 
 pub(super) fn write_all(file: BorrowedFd<'_>, offset: u64, bytes: &[u8]) -> Result<()> {
+    // The host may have lowered `ulimit -f` since the file was made.
+    cofferdam_os::sealed::check_file_size(offset + bytes.len() as u64).map_err(|_| Errno::FBIG)?;
     let mut done = 0;
     while done < bytes.len() {
         match retry_on_intr(|| rustix::io::pwrite(file, &bytes[done..], offset + done as u64))? {
