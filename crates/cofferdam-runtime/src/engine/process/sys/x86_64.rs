@@ -9,6 +9,7 @@ use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 use cofferdam_os::fork::OnceLock;
+use cofferdam_os::pkey::XSAVE_COMPONENT as PKRU;
 
 use super::mailbox::{self, Command, FRAME_OFFSET, Layout, Mailbox, Report};
 use super::{Access, MAILBOX_ADDRESS, Signal, Stub, TRAMPOLINE_STRIDE, TRAMPOLINES};
@@ -347,8 +348,6 @@ fn x87_from_area(area: &[u8], x87: &mut [u8]) {
         to.copy_from_slice(&from[..10]);
     }
 }
-
-const PKRU: u32 = 9;
 
 /// What Linux gives a new process: no access under any key but the first.
 const FIRST_PKRU: u32 = 0x5555_5554;
